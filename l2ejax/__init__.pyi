@@ -10,6 +10,7 @@ from l2ejax.criteria.dpd import MLE as MLE
 from l2ejax.criteria.hellinger import Hellinger as Hellinger
 from l2ejax.criteria.trimmed import LeastQuantile as LeastQuantile
 from l2ejax.criteria.trimmed import Trimmed as Trimmed
+from l2ejax.data.censored import Censored as Censored
 from l2ejax.data.chunks import Chunks as Chunks
 from l2ejax.errors import ExactFitWarning as ExactFitWarning
 from l2ejax.errors import FitError as FitError
@@ -53,6 +54,8 @@ from l2ejax.models.from_numpyro import from_numpyro as from_numpyro
 from l2ejax.models.mixture import Mixture as Mixture
 from l2ejax.models.partial import Partial as Partial
 from l2ejax.models.regression import Regression as Regression
+from l2ejax.models.truncated import Truncated as Truncated
+from l2ejax.models.zero_inflated import ZeroInflated as ZeroInflated
 from l2ejax.results.comparison import Comparison as Comparison
 from l2ejax.results.comparison import compare as compare
 from l2ejax.results.decomposition import Decomposition as Decomposition

@@ -16,7 +16,7 @@ from l2ejax.data.matrix import names_in
 from l2ejax.data.rows import Layout
 from l2ejax.data.scan import MEND_OR_DROP
 from l2ejax.data.scope import Scope, bare
-from l2ejax.data.terms import lookup, parse, written
+from l2ejax.data.terms import CENSORINGS, lookup, parse, written
 from l2ejax.data.variables import Frame, kind
 from l2ejax.errors import SeparationError
 from l2ejax.fitting.single import BASES, fit
@@ -50,6 +50,7 @@ def fit_formula(
     Args:
         formula: Such as `"price ~ np.log(carat) + cut"`. `offset(...)` is a term whose
             coefficient is 1, and `successes + failures ~ ...` gives grouped binomial data.
+            `Surv(time, event) ~ ...` and `Censored(low, high) ~ ...` give a censored y.
         frame: A pandas, polars or pyarrow table, or a dict of columns.
         family: The distribution of the response. `None` is `Normal()`.
         link: As in `Regression`.
@@ -95,7 +96,8 @@ def fit_formula(
         if missing == "drop" and table.has_rows_of(value):
             keep &= np.isfinite(as_numbers(value, name)).reshape(table.count, -1).all(axis=1)
     remedy = MEND_OR_DROP if missing == "raise" else None
-    keep = table.complete(dict.fromkeys([*encoder.columns(factors), *roles]), keep, remedy)
+    used = dict.fromkeys([*encoder.columns(factors), *roles])
+    keep = table.complete(used, keep, remedy, encoder.columns(terms.ends))
     if not keep.any():
         raise ValueError("`frame` has no rows that are complete and have weight.")
     if isinstance(groups, str):
@@ -103,7 +105,8 @@ def fit_formula(
 
     scope = encoder.learn(factors, table, keep)
     y, y_names = _response(terms.response, encoder, scope)
-    if y.shape[1] == 2 and family.multivariate is False and "trials" in family.declare(Layout()):
+    paired = y.shape[1] == 2 and not terms.censoring
+    if paired and family.multivariate is False and "trials" in family.declare(Layout()):
         if "trials" in fixed:
             raise ValueError("`formula` gives successes and failures, so leave out `trials`.")
         sums["trials"] = terms.response
@@ -111,11 +114,14 @@ def fit_formula(
     X = pd.DataFrame(encoder.predictors(scope), table.index, encoder.names, copy=False)
     X.attrs[BASES] = encoder.bases(scope)
     fixed.update({name: encoder.numbers(each, scope).sum(axis=1) for name, each in sums.items()})
+    response = pd.DataFrame(y, table.index, y_names, copy=False)
+    if terms.censoring:
+        response = CENSORINGS[terms.censoring](response.iloc[:, 0], response.iloc[:, 1])
 
     try:
         result = fit(
             Regression(family, link, terms.intercept),
-            pd.DataFrame(y, table.index, y_names, copy=False),
+            response,
             X,
             fixed=fixed,
             sample_weight=sample_weight,
@@ -126,6 +132,8 @@ def fit_formula(
     except SeparationError as error:
         raise _in_levels(error, encoder, scope, y[:, 0], y_names[0]) from None
     labels = replace(result.labels, index=table.index, intercept="Intercept")
+    if terms.censoring:
+        labels = replace(labels, y=(y_names[0],))
     return replace(result, labels=labels, encoder=encoder)
 
 

@@ -11,6 +11,9 @@ class Criterion:
     method: ClassVar[str]
     """The name of the procedure that minimises it and finds its errors."""
 
+    compares_rows: ClassVar[bool] = True
+    """Whether it ranks or smooths the rows' densities, and so cannot take probabilities as well."""
+
     def describe(self) -> str:
         """One line for the summary."""
         return repr(self)

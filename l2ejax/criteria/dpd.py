@@ -28,6 +28,7 @@ class DPD(Criterion):
     alpha: float | None = None
     ranking: Literal["all", "ordinary"] | None = None
     method: ClassVar[str] = "divergence"
+    compares_rows: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.alpha is not None:

@@ -23,12 +23,12 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from l2ejax.compiling import sums
-from l2ejax.criteria import jets
+from l2ejax.criteria import censored, jets
 from l2ejax.criteria.dpd import box_cox
 from l2ejax.data.pages import width
 from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.models.base import Linear, Params
-from l2ejax.models.numeric import STRETCHED, log_stretch
+from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space
 
 # Second derivatives taken row by row cost the square of the number of coordinates.
@@ -50,11 +50,11 @@ class Objective:
     @classmethod
     def likelihood(cls, space: Space) -> "Objective":
         """The objective for α = 0. A closed-form integral stays, so as to share compiled code."""
-        return cls(space, integral=space.model.closed_form)
+        return cls(space, integral=space.model.closed_form and not space.layout.censored)
 
     def log_stretch(self, y: Array) -> Any:
         """What turns the log density of y into that on the objective's scale."""
-        return log_stretch(self.space.model, y) if self.stretched else 0.0
+        return self.space.model.log_stretch(y) if self.stretched else 0.0
 
     def on_scale(self, params: Params) -> Params:
         """`params`, marked so that a model takes its integral on the objective's scale."""
@@ -109,6 +109,8 @@ class Sums(NamedTuple):
     hessian: Any = None
     meat: Any = None
     """Σ g gᵀ over the rows' gradients."""
+    slip: Any = None
+    """The value and then the gradient of the rows for which one is not the other's derivative."""
 
     @classmethod
     def of(cls, totals: Sequence[Any], *derivatives: Any) -> "Sums":
@@ -123,6 +125,8 @@ class Sums(NamedTuple):
 def evaluate(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
     """Sum over `rows`: order 1 gives the gradient, 2 the Hessian too, and 3 the meat as well."""
     space, rows = objective.space, setting.applied(rows)[0]
+    if space.layout.censored:
+        return _equation(objective, theta, rows, setting, order)
     linear = space.model.linear(space.layout)
     if linear is not None and not linear.parameters & set(rows.known):
         shapes = jax.eval_shape(lambda t: _reduced(space, linear, t, setting.fixed), theta)
@@ -140,7 +144,7 @@ def row_losses(
     objective: Objective, theta: Array, rows: Rows, setting: Setting
 ) -> tuple[Array, Array]:
     """Each row's loss and log density. Only forward-mode derivatives of this are free of NaN."""
-    log_f = log_densities(objective, theta, rows, setting.fixed)
+    log_f = acting_log_densities(objective, theta, rows, setting)
     log_integral = log_integrals(objective, theta, rows.known, setting)
     return _loss(normalised(log_f, log_integral, setting), log_integral, setting), log_f
 
@@ -148,6 +152,15 @@ def row_losses(
 def log_densities(objective: Objective, theta: Any, rows: Rows, fixed: Params) -> Array:
     """Each row's log f, on the objective's scale."""
     return objective.space.log_densities(theta, fixed, rows) + objective.log_stretch(rows.y)
+
+
+def acting_log_densities(objective: Objective, theta: Any, rows: Rows, setting: Setting) -> Array:
+    """The same, except that a censored row has the one whose power α is the mean of f^α in it."""
+    log_f = log_densities(objective, theta, rows, setting.fixed)
+    if not objective.space.layout.censored:
+        return log_f
+    acting = censored.acting_log_densities(objective, theta, rows, setting)
+    return jnp.where(jnp.less(*rows.ends), acting, log_f)
 
 
 def log_integrals(objective: Objective, theta: Any, known: Params, setting: Setting) -> Any:
@@ -347,6 +360,39 @@ def _through_predictors(
     bend, jacobian = jax.jacfwd(pulled_back)(theta)
     hessian, *meat = (jacobian.T @ matrix @ jacobian for matrix in assembled())
     return Sums.of(totals, gradient @ jacobian, hessian + bend, *meat)
+
+
+def _equation(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
+    """For a censored y. The gradient is an estimating function, and the Hessian its Jacobian."""
+    terms, slopes, chain = censored.row_terms(objective, theta, rows, setting, order)
+    alpha, level, weight = setting.alpha, setting.level, rows.weight
+
+    def equation(each: censored.Terms) -> Array:
+        log_f = normalised(each.log_f, each.log_integral, setting)
+        counts = _counts(log_f, setting) & jnp.logical_not(_certain(objective, each.log_f))
+        pushes = ~_overflowed(each.log_integral, counts) & (setting.normaliser == 0)
+        pull = (1 + alpha) * jnp.exp(alpha * (log_f - level))
+        pull *= _less(each.score, each.integral_slope, setting)
+        push = jnp.exp(each.log_integral - alpha * level) * each.integral_slope
+        return jnp.where(pushes, push, 0) - jnp.where(counts, pull, 0)
+
+    def jacobian(each: censored.Terms, change: censored.Terms) -> Array:
+        return jax.vmap(lambda along: jax.jvp(equation, (each,), (along,))[1], -1, -1)(change)
+
+    log_f = normalised(terms.log_f, terms.log_integral, setting)
+    totals = _totals(weight, _loss(log_f, terms.log_integral, setting), log_f, setting)
+    own = jnp.where(weight[:, None] > 0, jax.vmap(equation)(terms), 0)
+    own = own if chain is None else (own[..., None] * chain).sum(1)
+    matrices = []
+    if slopes is not None:
+        local = jnp.where(weight > 0, weight * jax.vmap(jacobian, out_axes=-1)(terms, slopes), 0)
+        if chain is not None:
+            local = (local.transpose(2, 0, 1)[..., None] * chain[:, None]).sum(2)
+        hessian = local.sum(-1) if chain is None else jnp.tensordot(chain, local, ((0, 1), (0, 1)))
+        matrices = [hessian, (own.T * weight) @ own][: order - 1]
+    slipping = jnp.less(*rows.ends) & (alpha > 0)
+    slip = jnp.append(jnp.where(slipping, totals[1], 0).sum(), (weight * slipping) @ own)
+    return Sums.of(sums(totals), weight @ own, *matrices)._replace(slip=slip)
 
 
 def _summed(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:

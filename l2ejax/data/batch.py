@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.data.censored import unpacked
 from l2ejax.data.inputs import Request, check
 from l2ejax.data.memory import MemorySource
-from l2ejax.data.rows import PREDICTORS, Layout, Rows
+from l2ejax.data.rows import ENDS, PREDICTORS, Layout, Rows
 from l2ejax.data.source import Labels
 from l2ejax.data.tables import Table, aligned, read
 
@@ -44,7 +45,8 @@ class Batch:
     @property
     def layout(self) -> Layout:
         x = self.known.get(PREDICTORS)
-        return Layout(self.y.values.shape[1:], None if x is None else x.values.shape[1])
+        columns = None if x is None else x.values.shape[1]
+        return Layout(self.y.values.shape[1:], columns, ENDS[0] in self.known)
 
     def padded(self, members: np.ndarray, length: int) -> Rows:
         """These samples as float64 rows, padded with weightless copies of their first."""
@@ -75,7 +77,7 @@ class Batch:
 def read_batch(
     ys: Any,
     X: Any,
-    multivariate: bool | None,
+    request: Request,
     per_row: Mapping[str, Any],
     *,
     by: Any = None,
@@ -83,6 +85,8 @@ def read_batch(
     groups: Any = None,
 ) -> tuple[Batch, np.ndarray]:
     """The user's samples, and what names each. `per_row` has the fixed values that vary."""
+    ys, ends = unpacked(ys, request.discrete)
+    per_row = {**per_row, **ends}
     known = {f"fixed[{name!r}]": name for name in per_row} | {"X": PREDICTORS}
     values = dict(zip(known, [*per_row.values(), X], strict=True))
     values |= {"sample_weight": weight, "groups": None if groups is None else _numbered(groups)}
@@ -96,7 +100,7 @@ def read_batch(
     # The checks of a single fit settle the shape of a row.
     empty = {argument: np.empty((0, *table.values.shape[1:])) for argument, table in tables.items()}
     fixed = {name: empty[argument] for argument, name in known.items() if name != PREDICTORS}
-    request = Request(multivariate, False, "raise", empty.get("sample_weight"), lambda _: fixed)
+    request = replace(request, sample_weight=empty.get("sample_weight"), per_row=lambda _: fixed)
     try:
         like = check(empty["ys"], empty.get("X"), request)[0]
     except ValueError:

@@ -141,7 +141,8 @@ class Encoder:
             scope.require_own_rows(factor)
         for factor in () if keep.all() else self.terms.response:
             scope.require_own_rows(factor, in_any_company=False)  # a difference would span gaps
-        faulty = [f for f in factors if self.missing == "drop" and scope.undefined(f).any()]
+        finite = [f for f in factors if self.missing == "drop" and f not in self.terms.ends]
+        faulty = [f for f in finite if scope.undefined(f).any()]
         if not faulty:
             return scope
         # Those terms keep what they learnt, or log(x - x.min()) would lose another row.

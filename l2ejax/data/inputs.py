@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from l2ejax.data.censored import unpacked
 from l2ejax.data.collinearity import dependent_columns
-from l2ejax.data.rows import PREDICTORS, Layout, Rows
+from l2ejax.data.rows import ENDS, PREDICTORS, Layout, Rows
 from l2ejax.data.scan import MEND_OR_DROP, Test, failing, finite, first_fault, not_negative, whole
 from l2ejax.data.source import Labels
 from l2ejax.data.tables import Table, aligned, as_numbers, read
@@ -50,14 +51,17 @@ def check(y: Any, X: Any, request: Request, *, first_row: int = 0) -> tuple[Rows
     Small arrays come back as float64 copies. Large ones keep their type, strides and device, and
     are copied only if rows must be left out.
     """
+    y, ends = unpacked(y, request.discrete)
     tables = {"y": _response(read(y, "y"), request.multivariate)}
+    if ends and tables["y"].values.ndim > 1:
+        raise ValueError("A censored `y` has one value a row, and needs a model of one variable.")
     if X is not None:
         tables["X"] = _predictors(read(X, "X"))
     layout = Layout(
         tables["y"].values.shape[1:], None if X is None else tables["X"].values.shape[1]
     )
     known = {} if X is None else {PREDICTORS: "X"}
-    for name, value in request.per_row(layout).items():
+    for name, value in {**request.per_row(layout), **ends}.items():
         known[name] = argument = f"fixed[{name!r}]"
         table = _with_rows(read(value, argument), argument)
         as_column = table.values.shape[1:] == (1,) and not layout.event
@@ -77,6 +81,7 @@ def check(y: Any, X: Any, request: Request, *, first_row: int = 0) -> tuple[Rows
         {name: arrays[argument] for name, argument in known.items()},
         arrays.get("sample_weight", np.broadcast_to(1.0, len(arrays["y"]))),
     )
+    layout = layout._replace(censored=ENDS[0] in known)
     x_names = None if X is None else tables["X"].names
     return rows, layout, Labels(tables["y"].names, x_names, index, used, dropped)
 

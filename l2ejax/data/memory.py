@@ -9,7 +9,7 @@ import numpy as np
 from l2ejax.data import pages
 from l2ejax.data.paged import PagedSource
 from l2ejax.data.rare import Spares
-from l2ejax.data.rows import Layout, Rows
+from l2ejax.data.rows import Layout, Rows, without_ends
 from l2ejax.data.sampling import Picked
 from l2ejax.data.source import Labels
 from l2ejax.execution.place import Devices, working
@@ -22,7 +22,7 @@ class MemorySource(PagedSource):
 
     def __init__(self, rows: Rows, layout: Layout, labels: Labels, devices: Devices | None = None):
         self.rows, self.layout, self.labels, self.devices = rows, layout, labels, devices
-        self.per_row = tuple(sorted(rows.known))
+        self.per_row = tuple(sorted(without_ends(rows.known)))
         self.count = len(rows.weight)
         weight = rows.weight
         self.total = float(self.count * weight[:1].sum() if _repeated(weight) else weight.sum())

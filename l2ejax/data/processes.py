@@ -37,8 +37,9 @@ class ProcessSource(Source):
             self.local = local = open_local()
             if not local.count:
                 raise ValueError("It has no rows. Give every process some, or start fewer.")
-            event, columns = local.layout
+            event, columns, censored = local.layout
             form = f"y of shape {event}, X of {columns} columns named {local.labels.x}"
+            form = "censored " * censored + form
             return local.count, local.total, f"{form} and the row-wise values {local.per_row}"
 
         _shared("meet", tuple)  # JAX links the processes at first contact, and cannot wait long

@@ -7,6 +7,15 @@ import numpy as np
 
 PREDICTORS = "X"
 """The key under which a row's predictors travel beside its other known values."""
+ENDS = "low end of y", "high end of y"
+"""The keys under which a censored y's interval does. y is then a value inside that interval."""
+OPEN = 1e300
+"""Stands for an infinite end, since rows are finite."""
+
+
+def without_ends(known: dict[str, Any]) -> dict[str, Any]:
+    """A row's known values, less those that describe its y."""
+    return {name: value for name, value in known.items() if name not in ENDS}
 
 
 class Layout(NamedTuple):
@@ -16,6 +25,8 @@ class Layout(NamedTuple):
     """The shape of its y: `()` or `(d,)`."""
     columns: int | None = None
     """The length of its x, or None without X."""
+    censored: bool = False
+    """Whether it has `ENDS`."""
 
 
 class Rows(NamedTuple):
@@ -23,9 +34,19 @@ class Rows(NamedTuple):
 
     y: Any
     known: dict[str, Any]
-    """X under `PREDICTORS`, and each parameter that is fixed at one value a row."""
+    """X under `PREDICTORS`, any `ENDS`, and each parameter that is fixed at one value a row."""
     weight: Any
     """Frequencies. Padding repeats a real row with weight 0."""
+
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        """The interval that holds each y."""
+        return self.known.get(ENDS[0], self.y), self.known.get(ENDS[1], self.y)
+
+    @property
+    def fixed(self) -> dict[str, Any]:
+        """The parameters that are fixed at one value a row."""
+        return {name: v for name, v in without_ends(self.known).items() if name != PREDICTORS}
 
     def take(self, index: Any) -> "Rows":
         """Index the leading axes of every array."""

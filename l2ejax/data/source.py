@@ -48,7 +48,7 @@ class Source(ABC):
     layout: Layout
     labels: Labels
     per_row: tuple[str, ...]
-    """The keys of `Rows.known`, sorted."""
+    """The keys of `Rows.known` but the `ENDS`, sorted."""
     count: int
     """The number of rows."""
     total: float

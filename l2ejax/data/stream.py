@@ -15,7 +15,7 @@ from l2ejax.data.paged import PagedSource, watched
 from l2ejax.data.pages import joined
 from l2ejax.data.rare import Spares
 from l2ejax.data.reader import Reader
-from l2ejax.data.rows import Rows
+from l2ejax.data.rows import Rows, without_ends
 from l2ejax.data.sampling import Picked, Pool
 from l2ejax.execution.place import Devices
 
@@ -53,7 +53,7 @@ class StreamSource(PagedSource):
             self.count += count
             self.total += float(rows.weight.sum())
 
-        self.per_row = tuple(sorted(first.known))
+        self.per_row = tuple(sorted(without_ends(first.known)))
         self.layout, self.labels = self._reader.layout, self._reader.labels
 
     def take(self, position: np.ndarray) -> Rows:

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from formulaic import Formula, SimpleFormula
@@ -10,7 +10,15 @@ from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode, Factor, Term
 
+from l2ejax.data.censored import Censored
 from l2ejax.data.names import alias, as_python, masked, quoted, unaliased, unmasked
+
+CENSORINGS: dict[str, Callable[[Any, Any], Censored]] = {
+    "Surv": Censored.right,
+    "Censored": Censored,
+    "Censored.right": Censored.right,
+    "Censored.left": Censored.left,
+}
 
 
 class Terms(NamedTuple):
@@ -21,6 +29,13 @@ class Terms(NamedTuple):
     predictors: tuple[Term, ...]
     """In the order written. The intercept, if any, is the term of degree 0."""
     offsets: tuple[Factor, ...]
+    censoring: str | None = None
+    """The call of a censored response, such as "Surv", whose arguments `response` then holds."""
+
+    @property
+    def ends(self) -> tuple[Factor, ...]:
+        """The factors that bound an interval, and so may be infinite."""
+        return self.response if self.censoring == "Censored" else ()
 
     @property
     def intercept(self) -> bool:
@@ -67,12 +82,34 @@ def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) 
     factors = [factor for term in right for factor in term.factors if not is_literal(factor)]
     for factor in set(filter(is_lookup, factors)) & {f for f in factors if not is_lookup(f)}:
         raise ValueError(f"`{factor.expr}` is both a column and a term. Rename the column.")
+    response, censoring = _censored(tuple(term.factors[0] for term in left))
     return Terms(
         formula,
-        tuple(term.factors[0] for term in left),
+        response,
         tuple(term for term in right if not any(term is offset for offset in offsets)),
         tuple(term.factors[0] for term in offsets),
+        censoring,
     )
+
+
+def _censored(response: tuple[Factor, ...]) -> tuple[tuple[Factor, ...], str | None]:
+    """The two arguments of a call that censors, and its name; or the response as it is."""
+    if not any(is_call(factor, *CENSORINGS) for factor in response):
+        return response, None
+    call = ast.parse(as_python(response[0].expr), mode="eval").body
+    if len(response) > 1 or not isinstance(call, ast.Call) or len(call.args) != 2 or call.keywords:
+        raise ValueError(
+            "A censored response is `Surv(time, event)`, `Censored(low, high)` or "
+            "`Censored.left(value, below)`, and nothing else. For late entry, pass "
+            'family=Truncated(...) and fixed={"low": "entry"}.'
+        )
+    arguments = tuple(
+        lookup(unaliased(node.id))
+        if isinstance(node, ast.Name)
+        else Factor(unmasked(ast.unparse(node), ""), eval_method="python")
+        for node in call.args
+    )
+    return arguments, ast.unparse(call.func)
 
 
 def _sides(formula: str, columns: Sequence[str], dot: Sequence[str]) -> list[list[Term]]:

@@ -1,6 +1,6 @@
 """The values that a formula's names stand for, in one form whichever library holds them."""
 
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,13 +85,18 @@ class Frame:
         own = Table(np.empty(self.count, dtype=bool), index=self.index)
         aligned({self.argument: own, name: _outline(value)})
 
-    def complete(self, names: Iterable[str], keep: np.ndarray, remedy: str | None) -> np.ndarray:
-        """Those of the rows `keep` that lack nothing. Given a `remedy`, any other is an error."""
+    def complete(
+        self, names: Iterable[str], keep: np.ndarray, remedy: str | None, ends: Collection[str] = ()
+    ) -> np.ndarray:
+        """Those of the rows `keep` that lack nothing. Given a `remedy`, any other is an error.
+
+        The columns `ends` bound an interval, and may be infinite.
+        """
         names = [name for name in names if isinstance(self[name], pd.Series)]
         marks = np.zeros((len(names), self.count))
         for row, name in zip(marks, names, strict=True):
             values = self[name]
-            if values.dtype.kind == "f":
+            if values.dtype.kind == "f" and name not in ends:
                 row[:] = values.to_numpy(np.float64, na_value=np.nan)
             else:
                 row[values.isna().to_numpy()] = np.nan

@@ -12,6 +12,7 @@ NAMES = (
     "engel",
     "faithful",
     "hbk",
+    "lung",
     "newcomb",
     "salinity",
     "stackloss",

@@ -9,7 +9,7 @@ import numpy as np
 from l2ejax.criteria.base import Criterion
 from l2ejax.data.batch import Batch, read_batch
 from l2ejax.data.inputs import Request
-from l2ejax.data.rows import PREDICTORS, Layout
+from l2ejax.data.rows import ENDS, PREDICTORS, Layout
 from l2ejax.execution.place import sharded
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.members import Members
@@ -59,11 +59,9 @@ def fit_many(
         ValueError: A shape or an option is wrong, or every sample has the same fault.
     """
     criterion = checked_criterion(model, criterion, solver)
-    Request(missing=missing)  # checks it
+    request = Request(model.multivariate, model.discrete, missing)
     with sharded(devices):
-        read = partial(
-            read_batch, ys, X, model.multivariate, by=by, weight=sample_weight, groups=groups
-        )
+        read = partial(read_batch, ys, X, request, by=by, weight=sample_weight, groups=groups)
         batch, keys = read({})
         if per_row := varying(model, batch.layout, fixed):
             batch, keys = read(per_row)
@@ -95,6 +93,6 @@ def shared_problem(model: Model, batch: Batch, fixed: Any, *options: Any) -> Pro
     """The problem of every member. The values of their rows are checked member by member."""
     if isinstance(fixed, Mapping):
         fixed = flattened(model.nesting, fixed)
-        for name in batch.known.keys() - {PREDICTORS}:
+        for name in batch.known.keys() - {PREDICTORS, *ENDS}:
             fixed[name] = np.full((1, *batch.known[name].values.shape[1:]), np.nan)
     return problem_for(model, batch.layout, fixed, *options)[0]

@@ -18,6 +18,7 @@ from l2ejax.execution.progress import Advance
 from l2ejax.execution.threads import overlapped
 from l2ejax.fitting.options import problem_for
 from l2ejax.fitting.procedures import batch_estimates
+from l2ejax.fitting.ranges import are_fittable
 from l2ejax.fitting.single import fit_source
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import CONVERGED, Outcomes
@@ -43,8 +44,7 @@ class Members:
         """One member, as `l2ejax.fit` would fit it."""
         problem, space = self.problem, self.problem.space
         fixed = {name: value for name, value in problem.fixed.items() if name in space.fixed}
-        own = self.batch.padded(np.array([member]), self.batch.count[member]).take(0).known
-        fixed |= {name: value for name, value in own.items() if name != PREDICTORS}
+        fixed |= self.batch.padded(np.array([member]), self.batch.count[member]).take(0).fixed
         with working():
             given = problem_for(space.model, space.layout, fixed, None, None, 0)[1]
             fit = fit_source(problem, self._source(member), self.criterion, given)
@@ -114,8 +114,7 @@ class Members:
         if space.model.discrete:
             bad |= used & ~by_row(rows.y == np.floor(rows.y))
         declared = space.model.declare(space.layout)
-        for name in rows.known.keys() - {PREDICTORS}:
-            values = rows.known[name]
+        for name, values in rows.fixed.items():
             allowed = by_row(np.asarray(declared[name].constraint(np.nan_to_num(values))))
             bad |= ~(allowed & by_row(np.isfinite(values))) & ~by_row(np.isnan(values))
         count = used.sum(1)
@@ -125,7 +124,7 @@ class Members:
             rows = rows.take((np.arange(len(used))[:, None], np.where(real, order, order[:, :1])))
             rows = rows._replace(weight=np.where(real, rows.weight, 0))
         enough = np.minimum(count, rows.weight.sum(1)) >= self.problem.fullness
-        return rows, enough & ~bad.any(1)
+        return rows, enough & ~bad.any(1) & are_fittable(self.problem, rows)
 
 
 def held_at_once(problem: Problem, length: int) -> int:

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from l2ejax.criteria.base import Criterion
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
+from l2ejax.fitting.ranges import refuse_unsuited
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.search.problem import Problem
@@ -44,6 +45,7 @@ def procedure(criterion: Criterion) -> Callable[[Problem, Source, Criterion, Par
 
 
 def batch_estimates(problem: Problem, rows: Rows, criterion: Criterion) -> Estimates | None:
+    refuse_unsuited(problem.space, criterion)
     fit_batch = getattr(_module(criterion), "fit_batch", None)
     return fit_batch and fit_batch(problem, rows, criterion)
 

@@ -12,6 +12,7 @@ from l2ejax.errors import ExactFitWarning, FitError
 from l2ejax.execution.place import working
 from l2ejax.fitting.options import checked_criterion, problem_for, request, require_rows
 from l2ejax.fitting.procedures import procedure
+from l2ejax.fitting.ranges import require_fittable
 from l2ejax.models.base import Model, Params
 from l2ejax.results.fit import Fit
 from l2ejax.search.evidence import explained
@@ -42,7 +43,8 @@ def fit(
     Args:
         model: A family such as `Normal()`, a `Regression`, `Mixture` or `Partial` of one, or your
             own `Density`.
-        y: One value, or one vector, a row: an array, a list, a column, a frame or `Chunks`.
+        y: One value, or one vector, a row: an array, a list, a column, a frame, `Censored`
+            or `Chunks`.
         X: The predictors, one row for each of y.
         criterion: What to minimise. The default, `Adaptive()`, is a divergence with as small
             an α as the data allow; `fit.criterion` says which.
@@ -78,6 +80,7 @@ def fit_source(problem: Problem, source: Source, criterion: Criterion, given: Pa
     require_rows(problem, source.count, source.total)
     try:
         with working(source.devices):
+            require_fittable(problem, source, criterion)
             return procedure(criterion)(problem, source, criterion, given)
     except FitError as error:
         raise explained(error, problem, source) from None

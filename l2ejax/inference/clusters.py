@@ -52,7 +52,8 @@ def cluster_codes(groups: Any, labels: Labels, count: int) -> np.ndarray:
 
 def suits_cluster_jackknife(space: Space, codes: np.ndarray) -> bool:
     """With many clusters the sandwich is as good, and with many rows their Hessians are dear."""
-    return codes.max() < JACKKNIFE_ROWS and len(codes) * space.size**2 <= _JACKKNIFE_NUMBERS
+    small = codes.max() < JACKKNIFE_ROWS and len(codes) * space.size**2 <= _JACKKNIFE_NUMBERS
+    return small and not space.layout.censored  # it takes the Hessians to be symmetric
 
 
 def row_derivatives(

@@ -51,6 +51,8 @@ class Errors:
     """For cluster-robust errors, the number of each source row's cluster."""
     alone: np.ndarray | None = None
     """A root of the covariance that the model gives to what a single row decides."""
+    model: np.ndarray | None = None
+    """H⁻¹/n, under maximum likelihood."""
 
     def propagated(self, slopes: np.ndarray, *, diagonal: bool = False) -> np.ndarray:
         """The covariance of values with these derivatives in the natural parameters."""
@@ -116,8 +118,10 @@ def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
     if np.isnan(covariance).all():
         method = "none, as the rows that the fit believes leave its Hessian singular"
     bread = None if spread.inverse is None else jacobian @ spread.inverse
-    factors = back, middle
-    return Errors(covariance, sandwich, dof, method, spread.outside, bread, factors, alone=alone)
+    errors = Errors(covariance, sandwich, dof, method, spread.outside, bread, (back, middle))
+    if bread is not None and not np.any(point.tuning[0]):
+        errors = replace(errors, model=bread @ jacobian.mT / rows.weight.sum(1)[:, None, None])
+    return replace(errors, alone=alone)
 
 
 def divergence_errors(solution: Solution, source: Source) -> Errors:
@@ -138,7 +142,12 @@ def divergence_errors(solution: Solution, source: Source) -> Errors:
         assert errors.bread is not None
         return replace(errors, bread=source.total / rows.weight.sum() * errors.bread)
     means = solution.sums or source.sum(block_sums, (objective, 3), theta, setting, origin).mean()
-    inverse, dof = inverted(means.hessian, held), degrees_of_freedom(space, means.weight)
+    skew = np.where(held | held[:, None], 0, means.hessian - means.hessian.T) / 2
+    inverse, dof = inverted(means.hessian - skew, held), degrees_of_freedom(space, means.weight)
+    if space.layout.censored and np.isfinite(inverse).all():
+        unit = np.sqrt(np.diag(inverse))[:, None] + held[:, None]
+        turn = np.eye(space.size) + inverse @ skew / unit * unit.T
+        inverse = unit * np.linalg.solve(turn, inverse / unit)
     jacobian = _jacobian(space, theta, setting.fixed, origin)
     meat = np.where(held | held[:, None], 0, means.meat)
     whole = inverse * source.total / means.weight  # as if the rows beyond the fences added zeros
@@ -212,8 +221,11 @@ def _jackknife(objective: Objective, fixed: Params, member: Any, lanes: Array) -
     # In coordinates where H is the identity, 1 − Hᵢ shows how far row i alone fixes a direction.
     root = jnp.linalg.cholesky(hessians @ weight + jnp.diag(held))
     whiten = jax.scipy.linalg.solve_triangular(root, jnp.eye(size), lower=True)
-    gradients = whiten @ gradients
-    hessians = jnp.einsum("ia,abn,jb->ijn", whiten, hessians, whiten) * jnp.minimum(weight, 1)
+    left = whiten
+    if objective.space.layout.censored:  # H is then a Jacobian, and `root` is its symmetric part's
+        left = jnp.linalg.solve(whiten @ (hessians @ weight + jnp.diag(held)) @ whiten.T, whiten)
+    gradients = left @ gradients
+    hessians = jnp.einsum("ia,abn,jb->ijn", left, hessians, whiten) * jnp.minimum(weight, 1)
     moves = _solve_each(jnp.eye(size)[..., None] - hessians, gradients)
     moves = tempered(objective.space, moves, gradients, whiten.T)
 
@@ -229,7 +241,7 @@ def _jackknife(objective: Objective, fixed: Params, member: Any, lanes: Array) -
         spread(moves) * (total - 1) / total,
         spread(gradients),
         each.outside @ weight,
-        whiten.T @ whiten * total,
+        whiten.T @ left * total,
     )
     return jax.tree.map(lambda array: array[None], found)
 

@@ -6,6 +6,7 @@ are the mean leverages along its eigenvectors: 1/m for a level of m rows. The la
 more of the variance in that direction is the model's, times a dispersion that all rows estimate.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +14,11 @@ import numpy as np
 from scipy.special import chdtrc
 
 from l2ejax.data import rare
-from l2ejax.data.rows import PREDICTORS, Rows
+from l2ejax.data.rows import PREDICTORS, Rows, without_ends
 from l2ejax.data.source import Source
 from l2ejax.inference.expected import Expected, Point, expected, located
 from l2ejax.models.space import Space
-from l2ejax.search.samples import weighted_quantile
+from l2ejax.search.samples import is_telling, weighted_quantile
 
 SMALL_SAMPLE = 1024
 """Up to so many rows have a jackknife, which needs the model later than the sandwich does."""
@@ -82,6 +83,11 @@ def representatives(source: Source) -> Rows:
 def blend(point: Point, rows: Rows) -> Blend | None:
     """What the model adds to the errors of centred rows, or None where all directions have many."""
     space, index = point.objective.space, located(point.objective.space)
+    if space.layout.censored:  # as in any survival study, it is the events that decide
+        telling = rows.weight * is_telling(space, rows)
+        weight = np.where(telling.sum(1, keepdims=True) > space.size, telling, rows.weight)
+        exact = point._replace(objective=replace(point.objective, space=space.uncensored))
+        return blend(exact, Rows(rows.y, without_ends(rows.known), weight))
     start = np.where(rows.weight.sum(1) <= SMALL_SAMPLE, _JACKKNIFE_START, _SANDWICH_START)
     known = ~(space.unitless & ~point.held).any(1) | (space.size == 1)
     counts = known & space.model.discrete & (rows.y.reshape(len(known), -1).max(1) > 1)

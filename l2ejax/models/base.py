@@ -48,6 +48,8 @@ class Linear(NamedTuple):
     """(eta, the other parameters and derived scalars, y) → log f."""
     log_integral: Callable[[Array, Params, Array], Array]
     """(eta, the other parameters and derived scalars, α) → log ∫f^(1+α)."""
+    log_within: Callable[..., tuple[Array, Array]] | None = None
+    """(eta, the other parameters, low, high, α) → as `Model.log_within`, for a censored y."""
 
 
 @dataclass(frozen=True)
@@ -99,12 +101,32 @@ class Model(ABC):
         return False
 
     @property
-    def stretchable(self) -> Literal["log", "logit"] | None:
+    def atoms(self) -> tuple[float, ...]:
+        """Values of y with a probability of their own, of which `log_density` gives the log."""
+        return ()
+
+    @property
+    def shared(self) -> frozenset[str]:
+        """The free parameters of which the components of a mixture have one between them."""
+        return frozenset()
+
+    @property
+    def plain(self) -> "Model":
+        """The family itself, where this model truncates it or adds zeros."""
+        return self
+
+    @property
+    def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
         """The map of a support (0, ∞) or (0, 1) onto the line, on which the default measures f.
 
         There f has no pole and no units. A closed-form `log_integral` must then honour `STRETCHED`.
+        With "atoms", it is the logarithm of the distance from them.
         """
         return None
+
+    def log_stretch(self, y: Array) -> Array:
+        """log dy/dt, where t is y on that line. It is 0 outside the support, and at an atom."""
+        return numeric.log_stretch(self, y)
 
     @property
     def normalisable(self) -> bool:
@@ -149,6 +171,14 @@ class Model(ABC):
     def log_integral(self, params: Params, alpha: Array) -> Array:
         """log ∫f^(1+α), or +inf where it diverges."""
         return numeric.log_integral(self, params, alpha)
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        """log P(low ≤ Y ≤ high) and log ∫f^(1+α) over it, each None without a closed form."""
+        return None, None
+
+    def recordable(self, known: Params, low: Any, high: Any) -> Any:
+        """Whether rows with y in these intervals could have been recorded. Any arrays will do."""
+        return True
 
     def log_peak(self, params: Params) -> Array:
         """The largest log f, against which a row's weight is measured. Finite for any density."""
@@ -283,6 +313,10 @@ class Model(ABC):
         if self.location not in params:
             return params
         return {**params, self.location: params[self.location] + y_shift}
+
+    def regressed(self) -> "Model":
+        """The same model, in the parameters that a regression uses."""
+        return self
 
     def canonical(self, params: Params) -> Params:
         """The one labelling to report among those that give the same density."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import log_ndtr, logit, ndtr, ndtri
 
-from l2ejax.models.base import Family, Model, Params
+from l2ejax.models.base import Family, Params
 
 LOG_LARGEST = 340.0
 """exp of this can be squared, so a row with wild predictors has finite derivatives."""
@@ -90,10 +90,6 @@ class Linkable(Family):
     """The parameter of `regressed()` that follows the predictors."""
     least_squares: ClassVar[bool] = False
     """Whether least squares on `guess` is the maximum likelihood under the identity link."""
-
-    def regressed(self) -> Model:
-        """The same family, in the parameters that a regression uses."""
-        return self
 
     def guess(self, y: Array, known: Params) -> Array:
         """The value of the linked parameter that each row suggests; NaN outside the support."""

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,10 @@ from l2ejax.data.rows import Layout
 from l2ejax.integrals import tables
 from l2ejax.models import mixture_integral as routes
 from l2ejax.models import mixture_start
+from l2ejax.models.atoms import WithAtoms
 from l2ejax.models.base import Family, Model, Nesting, Parameter, Params
 from l2ejax.models.components import each, one, split
+from l2ejax.models.within import log_sum
 from l2ejax.models.wrapper import Wrapper, check_wrapped, searched_exactly
 
 _TILTED_POINTS = 512
@@ -28,7 +30,7 @@ _MOST_UNROLLED = 4
 
 
 @dataclass(frozen=True, repr=False)
-class Mixture(Model):
+class Mixture(WithAtoms):
     """Σₖ `weights`[k]·fₖ, where each of the `components` densities fₖ is a member of `family`.
 
     The family's parameters gain a leading axis, and are reported in order of location. Those that
@@ -60,6 +62,14 @@ class Mixture(Model):
         return self.family.multivariate
 
     @property
+    def atoms(self) -> tuple[float, ...]:
+        return self.family.atoms
+
+    @property
+    def stretchable(self) -> Literal["atoms"] | None:
+        return "atoms" if self.mixed else None
+
+    @property
     def dimension(self) -> int | None:
         return self.family.dimension
 
@@ -85,7 +95,7 @@ class Mixture(Model):
             raise ValueError("Mixture adds `weights`, but the family has a parameter of that name.")
         declared = {"weights": Parameter(constraints.simplex, (self.components,))}
         for name, entry in own.items():
-            shared = entry.default is not None and not entry.shape
+            shared = name in self.family.shared or (entry.default is not None and not entry.shape)
             declared[name] = (
                 entry if shared else entry._replace(shape=(self.components, *entry.shape))
             )
@@ -145,6 +155,13 @@ class Mixture(Model):
         if isinstance(high, Array):
             high = each(lambda own: self.family.bounds(own)[1], params).max()
         return low, high
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        shares = each(lambda own: self.family.log_within(own, low, high, alpha)[0], params)
+        return None if shares is None else log_sum(jnp.log(params["weights"]) + shares), None
+
+    def recordable(self, known: Params, low: Any, high: Any) -> Any:
+        return self.family.recordable(known, low, high)
 
     def embedding(self, params: Params) -> transforms.Transform:
         return self.family.embedding(one(params, 0))
@@ -256,6 +273,7 @@ class Mixture(Model):
             centre = {self.location: np.median(y[rows], axis=0)} if self.location else {}
             found.append(centre | self.family.suggest(y[rows], None if x is None else x[rows]))
         stacked = {name: np.stack([own[name] for own in found]) for name in found[0]}
+        stacked |= {name: stacked[name].mean() for name in self.family.shared & stacked.keys()}
         return {**stacked, "weights": np.full(self.components, 1 / self.components)}
 
     def subset_size(self, layout: Layout) -> int | None:
@@ -275,11 +293,12 @@ class Mixture(Model):
     def canonical(self, params: Params) -> Params:
         stacked, shared = split(params)
         stacked = each(lambda own: {k: self.family.canonical(own)[k] for k in stacked}, params)
-        if self.location:
-            key = stacked[self.location]
-        elif isinstance(self.family, Family):
-            declared = self.family.declare(Layout()).items()
-            key = each(self.family.mean, {name: entry.default for name, entry in declared} | params)
+        family = self.family.plain
+        if family.location:
+            key = stacked[family.location]
+        elif isinstance(family, Family):
+            declared = family.declare(Layout()).items()
+            key = each(family.mean, {name: entry.default for name, entry in declared} | params)
         else:
             key = next(stacked[name] for name in params if name in stacked and name != "weights")
         order = jnp.argsort(key.reshape(self.components, -1)[:, 0])

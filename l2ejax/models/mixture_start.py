@@ -68,6 +68,7 @@ def _maximised(
     sizes = weights.sum(0)
     if family.spread in found:
         found[family.spread] = _pooled(found[family.spread], sizes)
+    found |= {name: found[name].mean() for name in family.shared & found.keys()}
     return {**found, "weights": (sizes + 0.5) / jnp.sum(sizes + 0.5)}
 
 

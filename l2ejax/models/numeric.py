@@ -40,8 +40,10 @@ def _held(tree: Any) -> Any:
 
 
 def log_stretch(model: Model, y: Array) -> Array:
-    """log dy/dt, where t is log y or logit y. It is 0 outside the support."""
+    """log dy/dt, where t is y on the model's `stretchable` scale."""
     slope = y * (1 - y) if model.stretchable == "logit" else y
+    if model.stretchable == "atoms":
+        slope = 1 / sum(1 / abs(y - atom) for atom in model.atoms)
     return jnp.log(jnp.where(slope > 0, slope, 1.0))
 
 
@@ -50,7 +52,7 @@ def _log_f(model: Model, params: Params, power: Any = 1.0) -> Callable[[Array], 
 
     def one(y: Array) -> Array:
         value = power * model.log_density(params, y)
-        return value + (power - 1) * log_stretch(model, y) if STRETCHED in params else value
+        return value + (power - 1) * model.log_stretch(y) if STRETCHED in params else value
 
     return jnp.vectorize(one, signature="(d)->()" if model.dimension else None)
 
@@ -140,6 +142,13 @@ def log_integral(model: Model, params: Params, alpha: Array) -> Array:
         return Rule(y, log_weight).log_sum(_log_f(model, params, 1 + alpha)(y))
     rule, log_g = _rule(model, model.unshifted(params), 1 + alpha)
     return rule.log_sum(log_g)
+
+
+def log_mass_and_integral(model: Model, params: Params, alpha: Array) -> Array:
+    """log ∫f and log ∫f^(1+α), both by the rule for f."""
+    rule, log_f = _rule(model, params, 1.0)
+    stretch = model.log_stretch(rule.y) if STRETCHED in params else 0.0
+    return jnp.stack([rule.log_sum(log_f), rule.log_sum((1 + alpha) * log_f + alpha * stretch)])
 
 
 def integral_error(model: Model, params: Params, alpha: Array) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 
 from l2ejax.data.rows import Layout
 from l2ejax.models.base import Linear, Model, Parameter, Params
+from l2ejax.models.within import log_within
 from l2ejax.models.wrapper import Wrapper, check_wrapped
 
 _START = {"mass": np.float64(0.8)}
@@ -69,6 +70,10 @@ class Partial(Wrapper):
     def log_integral(self, params: Params, alpha: Array) -> Array:
         return (1 + alpha) * self.log_mass(params) + self.model.log_integral(params, alpha)
 
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        share, power = log_within(self.model, params, low, high, alpha)
+        return share + self.log_mass(params), power + (1 + alpha) * self.log_mass(params)
+
     def log_peak(self, params: Params) -> Array:
         return self.log_mass(params) + self.model.log_peak(params)
 
@@ -100,7 +105,7 @@ class Partial(Wrapper):
         def log_integral(eta: Array, params: Params, alpha: Array) -> Array:
             return (1 + alpha) * self.log_mass(params) + inner.log_integral(eta, params, alpha)
 
-        return inner._replace(log_density=log_density, log_integral=log_integral)
+        return inner._replace(log_density=log_density, log_integral=log_integral, log_within=None)
 
     def minimise(
         self, y: np.ndarray, weight: np.ndarray, alpha: float, fixed: Params

@@ -17,6 +17,7 @@ from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
 from l2ejax.models.nesting import declared, nested
 from l2ejax.models.regression_start import Reweighting
 from l2ejax.models.space import limits
+from l2ejax.models.within import log_within
 from l2ejax.models.wrapper import Wrapper, check_wrapped, searched_exactly
 
 _WILD = "wild row"
@@ -64,7 +65,7 @@ class Regression(Wrapper):
             if columns.dtype.kind not in "iu":
                 raise TypeError("`scale_columns` must be True or the positions of columns of `X`.")
             object.__setattr__(self, "scale_columns", tuple(columns.tolist()))
-        if isinstance(self.family, Wrapper):
+        if isinstance(self.family.plain, Wrapper):
             raise ValueError("`family` must be a plain family. Put Regression(...) inside Partial.")
         name, target = type(self.family).__name__, self._linked_parameter
         if searched_exactly(self.family):
@@ -89,7 +90,7 @@ class Regression(Wrapper):
 
     @cached_property
     def inner(self) -> Model:
-        return self.family.regressed() if isinstance(self.family, Linkable) else self.family
+        return self.family.regressed()
 
     @cached_property
     def _own(self) -> tuple[dict[str, Parameter], Nesting]:
@@ -109,12 +110,14 @@ class Regression(Wrapper):
     @property
     def linked_name(self) -> str:
         """The parameter of `inner` that follows the predictors."""
-        own = self.inner.linked if isinstance(self.inner, Linkable) else self.inner.location
+        family = self.inner.plain
+        own = family.linked if isinstance(family, Linkable) else family.location
         return self.linked or own or next(iter(self._estimated))
 
     @property
     def _linked_parameter(self) -> Parameter:
-        valid = [self.inner.linked] if isinstance(self.inner, Linkable) else list(self._estimated)
+        family = self.inner.plain
+        valid = [family.linked] if isinstance(family, Linkable) else list(self._estimated)
         if self.linked_name not in valid:
             raise ValueError(f"`linked` must be one of {valid}, not {self.linked!r}.")
         return self._estimated[self.linked_name]
@@ -250,6 +253,14 @@ class Regression(Wrapper):
         value = family.log_integral(standard, alpha) - alpha * log_scale
         return value if wild is None else jnp.where(wild, jnp.inf, value)
 
+    def _family_within(self, own: Params, *rest: Any) -> tuple[Array, Array]:
+        wild = own.pop(_WILD, False)
+        share, power = log_within(self.inner, own, *rest)
+        return jnp.where(wild, -jnp.inf, share), jnp.where(wild, -jnp.inf, power)
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        return self._family_within(self.conditional(params), low, high, alpha)
+
     def log_density(self, params: Params, y: Array) -> Array:
         return self._family_density(self.conditional(params), y)
 
@@ -274,7 +285,8 @@ class Regression(Wrapper):
         return self.inner.suggest(y, None)
 
     def predictor_residual(self, params: Params, y: Array) -> Array:
-        guess = self.inner.guess(y, params) if isinstance(self.inner, Linkable) else y
+        family = self.inner.plain
+        guess = family.guess(y, params) if isinstance(family, Linkable) else y
         fitted = self._predictor(params) + params.get("offset", 0.0)
         return LINKS[self.link_name].forward(guess) - fitted
 
@@ -309,6 +321,7 @@ class Regression(Wrapper):
             reduce,
             lambda eta, params, y: self._family_density(own(eta, params), y),
             lambda eta, params, alpha: self._family_integral(own(eta, params), alpha),
+            lambda eta, params, *rest: self._family_within(own(eta, params), *rest),
         )
 
     def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:

@@ -10,6 +10,7 @@ from jax import Array
 
 from l2ejax.data.rows import PREDICTORS
 from l2ejax.models import weighted
+from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Params
 from l2ejax.models.links import LINKS, Linkable
 
@@ -25,8 +26,9 @@ class Reweighting:
     """The weighted rows of one regression, with fixed coefficients moved into the offset."""
 
     def __init__(self, model: Regression, y: Array, weight: Array, known: Params):
-        self.model, self.y, self.weight, self.known = model, y, weight, known
-        self.family, self.link = model.inner, LINKS[model.link_name]
+        self.model, self.y, self.every, self.known = model, y, weight, known
+        self.weight = weight * ~at_atoms(model, y) if model.atoms else weight
+        self.family, self.link = model.inner.plain, LINKS[model.link_name]
         x = known[PREDICTORS]
         self.free_intercept = model.intercept and "intercept" not in known
         self.offset = self._by_row(known.get("offset", 0.0))
@@ -87,7 +89,7 @@ class Reweighting:
         """The coefficients by name, with the family's start for its other parameters."""
         model = self.model
         linked = model.linked_values(self.design @ beta + self.offset)
-        others = self.family.start(self.y, self.weight, {**self.known, **linked})
+        others = model.inner.start(self.y, self.every, {**self.known, **linked})
         if others is None:
             return None
         params = {name: value for name, value in others.items() if name != model.linked_name}

@@ -12,8 +12,9 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
-from l2ejax.data.rows import PREDICTORS, Layout, Rows
+from l2ejax.data.rows import ENDS, PREDICTORS, Layout, Rows
 from l2ejax.models.base import Model, Parameter, Params
+from l2ejax.models.within import log_likelihood
 
 
 class Origin(NamedTuple):
@@ -26,6 +27,7 @@ class Origin(NamedTuple):
         known = dict(rows.known)
         if PREDICTORS in known:
             known[PREDICTORS] = known[PREDICTORS] - self.x
+        known |= {name: known[name] - self.y for name in ENDS if name in known}
         return Rows(rows.y - self.y, known, rows.weight)
 
 
@@ -48,6 +50,11 @@ class Space:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Space, (self.model, self.layout, self.fixed)
+
+    @property
+    def uncensored(self) -> "Space":
+        """The same, taking each row to equal the value that stands for its interval."""
+        return Space(self.model, self.layout._replace(censored=False), self.fixed)
 
     @cached_property
     def slots(self) -> dict[str, Slot]:
@@ -112,6 +119,11 @@ class Space:
         params = {**fixed, **self.constrain(theta)}
         one = lambda y, known: self.model.log_density({**params, **known}, y)  # noqa: E731
         return jax.vmap(one)(rows.y, rows.known)
+
+    def log_likelihoods(self, theta: Any, fixed: Params, rows: Rows) -> Array:
+        """`log_densities`, except that a censored row has the log probability of its interval."""
+        params = fixed | self.constrain(theta)
+        return jax.vmap(lambda y, row: log_likelihood(self.model, params | row, y))(*rows[:2])
 
 
 def limits(constraint: constraints.Constraint) -> tuple[Any, Any]:

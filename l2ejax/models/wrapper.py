@@ -56,8 +56,16 @@ class Wrapper(Model):
         return self.inner.rigid
 
     @property
-    def stretchable(self) -> Literal["log", "logit"] | None:
+    def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
         return self.inner.stretchable
+
+    @property
+    def atoms(self) -> tuple[float, ...]:
+        return self.inner.atoms
+
+    @property
+    def shared(self) -> frozenset[str]:
+        return self.inner.shared
 
     @property
     def spread(self) -> str | None:
@@ -98,6 +106,9 @@ class Wrapper(Model):
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
         return self.inner.log_integral(self.conditional(params), alpha)
+
+    def recordable(self, known: Params, low: Any, high: Any) -> Any:
+        return self.inner.recordable(known, low, high)
 
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         return self.inner.integral_error(self.conditional(params), alpha)

@@ -9,6 +9,7 @@ from l2ejax.plots.densities import components, density, ellipses, residual_densi
 from l2ejax.plots.diagnostics import outlier_map, qq, regression, weights
 from l2ejax.plots.methods import influence, path, study
 from l2ejax.plots.rows import has_components
+from l2ejax.plots.survival import survival
 from l2ejax.results.fit import Fit
 
 __all__ = [
@@ -23,14 +24,17 @@ __all__ = [
     "regression",
     "residual_density",
     "study",
+    "survival",
     "weights",
 ]
 
 
 def overview(fit: Fit, ax: Any = None) -> Any:
     """The picture that suits the model, which is what `Fit.plot` draws."""
-    event, columns = fit.problem.space.layout
+    event, columns, censored = fit.problem.space.layout
     per_row = fit.source.per_row
+    if censored:
+        return survival(fit, ax)
     if event and fit.status == "exact_fit":
         return weights(fit, ax)
     if event:

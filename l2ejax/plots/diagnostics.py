@@ -65,7 +65,7 @@ def _component_means(model: Any, params: Params, y: Any) -> Any:
 
 def weights(fit: Fit, ax: Any = None) -> Any:
     """Each row's weight, in the order of the input."""
-    shown, ax = Shown.of(fit, "weights", exact=True), canvas.axes(ax)
+    shown, ax = Shown.of(fit, "weights", exact=True, censored=True), canvas.axes(ax)
     values = np.concatenate(list(shown.fit.iter_weights()))
     canvas.scatter(ax, shown.positions, values, shown.outliers, shown.names)
     ax.set_ylim(-0.04, 1.04)
@@ -89,7 +89,7 @@ def qq(fit: Fit, ax: Any = None) -> Any:
         grid = probability
         if len(grid) > _QUANTILES:
             grid = expit(np.linspace(logit(grid[0]), logit(grid[-1]), _QUANTILES))
-        expected = np.interp(probability, grid, fit._on_new(_quantile, grid, {}))
+        expected = np.interp(probability, grid, fit._on_new(rowwise.quantile, grid, {}))
     else:
         require(fit.model.samples, "qq", "a model that can draw samples", "`weights`")
         index = np.arange(max(_DRAWS, len(y)))
@@ -104,10 +104,6 @@ def qq(fit: Fit, ax: Any = None) -> Any:
     ax.plot(ends, ends, **ROBUST | {"linewidth": 1})
     name = shown.y_name() if plain else "distance" if y.ndim > 1 else "standardised residual"
     return canvas.finish(ax, "quantile of the fitted model", name)
-
-
-def _quantile(model: Any, params: Params, probability: Any) -> Any:
-    return model.quantile(params, probability)
 
 
 def outlier_map(fit: Fit, ax: Any = None) -> Any:

@@ -30,12 +30,13 @@ class Shown:
     rows: Rows
 
     @classmethod
-    def of(cls, fit: Fit, plot: str, *, exact: bool = False) -> "Shown":
-        """`exact` says whether the plot can show a fit whose scale is 0."""
+    def of(cls, fit: Fit, plot: str, *, exact: bool = False, censored: bool = False) -> "Shown":
+        """The options say whether the plot can show a fit whose scale is 0, and a censored y."""
         if not isinstance(fit, Fit):
             raise TypeError(f"`{plot}` takes a Fit, not a {type(fit).__name__}.")
         if fit.status == "exact_fit" and not exact:
             raise ValueError(f"An exact fit has no `{plot}`, as its scale is 0. Use `fit.plot()`.")
+        require(censored or not fit.source.layout.censored, plot, "an exact y", "`survival`")
         with working():
             rows = fit._intact_source.sample(MOST_ROWS, 0)
         if len(rows.weight) < fit.source.count:
@@ -90,8 +91,9 @@ class Shown:
             if k in model.declare(fit.source.layout)
         }
         options = {"fixed": fixed, "sample_weight": rows.weight, "criterion": l2ejax.MLE()}
+        y = l2ejax.Censored(*rows.ends) if fit.source.layout.censored else rows.y
         try:
-            return l2ejax.fit(model, rows.y, rows.known.get(PREDICTORS), **options)
+            return l2ejax.fit(model, y, rows.known.get(PREDICTORS), **options)
         except (FitError, ValueError):
             return None
 

@@ -8,6 +8,7 @@ from jax import Array
 from l2ejax.data.sampling import POOL
 from l2ejax.models.base import Model, Params
 from l2ejax.results import rowwise
+from l2ejax.search.evidence import ZEROS
 
 if TYPE_CHECKING:
     from l2ejax.results.fit import Fit
@@ -23,10 +24,14 @@ def doubts(fit: "Fit") -> list[str]:
     """Sentences for the summary, from a sample of the rows that takes no pass."""
     if not fit.converged:
         return []
-    y, known, weight = fit._own_rows(POOL)
+    y, known, weight = rows = fit._own_rows(POOL)
+    if fit.source.layout.censored:  # neither the tail probabilities nor the total are known
+        return [f"{np.average(np.less(*rows.ends), weights=weight):.0%} of the rows are censored."]
     summed = fit._space.layout.event == () and y.min() >= 0 and y.any()
     tail, mean = fit._on_new(_tail_and_mean if summed else _tail, y, known)
-    notes = _shape(tail, weight, discrete=fit.model.discrete)
+    notes = _shape(tail, weight, discrete=bool(fit.model.discrete or fit.model.atoms))
+    if summed and (zeros := weight @ ((y == 0) & (tail == 0)) / weight.sum()) > _OUTSIDE:
+        notes.append(f"{zeros:.0%} of the rows are 0, which the fit leaves out. {ZEROS}")
     if summed and not _TOTALS[0] < (ratio := weight @ mean / (weight @ y)) < _TOTALS[1]:
         notes.append(
             f"The fitted means add up to {ratio:.0%} of the total of y. If the rows that the fit "

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -129,11 +130,16 @@ def _require_comparable(fits: Sequence[Any]) -> None:
             raise TypeError(f"`compare` takes fits, not a {type(fit).__name__}.{hint}")
         if fit.status == "exact_fit":
             raise ValueError(f"Fit {number} is exact, so its density is infinite and has no score.")
-        if fit.model.discrete != fits[0].model.discrete:
+        if _with_probability(fit.model) != _with_probability(fits[0].model):
             raise ValueError(
                 f"{fits[0].model!r} and {fit.model!r} cannot be compared: one gives probabilities "
-                "of counts, and the other a density, which depends on the units of y."
+                "where the other gives a density, which depends on the units of y."
             )
+
+
+def _with_probability(model: Model) -> Any:
+    """The values of y that have a probability: True for all."""
+    return model.discrete or model.atoms
 
 
 def _log_densities(fits: Sequence[Fit]) -> tuple[np.ndarray, np.ndarray]:
@@ -166,7 +172,8 @@ def _log_densities(fits: Sequence[Fit]) -> tuple[np.ndarray, np.ndarray]:
 
 def _scored(space: Space, block: Rows, *point: Any) -> tuple[Array, Array, Array]:
     log_f = rowwise.on_fitted_rows((space, _log_unit_density), block, *point)
-    return block.y, block.weight, log_f
+    y = jnp.column_stack(block.ends) if space.layout.censored else block.y
+    return y, block.weight, log_f
 
 
 def _log_unit_density(model: Model, params: Params, y: Array) -> Array:

@@ -27,6 +27,8 @@ def r_squared(fit: "Fit") -> Any:
     layout = fit.source.layout
     if layout.columns is None:
         raise AttributeError(f"Only a regression has `rsquared`, and this is {fit.model!r}.")
+    if layout.censored:
+        raise AttributeError("A censored y has no known variance, and so no `rsquared`.")
     rows = fit._own_rows(POOL)
     shown = replace(fit, source=MemorySource(rows, layout, Labels()), labels=Labels(), checksums={})
     kept = np.full(len(rows.y), True) if is_likelihood(fit) else ~shown.outliers(_LEVEL)

@@ -56,7 +56,7 @@ class Fit(Uncertainty, FittedRows, NewRows):
         with suppress(ValueError):  # the rows may have been overwritten, or left out of a pickle
             if self.source.count <= _COUNT_OUTLIERS_UP_TO:
                 outliers = int(self.outliers().sum())
-            if self._space.layout.columns is not None:
+            if self._space.layout.columns is not None and not self._space.layout.censored:
                 rsquared = self.rsquared
         return outliers, rsquared
 

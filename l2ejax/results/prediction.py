@@ -1,22 +1,24 @@
 """The part of a `Fit` that applies the model to new rows."""
 
 from collections.abc import Mapping
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.special import ndtr
 
+from l2ejax.data.censored import unpacked
 from l2ejax.data.inputs import as_numbers, new_predictors, new_response
-from l2ejax.data.rows import PREDICTORS
+from l2ejax.data.rows import PREDICTORS, without_ends
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
 from l2ejax.inference.covariance import degrees_of_freedom
 from l2ejax.models.base import Model, Params
 from l2ejax.models.mixture import Mixture
+from l2ejax.models.mixture_integral import log_terms
 from l2ejax.models.partial import Partial
 from l2ejax.results import rowwise
 from l2ejax.results.record import Record
@@ -70,12 +72,31 @@ class NewRows(Record):
     def log_density(
         self, y: Any, X: Any = None, *, fixed: Mapping[str, Any] | None = None
     ) -> np.ndarray:
-        """The fitted log density at each row. It is NaN in a row with a missing value."""
-        values, known = new_response(y, self._space.layout, self.labels), self._known(X, fixed)
-        found = self._on_new(rowwise.log_density, values, known)
-        for column in (values, *known.values()):
-            found = np.where(np.isnan(column).any(tuple(range(1, column.ndim))), np.nan, found)
-        return found
+        """The fitted log density at each row. It is NaN in a row with a missing value.
+
+        A row of a `Censored` y has the log probability of its interval.
+        """
+        values, known = self._new_rows(y, X, fixed)
+        return _unless_missing(self._on_new(rowwise.log_density, values, known), values, known)
+
+    def cdf(self, y: Any, X: Any = None, *, fixed: Mapping[str, Any] | None = None) -> Any:
+        """The fitted probability of a value at or below `y`, which broadcasts against X's rows.
+
+        Example:
+            `1 - fit.cdf(365, X)` is each row's chance of lasting over a year.
+        """
+        return self._elementwise(rowwise.cdf, as_numbers(y, "y"), "y", X, fixed)
+
+    def quantile(self, q: Any, X: Any = None, *, fixed: Mapping[str, Any] | None = None) -> Any:
+        """The least y whose `cdf` reaches `q`, which broadcasts against X's rows.
+
+        Example:
+            `low, high = fit.quantile([[0.1], [0.9]], X)`
+        """
+        q = as_numbers(q, "q")
+        if not ((q >= 0) & (q <= 1)).all():
+            raise ValueError("`q` must hold probabilities, from 0 to 1.")
+        return self._elementwise(rowwise.quantile, q, "q", X, fixed)
 
     def membership(
         self, y: Any = None, X: Any = None, *, fixed: Mapping[str, Any] | None = None
@@ -90,8 +111,7 @@ class NewRows(Record):
             raise ValueError(f"Only a Mixture has `membership`, and this is {self.model!r}.")
         if y is None and X is None and fixed is None:
             return self.labels.align(self._on_new(_shares, *self._own_rows()[:2]), np.nan)
-        values = new_response(y, self._space.layout, self.labels)
-        return self._on_new(_shares, values, self._known(X, fixed))
+        return self._on_new(_shares, *self._new_rows(y, X, fixed))
 
     def sample(
         self,
@@ -112,6 +132,32 @@ class NewRows(Record):
         index = np.arange(count if n is None else n)
         known = {name: value[index % len(value)] for name, value in known.items()}
         return self._on_new(rowwise.draw, index, known, seed)
+
+    def _new_rows(self, y: Any, X: Any, fixed: Any) -> tuple[np.ndarray, Params]:
+        y, ends = unpacked(y, self.model.discrete)
+        return new_response(y, self._space.layout, self.labels), self._known(X, fixed) | ends
+
+    def _elementwise(
+        self, function: rowwise.RowFunction, values: np.ndarray, argument: str, X: Any, fixed: Any
+    ) -> Any:
+        """Values whose last axis runs along the rows. Without X, those are the fitted rows."""
+        if self._space.layout.event:
+            raise ValueError(
+                "A vector y has no `cdf` or `quantile`. Use `sample` or `log_density`."
+            )
+        own = X is None and fixed is None and bool(self.source.per_row)
+        known = self._own_known(self.source.count, 0) if own else self._known(X, fixed)
+        known = {name: self.labels.align(v, np.nan) if own else v for name, v in known.items()}
+        rows = np.arange(max(map(len, known.values()))) if known else np.array(0)
+        if rows.size > 1 and values.shape[-1:] not in ((), (1,), rows.shape):
+            raise ValueError(
+                f"`{argument}` has shape {values.shape}, and there are {rows.size} rows. Give one "
+                f"value, one for each row, or shape ({values.size}, 1) for each at every row."
+            )
+        values, rows = np.broadcast_arrays(values, rows)
+        known = {name: v[rows.ravel() % len(v)] for name, v in known.items()}
+        found = self._on_new(function, values.ravel(), known)
+        return _unless_missing(found, values.ravel(), known).reshape(values.shape)[()]
 
     def _with_interval(
         self, blank: np.ndarray, known: Params, level: float, new_row: bool
@@ -145,7 +191,7 @@ class NewRows(Record):
 
     def _own_known(self, count: int, seed: int) -> Params:
         with working():
-            return self._intact_source.sample(count, seed).known
+            return without_ends(self._intact_source.sample(count, seed).known)
 
     def _known(self, X: Any, fixed: Mapping[str, Any] | None, *, for_mean: bool = False) -> Params:
         """The per-row values of new rows."""
@@ -188,10 +234,16 @@ class NewRows(Record):
         return rowwise.on_new_rows(self.model, function, self._working_params, y, known, *args)
 
 
+def _unless_missing(found: np.ndarray, y: np.ndarray, known: Params) -> np.ndarray:
+    for column in (y, *known.values()):
+        found = np.where(np.isnan(column).any(tuple(range(1, column.ndim))), np.nan, found)
+    return found
+
+
 def _whole(model: Model) -> Any:
     return model.model if isinstance(model, Partial) else model
 
 
 def _shares(model: Model, params: Params, y: Array) -> Array:
-    possible = jnp.isfinite(model.log_density(params, y))
-    return jnp.where(possible, _whole(model).shares(params, y), jnp.nan)
+    terms = log_terms(partial(rowwise.log_density, _whole(model).family), params, y)
+    return jax.nn.softmax(terms)

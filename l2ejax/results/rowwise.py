@@ -9,12 +9,13 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import program
-from l2ejax.criteria.objective import Objective, Setting, log_densities, log_integrals
-from l2ejax.data.rows import Rows, bucket
+from l2ejax.criteria.objective import Objective, Setting, acting_log_densities
+from l2ejax.data.rows import ENDS, Rows, bucket
 from l2ejax.execution.place import working
+from l2ejax.models import within
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Origin, Space
-from l2ejax.search.default.views import surprise
+from l2ejax.search.default.views import surprises
 
 RowFunction = Callable[..., Any]
 """(model, the row's params, y, *args) → anything."""
@@ -23,34 +24,39 @@ _BLOCK = 2**16
 
 
 def log_density(model: Model, params: Params, y: Array) -> Array:
-    log_f = model.log_density(params, y)
+    log_f = within.log_likelihood(model, params, y)
     return jnp.where(jnp.isnan(log_f), -jnp.inf, log_f)
 
 
-def weight(model: Model, params: Params, y: Array, alpha: Array) -> Array:
-    """(f/peak)^α, the factor on the row's score in the estimating equation."""
-    log_f = model.log_density(params, y)
-    relative = jnp.minimum(log_f - model.log_peak(params), 0)
-    return jnp.where(jnp.isfinite(log_f), jnp.exp(alpha * relative), 0)
+def _log_peak(model: Model, params: Params, y: Array) -> Array:
+    return model.log_peak(params)
 
 
 def weights(
     objective: Objective, block: Rows, theta: Array, fixed: Params, origin: Origin, tuning: Any
 ) -> Array:
-    """The kernel for the weights of the fitted rows, on the objective's scale."""
+    """The kernel for (f/peak)^α on the objective's scale, the factor on each fitted row's score."""
     space, rows, setting = objective.space, origin.centred(block), Setting(fixed, *tuning)
-    if not objective.stretched:
-        own = on_fitted_rows((space, weight), block, theta, fixed, origin, setting.alpha)
-        return own * setting.admits(rows)
-    log_f = log_densities(objective, theta, rows, fixed)
-    log_integral = log_integrals(objective, theta, rows.known, setting)
-    below = surprise(space, log_f, log_integral, setting.alpha)
-    return jnp.exp(-setting.alpha * below) * setting.admits(rows)
+    if objective.stretched:
+        below = surprises(objective, theta, rows, setting)
+        return jnp.exp(-setting.alpha * below) * setting.admits(rows)
+    log_f = acting_log_densities(objective, theta, rows, setting)
+    below = jnp.maximum(on_fitted_rows((space, _log_peak), block, theta, fixed, origin) - log_f, 0)
+    return jnp.where(jnp.isfinite(log_f), jnp.exp(-setting.alpha * below), 0) * setting.admits(rows)
 
 
-def tail_probability(model: Model, params: Params, y: Array) -> Array:
-    possible = jnp.isfinite(model.log_density(params, y))
-    return jnp.where(possible, model.tail_probability(params, y), 0)
+tail_probability = within.tail_probability
+
+
+def cdf(model: Model, params: Params, y: Array) -> Array:
+    log_share = within.log_within(model, params, -jnp.inf, y)[0] - model.log_mass(params)
+    return jnp.exp(jnp.minimum(log_share, 0))
+
+
+def quantile(model: Model, params: Params, probability: Array) -> Array:
+    low, high = model.bounds(params)
+    inner = model.quantile(params, probability)
+    return jnp.where(probability == 0, low, jnp.where(probability == 1, high, inner))
 
 
 def mean(model: Model, params: Params, y: Array) -> Array:
@@ -62,6 +68,8 @@ def centre(model: Model, params: Params, y: Array) -> Array:
 
 
 def residual(model: Model, params: Params, y: Array) -> Array:
+    if ENDS[0] in params:
+        y = jnp.where(jnp.less(*within.interval(params)), jnp.nan, y)
     return y - model.mean(params)
 
 

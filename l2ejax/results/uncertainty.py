@@ -29,13 +29,18 @@ class Uncertainty(Record):
         return self.to_frame()["estimate"]
 
     def covariance(self, kind: str | None = None, *, frame: bool = False) -> Any:
-        """The covariance of the free parameters: behind `stderr`, or the plain `"sandwich"`.
+        """The covariance of the free parameters: behind `stderr`, or of another `kind`.
 
+        `"sandwich"` has no correction for a small sample. `"model"`, for a fit by `MLE()`, is the
+        inverse of the observed information, which holds only if the model is right.
         It is an array or, with `frame`, a pandas frame with `names` on both axes.
         """
-        if kind not in (None, "sandwich"):
-            raise ValueError(f"`kind` must be None or 'sandwich', not {kind!r}.")
-        matrix = self.errors.sandwich if kind else self.errors.covariance
+        errors = self.errors
+        kinds = {None: errors.covariance, "sandwich": errors.sandwich, "model": errors.model}
+        if kind not in kinds:
+            raise ValueError(f"`kind` must be None, 'sandwich' or 'model', not {kind!r}.")
+        if (matrix := kinds[kind]) is None:
+            raise ValueError("`kind='model'` needs a fit by MLE() that has standard errors.")
         known = np.where(self._at_limit, np.nan, 1.0)
         matrix = (matrix * known * known[:, None])[np.ix_(*[list(self._labelled)] * 2)]
         return self._frame(matrix, self.names) if frame else matrix

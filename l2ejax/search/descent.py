@@ -55,7 +55,12 @@ class Lanes(NamedTuple):
 
 def as_evaluation(totals: Sums) -> newton.Evaluation:
     means = totals.mean()
-    return newton.Evaluation(means.value, means.mass, means.gradient, means.hessian)
+    hessian, slip = means.hessian, means.slip
+    if slip is None:
+        slip = np.zeros(len(means.gradient) + 1)
+    elif hessian is not None:  # steps by the symmetric part of a Jacobian reach the same root
+        hessian = (hessian + hessian.T) / 2
+    return newton.Evaluation(means.value, means.mass, means.gradient, hessian, slip)
 
 
 def in_nats(mean_loss: Any, alpha: Any, level: Any) -> Any:
@@ -228,7 +233,8 @@ def _judge(
         # Rounding error in y halts a collapsing scale at what looks like a minimum.
         nudge = 16 * jnp.finfo(float).eps * (jnp.abs(rows.y) + jnp.abs(origin.y))
         nudged = log_densities(objective, theta, rows._replace(y=rows.y + nudge), setting.fixed)
-        jump = jnp.where(power > 0, power * jnp.fmin(jnp.abs(nudged - log_f), 1), 0)
+        exact = jnp.equal(*rows.ends) if space.layout.censored else True
+        jump = jnp.where((power > 0) & exact, power * jnp.fmin(jnp.abs(nudged - log_f), 1), 0)
     undefined = jnp.where(jnp.isnan(raw_log_f), weight, 0)
     *losses, kept, mass, jump, undefined = sums(
         [left * loss, counted * loss, weight * loss, left, power, jump, undefined]

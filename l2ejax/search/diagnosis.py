@@ -21,7 +21,7 @@ from l2ejax.solvers.status import Status
 def block_log_densities(
     space: Space, block: Rows, theta: Array, fixed: Params, origin: Origin
 ) -> Array:
-    return space.log_densities(theta, fixed, origin.centred(block))
+    return space.log_likelihoods(theta, fixed, origin.centred(block))
 
 
 def _first_row(problem: Problem, source: Source, samples: Samples, theta: Any, test: Any) -> Any:

@@ -190,7 +190,7 @@ def _direct(
     model, origin = problem.space.model, samples.take(0).origin
     rows = samples.rows.take((0, slice(samples.count[0])))
     params = model.minimise(rows.y, rows.weight, alpha, problem.fixed)
-    if params is None:
+    if params is None or problem.space.layout.censored:
         return None
     if source.count > _MOST_GATHERED:
         raise ValueError(

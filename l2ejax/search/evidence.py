@@ -20,6 +20,7 @@ _MOST_EXAMINED = 2**24
 """Numbers, of 8 bytes each. Of more, a sample is examined."""
 _MOST_PROGRAMMED = 2**19
 """The numbers in X up to which a linear programme takes no more than a second or two."""
+ZEROS = "If the zeros are real, wrap the family in ZeroInflated(...)."
 
 
 class Evidence:
@@ -54,7 +55,7 @@ class Evidence:
             f"For {self.space.model!r}, {self.name} must lie {span}. {self.outside.sum():,} of "
             f"{len(self.outside):,} rows{'' if self.whole else ' examined'} do not, such as "
             f"{y:g}{place}. Convert or remove them, or choose another family."
-        )
+        ) + f" {ZEROS}" * bool((self.rows.y[self.outside] == 0).mean() > 0.5 and ends[0] >= 0)
 
     @property
     def mostly_outside(self) -> bool:
@@ -97,15 +98,20 @@ def explained(error: FitError, problem: Problem, source: Source) -> FitError:
 
 
 def _row_ends(space: Space, fixed: Params, rows: Rows) -> tuple[Array, Array, Array]:
-    def one(y: Array, known: Params) -> Any:
+    def one(low: Array, high: Array, known: Params) -> Any:
         here, there = (fixed | space.constrain(jnp.full(space.size, t)) | known for t in (0.1, 0.7))
         ends, others = (jnp.array(space.model.bounds(params), float) for params in (here, there))
         ends = jnp.where(ends == others, ends, jnp.array([-jnp.inf, jnp.inf]))
         is_open = jax.vmap(lambda end: space.model.log_density(here, end) == -jnp.inf)(ends)
         is_open &= not space.model.discrete
-        return ends, is_open, (y < ends[0]) | (y > ends[1]) | (is_open & (y == ends)).any()
+        nearest = jnp.stack([high, low])
+        return (
+            ends,
+            is_open,
+            (high < ends[0]) | (low > ends[1]) | (is_open & (nearest == ends)).any(),
+        )
 
-    return jax.vmap(one)(rows.y, rows.known)
+    return jax.vmap(one)(*rows.ends, rows.known)
 
 
 _ends = program(_row_ends, static_argnums=0)

@@ -39,7 +39,8 @@ class ExactFit(NamedTuple):
 
 
 def can_fit_exactly(space: Space) -> bool:
-    return space.model.spread in space.slots and not space.model.discrete
+    continuous = not (space.model.discrete or space.model.atoms or space.layout.censored)
+    return continuous and space.model.spread in space.slots
 
 
 def exact_fit(problem: Problem, source: Source, samples: Samples) -> ExactFit | None:

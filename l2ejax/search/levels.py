@@ -20,7 +20,7 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.factors import coding_columns, factors
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
-from l2ejax.search.samples import Samples
+from l2ejax.search.samples import Samples, is_telling
 from l2ejax.search.tiles import tiled
 
 Found = TypeVar("Found", bound=Any)
@@ -140,7 +140,7 @@ def _residuals(space: Space, rows: Rows, theta: Array, fixed: Params) -> tuple[A
         return jnp.ravel(residual), best - model.log_density(own, y)
 
     residual, fall = jax.vmap(one)(rows.y, rows.known)
-    usable = jnp.isfinite(residual).all(1) & ~jnp.isnan(fall)
+    usable = jnp.isfinite(residual).all(1) & ~jnp.isnan(fall) & is_telling(space, rows)
     weight, near = rows.weight * usable, fall < gammaincinv(space.dimension / 2, _NEAR)
     return jnp.where(usable[:, None], residual, 0), weight * near, weight
 

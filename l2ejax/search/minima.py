@@ -8,6 +8,7 @@ import numpy as np
 from l2ejax.criteria.objective import Objective
 from l2ejax.search.descent import ITERATIONS, Lanes, descend
 from l2ejax.search.problem import Problem
+from l2ejax.search.roots import best_roots
 from l2ejax.search.samples import Samples
 from l2ejax.search.spikes import without_spikes
 from l2ejax.search.starts import Starts
@@ -54,7 +55,13 @@ def explore(
             array[again] = update
     if not (problem.smooth or problem.limited) and problem.restarts != 0:
         lanes = _hopped(problem, objective, samples, lanes, alpha, ranked)
-    return without_spikes(problem, samples, lanes, coverage)
+    lanes = without_spikes(problem, samples, lanes, coverage)
+    if not (problem.space.layout.censored and alpha.any()):
+        return lanes
+    roots = valid(problem, lanes)
+    best = best_roots(problem, objective, samples, lanes.theta, alpha[:, 0], roots, ranked)
+    beaten = roots & ~same(problem, lanes, best, samples)
+    return lanes._replace(status=np.where(beaten, Status.UNBOUNDED, lanes.status))
 
 
 def _hopped(

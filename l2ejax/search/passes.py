@@ -142,7 +142,7 @@ class Descent:
         """Steps that borrow the last stage's Hessian while it serves, and end on the true one."""
         borrowed, count = None, self.source.count
         if self.final and start.checked and start.sums and count > _BORROWING_ROWS:
-            borrowed = start.sums.hessian
+            borrowed = as_evaluation(start.sums._replace(weight=1.0)).hessian
         enough = 0.0 if self.final else (1e-4 if self.rivals else self.problem.space.size) / count
         state, last, checked = newton.init(start.theta), np.inf, True
         unitless = self.problem.space.unitless

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from l2ejax.data.inputs import dependent_columns
-from l2ejax.data.rows import PREDICTORS, Rows, bucket
+from l2ejax.data.rows import OPEN, PREDICTORS, Rows, bucket
 from l2ejax.data.source import Source
+from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 
@@ -89,6 +90,14 @@ def prepare(space: Space, rows: Rows) -> Samples:
     centred = Origin(origin.y[:, None], origin.x[:, None]).centred(rows)
     ordinary = within(x, middle[:, None], reach[:, None])
     return Samples(centred, origin, reach, middle - origin.x, ordinary, order)
+
+
+def is_telling(space: Space, rows: Rows) -> Any:
+    """Which rows show where a density lies: not those with an open end, nor those at an atom."""
+    telling: Any = True
+    if space.layout.censored:
+        telling = (rows.ends[0] > -OPEN / 2) & (rows.ends[1] < OPEN / 2)
+    return telling & ~at_atoms(space.model, rows.y) if space.model.atoms else telling
 
 
 def within(x: Any, middle: Any, reach: Any) -> Any:

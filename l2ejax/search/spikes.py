@@ -10,6 +10,7 @@ from l2ejax.data.rows import Rows
 from l2ejax.errors import FitError
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space
+from l2ejax.models.within import tail_probability
 from l2ejax.models.wrapper import Wrapper
 from l2ejax.search.descent import Lanes
 from l2ejax.search.problem import Problem, Solution
@@ -61,7 +62,7 @@ def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: f
 
 
 def _innermost(model: Model) -> Any:
-    return _innermost(model.inner) if isinstance(model, Wrapper) else model
+    return _innermost(model.inner) if isinstance(model, Wrapper) else model.plain
 
 
 def _components(space: Space, fixed: Params, rows: Rows, theta: Array) -> tuple[Array, Array]:
@@ -114,5 +115,5 @@ def refuse_spike(problem: Problem, samples: Samples, solution: Solution) -> None
 
 def _tails(space: Space, fixed: Params, rows: Rows, theta: Array) -> Array:
     params = fixed | space.constrain(theta[0])
-    tail = jax.vmap(lambda y, known: space.model.tail_probability(params | known, y))
+    tail = jax.vmap(lambda y, known: tail_probability(space.model, params | known, y))
     return tail(rows.y, rows.known)[None]

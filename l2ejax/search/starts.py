@@ -8,7 +8,7 @@ import numpy as np
 from l2ejax.search.given import placed
 from l2ejax.search.pilot import pilots
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, weighted_quantile
+from l2ejax.search.samples import Samples, is_telling, weighted_quantile
 from l2ejax.search.subsets import large_subsets, random_subsets, with_full_rank
 from l2ejax.search.units import standard_pilots
 from l2ejax.search.weighted import has_start, weighted_fits
@@ -98,7 +98,10 @@ def starts(problem: Problem, samples: Samples, ranking: str) -> Starts:
             lanes = int(np.clip(8 * round(_DESCENT_WORK / work / 8), 12, 64))
             lanes = min(theta.shape[1], lanes, 8 * max(problem.space.size, 2))
             promising = math.ceil(2 * (lanes - large) / 3)
-            best, tightest = _screened(problem, samples, fits, ranked, promising)
+            telling = ranked & is_telling(problem.space, samples.rows)
+            enough = np.vecdot(samples.rows.weight, telling) > 2 * problem.subset_size
+            judges = np.where(enough[:, None], telling, ranked)
+            best, tightest = _screened(problem, samples, fits, judges, promising)
             theta = np.concatenate([theta[:, : lanes - promising], best], 1)
     if problem.start:
         own = placed(problem, samples, theta[:, 0], problem.start)[:, None]

@@ -31,7 +31,7 @@ def weighted_fits(
     space = problem.space
     if not has_start(problem, samples):
         weight = weight * np.isfinite(log_densities(problem, samples, theta))
-        objective = Objective.likelihood(space)
+        objective = Objective.likelihood(space.uncensored)
         lanes = descend(
             problem, objective, samples, theta, 0.0, weight=weight, iterations=_ROUGH_ITERATIONS
         )

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from l2ejax.solvers.newton import Evaluation
+from l2ejax.solvers.newton import Evaluation, fall
 from l2ejax.solvers.status import Status
 
 _LONGEST_SEARCH = 40
@@ -66,7 +66,9 @@ class State(NamedTuple):
 def init(theta: Array, scale: Array, limited: bool = False) -> State:
     """Start at θ. A change of `scale` in a coordinate is large."""
     zero = jnp.zeros(())
-    nowhere = Evaluation(zero + jnp.inf, zero + 1, jnp.zeros_like(theta), None)
+    nowhere = Evaluation(
+        zero + jnp.inf, zero + 1, jnp.zeros_like(theta), None, jnp.zeros(len(theta) + 1)
+    )
     memory = _Limited(scale, _lbfgs().init(theta)) if limited else _Dense(jnp.diag(scale**2))
     return State(
         theta, theta, nowhere, memory, 0 * theta, zero + 1, zero, zero + jnp.inf, zero, zero
@@ -79,7 +81,8 @@ def step(state: State, new: Evaluation, floor: Array) -> State:
     first = jnp.isinf(old.value)
     finite = jnp.isfinite(new.value + new.gradient.sum()) & (new.unit > 0)
     slope = old.gradient @ state.direction
-    lower = finite & (new.value <= old.value + 1e-4 * state.length * slope)
+    fallen = fall(old, new, state.trial - state.point)
+    lower = finite & (fallen >= -1e-4 * state.length * slope)
     flatter = new.gradient @ state.direction > 0.9 * slope
     # Against the edge of the support the slope never flattens: take the last point before it.
     last = (state.tries == _LONGEST_SEARCH) | (new.value < floor)
@@ -87,7 +90,7 @@ def step(state: State, new: Evaluation, floor: Array) -> State:
 
     memory, direction = state.memory.updated(state, new, flatter)
     # Against a cliff, steps too short to cross it would creep on for ever.
-    crept = ~first & ~flatter & (old.value - new.value < 1e-7 * new.unit)
+    crept = ~first & ~flatter & (fallen < 1e-7 * new.unit)
     decrement = jnp.where(crept, 0, -(direction @ new.gradient) / new.unit)
     length = jnp.minimum(1, jax.lax.rsqrt(decrement))
     status = jnp.where(decrement > 1e-15, Status.RUNNING, Status.CONVERGED)

@@ -29,6 +29,14 @@ class Evaluation(NamedTuple):
     """A change of this size in the value is large."""
     gradient: Any
     hessian: Any
+    slip: Any = None
+    """A part of the value, and then of the gradient, of which one is not the other's derivative."""
+
+
+def fall(old: Evaluation, new: Evaluation, step: Array) -> Array:
+    """How far the value fell over a step. The part that slips is integrated along the step."""
+    drift = old.slip[0] - new.slip[0] + (old.slip[1:] + new.slip[1:]) @ step / 2
+    return old.value - new.value - drift
 
 
 class State(NamedTuple):
@@ -50,7 +58,9 @@ def init(theta: Any) -> State:
     """The state before the first evaluation, in the array library of θ."""
     xp = theta.__array_namespace__()
     zero, flat = xp.zeros(()), xp.zeros(len(theta))
-    nowhere = Evaluation(zero + xp.inf, zero + 1, flat, xp.eye(len(theta)))
+    nowhere = Evaluation(
+        zero + xp.inf, zero + 1, flat, xp.eye(len(theta)), xp.zeros(len(theta) + 1)
+    )
     return State(theta, theta, nowhere, flat, zero + 1, zero, zero, zero + xp.nan, zero, zero)
 
 
@@ -64,7 +74,8 @@ def step(state: State, new: Evaluation, unitless: Any, floor: Array) -> State:
     old = state.at_point
     first = jnp.isinf(old.value)
     finite = jnp.isfinite(new.value + new.gradient.sum() + new.hessian.sum()) & (new.unit > 0)
-    ratio = ((old.value - new.value) / old.unit + _NOISE) / (state.predicted + _NOISE)
+    ratio = fall(old, new, state.trial - state.point) / old.unit + _NOISE
+    ratio /= state.predicted + _NOISE
     accept = finite & (first | (ratio > 0.05))
     length = jnp.linalg.norm((state.trial - state.point) * state.metric)
     radius = jnp.where(ratio > 0.7, jnp.maximum(state.radius, 2 * length), state.radius)

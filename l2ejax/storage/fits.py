@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -155,6 +156,7 @@ def _document(fit: Fit) -> dict[str, Any]:
             "dof": float(errors.dof),
             "covariance": errors.covariance if errors.available else None,
             "sandwich": errors.sandwich if errors.available else None,
+            "model": errors.model,
             "factors": list(errors.factors) if errors.available and errors.factors else None,
         },
         "rows": {
@@ -222,4 +224,5 @@ def _errors(entry: dict[str, Any], space: Space, outside: float) -> Errors:
     if not covariance.shape == sandwich.shape == unknown.shape:
         raise ValueError(f"the covariance must have shape {unknown.shape}")
     factors = entry["factors"] and tuple(entry["factors"])
-    return Errors(covariance, sandwich, entry["dof"], entry["method"], outside, factors=factors)
+    errors = Errors(covariance, sandwich, entry["dof"], entry["method"], outside, factors=factors)
+    return replace(errors, model=entry.get("model"))

@@ -85,6 +85,11 @@ def _checked_method(fit: Fit, method: str | None, regular: bool) -> str:
     if method == "parametric" and fit.errors.clusters is not None:
         raise ValueError("The model draws rows one by one, not in clusters. Use `method='rows'`.")
     method = method or ("rows" if regular else "parametric")
+    if method == "parametric" and fit.source.layout.censored:
+        raise ValueError(
+            "A parametric bootstrap cannot know how new rows would be censored. "
+            "Use `method='rows'`, or `simulate` with `censoring`."
+        )
     with working():
         whole = fit.model.samples and not fit.model.log_mass(fit._working_params)
     if method == "parametric" and not whole:

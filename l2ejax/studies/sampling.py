@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from l2ejax.data.censored import Censored
 from l2ejax.data.rows import PREDICTORS, Layout
 from l2ejax.data.tables import as_numbers
 from l2ejax.fitting.many import varying
@@ -17,6 +18,9 @@ from l2ejax.fitting.options import checked_values
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened
 from l2ejax.search.tiles import tiled
+
+_CENSORING_STREAM = 2**31
+"""Far from the small numbers that splitting a sample's key uses."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class Sampler(NamedTuple):
     seed: int
     shared_x: Any = None
 
+    def censored(self, censoring: Callable) -> "Sampler":
+        """The same samples, each passed through `censoring(key, y)`."""
+        return self._replace(function=_censored, static=(self.function, self.static, censoring))
+
     def draw(self, replications: np.ndarray) -> tuple[np.ndarray, Any]:
         """`ys` and `X`, as `fit_many` takes them. Call it under `working()`."""
         # A lone sample would be drawn by another program, which might round differently.
@@ -71,6 +79,15 @@ def _draw(static: Any, shared: Any, member: Any, numbers: Array) -> Any:
     (function, own), (seed, traced) = static, shared
     drawn = function(own, jax.random.fold_in(jax.random.key(seed), numbers[0]), traced)
     return jax.tree.map(lambda array: array[None], drawn)
+
+
+def _censored(static: Any, key: Array, traced: Any) -> tuple[Any, Array | None]:
+    function, own, censoring = static
+    y, x = function(own, key, traced)
+    observed = censoring(jax.random.fold_in(key, _CENSORING_STREAM), y)
+    if not isinstance(observed, Censored):
+        raise TypeError("`censoring` must return `Censored`, such as Censored.right(time, event).")
+    return _with_rows(observed, len(y), "censoring"), x
 
 
 def from_function(function: Callable, rows: int, setting: Mapping[str, Any], seed: int) -> Sampler:
@@ -91,7 +108,9 @@ def _by_function(static: Any, key: Array, traced: Params) -> tuple[Array, Array 
     return _with_rows(y, rows, "sampler"), None if x is None else _with_rows(x, rows, "sampler")
 
 
-def _with_rows(value: Any, rows: int, argument: str) -> Array:
+def _with_rows(value: Any, rows: int, argument: str) -> Any:
+    if isinstance(value, Censored):
+        return jax.tree.map(lambda end: _with_rows(end, rows, argument), value)
     array = jnp.asarray(value, float)
     if array.shape[:1] != (rows,):
         raise ValueError(f"`{argument}` returned shape {array.shape}, but n is {rows} rows.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.data.batch import read_batch
+from l2ejax.data.inputs import Request
 from l2ejax.data.rows import bucket
 from l2ejax.execution.place import sharded, working
 from l2ejax.execution.progress import progress
@@ -46,6 +47,7 @@ def simulate(
     n: int | None = None,
     X: Any = None,
     contamination: Contamination | None = None,
+    censoring: Callable | None = None,
     sampler: Callable | None = None,
     grid: Mapping[str, Iterable] | None = None,
     criteria: Any = None,
@@ -69,8 +71,9 @@ def simulate(
         n: The number of rows in a sample. By default, that of `X`.
         X: The predictors: rows that all samples share, or a JAX function `(key, n)` to draw them.
         contamination: Which share of the rows come from elsewhere, and from where.
+        censoring: A JAX function `(key, y)` that returns a sample's y as `Censored`.
         sampler: A JAX function `(key, n, **setting)` that returns y or (y, X), in place of the
-            model's own draws. It receives every entry of the grid but `n`.
+            model's own draws. It receives every entry of the grid but `n`. y may be `Censored`.
         grid: Lists of values, all of whose combinations are run. Its names are `"n"`, parameters,
             `"contamination.share"`, `"contamination.<parameter>"`, or the sampler's arguments.
         criteria: A criterion, a list of them, or a dict of them by label.
@@ -106,7 +109,8 @@ def simulate(
             drawing = from_model(model, truth | own, mixed, X, fixed, rows, seed)
         else:
             drawing = from_function(sampler, rows, own, seed)
-        read = partial(read_batch, *drawing.draw(np.arange(2)), model.multivariate)
+        drawing = drawing if censoring is None else drawing.censored(censoring)
+        read = partial(read_batch, *drawing.draw(np.arange(2)), _request(model))
         per_row = varying(model, read({})[0].layout, fixed)
         problem = shared_problem(model, read(per_row)[0], fixed, start, restarts, seed)
         require_rows(problem, rows, rows)
@@ -143,7 +147,7 @@ def _fill(study: Study, cells: list[_Cell], batch_size: int | None) -> None:
             step = batch_size or held_at_once(problem, bucket(sampler.rows))
             for first in range(0, replications, step):
                 drawn = sampler.draw(np.arange(first, min(first + step, replications)))
-                batch = read_batch(*drawn, model.multivariate, per_row)[0]
+                batch = read_batch(*drawn, _request(model), per_row)[0]
                 for column, criterion in enumerate(study.criteria.values()):
                     found = Members(problem, criterion, batch).outcomes(advance)
                     at = setting, column, slice(first, first + step)
@@ -154,6 +158,10 @@ def _fill(study: Study, cells: list[_Cell], batch_size: int | None) -> None:
                     room = _MESSAGES - sum(key[:2] == at[:2] for key in study.messages)
                     for member, message in islice(found.messages.items(), room):
                         study.messages[setting, column, first + member] = message
+
+
+def _request(model: Model) -> Request:
+    return Request(model.multivariate, model.discrete)
 
 
 def _sample(samplers: tuple[Sampler, ...], setting: int, replication: int) -> Any:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from numpyro.distributions import constraints
 
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
+from l2ejax.models.incomplete import exponential_tails, log_between, log_ends
 from l2ejax.models.links import Linkable, inside, log_of
 
 
@@ -35,6 +37,11 @@ class Exponential(Linkable):
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
         return alpha * self.log_peak(params) - jnp.log1p(alpha)
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        between = partial(log_between, exponential_tails, log_ends(low, high), scale=1.0)
+        tilted = between(log_of(params, "scale") - jnp.log1p(alpha))
+        return between(log_of(params, "scale")), self.log_integral(params, alpha) + tilted
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         return jnp.exp(self.log_density(params, y) - self.log_peak(params))

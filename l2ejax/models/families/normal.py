@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax.scipy.special import erfc, ndtri
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
+from l2ejax.models.incomplete import log_between, normal_tails
 from l2ejax.models.special import HALF_LOG_2PI
 
 _BREAKS = np.array([-6.6, -4.4, -2.8, -1.4, 0.0, 1.4, 2.8, 4.4, 6.6])
@@ -41,6 +44,11 @@ class Normal(LocationScale):
     def breakpoints(self, params: Params) -> Array:
         """Values of y that enclose all the mass, between which the density is a low polynomial."""
         return params["loc"] + params["scale"] * _BREAKS
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        between = partial(log_between, normal_tails, jnp.array([low, high], float), params["loc"])
+        power = self.log_integral(params, alpha) + between(params["scale"] / jnp.sqrt(1 + alpha))
+        return between(params["scale"]), power
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         return erfc(jnp.abs(self.standardise(params, y)) / math.sqrt(2))

@@ -37,6 +37,13 @@ class Uniform(Family):
     def log_integral(self, params: Params, alpha: Array) -> Array:
         return alpha * self.log_peak(params)
 
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        length = jnp.minimum(high, params["high"]) - jnp.maximum(low, params["low"])
+        share = inside(
+            length > 0, jnp.log(jnp.where(length > 0, length, 1.0)) + self.log_peak(params)
+        )
+        return share, share + self.log_integral(params, alpha)
+
     def tail_probability(self, params: Params, y: Array) -> Array:
         return jnp.where((params["low"] <= y) & (y <= params["high"]), 1.0, 0.0)
 

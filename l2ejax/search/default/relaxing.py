@@ -9,6 +9,7 @@ import numpy as np
 
 from l2ejax.criteria.adaptive import normaliser
 from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Space
 from l2ejax.search.default import gaps
 from l2ejax.search.default.caution import Caution, first_alpha, objective_of
@@ -161,9 +162,10 @@ class Relaxation:
     def _voters(self) -> np.ndarray:
         """The weights in a search for gaps. The lowest count is no evidence of a narrow fit."""
         y, space = self.samples.rows.y, self.problem.space
+        weight = self._weight * ~at_atoms(space.model, y) if space.model.atoms else self._weight
         if not space.model.discrete or space.layout.event:
-            return self._weight
-        return self._weight * (y > y.min(1, keepdims=True))
+            return weight
+        return weight * (y > y.min(1, keepdims=True))
 
     def _view(self, theta: np.ndarray) -> View:
         return viewed(self.problem, self._objective, self.samples, theta, self.caution.alpha)
@@ -194,6 +196,8 @@ class Relaxation:
         if not (fenced and predicts(self.problem.space)):
             return None
         ends = gaps.fences(self.samples.rows, z > _REJECTED, error, self.problem.bases)
+        for atom in self.problem.space.model.atoms:  # they stand apart by design
+            ends[0][:, 0], ends[1][:, 0] = ends[0][:, 0].clip(max=atom), ends[1][:, 0].clip(atom)
         most = 2 * (self._weight * self._inside(ends)).sum(1) > self._weight.sum(1)
         return _only(most, ends)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from scipy.special import gammaincc, ndtri
 
-from l2ejax.criteria.objective import Objective, Setting, log_densities, log_integrals
+from l2ejax.criteria.objective import Objective, Setting, acting_log_densities, log_integrals
 from l2ejax.data.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
@@ -27,7 +27,7 @@ class View(NamedTuple):
     surprise: Any
     """How far log f is under its peak: z²/2 for a normal."""
     error: Any
-    """The distance of y from its fitted centre if the model `predicts`, and otherwise 0."""
+    """The distance of y from its fitted centre if the model `predicts` it, and otherwise 0."""
 
 
 def predicts(space: Space) -> bool:
@@ -44,7 +44,23 @@ def viewed(
     return tiled(_view, objective, problem.fixed, member, theta, rows=length, width=8)
 
 
-def surprise(space: Space, log_f: Array, log_integral: Array, alpha: Array) -> Array:
+def surprises(objective: Objective, theta: Array, rows: Rows, setting: Setting) -> Array:
+    """Each row's. Atoms would dwarf the peak of the rest, so it is also measured without them."""
+    space, alpha = objective.space, setting.alpha
+    log_f = acting_log_densities(objective, theta, rows, setting)
+    log_integral = log_integrals(objective, theta, rows.known, setting)
+    whole = _surprise(space, log_f, log_integral, alpha)
+    if not space.model.atoms:
+        return whole
+    at_atoms = [rows._replace(y=jnp.full_like(rows.y, atom)) for atom in space.model.atoms]
+    atoms = jnp.stack([space.log_densities(theta, setting.fixed, each) for each in at_atoms])
+    rest = jnp.log1p(-jnp.exp(atoms).sum(0))
+    log_integral += jnp.log1p(-jnp.exp((1 + alpha) * atoms - log_integral).sum(0))
+    apart = _surprise(space, log_f - rest, log_integral - (1 + alpha) * rest, alpha)
+    return jnp.minimum(whole, apart)
+
+
+def _surprise(space: Space, log_f: Array, log_integral: Array, alpha: Array) -> Array:
     """The peak is that of a normal with the same ∫f^(1+α), which needs no search for a mode."""
     below = (log_integral + space.dimension / 2 * jnp.log1p(alpha)) / alpha - log_f
     return jnp.where(jnp.isfinite(below), jnp.clip(below, 0, IMPOSSIBLE), IMPOSSIBLE)
@@ -62,14 +78,13 @@ def _view(objective: Objective, fixed: Params, member: tuple[Rows, Array], theta
     space, (rows, alpha) = objective.space, member
 
     def one(theta: Array) -> View:
-        log_f = log_densities(objective, theta, rows, fixed)
-        log_integral = log_integrals(objective, theta, rows.known, Setting(fixed, alpha, 0.0))
+        log_f = space.log_likelihoods(theta, fixed, rows)
         error = jnp.zeros_like(log_f)
-        if predicts(space):
+        if predicts(space) and not space.layout.censored:
             params = fixed | space.constrain(theta)
             centre = jax.vmap(lambda known: space.model.centre(params | known))(rows.known)
             error = jnp.fmin(abs(rows.y - centre), IMPOSSIBLE**2)
         finite = jnp.where(log_f > -IMPOSSIBLE, jnp.minimum(log_f, IMPOSSIBLE), -IMPOSSIBLE)
-        return View(finite, surprise(space, log_f, log_integral, alpha), error)
+        return View(finite, surprises(objective, theta, rows, Setting(fixed, alpha, 0.0)), error)
 
     return jax.vmap(one)(theta)

@@ -1,0 +1,79 @@
+"""Numerical defaults for a continuous y that takes a few values with positive probability."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from l2ejax.models.base import Model, Params
+from l2ejax.models.within import Part, log_atoms, log_sum, log_within
+
+
+def at_atoms(model: Model, y: Any) -> Any:
+    """Which values of a scalar y, in an array of any library, are among the model's `atoms`."""
+    return (y[..., None] == np.array(model.atoms)).any(-1)
+
+
+class WithAtoms(Model):
+    """A model that may have `atoms`. Each answer is that of its `rest`, with the atoms added."""
+
+    @property
+    def rest(self) -> Model:
+        """The distribution of y away from the atoms, up to a factor."""
+        return Part.of(self)
+
+    @property
+    def mixed(self) -> bool:
+        """Whether it has both probabilities and a density."""
+        return bool(self.atoms) and not self.discrete
+
+    @property
+    def own_nodes(self) -> bool:
+        return False
+
+    def nodes(self, params: Params) -> tuple[Array, Array]:
+        if not self.mixed:
+            return super().nodes(params)
+        y, log_weight = self.rest.nodes(params)
+        return jnp.append(y, np.array(self.atoms)), jnp.append(
+            log_weight, np.zeros(len(self.atoms))
+        )
+
+    def log_integral(self, params: Params, alpha: Array) -> Array:
+        if not self.mixed:
+            return super().log_integral(params, alpha)
+        rest = Part.of(self).log_integral(params, alpha)
+        rest = jnp.where(rest < jnp.inf, rest, -jnp.inf)  # the atoms may hold all the mass
+        return log_sum(jnp.append((1 + alpha) * log_atoms(self, params), rest))
+
+    def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
+        if not self.mixed:
+            return super().integral_error(params, alpha)
+        log_mass, change = Part.of(self).integral_error(params, alpha)
+        return log_sum(jnp.append(log_atoms(self, params), log_mass)), change * jnp.exp(log_mass)
+
+    def log_peak(self, params: Params) -> Array:
+        return Part.of(self).log_peak(params) if self.mixed else super().log_peak(params)
+
+    def tail_probability(self, params: Params, y: Array) -> Array:
+        """A probability is no density, so an atom is as unusual as it is improbable."""
+        if not self.mixed:
+            return super().tail_probability(params, y)
+        masses, here = jnp.exp(log_atoms(self, params)), y == np.array(self.atoms)
+        rest = jnp.maximum(1 - masses.sum(), 0) * self.rest.tail_probability(params, y)
+        return jnp.where(here.any(), masses @ here, rest)
+
+    def quantile(self, params: Params, probability: Array) -> Array:
+        if not self.mixed:
+            return super().quantile(params, probability)
+        atoms, masses = np.array(self.atoms), jnp.exp(log_atoms(self, params))
+
+        def through(atom: Any) -> Array:
+            return jnp.exp(log_within(self, params, -jnp.inf, atom)[0])
+
+        tops = jax.vmap(through)(atoms)
+        on = (tops - masses < probability) & (probability <= tops)
+        share = (probability - masses @ (tops < probability)) / (1 - masses.sum())
+        return jnp.where(on.any(), atoms @ on, self.rest.quantile(params, jnp.clip(share, 0, 1)))

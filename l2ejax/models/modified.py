@@ -1,0 +1,106 @@
+"""What a truncated and a zero-inflated family share."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from jax import Array
+
+from l2ejax.data.rows import Layout
+from l2ejax.models.atoms import WithAtoms
+from l2ejax.models.base import Model, Nesting, Parameter, Params
+from l2ejax.models.wrapper import check_wrapped, searched_exactly
+
+
+@dataclass(frozen=True, repr=False)
+class Modified(WithAtoms):
+    """A scalar `family` whose mass is shared out anew. It keeps its parameters, and gains some."""
+
+    family: Model
+    added: ClassVar[dict[str, Parameter]]
+
+    def __post_init__(self) -> None:
+        check_wrapped(self.family, "family")
+        if self.family.multivariate or searched_exactly(self.family):
+            raise ValueError(
+                f"{type(self).__name__} takes a family of one variable with a smooth fit, "
+                f"and not {self.family!r}."
+            )
+
+    @property
+    def plain(self) -> Model:
+        return self.family.plain
+
+    @property
+    def discrete(self) -> bool:
+        return self.family.discrete
+
+    @property
+    def atoms(self) -> tuple[float, ...]:
+        return self.family.atoms
+
+    @property
+    def shared(self) -> frozenset[str]:
+        return self.family.shared.union(self.added)
+
+    @property
+    def smooth(self) -> bool:
+        return self.family.smooth
+
+    @property
+    def may_hide_kink(self) -> bool:
+        return self.family.may_hide_kink
+
+    @property
+    def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
+        return self.family.stretchable
+
+    @property
+    def closed_form(self) -> bool:
+        return self.family.closed_form
+
+    @property
+    def nesting(self) -> Nesting:
+        return self.family.nesting
+
+    @property
+    def core_share(self) -> float:
+        return self.family.core_share
+
+    def declare(self, layout: Layout) -> dict[str, Parameter]:
+        own = self.family.declare(layout)
+        if clash := sorted(own.keys() & self.added.keys()):
+            raise ValueError(
+                f"{type(self).__name__} adds `{clash[0]}`, but {self.family!r} has a parameter of "
+                "that name."
+            )
+        return own | self.added
+
+    def fullness(self, layout: Layout) -> int | None:
+        own = self.family.fullness(layout)
+        return own and own + sum(entry.default is None for entry in self.added.values())
+
+    def landmarks(self, params: Params) -> list[Array]:
+        return self.family.landmarks(params)
+
+    def regressed(self) -> Self:
+        return replace(self, family=self.family.regressed())
+
+    def refined(self) -> Self:
+        return replace(self, family=self.family.refined(), resolution=self.resolution + 1)
+
+    def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
+        return self.family.suggest(y, x)
+
+    def predictor_residual(self, params: Params, y: Array) -> Array:
+        return self.family.predictor_residual(params, y)
+
+    def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
+        return False, self.family.movable(fixed, layout)[1]
+
+    def translate(self, params: Params, y_shift: Any, x_shift: Any) -> Params:
+        return self.family.translate(params, y_shift, x_shift)
+
+    def canonical(self, params: Params) -> Params:
+        return self.family.canonical(params)

@@ -1,0 +1,130 @@
+"""The part of a distribution that lies in an interval: for censoring, truncation and the cdf."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logsumexp
+
+from l2ejax.data.rows import ENDS, OPEN
+from l2ejax.models import numeric
+from l2ejax.models.base import Model, Params
+
+_FROM, _TO = "part from", "part to"
+
+
+@dataclass(frozen=True)
+class Part(Model):
+    """`model` between two ends, if its `params` give any, and without its atoms. Its mass is less.
+
+    It is what the numerical rules integrate.
+    """
+
+    model: Model
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        return cls(model, resolution=model.resolution)
+
+    @property
+    def discrete(self) -> bool:
+        return self.model.discrete
+
+    def declare(self, layout: Any) -> Any:
+        return self.model.declare(layout)
+
+    def log_density(self, params: Params, y: Array) -> Array:
+        for atom in () if self.discrete else self.model.atoms:
+            above = atom + max(4e-16 * abs(atom), 1e-300)
+            y = jnp.where(y == atom, above, y)
+        return self.model.log_density(params, y)
+
+    def log_stretch(self, y: Array) -> Array:
+        return self.model.log_stretch(y)
+
+    def bounds(self, params: Params) -> tuple[Any, Any]:
+        return (params[_FROM], params[_TO]) if _FROM in params else self.model.bounds(params)
+
+    def landmarks(self, params: Params) -> list[Array]:
+        return self.model.landmarks(params)
+
+    def refined(self) -> Self:
+        return replace(self, model=self.model.refined(), resolution=self.resolution + 1)
+
+
+def log_within(
+    model: Model, params: Params, low: Any, high: Any, alpha: Any = 0.0
+) -> tuple[Array, Array]:
+    """log P(low ≤ Y ≤ high), and log ∫f^(1+α) over that interval. One left unused is free."""
+    probability, power = model.log_within(params, low, high, alpha)
+    if numeric.STRETCHED in params and not model.stretchable:
+        power = None
+    if probability is not None and power is not None:
+        return probability, power
+    summed = _summed(model, params, low, high, alpha)
+    return summed[0] if probability is None else probability, summed[1]
+
+
+def _summed(model: Model, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Array, Array]:
+    """One rule, placed for f, serves both integrals."""
+    least, most = model.bounds(params)
+    start, end = jnp.maximum(low, least), jnp.minimum(high, most)
+    if model.discrete:
+        start, end = jnp.ceil(start), jnp.floor(end)
+    some = start <= end if model.discrete else start < end
+    part = params | {_FROM: jnp.where(some, start, least), _TO: jnp.where(some, end, most)}
+    totals = numeric.log_mass_and_integral(Part.of(model), part, alpha)
+    totals = jnp.where(some & (totals < jnp.inf), totals, -jnp.inf)
+    if model.atoms and not model.discrete:
+        inside = (low <= np.array(model.atoms)) & (np.array(model.atoms) <= high)
+        masses = jnp.where(inside, log_atoms(model, params), -jnp.inf)
+        totals = log_sum(jnp.vstack([totals, masses[:, None] * jnp.array([1, 1 + alpha])]))
+    return totals[0], totals[1]
+
+
+def log_atoms(model: Model, params: Params) -> Array:
+    """The log probability of each of the model's `atoms`."""
+    return jax.vmap(model.log_density, (None, 0))(params, np.array(model.atoms))
+
+
+def log_sum(terms: Array) -> Array:
+    """log Σ exp along the first axis. A term of −inf adds nothing, not even to the derivatives."""
+    present = terms > -jnp.inf
+    total = logsumexp(jnp.where(present, terms, -1e300), axis=0)
+    return jnp.where(present.any(0), total, -jnp.inf)
+
+
+# A row that may be censored
+
+
+def interval(params: Params) -> tuple[Array, Array]:
+    """The ends of a censored row."""
+    low, high = (params[name] for name in ENDS)
+    return jnp.where(low > -OPEN / 2, low, -jnp.inf), jnp.where(high < OPEN / 2, high, jnp.inf)
+
+
+def log_likelihood(model: Model, params: Params, y: Array) -> Array:
+    """log f(y) or, for a censored row, the log probability of its interval."""
+    log_f = model.log_density(params, y)
+    if ENDS[0] not in params:
+        return log_f
+    low, high = interval(params)
+    return jnp.where(low < high, log_within(model, params, low, high)[0], log_f)
+
+
+def tail_probability(model: Model, params: Params, y: Array) -> Array:
+    """P(f(Y) ≤ f(y)). An interval is outside a region of high density only if all of it is."""
+
+    def at(y: Array) -> Array:
+        possible = jnp.isfinite(model.log_density(params, y))
+        return jnp.where(possible, model.tail_probability(params, y), 0)
+
+    if ENDS[0] not in params:
+        return at(y)
+    ends = jnp.stack(interval(params))
+    at_ends = jax.vmap(at)(jnp.where(jnp.isinf(ends), y, ends)).max()
+    inside = jnp.where(ends[0] < ends[1], jnp.exp(log_within(model, params, *ends)[0]), 0)
+    return jnp.fmax(at_ends, inside)

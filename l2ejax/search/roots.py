@@ -1,0 +1,31 @@
+"""The choice among the roots of an estimating equation, which has no objective to rank them by."""
+
+import numpy as np
+
+from l2ejax.criteria.objective import Objective
+from l2ejax.search.default.views import viewed
+from l2ejax.search.problem import Problem
+from l2ejax.search.samples import Samples
+
+
+def best_roots(
+    problem: Problem,
+    objective: Objective,
+    samples: Samples,
+    theta: np.ndarray,
+    alpha: np.ndarray,
+    valid: np.ndarray,
+    ranked: np.ndarray,
+) -> np.ndarray:
+    """Each member's lane whose worst defeat by another is least (Baraud, Birgé and Sart 2017).
+
+    Each row votes between two fits with tanh(log likelihood ratio/4). The vote is bounded, so that
+    outliers have a limited say, and has no units, so that exact and censored rows can be added.
+    """
+    log_f = viewed(problem, objective, samples, theta, alpha).log_f
+    weight = (samples.rows.weight * ranked)[:, None]
+    defeat = np.zeros(valid.shape)
+    for rival in np.flatnonzero(valid.any(0)):
+        votes = np.vecdot(weight, np.tanh((log_f[:, rival, None] - log_f) / 4))
+        defeat = np.maximum(defeat, votes * valid[:, rival, None])
+    return np.where(valid, defeat, np.inf).argmin(1)
