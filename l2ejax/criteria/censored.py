@@ -5,6 +5,7 @@ times ∇log T/(1+α). So the row acts as an exact one whose log density is log(
 is ∇log T/(1+α). Only at α = 0 is that score a gradient of the row's loss.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,12 +16,11 @@ from jax import Array
 
 from l2ejax.data.rows import Rows, without_ends
 from l2ejax.models.base import Params
-from l2ejax.models.space import Space
 from l2ejax.models.within import interval, log_within
 
 
 class Terms(NamedTuple):
-    """One row's, or with a leading axis every row's. Derivatives are in the row's coordinates."""
+    """One value a row. The two derivatives have a leading axis of the rows' coordinates."""
 
     log_f: Any
     """Its log density or, if it is censored, the one that it acts as."""
@@ -51,69 +51,57 @@ def acting_log_densities(objective: Any, theta: Any, rows: Rows, setting: Any) -
 
 
 def row_terms(
-    objective: Any, theta: Array, rows: Rows, setting: Any, order: int
-) -> tuple[Terms, Terms | None, Array | None]:
-    """The rows' terms; at order 2 their derivatives; and those of the rows' coordinates in θ.
+    objective: Any, theta: Array, rows: Rows, setting: Any
+) -> tuple[Callable[[Array], Terms], Array | None]:
+    """The rows' terms as a function of a shift in their coordinates, and ∂coordinates/∂θ.
 
-    A row's coordinates are its linear predictors and the rest of θ. Without those they are θ
-    itself, and the last result is None.
+    A row's coordinates are its linear predictors, if it has any, and the rest of θ. The second
+    result has the axes (coordinate, θ, row), or is None if the coordinates are θ itself.
     """
     space, alpha = objective.space, setting.alpha
     linear = space.model.linear(space.layout)
     if linear and (linear.log_within is None or linear.parameters & set(rows.known)):
         linear = None
-    others = _other_coordinates(space, linear.parameters if linear else frozenset())
+    model: Any = linear or space.model
+    within = model.log_within if linear else partial(log_within, model)
+    chain, others, eta = None, np.arange(space.size), None
+    if linear:
 
-    def predictors(theta: Array, y: Array, known: Params) -> Array:
-        if linear is None:
-            return jnp.zeros(0)
-        coefficients = linear.reduce(setting.fixed | space.constrain(theta))[0]
-        return coefficients @ linear.features(setting.fixed | known, y)
+        def predictors(theta: Array) -> Array:
+            features = jax.vmap(lambda y, row: linear.features(setting.fixed | row, y))(*rows[:2])
+            return linear.reduce(setting.fixed | space.constrain(theta))[0] @ features.T
 
-    def one(y: Array, known: Params) -> tuple[Terms, Terms | None]:
-        eta, (low, high) = predictors(theta, y, known), interval(known)
-        model: Any = linear or space.model
+        for name in linear.parameters & space.slots.keys():
+            others = np.setdiff1d(others, np.arange(space.size)[space.slots[name].theta])
+        basis = jnp.eye(space.size)
+        slopes, eta = jax.vmap(partial(along, predictors, theta), out_axes=(1, None))(basis)
+        chain = jnp.vstack([slopes, jnp.repeat(basis[others, :, None], len(rows.y), 2)])
 
-        def at(shift: Array) -> tuple[Any, ...]:
-            params = space.constrain(theta.at[others].add(shift[len(eta) :]))
-            params = objective.on_scale(setting.fixed | params | without_ends(known))
-            return (eta + shift[: len(eta)], params) if linear else (params,)
+    def values(shift: Array) -> tuple[Array, Array, Array]:
+        count = len(shift) - len(others)
+        params = space.constrain(theta.at[others].add(shift[count:]))
+        params = objective.on_scale(setting.fixed | params)
 
-        def log_f(shift: Array) -> tuple[Array, Array]:
-            # Each kind of row is kept from the other formula, whose derivatives may be NaN.
-            held, censored = jax.lax.stop_gradient(shift), low < high
-            exact = model.log_density(*at(jnp.where(censored, held, shift)), y)
-            exact += objective.log_stretch(y)
-            within = linear.log_within if linear else partial(log_within, model)
-            ends = jnp.where(censored, low, -jnp.inf), jnp.where(censored, high, jnp.inf)
-            share, power = within(*at(jnp.where(censored, shift, held)), *ends, alpha)
-            scored, value = power / (1 + alpha), acting(share, power, alpha)
-            if not objective.integral:
-                scored = value = share
-            return jnp.where(censored, scored, exact), jnp.where(censored, value, exact)
+        def one(eta: Array | None, y: Array, known: Params) -> tuple[Array, Array, Array]:
+            first = () if eta is None else (eta + shift[:count],)
+            own, (low, high) = params | without_ends(known), interval(known)
+            exact = model.log_density(*first, own, y) + objective.log_stretch(y)
+            share, power = within(*first, own, low, high, alpha)
+            parts = acting(share, power, alpha), power / (1 + alpha)
+            parts = parts if objective.integral else (share, share)
+            log_f, scored = (jnp.where(low < high, each, exact) for each in parts)
+            integral = objective.log_integral(partial(model.log_integral, *first), own, alpha)
+            return log_f, integral, scored
 
-        def log_integral(shift: Array) -> Array:
-            *first, params = at(shift)
-            return objective.log_integral(partial(model.log_integral, *first), params, alpha)
+        return jax.vmap(one, (-1, 0, 0))(eta, rows.y, rows.known)
 
-        def terms(shift: Array) -> tuple[Terms, Terms]:
-            score, value = jax.grad(log_f, has_aux=True)(shift)
-            integral, slope = jax.value_and_grad(log_integral)(shift)
-            return (Terms(value, integral, score, slope),) * 2
+    def terms(shift: Array) -> Terms:
+        slopes, at = jax.vmap(partial(along, values, shift), out_axes=(0, None))(np.eye(len(shift)))
+        return Terms(at[0], at[1], slopes[2], slopes[1])
 
-        zero = jnp.zeros(len(eta) + len(others))
-        if order == 1:
-            return terms(zero)[0], None
-        return jax.jacfwd(terms, has_aux=True)(zero)[::-1]
-
-    def chain(y: Array, known: Params) -> Array:
-        return jnp.vstack([jax.jacfwd(predictors)(theta, y, known), np.eye(space.size)[others]])
-
-    return *jax.vmap(one)(rows.y, rows.known), linear and jax.vmap(chain)(rows.y, rows.known)
+    return terms, chain
 
 
-def _other_coordinates(space: Space, linear: frozenset[str]) -> np.ndarray:
-    index = np.arange(space.size)
-    return np.hstack(
-        [index[:0], *(index[s.theta] for k, s in space.slots.items() if k not in linear)]
-    )
+def along(function: Callable, point: Array, direction: Array) -> tuple[Any, Any]:
+    """The slope and the value. Forward mode takes no NaN from the branch that a row leaves."""
+    return jax.jvp(function, (point,), (direction,))[::-1]

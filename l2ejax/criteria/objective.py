@@ -26,7 +26,7 @@ from l2ejax.compiling import sums
 from l2ejax.criteria import censored, jets
 from l2ejax.criteria.dpd import box_cox
 from l2ejax.data.pages import width
-from l2ejax.data.rows import PREDICTORS, Rows
+from l2ejax.data.rows import ENDS, PREDICTORS, Rows
 from l2ejax.models.base import Linear, Params
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space
@@ -91,6 +91,13 @@ class Setting(NamedTuple):
         inside = ((low[..., 1:] <= x) & (x <= high[..., 1:])).all(-1)
         return inside & (low[..., 0] <= rows.y) & (rows.y <= high[..., 0])
 
+    def by_row(self, rows: Rows) -> "Setting":
+        """With a `normaliser` for each row. A censored one makes up for no coefficients."""
+        if ENDS[0] not in rows.known:
+            return self
+        plain = jnp.minimum(self.normaliser, 1 / (1 + self.alpha))
+        return self._replace(normaliser=jnp.where(jnp.less(*rows.ends), plain, self.normaliser))
+
     def applied(self, rows: Rows) -> tuple[Rows, "Setting"]:
         """Centred rows with the fences in their weights, and the setting without them."""
         return rows._replace(weight=rows.weight * self.admits(rows)), self._replace(fences=None)
@@ -126,7 +133,7 @@ def evaluate(objective: Objective, theta: Array, rows: Rows, setting: Setting, o
     """Sum over `rows`: order 1 gives the gradient, 2 the Hessian too, and 3 the meat as well."""
     space, rows = objective.space, setting.applied(rows)[0]
     if space.layout.censored:
-        return _equation(objective, theta, rows, setting, order)
+        return _equation(objective, theta, rows, setting.by_row(rows), order)
     linear = space.model.linear(space.layout)
     if linear is not None and not linear.parameters & set(rows.known):
         shapes = jax.eval_shape(lambda t: _reduced(space, linear, t, setting.fixed), theta)
@@ -146,6 +153,7 @@ def row_losses(
     """Each row's loss and log density. Only forward-mode derivatives of this are free of NaN."""
     log_f = acting_log_densities(objective, theta, rows, setting)
     log_integral = log_integrals(objective, theta, rows.known, setting)
+    setting = setting.by_row(rows)
     return _loss(normalised(log_f, log_integral, setting), log_integral, setting), log_f
 
 
@@ -364,35 +372,37 @@ def _through_predictors(
 
 def _equation(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
     """For a censored y. The gradient is an estimating function, and the Hessian its Jacobian."""
-    terms, slopes, chain = censored.row_terms(objective, theta, rows, setting, order)
+    terms, chain = censored.row_terms(objective, theta, rows, setting)
     alpha, level, weight = setting.alpha, setting.level, rows.weight
 
-    def equation(each: censored.Terms) -> Array:
-        log_f = normalised(each.log_f, each.log_integral, setting)
-        counts = _counts(log_f, setting) & jnp.logical_not(_certain(objective, each.log_f))
-        pushes = ~_overflowed(each.log_integral, counts) & (setting.normaliser == 0)
-        pull = (1 + alpha) * jnp.exp(alpha * (log_f - level))
-        pull *= _less(each.score, each.integral_slope, setting)
-        push = jnp.exp(each.log_integral - alpha * level) * each.integral_slope
-        return jnp.where(pushes, push, 0) - jnp.where(counts, pull, 0)
+    def equation(shift: Array) -> tuple[Array, list[Array]]:
+        raw, log_integral, score, slope = terms(shift)
+        log_f = normalised(raw, log_integral, setting)
+        counts = _counts(log_f, setting)
+        live = (weight > 0) & jnp.logical_not(_certain(objective, raw))
+        pushes = live & ~_overflowed(log_integral, counts) & (setting.normaliser == 0)
+        pull = (1 + alpha) * jnp.exp(alpha * (log_f - level)) * _less(score, slope, setting)
+        push = jnp.exp(log_integral - alpha * level) * slope
+        own = jnp.where(pushes, push, 0) - jnp.where(live & counts, pull, 0)
+        return own, _totals(weight, _loss(log_f, log_integral, setting), log_f, setting)
 
-    def jacobian(each: censored.Terms, change: censored.Terms) -> Array:
-        return jax.vmap(lambda along: jax.jvp(equation, (each,), (along,))[1], -1, -1)(change)
-
-    log_f = normalised(terms.log_f, terms.log_integral, setting)
-    totals = _totals(weight, _loss(log_f, terms.log_integral, setting), log_f, setting)
-    own = jnp.where(weight[:, None] > 0, jax.vmap(equation)(terms), 0)
-    own = own if chain is None else (own[..., None] * chain).sum(1)
-    matrices = []
-    if slopes is not None:
-        local = jnp.where(weight > 0, weight * jax.vmap(jacobian, out_axes=-1)(terms, slopes), 0)
-        if chain is not None:
-            local = (local.transpose(2, 0, 1)[..., None] * chain[:, None]).sum(2)
-        hessian = local.sum(-1) if chain is None else jnp.tensordot(chain, local, ((0, 1), (0, 1)))
-        matrices = [hessian, (own.T * weight) @ own][: order - 1]
+    zero, matrices = jnp.zeros(len(theta if chain is None else chain)), []
+    if order == 1:
+        own, totals = equation(zero)
+    else:
+        second = jax.vmap(partial(censored.along, equation, zero), out_axes=(0, None))
+        (local, _), (own, totals) = second(jnp.eye(len(zero)))
+        local *= weight
+        if chain is None:
+            matrices = [local.sum(-1).T]
+        else:
+            pairs = np.ndindex(len(chain), len(chain))
+            matrices = [sum((chain[i] * local[j, i]) @ chain[j].T for i, j in pairs)]
+    own = own if chain is None else (own[:, None] * chain).sum(0)
+    matrices += [(own * weight) @ own.T] * (order > 2)
     slipping = jnp.less(*rows.ends) & (alpha > 0)
-    slip = jnp.append(jnp.where(slipping, totals[1], 0).sum(), (weight * slipping) @ own)
-    return Sums.of(sums(totals), weight @ own, *matrices)._replace(slip=slip)
+    slip = jnp.append(jnp.where(slipping, totals[1], 0).sum(), own @ (weight * slipping))
+    return Sums.of(sums(totals), own @ weight, *matrices)._replace(slip=slip)
 
 
 def _summed(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:

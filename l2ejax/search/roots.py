@@ -7,6 +7,10 @@ from l2ejax.search.default.views import viewed
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 
+_CONVINCING = 1.5
+"""Nats. At the paper's 4, a wide fit that covers a tenth of far outliers wins. Under 1, a narrow
+one beyond all censoring times could gain more from those rows than it loses on the events."""
+
 
 def best_roots(
     problem: Problem,
@@ -19,13 +23,13 @@ def best_roots(
 ) -> np.ndarray:
     """Each member's lane whose worst defeat by another is least (Baraud, Birgé and Sart 2017).
 
-    Each row votes between two fits with tanh(log likelihood ratio/4). The vote is bounded, so that
+    Each row votes between two fits with the tanh of their log likelihood ratio. The vote is bounded, so that
     outliers have a limited say, and has no units, so that exact and censored rows can be added.
     """
     log_f = viewed(problem, objective, samples, theta, alpha).log_f
     weight = (samples.rows.weight * ranked)[:, None]
     defeat = np.zeros(valid.shape)
     for rival in np.flatnonzero(valid.any(0)):
-        votes = np.vecdot(weight, np.tanh((log_f[:, rival, None] - log_f) / 4))
+        votes = np.vecdot(weight, np.tanh((log_f[:, rival, None] - log_f) / _CONVINCING))
         defeat = np.maximum(defeat, votes * valid[:, rival, None])
     return np.where(valid, defeat, np.inf).argmin(1)

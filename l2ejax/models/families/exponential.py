@@ -13,7 +13,7 @@ from numpyro.distributions import constraints
 
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
-from l2ejax.models.incomplete import exponential_tails, log_between, log_ends
+from l2ejax.models.incomplete import exponential_tail, log_between, log_ends
 from l2ejax.models.links import Linkable, inside, log_of
 
 
@@ -39,7 +39,7 @@ class Exponential(Linkable):
         return alpha * self.log_peak(params) - jnp.log1p(alpha)
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
-        between = partial(log_between, exponential_tails, log_ends(low, high), scale=1.0)
+        between = partial(log_between, exponential_tail, log_ends(low, high), scale=1.0)
         tilted = between(log_of(params, "scale") - jnp.log1p(alpha))
         return between(log_of(params, "scale")), self.log_integral(params, alpha) + tilted
 

@@ -12,7 +12,7 @@ from jax.scipy.special import erfc
 
 from l2ejax.models.base import Params
 from l2ejax.models.families.normal import Normal
-from l2ejax.models.incomplete import log_between, log_ends, normal_tails
+from l2ejax.models.incomplete import log_between, log_ends, normal_tail
 from l2ejax.models.links import Linkable, inside
 from l2ejax.models.numeric import STRETCHED
 
@@ -44,7 +44,7 @@ class LogNormal(Linkable):
         return _NORMAL.log_integral(params, alpha) + (0 if STRETCHED in params else tilt)
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
-        between = partial(log_between, normal_tails, log_ends(low, high))
+        between = partial(log_between, normal_tail, log_ends(low, high))
         loc, narrower = params["loc"], params["scale"] / jnp.sqrt(1 + alpha)
         tilted = between(loc - (STRETCHED not in params) * alpha * narrower**2, narrower)
         return between(loc, params["scale"]), self.log_integral(params, alpha) + tilted

@@ -15,7 +15,7 @@ from jax.scipy.special import erfc, ndtri
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
-from l2ejax.models.incomplete import log_between, normal_tails
+from l2ejax.models.incomplete import log_between, normal_tail
 from l2ejax.models.special import HALF_LOG_2PI
 
 _BREAKS = np.array([-6.6, -4.4, -2.8, -1.4, 0.0, 1.4, 2.8, 4.4, 6.6])
@@ -46,7 +46,7 @@ class Normal(LocationScale):
         return params["loc"] + params["scale"] * _BREAKS
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
-        between = partial(log_between, normal_tails, jnp.array([low, high], float), params["loc"])
+        between = partial(log_between, normal_tail, (low, high), params["loc"])
         power = self.log_integral(params, alpha) + between(params["scale"] / jnp.sqrt(1 + alpha))
         return between(params["scale"]), power
 
