@@ -48,6 +48,7 @@ from l2ejax.models.families.normal import Normal as Normal
 from l2ejax.models.families.poisson import Poisson as Poisson
 from l2ejax.models.families.student_t import StudentT as StudentT
 from l2ejax.models.families.uniform import Uniform as Uniform
+from l2ejax.models.families.von_mises import VonMises as VonMises
 from l2ejax.models.families.weibull import Weibull as Weibull
 from l2ejax.models.from_numpyro import from_numpyro as from_numpyro
 from l2ejax.models.mixture import Mixture as Mixture

@@ -12,7 +12,7 @@ from l2ejax.fitting.procedures import Estimates
 from l2ejax.inference.covariance import divergence_errors, jackknife_errors, suits_jackknife
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
-from l2ejax.search.checks import integral_errors
+from l2ejax.search.checks import accurate
 from l2ejax.search.default.caution import caution, first_alpha, narrowest, objective_of
 from l2ejax.search.default.relaxing import Relaxation, spent
 from l2ejax.search.default.single import minimise_by_default
@@ -52,9 +52,7 @@ def fit_batch(problem: Problem, rows: Rows, criterion: DPD) -> Estimates | None:
         _, best, settled = _search(problem, objective, samples, begun, alpha)
         setting = Setting(problem.fixed, alpha, best.level, 0 * alpha)
         settled &= ~explains_few(problem, samples, best.theta, alpha)
-    if alpha.any() and not model.closed_form:
-        log_mass, change = integral_errors(problem, objective, samples, best.theta, setting.alpha)
-        settled &= np.maximum(np.abs(log_mass), change) <= model.integral_tolerance
+    settled &= accurate(problem, objective, samples, best.theta, setting.alpha)
     jackknifed = np.array([suits_jackknife(space, count) for count in range(len(rows.y[0]) + 1)])
     settled &= jackknifed[samples.count]
 

@@ -26,12 +26,14 @@ from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.space import Space
 from l2ejax.models.wrapper import Wrapper
 from l2ejax.results.fit import Fit
+from l2ejax.search.checks import accurate, refinement
 from l2ejax.search.descent import Lanes, descend
+from l2ejax.search.diagnosis import endings
+from l2ejax.search.given import natural_values
 from l2ejax.search.minima import SOUND_SHARE, chosen, distinct, drift, valid
 from l2ejax.search.problem import Minimum, Problem, Solution
 from l2ejax.search.samples import Samples, prepare
 from l2ejax.search.smoothing import Smoothed, default_bandwidth, smoothed
-from l2ejax.search.solutions import natural_values
 from l2ejax.search.starts import starts
 from l2ejax.solvers.status import Status
 
@@ -103,7 +105,8 @@ def fit_by(problem: Problem, source: Source, criterion: Hellinger, given: Params
     if not minima:
         raise FitError(
             f"The Hellinger distance has no minimum at bandwidth {bandwidth[0]:.3g}. Check that "
-            "`y` lies in the model's support, or try another `bandwidth` or a simpler model."
+            "`y` lies in the model's support, or try another `bandwidth` or a simpler model. "
+            + endings(problem, samples, found.lanes.status, found.lanes.theta, found.lanes.score)
         )
 
     def minimum(lane: Lanes, twins: np.ndarray) -> Minimum:
@@ -129,6 +132,8 @@ def fit_by(problem: Problem, source: Source, criterion: Hellinger, given: Params
         problem.smooth,
         notes=(_BIAS,),
     )
+    if finer := refinement(problem, samples, solution):
+        return fit_by(finer, source, criterion, given)
     errors, moves = (
         Errors.unavailable(space, "as the density has a kink: use `bootstrap`"),
         np.empty(0),
@@ -154,6 +159,7 @@ def fit_batch(problem: Problem, rows: Rows, criterion: Hellinger) -> Estimates |
     held = np.zeros(best.theta.shape, bool)
     errors, _ = hellinger_errors(problem, samples, estimate, best.theta, held)
     settled &= ~_is_stuck(problem, lanes)
+    settled &= accurate(problem, Objective(problem.space), samples, best.theta, 0.0)
     return Estimates(settled, best.natural, errors.covariance, errors.dof, best.value)
 
 
@@ -175,6 +181,8 @@ def _support(problem: Problem, per_row: tuple[str, ...]) -> np.ndarray:
 
     if space.model.discrete or space.layout.event:
         raise refuse("y must be a single continuous value")
+    if space.model.circular:
+        raise refuse("y is an angle, and the kernel does not wrap")
     if per_row:
         raise refuse("with `X`, or a `fixed` value for each row, the rows have different densities")
     if problem.limited:

@@ -16,7 +16,7 @@ from l2ejax.data.inputs import Request, as_numbers
 from l2ejax.data.rows import Layout
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.nesting import flattened
-from l2ejax.models.space import Space, limits
+from l2ejax.models.space import Space, is_angle, limits
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import search_size
 from l2ejax.solvers.minibatch import Minibatch
@@ -164,7 +164,7 @@ def _value(value: Any, argument: str, parameter: Parameter, *, per_row: bool) ->
 
 def _allowed(array: np.ndarray, parameter: Parameter) -> np.ndarray:
     constraint = parameter.constraint
-    if constraint is constraints.real:
+    if constraint is constraints.real or is_angle(constraint):
         return np.isfinite(array)
     low, high = limits(constraint)
     with np.errstate(invalid="ignore"):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.objective import Objective
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
@@ -21,8 +22,9 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.models.wrapper import searched_exactly
 from l2ejax.results.trimmed import TrimmedFit
+from l2ejax.search.checks import accurate, refinement
 from l2ejax.search.default.single import minimise_by_default
-from l2ejax.search.diagnosis import refuse_undefined
+from l2ejax.search.diagnosis import endings, refuse_undefined, refuse_undefined_slope
 from l2ejax.search.exact import ExactFit, is_rounding
 from l2ejax.search.levels import has_lost_levels, recentred, retried
 from l2ejax.search.limits import FAR
@@ -37,6 +39,7 @@ from l2ejax.search.trimming.keep import at_ends, breakdown, refuse_unsuited, res
 from l2ejax.search.trimming.passes import Cut
 from l2ejax.search.trimming.stages import Found, along_edges, cuts_of, explored, extended, kept_of
 from l2ejax.search.trimming.subsets import budget
+from l2ejax.solvers.status import Status
 
 _BATCH_CELLS = 2**21  # members × subsets × rows
 _SLOW = "as a least quantile converges more slowly than √n, and has no Wald errors: use `bootstrap`"
@@ -75,7 +78,11 @@ def fit_by(problem: Problem, source: Source, criterion: Trimming, given: Params)
     if not np.isfinite(lanes.loss[0, 0]).all():
         refuse_undefined(problem, source, samples, lanes.theta[0, 0])
     if error := verdict.failure(task, lanes, keep):
-        raise error
+        if (lanes.status == Status.INVALID).any():
+            refuse_undefined_slope(problem, source, samples, lanes.theta[0, 0])
+        raise FitError(
+            f"{error} {endings(problem, samples, lanes.status, lanes.theta, lanes.value)}"
+        )
 
     sound = np.flatnonzero(verdict.sound(lanes))
     lanes, cut = lanes.take(sound[None]), found.cuts[sound[0]]
@@ -84,6 +91,8 @@ def fit_by(problem: Problem, source: Source, criterion: Trimming, given: Params)
         lanes = along_edges(task, lanes)
         cut = cuts_of(task, lanes)[0]
     optimum = verdict.solution(task, lanes, criterion, found.starts, source.count)
+    if finer := refinement(problem, samples, optimum):
+        return fit_by(finer, source, criterion, given)
     optimum = _noted(optimum, breakdown(problem, keep, source.total), found.note)
     return record(
         *_estimate(task, optimum, final, source),
@@ -228,6 +237,8 @@ def _fit_group(task: Task, members: np.ndarray, into: Estimates) -> None:
     lost = has_lost_levels(task.problem, task.samples, final.theta)
     far = (lanes.drift[chosen, 0] * final.theta > FAR).any(1)
     into.settled[members] = final.solved & ~final.drift.any(1) & ~lost & ~far
+    objective = Objective.likelihood(task.problem.space)
+    into.settled[members] &= accurate(task.problem, objective, task.samples, final.theta, 0.0)
     into.natural[members] = verdict.natural_values(task, final.theta[:, None])[:, 0]
     into.objective[members] = lanes.value[chosen, 0]
     if not task.ranks.last:

@@ -10,6 +10,7 @@ from scipy.special import expit, stdtr, stdtrit
 from l2ejax.data.source import Labels
 from l2ejax.models.base import Parameter
 from l2ejax.models.space import Space, limits
+from l2ejax.models.support import wrapped
 
 _SIDES = np.array([-1.0, 1.0])
 
@@ -52,6 +53,18 @@ def wald_interval(estimate: Any, margin: Any, low: Any, high: Any) -> np.ndarray
     estimate, margin, low, high = (np.asarray(a)[..., None] for a in (estimate, margin, low, high))
     with np.errstate(all="ignore"):
         return _moved(estimate, margin * _SIDES * _stretch(estimate, low, high), low, high)
+
+
+def around(space: Space, estimate: np.ndarray, margin: np.ndarray) -> np.ndarray:
+    """The Wald intervals of the flat natural parameters."""
+    return on_circle(wald_interval(estimate, margin, *ranges(space)), space.angles)
+
+
+def on_circle(ends: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """Intervals, with the ends of the `angles` in [−π, π]. One that passes ±π has low > high."""
+    with np.errstate(invalid="ignore"):
+        arcs = np.where(np.diff(ends) >= 2 * np.pi, np.pi * _SIDES, wrapped(ends))
+    return np.where(angles[..., None], arcs, ends)
 
 
 def widened(ends: np.ndarray, centre: Any, margin: Any, low: Any, high: Any) -> np.ndarray:

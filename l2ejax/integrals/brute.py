@@ -24,6 +24,15 @@ class Grid(NamedTuple):
     random: bool = False
     """Whether those errors are independent."""
 
+    @classmethod
+    def sampled(cls, y: np.ndarray, weight: np.ndarray, log_f: np.ndarray) -> "Grid":
+        """Points of an importance sample, whose sum is trusted to three standard errors."""
+        return cls(y, weight, log_f, np.full(len(y), 3.0), random=True)
+
+    def defined(self) -> "Grid":
+        """The grid with no mass where the log density is NaN or +inf."""
+        return self._replace(log_f=np.where(self.log_f < np.inf, self.log_f, -np.inf))
+
     def integral(self, power: float) -> tuple[float, float]:
         """log ∫f^power, and a bound on the error of that logarithm."""
         top = self.log_f.max()
@@ -87,13 +96,12 @@ def over_interval(log_f: LogDensity, draws: np.ndarray, low: float, high: float)
     return Grid(y, weight, levels, np.repeat(doubt, 2 * len(nodes)))
 
 
-def over_space(log_f: LogDensity, draws: np.ndarray) -> Grid:
-    """Importance sampling from a heavy-tailed law that has the bulk of the draws' shape."""
+def over_space(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Points and weights from a heavy-tailed law that has the bulk of the draws' shape."""
+    draws = draws[np.isfinite(draws).all(1)]
     centre = np.median(draws, axis=0)
     distance = np.abs((draws - centre) / np.quantile(np.abs(draws - centre), 0.9, axis=0)).max(1)
     bulk = draws[distance <= np.quantile(distance, 0.95)]
     root = np.linalg.cholesky(np.atleast_2d(np.cov(bulk.T)))
     points, log_weights = scattered(len(centre))
-    y = bulk.mean(0) + points @ root.T
-    weight = np.exp(log_weights) * np.diag(root).prod()
-    return Grid(y, weight, log_f(y), np.full(len(y), 3.0), random=True)
+    return bulk.mean(0) + points @ root.T, np.exp(log_weights) * np.diag(root).prod()

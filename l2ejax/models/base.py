@@ -74,6 +74,11 @@ class Model(ABC):
         return False
 
     @property
+    def circular(self) -> bool:
+        """Whether y is an angle. f then has period 2π, and `bounds` are one turn around its mass."""
+        return False
+
+    @property
     def smooth(self) -> bool:
         """False if log f has a kink in the parameters, where autodiff misses the curvature."""
         return True
@@ -189,6 +194,10 @@ class Model(ABC):
         """`params` without the row's x, if that only moves the density. Rows then share work."""
         return params
 
+    def derived(self, params: Params) -> Params:
+        """Dear values that no y changes. `log_density` uses any that it finds in its `params`."""
+        return {}
+
     @property
     def dimension(self) -> int | None:
         """The length of a vector y, for a model that leaves its integral to the defaults."""
@@ -209,6 +218,11 @@ class Model(ABC):
     def closed_form(self) -> bool:
         """Whether `log_integral` is exact, and so needs no check."""
         return type(self).log_integral is not Model.log_integral
+
+    @property
+    def constant(self) -> Literal["exact", "declared", "numerical"]:
+        """What makes f integrate to 1. A fit checks a declared constant, and refines a numerical."""
+        return "exact" if self.closed_form else "declared"
 
     @property
     def own_nodes(self) -> bool:

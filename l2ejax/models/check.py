@@ -13,8 +13,10 @@ from l2ejax.data.rows import PREDICTORS, Layout
 from l2ejax.execution.place import working
 from l2ejax.integrals import brute
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
+from l2ejax.models import brute_force
 from l2ejax.models.base import Model, Params
-from l2ejax.models.space import Space
+from l2ejax.models.space import Space, is_angle
+from l2ejax.models.support import wrapped
 
 _DRAWS = 4096
 _PROBES = 16
@@ -96,14 +98,9 @@ def _valid(declared: Mapping[str, Any], values: Params) -> Params:
         value = completed[name] = values[name] if name in values else np.full(shape, default, float)
         if value.shape != shape:
             raise ValueError(f"params[{name!r}] must have shape {shape}, not {value.shape}.")
-        if name in values and not np.all(constraint(value)):
+        if name in values and not (is_angle(constraint) or np.all(constraint(value))):
             raise ValueError(f"params[{name!r}] = {value} is outside its constraint, {constraint}.")
     return completed
-
-
-@partial(jax.jit, static_argnums=0)
-def _log_densities(model: Model, params: Params, y: Array) -> Array:
-    return jax.vmap(partial(model.log_density, params))(y)
 
 
 def _draws(model: Model, params: Params, seed: Array) -> Array:
@@ -126,6 +123,7 @@ def _measure(space: Space, values: Params, alphas: Array, shift: Array, seed: Ar
     theta = space.unconstrain(values) + shift
     params = values | space.constrain(theta)
     draws = _draws(model, params, seed)
+    draws = wrapped(draws, model.bounds(params)[0]) if model.circular else draws
     y = draws[:_PROBES]
 
     def outputs(theta: Array) -> tuple[Array, Array]:
@@ -151,7 +149,6 @@ def _measure(space: Space, values: Params, alphas: Array, shift: Array, seed: Ar
         "reverse": jnp.append(gradient, curvature),
         "log_mass": model.log_mass(params),
         "log_peak": model.log_peak(params),
-        "bounds": model.bounds(params),
         "tail": jax.vmap(partial(model.tail_probability, params))(y),
     }
     if linear := model.linear(space.layout):
@@ -187,29 +184,24 @@ def _check(space: Space, values: Params, alphas: np.ndarray, tolerance: float, s
             raise ValueError(f"JAX cannot differentiate the model twice: {error}") from error
 
     found = measure(np.zeros(space.size))
-    draws, log_f = found["draws"], partial(_host_log_density, model, values)
+    draws, log_f = found["draws"], partial(brute_force.log_densities, model, values)
     _require(
         np.isfinite(draws).all() and np.isfinite(log_f(draws)).all(),
         "The log density is NaN or infinite at the model's own draws. Check the density at these "
         "parameters, its `support`, and `sample` if there is one.",
     )
-    if space.layout.event:
-        grid = brute.over_space(log_f, draws)
-    else:
-        _require(model.discrete or np.ptp(draws) > 0, "The density has no spread: draws are equal.")
-        integrate = brute.over_counts if model.discrete else brute.over_interval
-        grid = integrate(log_f, draws, *map(float, found["bounds"]))
-    undefined = np.isnan(grid.log_f) | (grid.log_f == np.inf)
-    inner = (grid.y >= draws.min(0)) & (grid.y <= draws.max(0))
-    nan = undefined & inner.reshape(len(undefined), -1).all(1)
+    spread = model.discrete or np.ptp(draws, axis=0) > 0
+    _require(spread, "The density has no spread: draws are equal.")
+    grid = brute_force.grid(model, values, draws)
+    nan = brute_force.undefined(grid, draws)
     _require(~nan, f"The log density is NaN at y = {grid.y[nan.argmax()]}, inside the support.")
-    grid = grid._replace(log_f=np.where(undefined, -np.inf, grid.log_f))
+    grid = grid.defined()
 
     log_mass, doubt = grid.integral(1.0)
     _require(
         abs(log_mass - found["log_mass"]) <= min(tolerance + doubt, 0.5),
         f"The density integrates to {np.exp(log_mass):.8g}, not {np.exp(found['log_mass']):.8g}. "
-        "Include the normalising constant, and declare the whole `support`.",
+        "Include the normalising constant or pass normalize=True, and declare the whole `support`.",
     )
     checks, gap = ["total mass", "derivatives", "tail probability"], np.nan
     if _has_integral(model):
@@ -232,11 +224,6 @@ def _check(space: Space, values: Params, alphas: np.ndarray, tolerance: float, s
         )
         checks.append("change of units")
     return Report(float(np.exp(log_mass)), gap, tuple(checks))
-
-
-def _host_log_density(model: Model, values: Params, y: np.ndarray) -> np.ndarray:
-    blocks = np.resize(y, (-(-len(y) // _DRAWS), _DRAWS, *y.shape[1:]))
-    return np.concatenate([_log_densities(model, values, block) for block in blocks])[: len(y)]
 
 
 def _check_integral(found: Any, grid: brute.Grid, alphas: np.ndarray, tolerance: float) -> float:

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from numpyro.distributions import constraints
 
 from l2ejax.data.rows import PREDICTORS, Layout
-from l2ejax.integrals.gauss_hermite import GaussHermite
+from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS, GaussHermite
 from l2ejax.models import support as supports
 from l2ejax.models.base import Nesting, Parameter, Params
+from l2ejax.models.derivatives import Differentiable
 from l2ejax.models.nesting import nested
 from l2ejax.models.residual import Residual, residual_of, traced
 
@@ -28,11 +29,10 @@ def accepts(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def call(function: Callable[..., Any], *arguments: Any, x: Any) -> Any:
-    """Call a user's function, with x last if there is one and the function takes it."""
-    if x is not None and accepts(function, len(arguments) + 1):
-        return function(*arguments, x)
-    return function(*arguments)
+def with_predictors(function: Callable[..., Any], *arguments: Any, x: Any) -> tuple[Any, ...]:
+    """The arguments for a user's function, with x last if there is one and it takes that."""
+    takes_x = x is not None and accepts(function, len(arguments) + 1)
+    return (*arguments, x) if takes_x else arguments
 
 
 def _abstract(*shape: int) -> jax.ShapeDtypeStruct:
@@ -56,6 +56,7 @@ class Declaration:
     location: str | None
     spread: str | None
     dimension: int | None
+    normalize: bool = False
 
     def __post_init__(self) -> None:
         for name, second in {"log_density": "y", "log_integral": "alpha", "sample": "key"}.items():
@@ -80,6 +81,8 @@ class Declaration:
             )
         if self.fullness is not None and not self.fullness == int(self.fullness) >= 1:
             raise ValueError(f"`fullness` must be a whole number of rows, not {self.fullness!r}.")
+        if not isinstance(self.normalize, bool):
+            raise TypeError(f"`normalize` must be True or False, not {self.normalize!r}.")
         self.check_names("start", self.start if isinstance(self.start, dict) else ())
         self.check_names("location", [self.location])
         self.check_names("spread", [self.spread])
@@ -110,25 +113,33 @@ class Declaration:
             for name, (_, _, default) in self.parameters.items()
         }
 
-    def apply(self, function: Callable[..., Any], params: Params, *arguments: Any) -> Any:
+    @cached_property
+    def _differentiable(self) -> dict[str, Differentiable]:
+        return {
+            name: Differentiable(getattr(self, name)) for name in ("log_density", "log_integral")
+        }
+
+    def apply(self, name: str, params: Params, *arguments: Any) -> Any:
         """Call one of the user's functions for the row that `params` describe."""
-        own = nested(self.nesting, self.own(params))
+        function = getattr(self, name)
+        arguments = nested(self.nesting, self.own(params)), *arguments
+        arguments = with_predictors(function, *arguments, x=params.get(PREDICTORS))
         try:
-            return call(function, own, *arguments, x=params.get(PREDICTORS))
+            return self._differentiable.get(name, function)(*arguments)
         except (NotImplementedError, ValueError) as error:
             if not re.search("differentiation rule|gradient|jvp", str(error), re.IGNORECASE):
                 raise
             raise ValueError(
-                f"JAX cannot differentiate the density twice in its free parameters ({error}). "
-                "Write that part with other functions, give it a rule with jax.custom_jvp, or "
-                "hold the parameter in `fixed`."
+                f"JAX cannot differentiate the density in its free parameters ({error}). "
+                "Write that part with other functions, give it a rule with jax.custom_jvp or "
+                "jax.custom_vjp, or hold the parameter in `fixed`."
             ) from error
 
     def constraint(self, params: Params) -> constraints.Constraint:
         """The support of that row."""
         if isinstance(self.support, constraints.Constraint):
             return self.support
-        return supports.as_constraint(self.apply(self.support, params))
+        return supports.as_constraint(self.apply("support", params))
 
     def shapes(self, columns: int | None = None) -> Params:
         own = {name: _abstract(*entry.shape) for name, entry in self.parameters.items()}
@@ -136,14 +147,15 @@ class Declaration:
 
     @cached_property
     def kind(self) -> supports.Kind:
-        """Whether y is a count or a vector, which a function shows only when it is run."""
+        """Whether y is a count, a vector or an angle, which a function shows only when it is run."""
         if not accepts(self.support, 1):
             return supports.Kind(False, 0)
         kinds = []
 
         def run(params: Params) -> None:
             support = self.constraint(params)
-            kinds.append(supports.Kind(support.is_discrete, support.event_dim))
+            circular = support is constraints.circular
+            kinds.append(supports.Kind(support.is_discrete, support.event_dim, circular))
 
         jax.eval_shape(run, self.shapes())
         return kinds[0]
@@ -174,7 +186,7 @@ def _residuals(given: Declaration, x: Any) -> dict[str | None, Residual | None]:
     _check_result(given, "log_density", Layout((), x.size or None), _abstract(), ())
 
     def log_density(params: Params, y: Any, row: Any) -> Any:
-        return given.apply(given.log_density, params | ({PREDICTORS: row} if x.size else {}), y)
+        return given.apply("log_density", params | ({PREDICTORS: row} if x.size else {}), y)
 
     function, names = traced(log_density, given.shapes(), _abstract(), x), list(given.parameters)
     scalars = [name for name in names if given.parameters[name] == Parameter(constraints.real)]
@@ -206,7 +218,7 @@ def _check_result(
     given: Declaration, name: str, layout: Layout, argument: Any, wanted: tuple[int, ...]
 ) -> None:
     def run(params: Params, argument: Any) -> Any:
-        return given.apply(getattr(given, name), params, argument)
+        return given.apply(name, params, argument)
 
     arguments = given.shapes(layout.columns), argument
     try:
@@ -233,6 +245,11 @@ def _check_event(given: Declaration, event: tuple[int, ...]) -> None:
         raise ValueError("`support` must describe a number, a count or a continuous vector.")
     if kind.is_discrete and given.quadrature:
         raise ValueError("`quadrature` is for a continuous y. Counts are summed: leave it out.")
+    if given.normalize and not given.log_integral and (given.length or 1) > MOST_DIMENSIONS:
+        raise ValueError(
+            f"normalize=True finds the constant in up to {MOST_DIMENSIONS} dimensions, and y has "
+            f"{given.length}. Write the constant into `log_density`, or give `log_integral`."
+        )
     if event and not kind.event_dim:
         raise ValueError(
             f"Each row of `y` has shape {event}, but `support` is for one number. "

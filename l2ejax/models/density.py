@@ -11,13 +11,16 @@ from numpyro.distributions import biject_to, constraints, transforms
 
 from l2ejax.data.rows import PREDICTORS, Layout
 from l2ejax.integrals.gauss_hermite import GaussHermite
+from l2ejax.models import numeric
 from l2ejax.models import support as supports
 from l2ejax.models.base import Model, Nesting, Parameter, Params
-from l2ejax.models.declaration import Declaration, accepts, call, check_layout
+from l2ejax.models.declaration import Declaration, accepts, check_layout, with_predictors
 from l2ejax.models.nesting import declared, flattened
 
 _UNSHIFTED = "shape of X"
 """In place of the row's x, it marks parameters that describe the density of the residual."""
+_CONSTANT = "log of the constant"
+"""What is taken from the function under `normalize`. At 0 the model is the function as written."""
 
 
 class Density(Model):
@@ -41,6 +44,11 @@ class Density(Model):
             used only in y − location.
         spread: The parameter that is 0 when the rows fit exactly, if there is one.
         dimension: The length of a vector y. By default, that of the first vector parameter, or 2.
+        normalize: True if the function lacks its normalising constant, which is then found for
+            each value of the parameters. A `log_integral` is that of the function as written.
+
+    Example:
+        `Density(lambda p, y: -(y / p["width"]) ** 4, {"width": positive}, normalize=True)`
     """
 
     _given: Declaration
@@ -60,6 +68,7 @@ class Density(Model):
         location: str | None = None,
         spread: str | None = None,
         dimension: int | None = None,
+        normalize: bool = False,
     ):
         flat, nesting = declared(parameters)
         given = Declaration(
@@ -76,6 +85,7 @@ class Density(Model):
             location,
             spread,
             dimension,
+            normalize,
         )
         vars(self).update(_given=given, resolution=0)
 
@@ -112,6 +122,10 @@ class Density(Model):
         return self._given.kind.is_discrete
 
     @property
+    def circular(self) -> bool:
+        return self._given.kind.is_circular
+
+    @property
     def multivariate(self) -> bool:
         return self._given.kind.event_dim > 0
 
@@ -146,29 +160,16 @@ class Density(Model):
         return self._given.log_integral is not None
 
     @property
+    def constant(self) -> Literal["declared", "numerical"]:
+        return "numerical" if self._given.normalize and not self.closed_form else "declared"
+
+    @property
     def samples(self) -> bool:
         return not self.dimension or self._given.sample is not None
 
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         check_layout(self._given, layout)
-        unwound = {
-            name: Parameter(constraints.real, *self.parameters[name][1:]) for name in self._angles
-        }
-        return self.parameters | unwound
-
-    @property
-    def _angles(self) -> list[str]:
-        """Parameters on the circle. They are fitted on the line, so that they can pass ±π."""
-        return [
-            name
-            for name, entry in self.parameters.items()
-            if entry.constraint is constraints.circular
-        ]
-
-    def canonical(self, params: Params) -> Params:
-        return params | {
-            name: (params[name] + np.pi) % (2 * np.pi) - np.pi for name in self._angles
-        }
+        return self.parameters
 
     def fullness(self, layout: Layout) -> int | None:
         return self._given.fullness
@@ -176,6 +177,8 @@ class Density(Model):
     # The distribution of one row
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
+        if self.circular:
+            return numeric.turn(self, params | {_CONSTANT: 0.0})
         return supports.ends(self._given.constraint(params))
 
     def embedding(self, params: Params) -> transforms.Transform:
@@ -190,25 +193,40 @@ class Density(Model):
         likely = sorted(entries, key=lambda name: entries[name].constraint != constraints.real)
         return [params[name] for name in likely if name in params]
 
+    def derived(self, params: Params) -> Params:
+        given = self._given
+        if not given.normalize:
+            return {}
+        if _CONSTANT in params:
+            return {_CONSTANT: params[_CONSTANT]}
+        if not accepts(given.log_density, 3) and self.location:  # rows then share the constant
+            params = {name: value for name, value in params.items() if name != PREDICTORS}
+            params[self.location] = np.zeros(given.parameters[self.location].shape)
+        return {_CONSTANT: self.log_integral(params | {_CONSTANT: 0.0}, jnp.zeros(()))}
+
     def log_density(self, params: Params, y: Array) -> Array:
-        y = jnp.asarray(y, float)
+        value = self._as_written(params, jnp.asarray(y, float))
+        return value - self.derived(params)[_CONSTANT] if self._given.normalize else value
+
+    def _as_written(self, params: Params, y: Array) -> Array:
         if _UNSHIFTED in params and (residual := self._given.residual(len(params[_UNSHIFTED]))):
             return residual.log_density(self._given.own(params), y)
-        support = self._given.constraint(params)
+        support, y = self._given.constraint(params), supports.wrapped(y) if self.circular else y
         inside = supports.contains(support, y)
         safe = jnp.where(inside, y, supports.interior(support, y))
-        value = self._given.apply(self._given.log_density, params, safe)
+        value = self._given.apply("log_density", params, safe)
         return jnp.where(inside, value, -jnp.inf)
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
         if self._given.log_integral is None:
             return super().log_integral(params, alpha)
-        return jnp.asarray(self._given.apply(self._given.log_integral, params, alpha), float)
+        value = jnp.asarray(self._given.apply("log_integral", params, alpha), float)
+        return value - (1 + alpha) * self.derived(params).get(_CONSTANT, 0.0)
 
     def sample(self, params: Params, key: Array) -> Array:
         if self._given.sample is None:
             return super().sample(params, key)
-        return jnp.asarray(self._given.apply(self._given.sample, params, key), float)
+        return jnp.asarray(self._given.apply("sample", params, key), float)
 
     def unshifted(self, params: Params) -> Params:
         if PREDICTORS not in params or not self._given.residual(len(params[PREDICTORS])):
@@ -236,6 +254,7 @@ class Density(Model):
 
     def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
         start = self._given.start
-        values = flattened(self.nesting, call(start, y, x=x) if callable(start) else start or {})
+        values = start(*with_predictors(start, y, x=x)) if callable(start) else start or {}
+        values = flattened(self.nesting, values)
         self._given.check_names("start", values)
         return values

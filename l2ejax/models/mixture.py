@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from numpyro.distributions import constraints, transforms
 from l2ejax.data.rows import Layout
 from l2ejax.integrals import tables
 from l2ejax.models import mixture_integral as routes
-from l2ejax.models import mixture_start
+from l2ejax.models import mixture_start, numeric
 from l2ejax.models.base import Family, Model, Nesting, Parameter, Params
 from l2ejax.models.components import each, one, split
 from l2ejax.models.wrapper import Wrapper, check_wrapped, searched_exactly
@@ -54,6 +54,14 @@ class Mixture(Model):
     @property
     def discrete(self) -> bool:
         return self.family.discrete
+
+    @property
+    def circular(self) -> bool:
+        return self.family.circular
+
+    @property
+    def constant(self) -> Literal["exact", "declared", "numerical"]:
+        return self.family.constant
 
     @property
     def multivariate(self) -> bool | None:
@@ -139,12 +147,17 @@ class Mixture(Model):
         return logsumexp(routes.log_terms(self.family.log_density, params, y))
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
+        if self.circular:
+            return numeric.turn(self, params)
         low, high = self.family.bounds(one(params, 0))
         if isinstance(low, Array):
             low = each(lambda own: self.family.bounds(own)[0], params).min()
         if isinstance(high, Array):
             high = each(lambda own: self.family.bounds(own)[1], params).max()
         return low, high
+
+    def derived(self, params: Params) -> Params:
+        return each(self.family.derived, params)
 
     def embedding(self, params: Params) -> transforms.Transform:
         return self.family.embedding(one(params, 0))
@@ -156,6 +169,8 @@ class Mixture(Model):
         return [each(marks, params)]
 
     def mean(self, params: Params) -> Array:
+        if self.circular:
+            return super().mean(params)
         return params["weights"] @ each(self.family.mean, params)
 
     def sample(self, params: Params, key: Array) -> Array:

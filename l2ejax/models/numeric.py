@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from l2ejax.data.rows import PREDICTORS
@@ -19,6 +20,7 @@ from l2ejax.integrals import continuous, counts, gauss_hermite, locate, tables
 from l2ejax.integrals.chart import Chart
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS, GaussHermite
 from l2ejax.integrals.rule import Rule
+from l2ejax.models.support import wrapped
 
 if TYPE_CHECKING:
     from l2ejax.models.base import Model, Params
@@ -27,6 +29,8 @@ _MOST_MARKS = 12
 _PANELS, _ROW_PANELS = 22, 8
 """In a rule that all rows share, and in one that each row needs for itself."""
 _CELLS, _ROW_CELLS = 64, 24
+_CUTS = np.linspace(-2 * np.pi, 0, 64, endpoint=False)
+"""Where a turn may begin. Any cut is right, and one far from every peak is also accurate."""
 
 STRETCHED = "on the whole line"
 """With this key in its `params`, a `stretchable` model's integral is over log y or logit y."""
@@ -37,6 +41,18 @@ _traced_once = partial(jax.jit, static_argnums=0)
 def _held(tree: Any) -> Any:
     """The values as floats, without derivatives."""
     return lax.stop_gradient(jax.tree.map(lambda value: jnp.asarray(value, float), tree))
+
+
+def _ready(model: Model, params: Params) -> Params:
+    """`params` with what the model derives from them, so that no loop over y repeats that work."""
+    return params | model.derived(params)
+
+
+def turn(model: Model, params: Params) -> tuple[Array, Array]:
+    """The `bounds` of an angle: a turn that begins where f is lowest, and so splits no peak."""
+    params = _ready(model, _held(params))
+    low = jnp.asarray(_CUTS)[jnp.argmin(locate.finite(_log_f(model, params)(_CUTS)))]
+    return low, low + 2 * np.pi
 
 
 def log_stretch(model: Model, y: Array) -> Array:
@@ -63,6 +79,7 @@ def _marks(model: Model, params: Params) -> Array:
 def _panels(model: Model, params: Params, power: Any = 1.0, share: Any = 1) -> Any:
     """Panels for f^power. A `share` below 1 gives those of a coarser model, in the same shapes."""
     log_g, marks, bounds = _log_f(model, params, power), _marks(model, params), model.bounds(params)
+    marks = wrapped(marks, bounds[0]) if model.circular else marks
     count = (_ROW_PANELS if PREDICTORS in params else _PANELS) + 2 * len(marks)
     count *= 2**model.resolution
     splits = (count * share).astype(int) - 2 if isinstance(share, Array) else count - 2
@@ -124,7 +141,7 @@ def _rule(model: Model, params: Params, power: Any) -> tuple[Rule, Array]:
 
 def nodes(model: Model, params: Params) -> tuple[Array, Array]:
     """Points and log weights for integrands like f. Weightless points have a finite log f."""
-    rule, log_f = _rule(model, params, 1.0)
+    rule, log_f = _rule(model, _ready(model, params), 1.0)
     return rule.y, rule.completed(log_f)
 
 
@@ -138,7 +155,7 @@ def log_integral(model: Model, params: Params, alpha: Array) -> Array:
     if model.own_nodes:
         y, log_weight = model.nodes(params)
         return Rule(y, log_weight).log_sum(_log_f(model, params, 1 + alpha)(y))
-    rule, log_g = _rule(model, model.unshifted(params), 1 + alpha)
+    rule, log_g = _rule(model, _ready(model, model.unshifted(params)), 1 + alpha)
     return rule.log_sum(log_g)
 
 
@@ -148,15 +165,19 @@ def integral_error(model: Model, params: Params, alpha: Array) -> tuple[Array, A
     finer, params = model.refined(), _held(model.unshifted(params))
 
     def total(power: Array, share: Array) -> Array:
-        rule = _panels(finer, params, power, share).rule()
-        log_g = _log_f(model, params, power)(rule.y)
+        ready = _ready(model, params)
+        rule = _panels(finer, ready, power, share).rule()
+        log_g = _log_f(model, ready, power)(rule.y)
         return rule.log_sum(locate.finite(log_g))
 
     if model.dimension or model.hermite or model.own_nodes:
         log_mass, value = jax.vmap(partial(log_integral, model, params))(powers[:2] - 1)
+        if model.constant == "numerical":  # the rule that found it would only agree with itself
+            log_mass = log_integral(finer, _ready(model, params), powers[0] - 1)
         change = abs(log_integral(finer, params, alpha) - value)
     else:  # one compiled rule serves for all three
-        log_mass, value, better = jax.vmap(total)(powers, jnp.array([0.5, 0.5, 1.0]))
+        shares = jnp.array([1.0 if model.constant == "numerical" else 0.5, 0.5, 1.0])
+        log_mass, value, better = jax.vmap(total)(powers, shares)
         change = abs(better - value)
     return log_mass, jnp.where(jnp.isfinite(change), change, jnp.inf)
 
@@ -175,7 +196,7 @@ def _log_peak(model: Model, params: Params) -> Array:
 
 def log_peak(model: Model, params: Params) -> Array:
     """The largest log f or, where f has a pole, its value among typical rows."""
-    return _log_peak(model, _held(model.unshifted(params)))
+    return _log_peak(model, _ready(model, _held(model.unshifted(params))))
 
 
 def _cells(model: Model, params: Params) -> tuple[Any, tables.Cells, Array]:
@@ -204,7 +225,7 @@ def _tail_probability(model: Model, params: Params, level: Array) -> Array:
 def tail_probability(model: Model, params: Params, y: Array) -> Array:
     """P(f(Y) ≤ f(y))."""
     level = model.log_density(params, y)
-    found = _tail_probability(model, *_held((model.unshifted(params), level)))
+    found = _tail_probability(model, _ready(model, _held(model.unshifted(params))), _held(level))
     return jnp.where(level > -jnp.inf, jnp.clip(found, 0.0, 1.0), 0.0)
 
 
@@ -218,19 +239,26 @@ def quantile(model: Model, params: Params, probability: Array) -> Array:
     """The inverse distribution function."""
     if model.dimension:
         raise ValueError("A vector y has no quantiles, so drawing from it needs `sample`.")
-    return _quantile(model, *_held((params, probability)))
+    return _quantile(model, _ready(model, _held(params)), _held(probability))
 
 
 def sample(model: Model, params: Params, key: Array) -> Array:
     """One draw, by inversion."""
     eps, _ = locate.precision()
-    return model.quantile(params, jax.random.uniform(key, minval=eps))
+    y = model.quantile(params, jax.random.uniform(key, minval=eps))
+    return wrapped(y) if model.circular else y
 
 
 def mean(model: Model, params: Params) -> Array:
-    """The mean or, where the tails are too heavy for the nodes to give one, the median."""
+    """The mean or, where the tails are too heavy for the nodes to give one, the median.
+
+    That of an angle is its mean direction.
+    """
+    params = _ready(model, params)
     y, log_weight = model.nodes(params)
     share = jax.nn.softmax(log_weight + _log_f(model, params)(y))
+    if model.circular:
+        return wrapped(jnp.arctan2(share @ jnp.sin(y), share @ jnp.cos(y)), model.bounds(params)[0])
     average = share @ y
     if model.dimension:
         return average

@@ -13,10 +13,11 @@ from numpyro.distributions import constraints
 
 from l2ejax.data.rows import PREDICTORS, Layout
 from l2ejax.models.base import Linear, Model, Nesting, Parameter, Params
+from l2ejax.models.derivatives import Differentiable
 from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
 from l2ejax.models.nesting import declared, nested
 from l2ejax.models.regression_start import Reweighting
-from l2ejax.models.space import limits
+from l2ejax.models.space import is_angle, limits
 from l2ejax.models.wrapper import Wrapper, check_wrapped, searched_exactly
 
 _WILD = "wild row"
@@ -95,6 +96,10 @@ class Regression(Wrapper):
     def _own(self) -> tuple[dict[str, Parameter], Nesting]:
         return ({}, {}) if self.parameters is None else declared(self.parameters)
 
+    @cached_property
+    def _function(self) -> Differentiable | None:
+        return self.function and Differentiable(self.function)
+
     @property
     def nesting(self) -> Nesting:
         return self.inner.nesting | self._own[1]
@@ -157,11 +162,12 @@ class Regression(Wrapper):
         if layout.columns is None:
             raise ValueError(f"Regression needs `X`. Without predictors, fit {self.family!r}.")
         others = dict(self.inner.declare(Layout(layout.event)))
-        shape, real = others.pop(self.linked_name).shape, constraints.real
+        (constraint, shape, _), real = others.pop(self.linked_name), constraints.real
+        level = constraint if is_angle(constraint) and self.link_name == "identity" else real
         if self.parameters is not None:
             own = dict(self._own[0])
         else:
-            own = {"intercept": Parameter(real, shape)} if self.intercept else {}
+            own = {"intercept": Parameter(level, shape)} if self.intercept else {}
             own["coef"] = Parameter(real, (layout.columns, *shape))
         if self.scale_columns is not None:
             del others[self.scale_name]
@@ -202,11 +208,11 @@ class Regression(Wrapper):
 
     def _predictor(self, params: Params) -> Array:
         x = params[PREDICTORS]
-        if self.function is None:
+        if self._function is None:
             return (
                 x @ params["coef"] + params["intercept"] if self.intercept else x @ params["coef"]
             )
-        eta = jnp.asarray(self.function(nested(self.nesting, params), x))
+        eta = jnp.asarray(self._function(nested(self.nesting, params), x))
         if eta.ndim != len(self._linked_parameter.shape):
             raise ValueError(
                 f"`function` returned shape {eta.shape} for one row of `X`. "

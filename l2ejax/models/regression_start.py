@@ -67,7 +67,8 @@ class Reweighting:
                 return residual, deviation
             low, high = family.bounds(own)
             slope = jax.grad(self.link.inverse)(eta)
-            return jnp.where((low <= y) & (y <= high), residual / slope, jnp.nan), deviation / slope
+            inside = (low <= y) & (y <= high) | family.circular
+            return jnp.where(inside, residual / slope, jnp.nan), deviation / slope
 
         eta = self.design @ beta + self.offset
         residual, deviation = jax.vmap(working)(eta, self.y, self.known)

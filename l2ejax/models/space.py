@@ -14,6 +14,7 @@ from numpyro.distributions.transforms import biject_to
 
 from l2ejax.data.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.base import Model, Parameter, Params
+from l2ejax.models.support import wrapped
 
 
 class Origin(NamedTuple):
@@ -71,18 +72,37 @@ class Space:
             mask[slot.theta] = np.isfinite(limits(slot.parameter.constraint)).any()
         return mask
 
+    @cached_property
+    def angles(self) -> np.ndarray:
+        """Which of the flat natural values are angles."""
+        sizes = [slot.flat.stop - slot.flat.start for slot in self.slots.values()]
+        return np.repeat([name in self._angles for name in self.slots], sizes)
+
+    @cached_property
+    def _angles(self) -> list[str]:
+        return [name for name, slot in self.slots.items() if is_angle(slot.parameter.constraint)]
+
+    def _wrapped(self, params: Params) -> Params:
+        return params | {name: wrapped(params[name]) for name in self._angles}
+
+    def nearest(self, flat: np.ndarray, to: np.ndarray) -> np.ndarray:
+        """Flat natural values, with each angle on the turn that is nearest to its like in `to`."""
+        with np.errstate(invalid="ignore"):
+            return np.where(self.angles & np.isfinite(to), wrapped(flat, to - np.pi), flat)
+
     def constrain(self, theta: Any) -> Params:
         """The free parameters, from θ as an array or as a tuple of scalars."""
-        return {
-            name: biject_to(slot.parameter.constraint)(
+        params = {
+            name: _bijection(slot.parameter.constraint)(
                 jnp.asarray(theta[slot.theta]).reshape(slot.theta_shape)
             )
             for name, slot in self.slots.items()
         }
+        return self._wrapped(params)
 
     def unconstrain(self, params: Params) -> Array:
         pieces = [
-            biject_to(parameter.constraint).inv(
+            _bijection(parameter.constraint).inv(
                 jnp.broadcast_to(jnp.asarray(params[name], float), parameter.shape)
             )
             for name, (parameter, *_) in self.slots.items()
@@ -91,7 +111,7 @@ class Space:
 
     def natural(self, theta: Array, fixed: Params, origin: Origin) -> Array:
         """The free parameters as the user sees them, flattened."""
-        params = self.model.translate({**fixed, **self.constrain(theta)}, *origin)
+        params = self._wrapped(self.model.translate({**fixed, **self.constrain(theta)}, *origin))
         params = params if self.fixed & self.distinguishing else self.model.canonical(params)
         return jnp.concatenate([jnp.ravel(params[name]) for name in self.slots])
 
@@ -114,8 +134,19 @@ class Space:
         return jax.vmap(one)(rows.y, rows.known)
 
 
+def is_angle(constraint: constraints.Constraint) -> bool:
+    """Whether a parameter is on the circle. It is fitted on the line, so that it can pass ±π."""
+    return getattr(constraint, "base_constraint", constraint) is constraints.circular
+
+
+def _bijection(constraint: constraints.Constraint) -> Any:
+    return biject_to(constraints.real if is_angle(constraint) else constraint)
+
+
 def limits(constraint: constraints.Constraint) -> tuple[Any, Any]:
     """The range of each entry of a parameter."""
+    if is_angle(constraint):
+        constraint = constraints.real
     constraint = getattr(constraint, "base_constraint", constraint)
     if constraint is constraints.simplex:
         return 0.0, 1.0
@@ -130,7 +161,7 @@ def _slots(space: Space) -> dict[str, Slot]:
     for name, parameter in space.model.declare(space.layout).items():
         if name in space.fixed or parameter.default is not None:
             continue
-        shape = tuple(biject_to(parameter.constraint).inverse_shape(parameter.shape))
+        shape = tuple(_bijection(parameter.constraint).inverse_shape(parameter.shape))
         theta = slice(in_theta, in_theta := in_theta + math.prod(shape))
         flat = slice(in_flat, in_flat := in_flat + math.prod(parameter.shape))
         slots[name] = Slot(parameter, theta, shape, flat)

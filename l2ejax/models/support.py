@@ -14,6 +14,7 @@ class Kind(NamedTuple):
 
     is_discrete: bool
     event_dim: int
+    is_circular: bool = False
 
 
 def as_constraint(support: Any) -> constraints.Constraint:
@@ -35,9 +36,14 @@ def ends(support: constraints.Constraint) -> tuple[Any, Any]:
     return low, high
 
 
+def wrapped(angle: Any, low: Any = -np.pi) -> Any:
+    """The same angle in the turn that begins at `low`. One that is there keeps all its digits."""
+    return angle - 2 * np.pi * ((angle - low) // (2 * np.pi))
+
+
 def contains(support: constraints.Constraint, y: Array) -> Array:
-    """Whether y is in the support."""
-    return jnp.all(support(y))
+    """Whether y is in the support. Every angle is."""
+    return jnp.isfinite(y) if support is constraints.circular else jnp.all(support(y))
 
 
 def interior(support: constraints.Constraint, y: Array) -> Array:

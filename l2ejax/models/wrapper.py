@@ -28,6 +28,14 @@ class Wrapper(Model):
         return self.inner.discrete
 
     @property
+    def circular(self) -> bool:
+        return self.inner.circular
+
+    @property
+    def constant(self) -> Literal["exact", "declared", "numerical"]:
+        return self.inner.constant
+
+    @property
     def multivariate(self) -> bool | None:
         return self.inner.multivariate
 
@@ -86,6 +94,9 @@ class Wrapper(Model):
 
     def landmarks(self, params: Params) -> list[Array]:
         return self.inner.landmarks(self.conditional(params))
+
+    def derived(self, params: Params) -> Params:
+        return self.inner.derived(self.conditional(params))
 
     def embedding(self, params: Params) -> transforms.Transform:
         return self.inner.embedding(self.conditional(params))

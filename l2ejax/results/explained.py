@@ -9,6 +9,7 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.sampling import POOL
 from l2ejax.data.source import Labels
+from l2ejax.models.support import wrapped
 from l2ejax.results.record import Record
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ def r_squared(fit: "Fit") -> Any:
     y, weight = rows.y[kept], rows.weight[kept]
     with np.errstate(all="ignore"):
         deviation = y - weight @ y / weight.sum()
+        if fit.model.circular:
+            deviation = wrapped(y - np.angle(weight @ np.exp(1j * y)))
         unit = np.abs(deviation).max(0, initial=0)  # squares overflow in extreme units
         left, total = (weight @ (each / unit) ** 2 for each in (shown.residuals[kept], deviation))
         return 1 - left / total

@@ -72,7 +72,7 @@ class Outcomes(NamedTuple):
         """Wald intervals, of shape (members, values, 2)."""
         dof, which = np.unique(self.dof, return_inverse=True)
         margin = intervals.critical_value(level, dof)[which, None] * self.stderr
-        return intervals.wald_interval(self.natural, margin, *intervals.ranges(space))
+        return intervals.around(space, self.natural, margin)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -18,6 +18,7 @@ from l2ejax.inference.covariance import degrees_of_freedom
 from l2ejax.models.base import Model, Params
 from l2ejax.models.mixture import Mixture
 from l2ejax.models.partial import Partial
+from l2ejax.models.support import wrapped
 from l2ejax.results import rowwise
 from l2ejax.results.record import Record
 
@@ -63,6 +64,8 @@ class NewRows(Record):
             found = self._on_new(mean, blank, known)
         else:
             found = self._with_interval(blank, known, level, interval == "prediction")
+        if self.model.circular:
+            found = jax.tree.map(wrapped, found)
         if own:
             return jax.tree.map(lambda values: self.labels.align(values, np.nan), found)
         return found if known else jax.tree.map(lambda values: values[0], found)

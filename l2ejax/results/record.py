@@ -19,8 +19,8 @@ from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import nested
 from l2ejax.models.space import Space
 from l2ejax.search.exact import invertible
+from l2ejax.search.given import natural_values
 from l2ejax.search.problem import Minimum, Problem, Solution
-from l2ejax.search.solutions import natural_values
 
 _SUMMED_BYTES = 2**30
 _PROBES = 4096

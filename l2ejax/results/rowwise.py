@@ -14,6 +14,7 @@ from l2ejax.data.rows import Rows, bucket
 from l2ejax.execution.place import working
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Origin, Space
+from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprise
 
 RowFunction = Callable[..., Any]
@@ -62,7 +63,8 @@ def centre(model: Model, params: Params, y: Array) -> Array:
 
 
 def residual(model: Model, params: Params, y: Array) -> Array:
-    return y - model.mean(params)
+    difference = y - model.mean(params)
+    return wrapped(difference) if model.circular else difference
 
 
 def mean_and_slopes(model: Model, params: Params, y: Array, zeros: Params) -> tuple[Any, ...]:

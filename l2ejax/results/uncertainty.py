@@ -258,7 +258,7 @@ class Uncertainty(Record):
 
     def _flat_interval(self, level: float) -> np.ndarray:
         margin = intervals.critical_value(level, self.errors.dof) * self._flat_stderr
-        return intervals.wald_interval(self._flat, margin, *intervals.ranges(self._space))
+        return intervals.around(self._space, self._flat, margin)
 
     def _table(self, level: float) -> np.ndarray:
         """The columns of `to_frame`, for every flat value."""

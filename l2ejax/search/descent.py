@@ -15,6 +15,7 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
+from l2ejax.search.spurious import is_spurious
 from l2ejax.search.tiles import tiled
 from l2ejax.solvers import bfgs, newton
 from l2ejax.solvers.status import Status
@@ -95,7 +96,7 @@ def descend(
     width = 8 if work < 2**17 else 4 if work < 2**23 else 1
     if work < 2**11 and problem.subset_size > 2:  # many starts, and a call costs more than they do
         width = 24
-    return tiled(
+    lanes = tiled(
         _descend,
         (objective, problem.newton, problem.limited),
         (problem.fixed, limits),
@@ -104,6 +105,8 @@ def descend(
         rows=length,
         width=width,
     )
+    spurious = is_spurious(problem, samples, lanes.theta)
+    return lanes._replace(status=np.where(spurious, Status.SPURIOUS, lanes.status))
 
 
 def _descend(

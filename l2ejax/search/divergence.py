@@ -1,6 +1,5 @@
 """The search for the minimum of a divergence at one α."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,11 +10,15 @@ import numpy as np
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.source import Source
-from l2ejax.errors import FitError
 from l2ejax.models.space import Space
-from l2ejax.search.checks import integral_errors
+from l2ejax.search.checks import refinement
 from l2ejax.search.descent import Lanes
-from l2ejax.search.diagnosis import failure, refuse_impossible, refuse_undefined
+from l2ejax.search.diagnosis import (
+    failure,
+    refuse_impossible,
+    refuse_undefined,
+    refuse_undefined_slope,
+)
 from l2ejax.search.edges import slid
 from l2ejax.search.exact import contradicts, exact_fit
 from l2ejax.search.given import placed
@@ -37,7 +40,6 @@ from l2ejax.solvers.status import Status
 SUSPICIOUS_GAIN = 8.0
 """Half of the rows fitted this many nats better than by the minimum suggest an exact fit."""
 _MOST_GATHERED = 20_000_000
-_MOST_REFINEMENTS = 4
 
 
 class Minima(NamedTuple):
@@ -65,27 +67,9 @@ def integrated(
     problem: Problem, samples: Samples, solve: Callable[[Problem], Solution]
 ) -> Solution:
     """Solve, with a numerical integral refined until it holds at the solution."""
-    for _ in range(_MOST_REFINEMENTS + 1):
-        solution = solve(problem)
-        model, alpha = problem.space.model, solution.setting.alpha
-        if model.closed_form or not alpha or solution.status == "exact_fit":
-            return solution
-        errors = integral_errors(problem, solution.objective, samples, solution.theta[None], alpha)
-        log_mass, change = (float(error[0]) for error in errors)
-        if abs(log_mass) <= model.integral_tolerance >= change:
-            return solution
-        if change < 1e-3 * abs(log_mass) and model.resolution > 0:
-            raise ValueError(
-                f"The density integrates to {math.exp(min(log_mass, 700)):.7g}, not 1, at the "
-                "fitted parameters. `log_density` must include its normalising constant, and "
-                "`support` must be where it is positive."
-            )
-        problem = replace(problem, space=replace(problem.space, model=model.refined()))
-    raise FitError(
-        f"∫f^(1+alpha) could not be computed at alpha={alpha:.3g}: with the finest rule, "
-        f"the log of the total mass is {log_mass:.1e} and doubling the nodes changes the integral "
-        f"by {change:.1e}. It may diverge; try a smaller alpha, or give `log_integral`."
-    )
+    solution = solve(problem)
+    finer = refinement(problem, samples, solution, solution.setting.alpha)
+    return solution if finer is None else integrated(finer, samples, solve)
 
 
 def _minimise(source: Source, samples: Samples, criterion: DPD, problem: Problem) -> Solution:
@@ -144,6 +128,8 @@ def minima_at(
         return Minima(problem, samples, found, lanes.status.size)
     if alpha == 0 and np.isfinite(theta).all() and not _collapsing(lanes):
         refuse_impossible(problem, source, samples, theta)
+    if rough or (lanes.status == Status.INVALID).any():
+        refuse_undefined_slope(problem, source, samples, rough[0].theta if rough else theta)
     if count < min(source.count, 8 * search_size(problem)):
         # Rare events may be missing from a small sample.
         larger = search_sample(problem, source, 8 * search_size(problem))

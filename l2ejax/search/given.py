@@ -1,4 +1,4 @@
-"""Values that the user gave, as a point in θ."""
+"""Values that the user gave as a point in θ, and a point in θ as values to show the user."""
 
 from typing import Any
 
@@ -6,11 +6,16 @@ import jax
 import numpy as np
 from jax import Array
 
+from l2ejax.compiling import program
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.tiles import tiled
+
+_MOST_SHOWN = 8
+
+natural_values = program(Space.natural, static_argnums=0)
 
 
 def placed(problem: Problem, samples: Samples, theta: np.ndarray, given: Params) -> np.ndarray:
@@ -20,6 +25,18 @@ def placed(problem: Problem, samples: Samples, theta: np.ndarray, given: Params)
     shared = problem.fixed, given
     lanes = theta[:, None]
     return tiled(_place, problem.space, shared, samples.origin, lanes, rows=32, width=1)[:, 0]
+
+
+def shown(problem: Problem, samples: Samples, theta: np.ndarray) -> str:
+    """The parameters at a single member's θ, for a message."""
+    space = problem.space
+    flat = np.asarray(natural_values(space, theta, problem.fixed, samples.take(0).origin))
+    formats: Any = {"float_kind": "{:.4g}".format}
+    parts = [
+        f"{name}={np.array2string(np.asarray(value), formatter=formats, threshold=_MOST_SHOWN)}"
+        for name, value in space.unflatten(flat).items()
+    ]
+    return " ".join(", ".join(parts[:_MOST_SHOWN] + ["..."] * (len(parts) > _MOST_SHOWN)).split())
 
 
 def _place(space: Space, shared: Any, origin: Origin, theta: Array) -> Array:

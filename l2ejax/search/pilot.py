@@ -2,9 +2,10 @@
 
 Only the model knows which of its parameters carry units. So a pilot begins in the units of 1, y,
 x or 1/x, or at a random guess, and then takes the best single move until none helps: one coordinate
-goes to a value that the data suggest, or takes a step of any magnitude.
+goes to a value that the data suggest, or takes a step that grows for as long as the fit improves.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,13 +16,14 @@ from jax import Array
 from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
+from l2ejax.search.checks import refuse_unnormalised
 from l2ejax.search.given import placed
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples
+from l2ejax.search.samples import TYPICAL_ROWS, Samples
+from l2ejax.search.spurious import measured
 from l2ejax.search.tiles import tiled
 
 _PILOTS = 6
-_ROWS = 48
 _MOST_MOVED = 24
 _MOST_COLUMNS = 4
 _VALUES = 32
@@ -34,8 +36,12 @@ _DEPTH = 6.0
 _LEAST_GAIN = 0.03
 _TOLL = 0.03
 """For each unit of a logarithm or logit. It keeps a pilot off the plateaus at their limits."""
+_FALL = 0.3
+"""Steps stop growing this far below their best. On a plateau the toll adds up to it in 10 units."""
+_OFFERS = 8
+"""The best moves of a turn, which are checked in order until one gains as a true density."""
 _LOG_STEPS = np.geomspace(0.3, 80, 53)
-_REAL_STEPS = np.append(np.geomspace(1e-25, 1e25, 51), [0.3, 3.0])
+_REAL_STEPS = np.sort(np.append(np.geomspace(1e-25, 1e25, 51), [0.3, 3.0]))
 
 
 def pilots(problem: Problem, samples: Samples) -> np.ndarray:
@@ -43,7 +49,7 @@ def pilots(problem: Problem, samples: Samples) -> np.ndarray:
 
     The first keeps the values that the model suggests or the user gave. The second begins there.
     """
-    space, rows = problem.space, _thinned(samples)
+    space, rows = problem.space, samples.typical
     members = len(rows.weight)
     hinted = np.zeros((members, _PILOTS, space.size))
     begins, keeps = np.zeros((2, _PILOTS, space.size), bool)
@@ -57,14 +63,49 @@ def pilots(problem: Problem, samples: Samples) -> np.ndarray:
     picks = rng.integers(_VALUES, size=(_PILOTS, _GUESSES, space.size), dtype=np.int8)
     picks[:4, 0] = np.arange(4)[:, None]
     noise = rng.standard_normal((_PILOTS, space.size)) * _noise_scale(space)
-    lanes = [np.broadcast_to(a, (members, *a.shape)) for a in (picks, noise, begins, keeps)]
-    each = rows, _suggested(rows)
-    theta, score = tiled(
-        _pilots, space, problem.fixed, each, (hinted, *lanes), rows=1024, width=_PILOTS
-    )
+    suggested = _suggested(rows)
+    theta = np.where(begins, hinted, suggested[:, space.unitless.astype(int), picks[:, 0]] + noise)
+    score = np.full(theta.shape[:2], -np.inf)
+    going = np.tile(np.arange(_PILOTS) < (1 if problem.only_start else _PILOTS), (members, 1))
+
+    for turn in range(7 + 3 * len(_moved(space))):
+        if not len(some := np.flatnonzero(going.any(1))):
+            break
+        # The first turn only scores the beginnings. The second replaces any that are no use.
+        guessing = (turn == 1) & (score < _IMPOSSIBLE / 1e9)
+        modes = [mode[some] for mode in (going, going & guessing, going & ~guessing & (turn > 0))]
+        plans = [np.broadcast_to(a, (len(some), *a.shape)) for a in (picks, noise, begins, keeps)]
+        each, lanes = (rows.take(some), suggested[some]), (theta[some], modes, *plans)
+        offers = tiled(_offers, space, problem.fixed, each, lanes, rows=1024, width=_PILOTS)
+        theta[some], reached = _taken(
+            problem, samples.take(some), theta[some], score[some], *offers
+        )
+        going[some] &= (reached > score[some]) | (turn < 2)
+        score[some] = reached
+
+    best = score.argmax(1)[:, None]
     lagging = (score < score.max(1, keepdims=True) - _LAG) & ~keeps.any(1)
-    index = np.where(lagging, score.argmax(1)[:, None], np.arange(_PILOTS))
-    return np.take_along_axis(theta, index[..., None], 1)
+    index = np.hstack([best, np.where(lagging, best, np.arange(_PILOTS))])
+    theta = np.take_along_axis(theta, index[..., None], 1)
+    refuse_unnormalised(problem, samples, theta)
+    return theta[:, 1:]
+
+
+def _taken(
+    problem: Problem, samples: Samples, theta: Any, score: Any, offers: Any, claims: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each pilot after the first offer that still gains once its excess mass is taken off."""
+    waiting = np.ones(score.shape, bool)
+    for offer, claim in zip(np.moveaxis(offers, 2, 0), np.moveaxis(claims, 2, 0), strict=True):
+        waiting &= claim > score + _LEAST_GAIN
+        if not waiting.any():
+            break
+        offer = np.where(waiting[..., None], offer, theta)
+        earned = claim - measured(problem, samples, offer).excess
+        gains = waiting & (earned > score + _LEAST_GAIN)
+        theta, score = np.where(gains[..., None], offer, theta), np.where(gains, earned, score)
+        waiting &= ~gains
+    return theta, score
 
 
 def _hints(problem: Problem, samples: Samples, member: int) -> Params:
@@ -74,17 +115,9 @@ def _hints(problem: Problem, samples: Samples, member: int) -> Params:
     return problem.space.model.suggest(rows.y + samples.origin.y[member], x) | problem.start
 
 
-def _thinned(samples: Samples) -> Rows:
-    """A few ordinary rows, evenly spread over the distribution of y."""
-    through = np.cumsum(samples.rows.weight * samples.ordinary, axis=1)
-    wanted = through[:, -1:] * (np.arange(_ROWS) + 0.5) / _ROWS
-    index = np.stack([np.searchsorted(*pair) for pair in zip(through, wanted, strict=True)])
-    return samples.rows.take((np.arange(len(index))[:, None], index))
-
-
 def _suggested(rows: Rows) -> np.ndarray:
     """(members, 2, values) for a real coordinate and for a logarithm: first of 1, y, x and 1/x."""
-    y = rows.y.reshape(len(rows.y), _ROWS, -1)
+    y = rows.y.reshape(len(rows.y), TYPICAL_ROWS, -1)
     columns = np.concatenate([y, rows.known.get(PREDICTORS, y), y], -1)[..., : 1 + _MOST_COLUMNS]
     least, low, middle, high, most = np.quantile(columns, [0, 0.25, 0.5, 0.75, 1], axis=1)
     spread = np.where(high > low, high - low, np.where(most > least, most - least, 1.0))
@@ -120,40 +153,61 @@ def _moved(space: Space) -> np.ndarray:
     return np.concatenate(groups)[:most]
 
 
-def _pilots(space: Space, fixed: Params, member: tuple[Rows, Array], lanes: Any) -> Any:
-    rows, suggested = member
-    unitless = space.unitless
-    values = suggested[unitless.astype(int)]
-    moved = _moved(space)
-    steps = np.where(unitless[moved, None], _LOG_STEPS, _REAL_STEPS)
-    steps = np.column_stack([steps, -steps])
+def _score(space: Space, fixed: Params, rows: Rows, theta: Array) -> Array:
+    log_f = space.log_densities(theta, fixed, rows)
+    log_f -= space.model.log_mass(fixed | space.constrain(theta))
+    log_f = jnp.where(jnp.isfinite(log_f), jnp.maximum(log_f, -1e200), _IMPOSSIBLE)
+    below = (log_f[:, None] < log_f).sum(0, dtype=np.int32)  # quicker than XLA's sort
+    bulk = jnp.max(log_f, where=below <= TYPICAL_ROWS * 2 // 5, initial=_IMPOSSIBLE)
+    return jnp.maximum(log_f, bulk - _DEPTH).mean()
 
-    def score(theta: Array) -> Array:
-        log_f = space.log_densities(theta, fixed, rows)
-        log_f -= space.model.log_mass(fixed | space.constrain(theta))
-        log_f = jnp.where(jnp.isfinite(log_f), jnp.maximum(log_f, -1e200), _IMPOSSIBLE)
-        below = (log_f[:, None] < log_f).sum(0, dtype=np.int32)  # quicker than XLA's sort
-        bulk = jnp.max(log_f, where=below <= _ROWS * 2 // 5, initial=_IMPOSSIBLE)
-        return jnp.maximum(log_f, bulk - _DEPTH).mean()
+
+def _offers(space: Space, fixed: Params, member: tuple[Rows, Array], lanes: Any) -> Any:
+    """Each pilot's best trials, and their scores.
+
+    Trials form a table, with a column for each direction of each coordinate. Its rungs are θ
+    itself, then growing steps, then the suggested values. A column's steps stop once the score
+    falls, so the model is not run at the absurd values beyond.
+    """
+    rows, suggested = member
+    unitless, columns = space.unitless, np.tile(_moved(space), 2)
+    values = suggested[unitless.astype(int)]
+    signs = np.repeat([1, -1], len(columns) // 2)
+    steps = signs * np.where(unitless[columns], _LOG_STEPS[:, None], _REAL_STEPS[:, None])
+    steps = np.vstack([0 * signs, steps])
+    jumps = jnp.hstack(jnp.split(values[_moved(space)].T, 2))
+    across = np.arange(len(columns))
 
     def pilot(lane: Any) -> Any:
-        hinted, picks, noise, begins, keeps = lane
-        guesses = jnp.where(begins, hinted, values[np.arange(space.size), picks] + noise)
+        theta, (going, guessing, moving), picks, noise, begins, keeps = lane
+        targets = jnp.vstack([theta[columns] + steps, jumps])
 
-        def advance(state: Any) -> Any:
-            count, theta, reached, _ = state
-            targets = jnp.column_stack([theta[moved, None] + steps, values[moved]])
-            changed = (np.arange(space.size) == moved[:, None]) & ~keeps
-            trials = jnp.where(changed[:, None], targets[..., None], theta).reshape(-1, space.size)
-            first = guesses[np.arange(len(trials)) % len(guesses)]
-            trials = jnp.where(count == 0, first, trials)
-            scores = jax.vmap(score)(trials)
-            best = jnp.argmax(scores - _TOLL * abs(trials - theta) @ unitless)
-            best = jnp.where((count == 0) & (scores[0] > _IMPOSSIBLE / 1e9), 0, best)
-            gains = scores[best] > reached + _LEAST_GAIN
-            return count + 1, jnp.where(gains, trials[best], theta), scores[best], gains
+        def trial(rung: Array, column: Array) -> Array:
+            pick = picks[((rung - 1) * len(columns) + column) % _GUESSES]
+            guess = jnp.where(begins, theta, values[np.arange(space.size), pick] + noise)
+            move = theta.at[jnp.asarray(columns)[column]].set(targets[rung, column])
+            return jnp.where(guessing & (rung > 0), guess, move)
 
-        state = jnp.zeros((), int), jnp.zeros(space.size), -jnp.inf, True
-        return jax.lax.while_loop(lambda s: s[3] & (s[0] < 6 + 3 * len(moved)), advance, state)[1:3]
+        def climb(carry: Any, rung: Array) -> Any:
+            top, rising = carry
+            live = moving & ~keeps[columns] & (rising | (rung >= len(steps)))
+            live |= guessing & ((rung - 1) * len(columns) + across < _GUESSES)
+            live |= going & (rung == 0)
+            trials = jnp.where(live[:, None], jax.vmap(trial, (None, 0))(rung, across), theta)
+            scored = jax.vmap(partial(_score, space, fixed, rows))
+            score = jax.lax.cond(live.any(), scored, lambda trials: trials[:, 0], trials)
+            score = jnp.where(live, score, -jnp.inf)
+            net = score - _TOLL * abs(trials - theta) @ unitless
+            rising &= net >= top - _FALL - 1e-9 * abs(top)
+            return (jnp.maximum(top, net), rising), (score, net)
+
+        begin = jnp.full(len(columns), -jnp.inf), jnp.ones(len(columns), bool)
+        score, net = jax.lax.scan(climb, begin, jnp.arange(len(targets)))[1]
+        # One step and one jump from each column, so that noise in one cannot crowd out the rest.
+        rungs = jnp.append(net[: len(steps)].argmax(0), len(steps) + net[len(steps) :].argmax(0))
+        places = rungs, jnp.tile(across, 2)
+        best = jax.lax.top_k(net[places], min(_OFFERS, len(rungs)))[1]
+        places = places[0][best], places[1][best]
+        return jax.vmap(trial)(*places), score[places]
 
     return jax.lax.map(pilot, lanes)

@@ -44,6 +44,11 @@ class Problem:
         """Whether restarts descend by Newton's method, and not by BFGS."""
         return self.smooth and not self.limited
 
+    @property
+    def only_start(self) -> bool:
+        """Whether the user's `start` is to be the only one."""
+        return self.restarts == 0 and bool(self.start)
+
     @cached_property
     def fullness(self) -> int:
         """The fewest rows that determine a fit."""

@@ -13,6 +13,7 @@ from l2ejax.search.problem import Problem
 
 _FENCE = 6.0  # standard deviations
 _MOST_COPIES = 4096
+TYPICAL_ROWS = 48
 
 
 class Samples(NamedTuple):
@@ -37,6 +38,14 @@ class Samples(NamedTuple):
     def length(self) -> int:
         """The padded length that a member has when alone, on which all budgets depend."""
         return bucket(int(self.count.max()))
+
+    @property
+    def typical(self) -> Rows:
+        """A few ordinary rows, evenly spread over the distribution of y."""
+        through = np.cumsum(self.rows.weight * self.ordinary, axis=1)
+        wanted = through[:, -1:] * (np.arange(TYPICAL_ROWS) + 0.5) / TYPICAL_ROWS
+        index = np.stack([np.searchsorted(*pair) for pair in zip(through, wanted, strict=True)])
+        return self.rows.take((np.arange(len(index))[:, None], index))
 
     def take(self, members: Any) -> "Samples":
         return jax.tree.map(lambda array: array[members], self)

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.compiling import program
 from l2ejax.criteria.dpd import DPD, equation_nine
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.source import Source
-from l2ejax.models.space import Space
 from l2ejax.search.descent import Lanes
 from l2ejax.search.exact import ExactFit, flattened
+from l2ejax.search.given import natural_values
 from l2ejax.search.minima import SOUND_SHARE, drift
 from l2ejax.search.passes import Candidate
 from l2ejax.search.problem import HESSIAN_LIMIT, Minimum, Problem, Solution
@@ -20,8 +19,6 @@ from l2ejax.solvers.status import Status
 
 _CLOSE = 2.0
 """A rival scores within about two standard errors of the best: this many nats over √n."""
-
-natural_values = program(Space.natural, static_argnums=0)
 
 
 def candidate(problem: Problem, lane: Lanes, hits: int, setting: Setting, rows: int) -> Candidate:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from l2ejax.search.checks import refuse_unnormalised
 from l2ejax.search.given import placed
 from l2ejax.search.pilot import pilots
 from l2ejax.search.problem import Problem
@@ -88,6 +89,8 @@ def starts(problem: Problem, samples: Samples, ranking: str) -> Starts:
     ranked = samples.ordinary | (ranking == "all")
     number = None if problem.restarts is None else max(problem.restarts, 1)
     tightest = np.full(len(ranked), -np.inf)
+    if problem.only_start:
+        return Starts(own_start(problem, samples), tightest, ranked)
     if problem.limited and not has_start(problem, samples):
         theta = standard_pilots(problem, samples)[:, :number]  # a subset would need most rows
     else:
@@ -102,8 +105,19 @@ def starts(problem: Problem, samples: Samples, ranking: str) -> Starts:
             theta = np.concatenate([theta[:, : lanes - promising], best], 1)
     if problem.start:
         own = placed(problem, samples, theta[:, 0], problem.start)[:, None]
-        theta = own if problem.restarts == 0 else np.concatenate([own, theta], 1)
+        theta = np.concatenate([own, theta], 1)
     return Starts(theta, tightest, ranked)
+
+
+def own_start(problem: Problem, samples: Samples) -> np.ndarray:
+    """The user's `start` as one lane. Only the values that it lacks are searched for."""
+    theta = np.zeros((len(samples.order), 1, problem.space.size))
+    if not problem.space.slots.keys() <= problem.start.keys():
+        quick = has_start(problem, samples)
+        theta = subset_fits(problem, samples, 1)[0].theta if quick else pilots(problem, samples)
+    theta = placed(problem, samples, theta[:, 0], problem.start)[:, None]
+    refuse_unnormalised(problem, samples, theta)
+    return theta
 
 
 def _screened(

@@ -16,6 +16,7 @@ from l2ejax.search.descent import descend
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.tiles import tiled
+from l2ejax.solvers.status import Status
 
 _ROUGH_ITERATIONS = 15
 
@@ -35,7 +36,8 @@ def weighted_fits(
         lanes = descend(
             problem, objective, samples, theta, 0.0, weight=weight, iterations=_ROUGH_ITERATIONS
         )
-        return lanes.theta, log_densities(problem, samples, lanes.theta)
+        theta = np.where(lanes.status[..., None] == Status.SPURIOUS, theta, lanes.theta)
+        return theta, log_densities(problem, samples, theta)
     first = first or type(space.model).refit is Model.refit
     return _over_lanes(_fit, (space, first), problem, samples, (theta, weight))
 

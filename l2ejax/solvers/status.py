@@ -16,3 +16,5 @@ class Status(IntEnum):
     """No step helps, yet this is no smooth minimum: a kink, an edge or a flat valley."""
     INVALID = 5
     """The objective or its derivatives are not finite at the start."""
+    SPURIOUS = 6
+    """The model is no density where it ended: it has too much mass, or is rounding noise."""

@@ -82,7 +82,7 @@ class Bootstrap:
                 f"{self.failures} of the {len(self.replicates)} replicates did not converge, so "
                 f"the rest say little. The first: {next(iter(self.replicates.messages.values()))}"
             )
-        return draws
+        return self._space.nearest(draws, self._estimate)
 
     @cached_property
     def _moments(self) -> tuple[np.ndarray, np.ndarray]:
@@ -90,6 +90,9 @@ class Bootstrap:
             return self._draws.mean(0) - self._estimate, self._draws.std(0, ddof=1)
 
     def _interval(self, level: float, kind: str | None) -> np.ndarray:
+        return intervals.on_circle(self._ends(level, kind), self._space.angles)
+
+    def _ends(self, level: float, kind: str | None) -> np.ndarray:
         intervals.check_level(level)
         if kind not in (None, *_KINDS):
             raise ValueError(f"`kind` must be one of {', '.join(_KINDS)}, not {kind!r}.")

@@ -31,8 +31,8 @@ class View(NamedTuple):
 
 
 def predicts(space: Space) -> bool:
-    """Whether this is a regression of one variable, with one fitted value for each row."""
-    single = space.model.core_share >= 0.5  # not a mixture
+    """Whether this is a regression of one variable on a line, with one fitted value a row."""
+    single = space.model.core_share >= 0.5 and not space.model.circular  # not a mixture
     return space.layout.columns is not None and not space.layout.event and single
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from l2ejax.search.given import placed
 from l2ejax.search.pilot import pilots
+from l2ejax.search.starts import own_start
 from l2ejax.search.trimming.concentration import (
     Lanes,
     Task,
@@ -16,7 +17,7 @@ from l2ejax.search.trimming.concentration import (
     joined,
     settled,
 )
-from l2ejax.search.trimming.subsets import budget, subsets_for
+from l2ejax.search.trimming.subsets import Subsets, budget, subsets_for
 from l2ejax.search.weighted import has_start
 
 FINALISTS = 8
@@ -40,17 +41,7 @@ def explore(task: Task, *, whole: bool) -> Explored:
     """
     problem, samples = task.problem, task.samples
     subsets = subsets_for(task, whole=whole)
-    if has_start(problem, samples):
-        theta = np.zeros((*subsets.masks.shape[:2], problem.space.size))
-    else:
-        theta = pilots(problem, samples).take(range(subsets.masks.shape[1]), axis=1, mode="wrap")
-    weight = subsets.masks * samples.rows.weight[:, None]
-    lanes = task.fitted(weight, theta, first=True)
-    if subsets.complete and (task.ranks.rising or not task.closed_form):
-        lanes = exact_step(task, lanes._replace(weight=weight))
-    if problem.start:
-        own = task.at(placed(problem, samples, lanes.theta[:, 0], problem.start)[:, None])
-        lanes = own if problem.restarts == 0 else joined(own, lanes)
+    lanes = task.at(own_start(problem, samples)) if problem.only_start else _begun(task, subsets)
     starts = np.full(len(task.keep), lanes.value.shape[1])
 
     if not subsets.complete:
@@ -62,6 +53,24 @@ def explore(task: Task, *, whole: bool) -> Explored:
         lanes, hops = _hopped(task, lanes)
         starts += hops
     return Explored(best(task, settled(task, lanes), FINALISTS), starts, subsets.note)
+
+
+def _begun(task: Task, subsets: Subsets) -> Lanes:
+    """A fit to each subset, after the user's own start."""
+    problem, samples = task.problem, task.samples
+    if has_start(problem, samples):
+        theta = np.zeros((*subsets.masks.shape[:2], problem.space.size))
+    else:
+        theta = pilots(problem, samples).take(range(subsets.masks.shape[1]), axis=1, mode="wrap")
+    weight = subsets.masks * samples.rows.weight[:, None]
+    lanes = task.fitted(weight, theta, first=True)
+    if subsets.complete and (task.ranks.rising or not task.closed_form):
+        lanes = exact_step(task, lanes._replace(weight=weight))
+    if not problem.start:
+        return lanes
+    return joined(
+        task.at(placed(problem, samples, lanes.theta[:, 0], problem.start)[:, None]), lanes
+    )
 
 
 def _screened(task: Task, lanes: Lanes) -> Lanes:

@@ -18,6 +18,7 @@ from l2ejax.models.space import Space
 from l2ejax.search.descent import as_evaluation, gradient_scale
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
+from l2ejax.search.spurious import is_spurious
 from l2ejax.search.tiles import tiled
 from l2ejax.solvers import bfgs
 from l2ejax.solvers.status import Status
@@ -43,7 +44,8 @@ def lowered(
     work = length * space.size
     width = 16 if work < 2**11 else 4 if work < 2**16 else 1
     static = space, ranks.last
-    return tiled(_lower, static, shared, samples.rows, (theta, kept), rows=length, width=width)
+    moved = tiled(_lower, static, shared, samples.rows, (theta, kept), rows=length, width=width)
+    return np.where(is_spurious(problem, samples, moved)[..., None], theta, moved)
 
 
 def _lower(static: tuple[Space, bool], shared: Any, rows: Rows, lanes: Any) -> Array:

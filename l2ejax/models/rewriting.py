@@ -1,0 +1,94 @@
+"""Replace some of a traced function's operations, such as loops that might never end."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core
+
+Operation = Callable[..., list[Array]]
+Change = Callable[[Any, Operation], Operation | None]
+"""From an equation and what it computes to a replacement, or to None to look inside it."""
+
+MOST_ITERATIONS = 4000
+"""An adaptive solver takes tens or hundreds of steps, but billions at absurd parameters."""
+
+
+def rewritten(function: core.ClosedJaxpr, change: Change) -> core.ClosedJaxpr:
+    """The function with `change` applied to its equations, at any depth."""
+    jaxpr = function.jaxpr
+
+    def operation(equation: Any) -> Operation:
+        inputs = [core.Var(atom.aval) for atom in equation.invars]
+        parts = {"constvars": [], "invars": inputs, "outvars": equation.outvars}
+        alone = jaxpr.replace(eqns=[equation.replace(invars=inputs)], **parts)
+        return core.jaxpr_as_fun(core.ClosedJaxpr(alone, []))
+
+    def inside(setting: Any) -> Any:
+        if type(setting) is tuple:
+            return tuple(map(inside, setting))
+        return rewritten(setting, change) if isinstance(setting, core.ClosedJaxpr) else setting
+
+    def run(*arguments: Array) -> list[Array]:
+        known = dict(zip(jaxpr.constvars, function.consts, strict=True))
+        known.update(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(atom: Any) -> Array:
+            return atom.val if isinstance(atom, core.Literal) else known[atom]
+
+        for equation in jaxpr.eqns:
+            if (replacement := change(equation, operation(equation))) is None:
+                settings = {name: inside(value) for name, value in equation.params.items()}
+                replacement = operation(equation.replace(params=settings))
+            results = replacement(*map(read, equation.invars))
+            known.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    return jax.make_jaxpr(run)(*function.in_avals)
+
+
+def limited(function: Callable[..., Any], shapes: Sequence[Any]) -> Callable[..., Any]:
+    """The function, except that a loop gives NaN once it has had `MOST_ITERATIONS`."""
+    traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    run = core.jaxpr_as_fun(rewritten(traced, _counted))
+    return jax.jit(lambda *values: jax.tree.structure(results).unflatten(run(*values)))
+
+
+def _counted(equation: Any, _: Operation) -> Operation | None:
+    if equation.primitive.name != "while":
+        return None
+    settings = equation.params
+    test, body = (
+        core.jaxpr_as_fun(rewritten(settings[name], _counted))
+        for name in ("cond_jaxpr", "body_jaxpr")
+    )
+    first, second = settings["cond_nconsts"], settings["cond_nconsts"] + settings["body_nconsts"]
+
+    def loop(*values: Array) -> list[Array]:
+        def going(state: Sequence[Array]) -> Array:
+            """Under `vmap` there is an answer for each entry of the leading axes."""
+            return test(*values[:first], *state)[0]
+
+        def advance(carry: Any) -> Any:
+            count, state = carry
+            new, which = body(*values[first:second], *state), going(state)
+            return count + 1, [_chosen(which, *pair) for pair in zip(new, state, strict=True)]
+
+        _, state = jax.lax.while_loop(
+            lambda carry: (carry[0] < MOST_ITERATIONS) & going(carry[1]).any(),
+            advance,
+            (0, list(values[second:])),
+        )
+        unfinished = going(state)
+        return [
+            _chosen(unfinished, jnp.nan, each) if jnp.issubdtype(each.dtype, jnp.floating) else each
+            for each in state
+        ]
+
+    return loop
+
+
+def _chosen(which: Array, new: Any, old: Array) -> Array:
+    return jnp.where(which.reshape(which.shape + (1,) * (old.ndim - which.ndim)), new, old)
