@@ -67,6 +67,13 @@ def on_circle(ends: np.ndarray, angles: np.ndarray) -> np.ndarray:
     return np.where(angles[..., None], arcs, ends)
 
 
+def covers(space: Space, ends: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Whether each interval holds the flat `truth`. That of an angle may pass ±π."""
+    truth = space.nearest(truth, np.zeros_like(truth))
+    above, below = ends[..., 0] <= truth, truth <= ends[..., 1]
+    return np.where(ends[..., 0] > ends[..., 1], above | below, above & below)
+
+
 def widened(ends: np.ndarray, centre: Any, margin: Any, low: Any, high: Any) -> np.ndarray:
     """Add an independent error of `centre` to an interval about it, on the same scale."""
     centre, margin, low, high = (np.asarray(a)[..., None] for a in (centre, margin, low, high))

@@ -20,6 +20,8 @@ from l2ejax.integrals.tables import Cells
 ORDER = 12
 """Terms in a panel."""
 
+_FEW = 10 * ORDER
+"""A support this short has no more terms than adaptive panels would, so it is summed whole."""
 _PROBES = (1 + np.cos(np.linspace(np.pi, 0, 9))) / 2
 _MIDPOINT = (1, -1 / 6, 7 / 360, -31 / 15120, 127 / 604800, -73 / 3421440)
 """The series of x / sinh x, which turns an integral into a sum over midpoints (Euler–Maclaurin)."""
@@ -88,6 +90,9 @@ def panels(log_g: Curve, low: Any, high: Any, marks: Array, splits: Any, capacit
 
     The terms at a finite end, where counts are often inflated, have a panel to themselves.
     """
+    if not isinstance(high - low, Array) and high - low < _FEW:
+        starts = jnp.arange(low, high + 1, ORDER, float)
+        return Panels(starts, jnp.minimum(high + 1 - starts, ORDER), starts[0])
     eps, _ = locate.precision()
     first = jnp.maximum(jnp.asarray(low, marks.dtype), -0.25 / eps)
     last = jnp.minimum(jnp.asarray(high, marks.dtype), 0.25 / eps)

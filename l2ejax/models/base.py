@@ -234,6 +234,10 @@ class Model(ABC):
         """The largest `integral_error` that a fit accepts."""
         return 1e-4 if self.dimension else 1e-7
 
+    def integrates_each_row(self, layout: Layout) -> bool:
+        """Whether every row needs an adaptive rule of its own, which makes a search dear."""
+        return False
+
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         """The log of the rule's total mass, and the change in `log_integral` on refinement."""
         return numeric.integral_error(self, params, alpha)

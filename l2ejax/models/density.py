@@ -228,6 +228,10 @@ class Density(Model):
             return super().sample(params, key)
         return jnp.asarray(self._given.apply("sample", params, key), float)
 
+    def integrates_each_row(self, layout: Layout) -> bool:
+        columns = layout.columns
+        return not (self.closed_form or columns is None or self._given.residual(columns))
+
     def unshifted(self, params: Params) -> Params:
         if PREDICTORS not in params or not self._given.residual(len(params[PREDICTORS])):
             return params

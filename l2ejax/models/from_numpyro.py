@@ -3,22 +3,29 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpyro import distributions
-from numpyro.distributions import constraints
+from numpyro.distributions import biject_to, constraints
 
+from l2ejax.models import support as supports
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.density import Density
+from l2ejax.models.numpyro_refusals import attempted, refuse_class, refuse_unsuited
 
 _KINKED = (
     distributions.Laplace,
     distributions.AsymmetricLaplace,
     distributions.AsymmetricLaplaceQuantile,
 )
+_INDEXED = distributions.CategoricalProbs, distributions.CategoricalLogits
+"""Their y is a position in an array."""
+_TRIALS = 0.45, 1.85
+"""Values for every parameter, either side of the shapes at which an end turns from 0 to a pole."""
 _UNLISTED = {"probs": constraints.unit_interval, "total_count": constraints.positive}
 """For arguments of the negative binomial factory, whose instances are in other terms."""
 
@@ -40,12 +47,18 @@ class _Part:
 
 class _LogProb(_Part):
     def __call__(self, params: Params, y: Any) -> Any:
-        return self.build(params).log_prob(y)
+        instance = self.build(params)
+        return instance.log_prob(y.astype(int) if isinstance(instance, _INDEXED) else y)
 
 
 class _Support(_Part):
     def __call__(self, params: Params) -> Any:
         return self.build(params).support
+
+
+class _ClosedSupport(_Part):
+    def __call__(self, params: Params) -> Any:
+        return supports.closed(self.build(params).support)
 
 
 class _Sample(_Part):
@@ -67,9 +80,12 @@ def from_numpyro(
             a distribution, such as `numpyro.distributions.Bernoulli`.
         parameters: The arguments to use, where there is a choice (`["logits"]`), or a dict that
             gives their constraints as for `Density`. By default the first choice is taken.
-        dimension: The length of y, for a distribution of vectors.
+        dimension: The length of a vector y, and of any argument that is an array.
         **constants: Arguments that are not estimated, such as `total_count=10` or `low=0`.
             `fixed` can replace them, also with one value a row. Whole numbers are never estimated.
+
+    Example:
+        `from_numpyro(numpyro.distributions.BetaBinomial, total_count=20)`
     """
     if isinstance(distribution, distributions.Distribution) or not callable(distribution):
         raise TypeError(
@@ -78,6 +94,7 @@ def from_numpyro(
         )
     arguments = dict(inspect.signature(distribution).parameters)
     arguments.pop("validate_args", None)
+    refuse_class(distribution, arguments)
     chosen = [*(parameters or ()), *constants]
     if unknown := [name for name in chosen if name not in arguments]:
         raise ValueError(
@@ -85,7 +102,8 @@ def from_numpyro(
         )
     names = _names(arguments, chosen)
     given = dict(parameters) if isinstance(parameters, Mapping) else {}
-    listed = _listed_constraints(distribution, names) if set(names) - set(given) else {}
+    known = bool(given) and given.keys() >= set(names)
+    listed = {} if known else _listed_constraints(distribution, names, dimension or ())
     declared = {
         name: given.get(name) or _declared(arguments[name], listed.get(name), dimension)
         for name in names
@@ -99,19 +117,23 @@ def from_numpyro(
             raise ValueError(f"`{name}` is a whole number, so it is not estimated: pass {name}=...")
         declared[name] = entry._replace(default=None if default is None else float(default))
 
-    kind, support = _described(distribution, declared)
-    if support is constraints.circular and "loc" in declared and "loc" not in given:
+    instance = _described(distribution, declared)
+    fixed_support = instance.fixed_support
+    if fixed_support is constraints.circular and "loc" in declared and "loc" not in given:
         declared["loc"] = declared["loc"]._replace(constraint=constraints.circular)
-    located = "loc" in declared and support in (constraints.real, constraints.real_vector)
+    located = "loc" in declared and fixed_support in (constraints.real, constraints.real_vector)
+    support = fixed_support or _Support(distribution)
+    if instance.has_open_end and _is_finite_at_ends(distribution, declared):
+        support = supports.closed(fixed_support) if fixed_support else _ClosedSupport(distribution)
     return Density(
         _LogProb(distribution),
         declared,
-        _Support(distribution),
-        sample=_Sample(distribution) if dimension else None,
-        smooth=not issubclass(kind, _KINKED),
+        support,
+        sample=_Sample(distribution) if instance.length else None,
+        smooth=not issubclass(instance.kind, _KINKED),
         location="loc" if located else None,
         spread="scale" if located and "scale" in declared else None,
-        dimension=dimension,
+        dimension=instance.length,
     )
 
 
@@ -129,7 +151,9 @@ def _names(arguments: Mapping[str, inspect.Parameter], chosen: list[str]) -> lis
     return [name for name in arguments if name in chosen or positional.get(name) is not None]
 
 
-def _listed_constraints(distribution: Callable[..., Any], names: list[str]) -> dict[str, Any]:
+def _listed_constraints(
+    distribution: Callable[..., Any], names: list[str], length: Any
+) -> dict[str, Any]:
     """What numpyro says of the arguments. A factory says nothing until it has made an instance."""
     listed = dict(getattr(distribution, "arg_constraints", {}))
 
@@ -138,8 +162,8 @@ def _listed_constraints(distribution: Callable[..., Any], names: list[str]) -> d
         for source in (getattr(instance, "base_dist", instance), instance):
             listed.update(source.arg_constraints)
 
-    if not set(names) <= set(listed):
-        jax.eval_shape(inspect_instance, dict.fromkeys(names, 0.5))
+    if not (names and set(names) <= set(listed)):
+        attempted(distribution, inspect_instance, dict.fromkeys(names, np.full(length, 0.5)))
     return _UNLISTED | {"logits": constraints.real} | listed
 
 
@@ -148,34 +172,61 @@ def _declared(argument: inspect.Parameter, constraint: Any, dimension: int | Non
     if constraint is None:
         raise ValueError(
             f"numpyro gives no constraint for `{name}`. Declare it, as in "
-            f"parameters={{{name!r}: constraints.positive}}."
+            f"parameters={{{name!r}: constraints.positive}}. If it is no number to estimate, pass "
+            "a function of the other arguments that returns the distribution."
         )
     if isinstance(constraint, type(constraints.dependent)):  # an end of the support
         whole = constraint.tree_flatten()[1][1]["_is_discrete"] is True
         return Parameter(constraints.nonnegative_integer if whole else constraints.real)
     if constraint.event_dim and dimension is None:
-        raise ValueError(f"`{name}` is an array, so pass the length of y as `dimension`.")
+        raise ValueError(f"`{name}` is an array, so pass its length as `dimension`.")
     known = constraint.is_discrete and isinstance(argument.default, int)
     return Parameter(
         constraint, (dimension or 1,) * constraint.event_dim, argument.default if known else None
     )
 
 
-def _described(
-    distribution: Callable[..., Any], declared: dict[str, Parameter]
-) -> tuple[type, Any]:
-    """The class of the instances, and their support if it is one that has no numbers in it."""
+class _Instance(NamedTuple):
+    """What holds for a distribution at all values of its parameters."""
+
+    kind: type
+    length: int | None
+    """That of a vector y."""
+    fixed_support: Any
+    """The support, if it has no numbers in it."""
+    has_open_end: bool
+
+
+def _described(distribution: Callable[..., Any], declared: dict[str, Parameter]) -> _Instance:
+    """Trace the distribution and its log density, and raise unless a fit can use them."""
     found = []
 
     def describe(params: Params) -> None:
         instance = _Part(distribution).build(params)
-        if not isinstance(instance, distributions.Distribution):
-            raise TypeError("`distribution` must return a numpyro distribution.")
-        plain = not jax.tree.leaves(instance.support)
-        found.append((type(instance), instance.support if plain else None))
+        refuse_unsuited(instance)
+        support, event = instance.support, instance.event_shape
+        _LogProb(distribution)(params, jnp.zeros(event))
+        fixed = None if jax.tree.leaves(support) else support
+        is_open = supports.closed(support) is not support
+        found.append(_Instance(type(instance), event[0] if event else None, fixed, is_open))
 
-    shapes = {
-        name: jax.ShapeDtypeStruct(entry.shape, jnp.float32) for name, entry in declared.items()
-    }
-    jax.eval_shape(describe, shapes)
+    attempted(distribution, describe, {k: np.zeros(entry.shape) for k, entry in declared.items()})
     return found[0]
+
+
+def _is_finite_at_ends(distribution: Callable[..., Any], declared: dict[str, Parameter]) -> bool:
+    """Whether the ends have a density, like a half-normal's 0, though numpyro leaves them out."""
+
+    def at_ends(value: Array) -> Array:
+        params = {}
+        for name, (constraint, shape, default) in declared.items():
+            if default is None:
+                onto = biject_to(constraint)
+                params[name] = onto(jnp.full(onto.inverse_shape(shape), jnp.log(value)))
+            else:
+                params[name] = jnp.full(shape, default)
+        instance = _Part(distribution).build(params)
+        ends = jnp.array(supports.ends(instance.support))
+        return jnp.isinf(ends) | jnp.isfinite(jax.vmap(instance.log_prob)(ends))
+
+    return bool(np.all(jax.jit(jax.vmap(at_ends))(np.array(_TRIALS))))

@@ -231,6 +231,9 @@ class Mixture(Model):
             return jnp.where(alpha == 1, routes.log_square_integral(leaf, own), value)
         return value
 
+    def integrates_each_row(self, layout: Layout) -> bool:
+        return self.family.integrates_each_row(layout)
+
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         if not self.own_nodes:
             return super().integral_error(params, alpha)

@@ -262,6 +262,9 @@ class Regression(Wrapper):
     def log_integral(self, params: Params, alpha: Array) -> Array:
         return self._family_integral(self.conditional(params), alpha)
 
+    def integrates_each_row(self, layout: Layout) -> bool:
+        return not self.inner.closed_form and self.linked_name != self.inner.location
+
     def refined(self) -> Self:
         return replace(self, family=self.family.refined(), resolution=self.resolution + 1)
 

@@ -36,6 +36,19 @@ def ends(support: constraints.Constraint) -> tuple[Any, Any]:
     return low, high
 
 
+def closed(support: constraints.Constraint) -> constraints.Constraint:
+    """A scalar support with its finite ends inside it. Any other is returned as it is."""
+    if support is constraints.positive:
+        return constraints.nonnegative
+    if type(support) is constraints.greater_than:
+        return constraints.greater_than_eq(support.lower_bound)
+    if type(support) is constraints.less_than:
+        return constraints.less_than_eq(support.upper_bound)
+    if type(support) is constraints.open_interval:
+        return constraints.interval(support.lower_bound, support.upper_bound)
+    return support
+
+
 def wrapped(angle: Any, low: Any = -np.pi) -> Any:
     """The same angle in the turn that begins at `low`. One that is there keeps all its digits."""
     return angle - 2 * np.pi * ((angle - low) // (2 * np.pi))

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from jax import Array
 from numpyro.distributions import transforms
 
+from l2ejax.data.rows import Layout
 from l2ejax.models.base import Model, Nesting, Params
 
 
@@ -109,6 +110,9 @@ class Wrapper(Model):
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
         return self.inner.log_integral(self.conditional(params), alpha)
+
+    def integrates_each_row(self, layout: Layout) -> bool:
+        return self.inner.integrates_each_row(layout)
 
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         return self.inner.integral_error(self.conditional(params), alpha)

@@ -11,7 +11,7 @@ from jax import Array
 from l2ejax.criteria.objective import Objective
 from l2ejax.errors import FitError
 from l2ejax.models import brute_force
-from l2ejax.models.base import Params
+from l2ejax.models.base import Model, Params
 from l2ejax.search.given import shown
 from l2ejax.search.problem import Problem, Solution
 from l2ejax.search.samples import Samples
@@ -26,6 +26,8 @@ _PROBES = 32
 _MOST_REFINEMENTS = 4
 _MASS_TOLERANCE = 1e-3
 """In the log of the mass, by a rule that has not been refined. An integral asks for more."""
+_ROUNDED_CONSTANT = 1e-5
+"""It allows this much, as a constant from JAX's `betaln`, say, has only six digits."""
 _ELSEWHERE = 3.0
 """A step in a logarithm that narrows a peak enough to keep it from leaking out of its support."""
 _MOST_DOUBT = 0.5
@@ -57,7 +59,7 @@ def accurate(
     model, holds = problem.space.model, _has_unit_mass(problem, samples, theta[:, None])[:, 0]
     if _is_numerical(problem, alpha):
         log_mass, change = _integral_errors(problem, objective, samples, theta, alpha)
-        holds &= np.maximum(np.abs(log_mass), change) <= model.integral_tolerance
+        holds &= _within_tolerance(model, log_mass, change)
     return holds
 
 
@@ -84,7 +86,7 @@ def refinement(
         model, objective = space.model, replace(solution.objective, space=space)
         errors = _integral_errors(problem, objective, samples, theta[None], alpha)
         log_mass, change = (float(error[0]) for error in errors)
-        holds = abs(log_mass) <= model.integral_tolerance >= change
+        holds = _within_tolerance(model, log_mass, change)
         if holds and model.constant == "numerical":  # then the rule agrees with itself on the mass
             log_mass = _brute_force(replace(problem, space=space), samples, theta, PROBES[1])
             holds = log_mass == 0
@@ -101,6 +103,11 @@ def refinement(
                 "`log_integral`."
             )
         space = replace(space, model=model.refined())
+
+
+def _within_tolerance(model: Model, log_mass: Any, change: Any) -> Any:
+    most = model.integral_tolerance
+    return (abs(log_mass) <= max(most, _ROUNDED_CONSTANT)) & (change <= most)
 
 
 def _is_numerical(problem: Problem, alpha: Any) -> bool:

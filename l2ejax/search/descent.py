@@ -96,6 +96,8 @@ def descend(
     width = 8 if work < 2**17 else 4 if work < 2**23 else 1
     if work < 2**11 and problem.subset_size > 2:  # many starts, and a call costs more than they do
         width = 24
+    if problem.dear and (objective.integral or problem.space.model.constant == "numerical"):
+        width = 1
     lanes = tiled(
         _descend,
         (objective, problem.newton, problem.limited),

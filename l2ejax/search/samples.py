@@ -69,8 +69,22 @@ def search_sample(problem: Problem, source: Source, size: int | None = None) -> 
         x, constant = rows.known[PREDICTORS], "intercept" in space.slots
         dependent_columns(x, source.labels.x, constant=constant, argument="X")
     if space.layout.event and space.model.spread not in space.fixed:
-        dependent_columns(rows.y, source.labels.y, constant=True, argument="y")
+        free = _free_columns(problem, rows)
+        names = source.labels.y and source.labels.y[:free]
+        dependent_columns(rows.y[:, :free], names, constant=True, argument="y")
     return prepare(space, rows.padded(bucket(len(rows.weight))).take(None))
+
+
+def _free_columns(problem: Problem, rows: Rows) -> int:
+    """How many of y's entries its support lets vary: all, or on a simplex all but the last."""
+    space, row = problem.space, rows.take(0)
+    if not space.model.dimension:
+        return space.dimension
+
+    def coordinates(theta: Any) -> Any:
+        return space.model.embedding(problem.fixed | space.constrain(theta) | row.known).inv(row.y)
+
+    return jax.eval_shape(coordinates, np.zeros(space.size)).size
 
 
 def prepare(space: Space, rows: Rows) -> Samples:

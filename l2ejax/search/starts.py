@@ -19,6 +19,7 @@ _MOST_WITHOUT_START = 27
 _SCREENING_WORK = 2.5e7  # subsets × rows × subset size²
 _HOPELESS_WORK = 1e9  # for one subset: so large a one is never clean
 _DESCENT_WORK = 2.5e5  # lanes × rows × q²
+_MOST_DEAR_LANES = 16  # each costs as much as a hundred others
 
 
 class Fits(NamedTuple):
@@ -99,6 +100,7 @@ def starts(problem: Problem, samples: Samples, ranking: str) -> Starts:
         if problem.subset_size > 2 and theta.shape[1] > large:
             work = samples.length * problem.space.size**2
             lanes = int(np.clip(8 * round(_DESCENT_WORK / work / 8), 12, 64))
+            lanes = min(lanes, _MOST_DEAR_LANES) if problem.dear else lanes
             lanes = min(theta.shape[1], lanes, 8 * max(problem.space.size, 2))
             promising = math.ceil(2 * (lanes - large) / 3)
             best, tightest = _screened(problem, samples, fits, ranked, promising)

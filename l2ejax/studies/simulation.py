@@ -16,7 +16,7 @@ from l2ejax.execution.progress import progress
 from l2ejax.fitting.many import shared_problem, varying
 from l2ejax.fitting.members import Members, held_at_once
 from l2ejax.fitting.options import checked_count, checked_criterion, checked_values, require_rows
-from l2ejax.inference.intervals import check_level
+from l2ejax.inference.intervals import check_level, covers
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened
 from l2ejax.results.many import packed
@@ -148,8 +148,9 @@ def _fill(study: Study, cells: list[_Cell], batch_size: int | None) -> None:
                     found = Members(problem, criterion, batch).outcomes(advance)
                     at = setting, column, slice(first, first + step)
                     interval = found.interval(problem.space, study.level)
-                    study.natural[at], study.errors[at] = found.natural, found.stderr
-                    study.covered[at] = (interval[..., 0] <= truth) & (truth <= interval[..., 1])
+                    study.natural[at] = problem.space.nearest(found.natural, truth)
+                    study.errors[at] = found.stderr
+                    study.covered[at] = covers(problem.space, interval, truth)
                     study.code[at] = found.code
                     room = _MESSAGES - sum(key[:2] == at[:2] for key in study.messages)
                     for member, message in islice(found.messages.items(), room):

@@ -41,7 +41,8 @@ def viewed(
 ) -> View:
     """The rows under each θ, of shape (members, lanes, q)."""
     member, length = (samples.rows, alpha), samples.rows.weight.shape[1]
-    return tiled(_view, objective, problem.fixed, member, theta, rows=length, width=8)
+    width = 1 if problem.dear else 8
+    return tiled(_view, objective, problem.fixed, member, theta, rows=length, width=width)
 
 
 def surprise(space: Space, log_f: Array, log_integral: Array, alpha: Array) -> Array:
