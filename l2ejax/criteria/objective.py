@@ -34,6 +34,9 @@ from l2ejax.models.space import Space
 # Second derivatives taken row by row cost the square of the number of coordinates.
 _MOST_APART, _MOST_ROWWISE = 2, 4
 _UNDERFLOW = -700.0
+_FAINT, _SLIGHT = -300.0, -30.0
+"""A row this far down in log f, and in the log of its weight, is left out. Where a user takes the
+log of f itself, f² soon underflows, and the second derivatives are NaN."""
 _CERTAIN = -1e-12
 
 
@@ -171,7 +174,9 @@ def _less(of_f: Array, of_integral: Array, setting: Setting) -> Array:
 
 def _counts(log_f: Array, setting: Setting) -> Array:
     """Whether a row's density is large enough to affect the objective."""
-    return jnp.isfinite(log_f) & (setting.alpha * (log_f - setting.level) > _UNDERFLOW)
+    gap = log_f - setting.level
+    least = jnp.where(gap > _FAINT, _UNDERFLOW, _SLIGHT)
+    return jnp.isfinite(log_f) & (setting.alpha * gap > least)
 
 
 def _data_term(log_f: Array, counts: Array, setting: Setting) -> Array:

@@ -75,7 +75,7 @@ class Model(ABC):
 
     @property
     def circular(self) -> bool:
-        """Whether y is an angle. f then has period 2π, and `bounds` are one turn around its mass."""
+        """Whether y is an angle. f then has period 2π, and `bounds` are a turn around its mass."""
         return False
 
     @property
@@ -221,7 +221,7 @@ class Model(ABC):
 
     @property
     def constant(self) -> Literal["exact", "declared", "numerical"]:
-        """What makes f integrate to 1. A fit checks a declared constant, and refines a numerical."""
+        """What makes f integrate to 1. A fit checks one that is not exact."""
         return "exact" if self.closed_form else "declared"
 
     @property

@@ -147,7 +147,7 @@ class Declaration:
 
     @cached_property
     def kind(self) -> supports.Kind:
-        """Whether y is a count, a vector or an angle, which a function shows only when it is run."""
+        """Whether y is a count, a vector or an angle, which a function shows only when run."""
         if not accepts(self.support, 1):
             return supports.Kind(False, 0)
         kinds = []
