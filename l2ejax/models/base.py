@@ -76,6 +76,11 @@ class Model(ABC):
         return False
 
     @property
+    def circular(self) -> bool:
+        """Whether y is an angle. f then has period 2π, and `bounds` are a turn around its mass."""
+        return False
+
+    @property
     def smooth(self) -> bool:
         """False if log f has a kink in the parameters, where autodiff misses the curvature."""
         return True
@@ -219,6 +224,10 @@ class Model(ABC):
         """`params` without the row's x, if that only moves the density. Rows then share work."""
         return params
 
+    def derived(self, params: Params) -> Params:
+        """Dear values that no y changes. `log_density` uses any that it finds in its `params`."""
+        return {}
+
     @property
     def dimension(self) -> int | None:
         """The length of a vector y, for a model that leaves its integral to the defaults."""
@@ -241,6 +250,11 @@ class Model(ABC):
         return type(self).log_integral is not Model.log_integral
 
     @property
+    def constant(self) -> Literal["exact", "declared", "numerical"]:
+        """What makes f integrate to 1. A fit checks one that is not exact."""
+        return "exact" if self.closed_form else "declared"
+
+    @property
     def own_nodes(self) -> bool:
         """Whether the model places its `nodes` itself, so that `log_integral` sums over them."""
         return type(self).nodes is not Model.nodes
@@ -249,6 +263,10 @@ class Model(ABC):
     def integral_tolerance(self) -> float:
         """The largest `integral_error` that a fit accepts."""
         return 1e-4 if self.dimension else 1e-7
+
+    def integrates_each_row(self, layout: Layout) -> bool:
+        """Whether every row needs an adaptive rule of its own, which makes a search dear."""
+        return False
 
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         """The log of the rule's total mass, and the change in `log_integral` on refinement."""

@@ -16,7 +16,7 @@ from numpyro.distributions import constraints, transforms
 from l2ejax.data.rows import Layout
 from l2ejax.integrals import tables
 from l2ejax.models import mixture_integral as routes
-from l2ejax.models import mixture_start
+from l2ejax.models import mixture_start, numeric
 from l2ejax.models.atoms import WithAtoms
 from l2ejax.models.base import Family, Model, Nesting, Parameter, Params
 from l2ejax.models.components import each, one, split
@@ -56,6 +56,14 @@ class Mixture(WithAtoms):
     @property
     def discrete(self) -> bool:
         return self.family.discrete
+
+    @property
+    def circular(self) -> bool:
+        return self.family.circular
+
+    @property
+    def constant(self) -> Literal["exact", "declared", "numerical"]:
+        return self.family.constant
 
     @property
     def multivariate(self) -> bool | None:
@@ -149,6 +157,8 @@ class Mixture(WithAtoms):
         return logsumexp(routes.log_terms(self.family.log_density, params, y))
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
+        if self.circular:
+            return numeric.turn(self, params)
         low, high = self.family.bounds(one(params, 0))
         if isinstance(low, Array):
             low = each(lambda own: self.family.bounds(own)[0], params).min()
@@ -163,6 +173,9 @@ class Mixture(WithAtoms):
     def recordable(self, known: Params, low: Any, high: Any) -> Any:
         return self.family.recordable(known, low, high)
 
+    def derived(self, params: Params) -> Params:
+        return each(self.family.derived, params)
+
     def embedding(self, params: Params) -> transforms.Transform:
         return self.family.embedding(one(params, 0))
 
@@ -173,6 +186,8 @@ class Mixture(WithAtoms):
         return [each(marks, params)]
 
     def mean(self, params: Params) -> Array:
+        if self.circular:
+            return super().mean(params)
         return params["weights"] @ each(self.family.mean, params)
 
     def sample(self, params: Params, key: Array) -> Array:
@@ -232,6 +247,9 @@ class Mixture(WithAtoms):
         if isinstance(leaf, routes.Overlapping):
             return jnp.where(alpha == 1, routes.log_square_integral(leaf, own), value)
         return value
+
+    def integrates_each_row(self, layout: Layout) -> bool:
+        return self.family.integrates_each_row(layout)
 
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         if not self.own_nodes:

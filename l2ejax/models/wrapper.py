@@ -7,6 +7,7 @@ from typing import Any, Literal
 from jax import Array
 from numpyro.distributions import transforms
 
+from l2ejax.data.rows import Layout
 from l2ejax.models.base import Model, Nesting, Params
 
 
@@ -26,6 +27,14 @@ class Wrapper(Model):
     @property
     def discrete(self) -> bool:
         return self.inner.discrete
+
+    @property
+    def circular(self) -> bool:
+        return self.inner.circular
+
+    @property
+    def constant(self) -> Literal["exact", "declared", "numerical"]:
+        return self.inner.constant
 
     @property
     def multivariate(self) -> bool | None:
@@ -95,6 +104,9 @@ class Wrapper(Model):
     def landmarks(self, params: Params) -> list[Array]:
         return self.inner.landmarks(self.conditional(params))
 
+    def derived(self, params: Params) -> Params:
+        return self.inner.derived(self.conditional(params))
+
     def embedding(self, params: Params) -> transforms.Transform:
         return self.inner.embedding(self.conditional(params))
 
@@ -109,6 +121,9 @@ class Wrapper(Model):
 
     def recordable(self, known: Params, low: Any, high: Any) -> Any:
         return self.inner.recordable(known, low, high)
+
+    def integrates_each_row(self, layout: Layout) -> bool:
+        return self.inner.integrates_each_row(layout)
 
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         return self.inner.integral_error(self.conditional(params), alpha)

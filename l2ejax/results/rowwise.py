@@ -15,6 +15,7 @@ from l2ejax.execution.place import working
 from l2ejax.models import within
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Origin, Space
+from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprises
 
 RowFunction = Callable[..., Any]
@@ -70,7 +71,8 @@ def centre(model: Model, params: Params, y: Array) -> Array:
 def residual(model: Model, params: Params, y: Array) -> Array:
     if ENDS[0] in params:
         y = jnp.where(jnp.less(*within.interval(params)), jnp.nan, y)
-    return y - model.mean(params)
+    difference = y - model.mean(params)
+    return wrapped(difference) if model.circular else difference
 
 
 def mean_and_slopes(model: Model, params: Params, y: Array, zeros: Params) -> tuple[Any, ...]:

@@ -31,8 +31,8 @@ class View(NamedTuple):
 
 
 def predicts(space: Space) -> bool:
-    """Whether this is a regression of one variable, with one fitted value for each row."""
-    single = space.model.core_share >= 0.5  # not a mixture
+    """Whether this is a regression of one variable on a line, with one fitted value a row."""
+    single = space.model.core_share >= 0.5 and not space.model.circular  # not a mixture
     return space.layout.columns is not None and not space.layout.event and single
 
 
@@ -41,7 +41,8 @@ def viewed(
 ) -> View:
     """The rows under each θ, of shape (members, lanes, q)."""
     member, length = (samples.rows, alpha), samples.rows.weight.shape[1]
-    return tiled(_view, objective, problem.fixed, member, theta, rows=length, width=8)
+    width = 1 if problem.dear else 8
+    return tiled(_view, objective, problem.fixed, member, theta, rows=length, width=width)
 
 
 def surprises(objective: Objective, theta: Array, rows: Rows, setting: Setting) -> Array:
