@@ -266,7 +266,7 @@ class Model(ABC):
 
     def integrates_each_row(self, layout: Layout) -> bool:
         """Whether every row needs an adaptive rule of its own, which makes a search dear."""
-        return False
+        return layout.censored and type(self).log_within is Model.log_within
 
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         """The log of the rule's total mass, and the change in `log_integral` on refinement."""

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+_DEPTH = 28.0
+"""A sum within an interval leaves out tails of mass exp(−_DEPTH)."""
 _LATTICE = 48
 _HEAD = 24
 _TAIL = 48
@@ -45,6 +47,45 @@ def long_tailed_sum(
     top = jax.lax.stop_gradient(jnp.maximum(leading.max(), rest.max()))
     total = jnp.sum(head_weights * jnp.exp(leading - top))
     return top + jnp.log(total + jnp.sum(width * weights * tail * jnp.exp(rest - top)))
+
+
+def enclosure(mean: Any, dispersion: Any, depth: Any) -> tuple[Array, Array]:
+    """Counts beyond which a negative binomial has tails of mass exp(−`depth`).
+
+    Its rate is gamma and the count Poisson given that, so the tails of each are bounded in turn.
+    """
+    reach = jnp.sqrt(2 * depth * dispersion)
+    slow = mean * jnp.exp(-reach - depth * dispersion)
+    fast = mean * (1 + reach + depth * dispersion)
+    return slow - jnp.sqrt(2 * depth * slow), fast + jnp.sqrt(2 * depth * fast) + depth
+
+
+def sums_within(
+    log_term: Callable[[Any], Array], mean: Array, dispersion: Any, low: Any, high: Any, alpha: Any
+) -> tuple[Array, Array]:
+    """log Σf and log Σf^(1+α) from `low` to `high`, for a negative binomial or a limit of one.
+
+    The terms at each end are added, and those between are integrated in log k.
+    """
+    end_weights, points, weights = _rule()
+    mean, dispersion = jax.lax.stop_gradient((mean, dispersion))
+    least, most = enclosure(mean, dispersion, _DEPTH)
+    low, high = jnp.ceil(jnp.maximum(low, 0.0)), jnp.floor(high)
+    # An interval in a tail loses its mass no more slowly than the whole does from its mean.
+    first = jnp.maximum(low, jnp.floor(least - jnp.maximum(mean - high, 0)))
+    last = jnp.minimum(high, jnp.ceil(most + jnp.maximum(low - mean, 0)))
+    index = np.arange(len(end_weights))
+    count, start = last - first + 1, jnp.log(first + _HEAD - 0.5)
+    long = count > 2 * len(index)
+    width = jnp.where(long, jnp.log(last - _HEAD + 0.5) - start, 0.0)
+    middle = jnp.exp(start + width * points)
+    log_f = log_term(jnp.concatenate([first + index, jnp.maximum(last - index, first), middle]))
+    head, foot = (jnp.where(long, end_weights, index < count - by) for by in (0, len(index)))
+    weight = jnp.concatenate([head, foot, width * weights * middle])
+    top = jax.lax.stop_gradient(jnp.max(log_f, where=weight > 0, initial=-1e300))
+    below = jnp.where(weight != 0, log_f - top, 0.0)
+    share, power = (p * top + jnp.log(jnp.sum(weight * jnp.exp(p * below))) for p in (1, 1 + alpha))
+    return jnp.where(count > 0, share, -jnp.inf), jnp.where(count > 0, power, -jnp.inf)
 
 
 @cache

@@ -1,6 +1,7 @@
 """What a user gives to `Density`: its checks, and what tracing its functions reveals."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
@@ -57,6 +58,7 @@ class Declaration:
     spread: str | None
     dimension: int | None
     normalize: bool = False
+    atoms: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         for name, second in {"log_density": "y", "log_integral": "alpha", "sample": "key"}.items():
@@ -83,6 +85,12 @@ class Declaration:
             raise ValueError(f"`fullness` must be a whole number of rows, not {self.fullness!r}.")
         if not isinstance(self.normalize, bool):
             raise TypeError(f"`normalize` must be True or False, not {self.normalize!r}.")
+        if not all(map(math.isfinite, self.atoms)):
+            raise ValueError(f"`atoms` must be finite values of y, not {list(self.atoms)}.")
+        if self.atoms and (self.location or self.kind.event_dim or self.kind.is_circular):
+            raise ValueError(
+                "`atoms` are fixed points of a line: y is one value, with no `location`."
+            )
         self.check_names("start", self.start if isinstance(self.start, dict) else ())
         self.check_names("location", [self.location])
         self.check_names("spread", [self.spread])

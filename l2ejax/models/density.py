@@ -10,10 +10,12 @@ from jax import Array
 from numpyro.distributions import biject_to, constraints, transforms
 
 from l2ejax.data.rows import PREDICTORS, Layout
+from l2ejax.data.tables import as_numbers
 from l2ejax.integrals.gauss_hermite import GaussHermite
 from l2ejax.models import numeric
 from l2ejax.models import support as supports
-from l2ejax.models.base import Model, Nesting, Parameter, Params
+from l2ejax.models.atoms import WithAtoms, at_atoms
+from l2ejax.models.base import Nesting, Parameter, Params
 from l2ejax.models.declaration import Declaration, accepts, check_layout, with_predictors
 from l2ejax.models.nesting import declared, flattened
 
@@ -23,7 +25,7 @@ _CONSTANT = "log of the constant"
 """What is taken from the function under `normalize`. At 0 the model is the function as written."""
 
 
-class Density(Model):
+class Density(WithAtoms):
     """A model given by its log density, written in JAX for one row.
 
     Args:
@@ -46,6 +48,8 @@ class Density(Model):
         dimension: The length of a vector y. By default, that of the first vector parameter, or 2.
         normalize: True if the function lacks its normalising constant, which is then found for
             each value of the parameters. A `log_integral` is that of the function as written.
+        atoms: Values of a continuous y at which the function returns a log probability, and not
+            a log density.
 
     Example:
         `Density(lambda p, y: -(y / p["width"]) ** 4, {"width": positive}, normalize=True)`
@@ -69,6 +73,7 @@ class Density(Model):
         spread: str | None = None,
         dimension: int | None = None,
         normalize: bool = False,
+        atoms: Any = (),
     ):
         flat, nesting = declared(parameters)
         given = Declaration(
@@ -86,6 +91,7 @@ class Density(Model):
             spread,
             dimension,
             normalize,
+            tuple(np.unique(as_numbers(atoms, "atoms")).tolist()),
         )
         vars(self).update(_given=given, resolution=0)
 
@@ -147,9 +153,15 @@ class Density(Model):
         return self._given.spread
 
     @property
-    def stretchable(self) -> Literal["log"] | None:
+    def atoms(self) -> tuple[float, ...]:
+        return self._given.atoms
+
+    @property
+    def stretchable(self) -> Literal["log", "atoms"] | None:
+        if self.closed_form:
+            return None
         open_at_zero = self._given.support is constraints.positive
-        return "log" if open_at_zero and not self.closed_form else None
+        return "atoms" if self.mixed else "log" if open_at_zero else None
 
     @property
     def hermite(self) -> GaussHermite | None:
@@ -212,7 +224,7 @@ class Density(Model):
         if _UNSHIFTED in params and (residual := self._given.residual(len(params[_UNSHIFTED]))):
             return residual.log_density(self._given.own(params), y)
         support, y = self._given.constraint(params), supports.wrapped(y) if self.circular else y
-        inside = supports.contains(support, y)
+        inside = supports.contains(support, y) | (bool(self.atoms) and at_atoms(self, y))
         safe = jnp.where(inside, y, supports.interior(support, y))
         value = self._given.apply("log_density", params, safe)
         return jnp.where(inside, value, -jnp.inf)
@@ -230,7 +242,8 @@ class Density(Model):
 
     def integrates_each_row(self, layout: Layout) -> bool:
         columns = layout.columns
-        return not (self.closed_form or columns is None or self._given.residual(columns))
+        shared = self.closed_form or columns is None or self._given.residual(columns)
+        return layout.censored or not shared
 
     def unshifted(self, params: Params) -> Params:
         if PREDICTORS not in params or not self._given.residual(len(params[PREDICTORS])):

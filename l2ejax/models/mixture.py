@@ -249,7 +249,7 @@ class Mixture(WithAtoms):
         return value
 
     def integrates_each_row(self, layout: Layout) -> bool:
-        return self.family.integrates_each_row(layout)
+        return layout.censored or self.family.integrates_each_row(layout)
 
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         if not self.own_nodes:

@@ -22,9 +22,9 @@ class Modified(WithAtoms):
 
     def __post_init__(self) -> None:
         check_wrapped(self.family, "family")
-        if self.family.multivariate or searched_exactly(self.family):
+        if self.family.multivariate or self.family.circular or searched_exactly(self.family):
             raise ValueError(
-                f"{type(self).__name__} takes a family of one variable with a smooth fit, "
+                f"{type(self).__name__} takes a family on the line with a smooth fit, "
                 f"and not {self.family!r}."
             )
 
@@ -61,6 +61,10 @@ class Modified(WithAtoms):
         return self.family.closed_form
 
     @property
+    def constant(self) -> Literal["exact", "declared", "numerical"]:
+        return self.family.constant
+
+    @property
     def nesting(self) -> Nesting:
         return self.family.nesting
 
@@ -83,6 +87,12 @@ class Modified(WithAtoms):
 
     def landmarks(self, params: Params) -> list[Array]:
         return self.family.landmarks(params)
+
+    def derived(self, params: Params) -> Params:
+        return self.family.derived(params)
+
+    def integrates_each_row(self, layout: Layout) -> bool:
+        return self.family.integrates_each_row(layout)
 
     def regressed(self) -> Self:
         return replace(self, family=self.family.regressed())

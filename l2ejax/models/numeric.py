@@ -163,7 +163,7 @@ def log_integral(model: Model, params: Params, alpha: Array) -> Array:
 
 def log_mass_and_integral(model: Model, params: Params, alpha: Array) -> Array:
     """log ∫f and log ∫f^(1+α), both by the rule for f."""
-    rule, log_f = _rule(model, params, 1.0)
+    rule, log_f = _rule(model, _ready(model, params), 1.0)
     stretch = model.log_stretch(rule.y) if STRETCHED in params else 0.0
     return jnp.stack([rule.log_sum(log_f), rule.log_sum((1 + alpha) * log_f + alpha * stretch)])
 

@@ -274,7 +274,8 @@ class Regression(Wrapper):
         return self._family_integral(self.conditional(params), alpha)
 
     def integrates_each_row(self, layout: Layout) -> bool:
-        return not self.inner.closed_form and self.linked_name != self.inner.location
+        own = not self.inner.closed_form and self.linked_name != self.inner.location
+        return own or self.inner.integrates_each_row(layout)
 
     def refined(self) -> Self:
         return replace(self, family=self.family.refined(), resolution=self.resolution + 1)

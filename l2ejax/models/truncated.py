@@ -72,9 +72,10 @@ class Truncated(Modified):
         return inside & self.family.recordable(known, low, high)
 
     def derived(self, params: Params) -> Params:
+        own, ends = super().derived(params), (params["low"], params["high"])
         if _RECORDED in params:
-            return {_RECORDED: params[_RECORDED]}
-        return {_RECORDED: log_within(self.family, params, params["low"], params["high"])[0]}
+            return own | {_RECORDED: params[_RECORDED]}
+        return own | {_RECORDED: log_within(self.family, params | own, *ends)[0]}
 
     def log_density(self, params: Params, y: Array) -> Array:
         recorded = self.derived(params)[_RECORDED]
@@ -96,6 +97,10 @@ class Truncated(Modified):
         recorded = self.derived(params)[_RECORDED]
         share, power = log_within(self.family, params, *self._narrowed(params, low, high), alpha)
         return share - recorded, power - (1 + alpha) * recorded
+
+    def integrates_each_row(self, layout: Layout) -> bool:
+        varying = layout.censored or layout.columns is not None
+        return self.family.integrates_each_row(layout._replace(censored=varying))
 
     def start(self, y: Array, weight: Array, known: Params) -> Params | None:
         return self.family.start(y, weight, known)

@@ -12,6 +12,7 @@ from jax.scipy.special import logsumexp
 from l2ejax.data.rows import ENDS, OPEN
 from l2ejax.models import numeric
 from l2ejax.models.base import Model, Params
+from l2ejax.models.support import wrapped
 
 _FROM, _TO = "part from", "part to"
 
@@ -33,6 +34,10 @@ class Part(Model):
     def discrete(self) -> bool:
         return self.model.discrete
 
+    @property
+    def circular(self) -> bool:
+        return self.model.circular
+
     def declare(self, layout: Any) -> Any:
         return self.model.declare(layout)
 
@@ -49,7 +54,10 @@ class Part(Model):
         return (params[_FROM], params[_TO]) if _FROM in params else self.model.bounds(params)
 
     def landmarks(self, params: Params) -> list[Array]:
-        return self.model.landmarks(params)
+        return [*map(jnp.asarray, self.model.atoms), *self.model.landmarks(params)]
+
+    def derived(self, params: Params) -> Params:
+        return self.model.derived(params)
 
     def refined(self) -> Self:
         return replace(self, model=self.model.refined(), resolution=self.resolution + 1)
@@ -72,6 +80,11 @@ def _summed(model: Model, params: Params, low: Any, high: Any, alpha: Any) -> tu
     """One rule, placed for f, serves both integrals."""
     least, most = model.bounds(params)
     start, end = jnp.maximum(low, least), jnp.minimum(high, most)
+    if model.circular:  # an arc may lie on any turn, and an open end stops where that turn does
+        start = jnp.where(low > -jnp.inf, low, wrapped(least, jnp.minimum(high, OPEN) - 2 * np.pi))
+        start = jnp.where((low > -jnp.inf) | (high < jnp.inf), start, least)
+        end = jnp.where(high < jnp.inf, high, -wrapped(-least, -start - 2 * np.pi))
+        end = jnp.minimum(end, start + 2 * np.pi)
     if model.discrete:
         start, end = jnp.ceil(start), jnp.floor(end)
     some = start <= end if model.discrete else start < end

@@ -1,6 +1,7 @@
 """Negative binomial family."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -41,15 +42,15 @@ class NegativeBinomial(Count):
         return self.log_density(params, mode)
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
-        # The rate is gamma and the count Poisson given it: bound the tails of each in turn.
-        mean, dispersion, depth = params["mean"], params["dispersion"], _DEPTH / (1 + 0.75 * alpha)
-        reach = jnp.sqrt(2 * depth * dispersion)
-        slow = mean * jnp.exp(-reach - depth * dispersion)
-        fast = mean * (1 + reach + depth * dispersion)
-        low, high = slow - jnp.sqrt(2 * depth * slow), fast + jnp.sqrt(2 * depth * fast) + depth
+        depth = _DEPTH / (1 + 0.75 * alpha)
+        low, high = counts.enclosure(params["mean"], params["dispersion"], depth)
         return counts.long_tailed_sum(
             lambda k, large: self._log_term(params, k, large), 0, low, high, alpha
         )
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        shape = params["mean"], params["dispersion"]
+        return counts.sums_within(partial(self.log_density, params), *shape, low, high, alpha)
 
     def mean(self, params: Params) -> Array:
         return params["mean"]

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
-from typing import ClassVar
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,10 @@ class Poisson(Count):
         small = _at_small_rate(jnp.minimum(t, 0.0), 1 + alpha)
         large = _at_large_rate(jnp.maximum(t, 0.0), 1 + alpha)
         return jnp.where(t < _LOW, small, jnp.where(t > _HIGH, large, middle))
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        log_term = partial(self.log_density, params)
+        return counts.sums_within(log_term, params["rate"], 0.0, low, high, alpha)
 
     def mean(self, params: Params) -> Array:
         return params["rate"]
