@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -38,9 +39,19 @@ def log_between(tail: Tail, ends: Any, loc: Any, scale: Any) -> Array:
     return jnp.where(left > 0, whole + jnp.log(jnp.where(left > 0, left, 1.0)), -jnp.inf)
 
 
+def log_extreme_between(ends: Any, loc: Any, scale: Any, alpha: Any) -> tuple[Array, Array]:
+    """`log_between` for the density of minima, exp(z − eᶻ), and for its normalised power 1 + α."""
+    tilted = partial(_gamma_side, 1 + alpha), ends, loc - scale * jnp.log1p(alpha), scale
+    return log_between(exponential_tail, ends, loc, scale), log_between(*tilted)
+
+
 def log_ends(low: Any, high: Any) -> list[Array]:
     """The logarithms of the ends of an interval of positive values."""
     return [jnp.log(jnp.maximum(end, 0.0)) for end in (low, high)]
+
+
+def laplace_tail(z: Array) -> tuple[Array, Array]:
+    return jnp.where(z < 0, z, -z) - math.log(2), z < 0
 
 
 def normal_tail(z: Array) -> tuple[Array, Array]:
@@ -60,7 +71,7 @@ def exponential_tail(log_x: Array) -> tuple[Array, Array]:
     return jnp.where(x < 0.01, log_x - small / 2 + small**2 / 24 - small**4 / 2880, -x), x < 0.01
 
 
-def gamma_tail(shape: Any, log_x: Array) -> tuple[Array, Array]:
+def _gamma_side(shape: Any, log_x: Array) -> tuple[Array, Array]:
     """That of the logarithm of a gamma variable, whose small `shape` is not differentiated."""
     lower = log_x < jnp.log(jnp.maximum(_GAMMA_SERIES, shape))
     return _gamma_tail(shape, jnp.minimum(log_x, _LOG_LARGEST), lower)[0], lower

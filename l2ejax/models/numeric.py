@@ -34,6 +34,8 @@ _CUTS = np.linspace(-2 * np.pi, 0, 64, endpoint=False)
 
 STRETCHED = "on the whole line"
 """With this key in its `params`, a `stretchable` model's integral is over log y or logit y."""
+FROM, TO = "part from", "part to"
+"""The keys in `params` of the ends of a `Part`."""
 
 _traced_once = partial(jax.jit, static_argnums=0)
 
@@ -82,7 +84,7 @@ def _panels(model: Model, params: Params, power: Any = 1.0, share: Any = 1) -> A
     """Panels for f^power. A `share` below 1 gives those of a coarser model, in the same shapes."""
     log_g, marks, bounds = _log_f(model, params, power), _marks(model, params), model.bounds(params)
     marks = wrapped(marks, bounds[0]) if model.circular else marks
-    count = (_ROW_PANELS if PREDICTORS in params else _PANELS) + 2 * len(marks)
+    count = (_ROW_PANELS if PREDICTORS in params or FROM in params else _PANELS) + 2 * len(marks)
     count *= 2**model.resolution
     splits = (count * share).astype(int) - 2 if isinstance(share, Array) else count - 2
     if model.discrete:

@@ -12,9 +12,8 @@ from jax.scipy.special import logsumexp
 from l2ejax.data.rows import ENDS, OPEN
 from l2ejax.models import numeric
 from l2ejax.models.base import Model, Params
+from l2ejax.models.numeric import FROM, STRETCHED, TO
 from l2ejax.models.support import wrapped
-
-_FROM, _TO = "part from", "part to"
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Part(Model):
         return self.model.log_stretch(y)
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
-        return (params[_FROM], params[_TO]) if _FROM in params else self.model.bounds(params)
+        return (params[FROM], params[TO]) if FROM in params else self.model.bounds(params)
 
     def landmarks(self, params: Params) -> list[Array]:
         return [*map(jnp.asarray, self.model.atoms), *self.model.landmarks(params)]
@@ -68,7 +67,7 @@ def log_within(
 ) -> tuple[Array, Array]:
     """log P(low ≤ Y ≤ high), and log ∫f^(1+α) over that interval. One left unused is free."""
     probability, power = model.log_within(params, low, high, alpha)
-    if numeric.STRETCHED in params and not model.stretchable:
+    if STRETCHED in params and not model.stretchable:
         power = None
     if probability is not None and power is not None:
         return probability, power
@@ -88,7 +87,7 @@ def _summed(model: Model, params: Params, low: Any, high: Any, alpha: Any) -> tu
     if model.discrete:
         start, end = jnp.ceil(start), jnp.floor(end)
     some = start <= end if model.discrete else start < end
-    part = params | {_FROM: jnp.where(some, start, least), _TO: jnp.where(some, end, most)}
+    part = params | {FROM: jnp.where(some, start, least), TO: jnp.where(some, end, most)}
     totals = numeric.log_mass_and_integral(Part.of(model), part, alpha)
     totals = jnp.where(some & (totals < jnp.inf), totals, -jnp.inf)
     if model.atoms and not model.discrete:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import Array
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
+from l2ejax.models.incomplete import log_extreme_between
 from l2ejax.models.special import extreme_value_tail, log_gamma
 
 
@@ -26,6 +28,10 @@ class Gumbel(LocationScale):
 
     def log_shrinkage(self, params: Params, alpha: Array) -> Array:
         return log_gamma(1 + alpha) - (1 + alpha) * jnp.log1p(alpha) + alpha
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        share, power = log_extreme_between((-high, -low), -params["loc"], params["scale"], alpha)
+        return share, self.log_integral(params, alpha) + power
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         return extreme_value_tail(-self.standardise(params, y), 1.0)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jax import Array
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
+from l2ejax.models.incomplete import laplace_tail, log_between
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Laplace(LocationScale):
 
     def pull(self, params: Params, z: Array) -> Array:
         return 1 / jnp.maximum(jnp.abs(z), 1e-4)
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        between = partial(log_between, laplace_tail, (low, high), params["loc"])
+        power = self.log_integral(params, alpha) + between(params["scale"] / (1 + alpha))
+        return between(params["scale"]), power
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         return jnp.exp(-jnp.abs(self.standardise(params, y)))

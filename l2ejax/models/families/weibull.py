@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -14,7 +13,7 @@ from numpyro.distributions import constraints
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.gumbel import Gumbel
-from l2ejax.models.incomplete import exponential_tail, gamma_tail, log_between, log_ends
+from l2ejax.models.incomplete import log_ends, log_extreme_between
 from l2ejax.models.links import Linkable, inside, log_of
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.special import extreme_value_tail, log_gamma
@@ -61,14 +60,9 @@ class Weibull(Linkable):
         return jnp.where(order > 0, value, jnp.inf)
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
-        ends, loc, scale = log_ends(low, high), log_of(params, "scale"), 1 / params["shape"]
-        share = log_between(exponential_tail, ends, loc, scale)
-        if STRETCHED not in params:
-            return share, None
-        tilted = log_between(
-            partial(gamma_tail, 1 + alpha), ends, loc - scale * jnp.log1p(alpha), scale
-        )
-        return share, self.log_integral(params, alpha) + tilted
+        standard = log_ends(low, high), log_of(params, "scale"), 1 / params["shape"]
+        share, power = log_extreme_between(*standard, alpha)
+        return share, self.log_integral(params, alpha) + power if STRETCHED in params else None
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         peaked, log_hazard = params["shape"] > 1, self._log_hazard(params, y)
