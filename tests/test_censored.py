@@ -202,29 +202,37 @@ def test_every_route_gives_the_same_fit(tmp_path):
 
 
 def test_batches_simulation_and_the_bootstrap():
-    options = {"criterion": l2.MLE()}
-    fit = l2.fit(WEIBULL, SURVIVAL, PREDICTORS, **options)
-    lost = l2.Censored.right(LUNG.time, 0)
-    fits = l2.fit_many(WEIBULL, {"lung": SURVIVAL, "lost": lost}, PREDICTORS, **options)
-    assert_allclose(fits.params["coef"][0], fit.params["coef"], rtol=1e-6)
-    assert_allclose(fits.stderr["coef"][0], fit.stderr["coef"], rtol=1e-5)
+    model, y, options = l2.Exponential(), SURVIVAL[::4], {"criterion": l2.MLE()}
+    deaths, mean = LUNG.died[::4].sum(), LUNG.time[::4].sum() / LUNG.died[::4].sum()
+    fits = l2.fit_many(model, {"lung": y, "lost": l2.Censored.right(y.low, 0)}, **options)
+    assert fits.params["scale"][0] == pytest.approx(mean)
     assert "censored on the right" in fits.messages[1]
 
-    replicates = l2.bootstrap(fit, 40)
-    assert_allclose(flat(replicates.stderr), flat(fit.stderr), rtol=0.35)
+    fit = fits[0]
+    assert fit.covariance("model") == pytest.approx(mean**2 / deaths)
+    assert l2.bootstrap(fit, 100).stderr["scale"] == pytest.approx(fit.stderr["scale"], rel=0.25)
     with pytest.raises(ValueError, match="how new rows would be censored"):
         l2.bootstrap(fit, method="parametric")
 
     def censoring(key, y):
-        limit = 500 * jax.random.exponential(key, y.shape)
+        limit = 3 * jax.random.exponential(key, y.shape)
         return l2.Censored.right(jnp.minimum(y, limit), y <= limit)
 
     study = l2.simulate(
-        WEIBULL, fit.params, X=PREDICTORS, censoring=censoring, criteria=l2.MLE(), replications=40
+        model, {"scale": 2}, n=60, censoring=censoring, criteria=l2.MLE(), replications=100
     )
-    estimates = study.natural[0, 0]
-    assert (abs(estimates.mean(0) - flat(fit.params)) < 0.6 * estimates.std(0)).all()
-    assert 0.3 < np.isinf(study.sample(0)[0].high).mean() < 0.7
+    estimates = study.natural[0, 0, :, 0]  # from 36 events each, on average
+    assert estimates.mean() == pytest.approx(2, abs=0.12)
+    assert estimates.std() == pytest.approx(2 / 6, rel=0.25)
+    assert study.sample(0, 0).low.sum() / np.isfinite(study.sample(0, 0).high).sum() == (
+        pytest.approx(estimates[0])
+    )
+
+
+def test_a_level_without_events_is_named_as_the_cause():
+    y = l2.Censored.right(LUNG.time, LUNG.died * (1 - LUNG.female))
+    with pytest.raises(l2.FitError, match="all rows of a level are censored"):
+        l2.fit(WEIBULL, y, PREDICTORS)
 
 
 def test_the_plot_has_the_kaplan_meier_estimate():

@@ -102,9 +102,13 @@ def refuse_undefined_slope(
 
 
 def refuse_impossible(
-    problem: Problem, source: Source, samples: Samples, theta: np.ndarray
+    problem: Problem, source: Source, samples: Samples, theta: np.ndarray, lanes: Lanes
 ) -> None:
     """Raise if a row has density 0, which leaves no likelihood to maximise."""
+    evidence = None if problem.space.layout.event else Evidence(problem, source)
+    outside = evidence is not None and evidence.outside.any()
+    if not outside and (lanes.status == Status.UNBOUNDED).any():  # a spike gives most rows none
+        return
     row = _first_row(problem, source, samples, theta, lambda log_f: ~np.isfinite(log_f))
     if row is None:
         return
@@ -113,7 +117,7 @@ def refuse_impossible(
         "so the likelihood has no maximum. "
     )
     robust = "A criterion with alpha > 0 gives such rows weight 0."
-    if not problem.space.layout.event and (evidence := Evidence(problem, source)).outside.any():
+    if evidence and outside:
         fact += f"{evidence.outside_support()} "
         robust = "" if evidence.mostly_outside else robust
     raise ValueError((fact + robust).strip())
@@ -155,6 +159,15 @@ def _cause(problem: Problem, samples: Samples, lanes: Lanes, alpha: float) -> st
         return (
             "The coefficients run to infinity: the predictors separate the outcomes "
             "in the rows that the fit believes, so that a steeper fit is always better." + lower
+        )
+    if (
+        problem.space.layout.censored
+        and PREDICTORS in rows.known
+        and (status == Status.DRIFTED).any()
+    ):
+        return (
+            "The coefficients run to infinity, as they do when all rows of a level are censored on "
+            "one side. Merge such a level with another, or leave out its rows."
         )
     if (status == Status.INVALID).all():
         return (

@@ -126,8 +126,8 @@ def minima_at(
         refuse_undefined(problem, source, samples, theta)
     if found:
         return Minima(problem, samples, found, lanes.status.size)
-    if alpha == 0 and np.isfinite(theta).all() and not _collapsing(lanes):
-        refuse_impossible(problem, source, samples, theta)
+    if alpha == 0 and np.isfinite(theta).all():
+        refuse_impossible(problem, source, samples, theta, lanes)
     if rough or (lanes.status == Status.INVALID).any():
         refuse_undefined_slope(problem, source, samples, rough[0].theta if rough else theta)
     if count < min(source.count, 8 * search_size(problem)):
@@ -163,10 +163,6 @@ def finished(
     if found and not problem.newton:
         found[0] = at_limits(objective, source, origin, found[0])
     return found
-
-
-def _collapsing(lanes: Lanes) -> bool:
-    return bool((lanes.status == Status.UNBOUNDED).any())
 
 
 def _direct(
