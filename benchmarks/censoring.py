@@ -31,21 +31,26 @@ def lifetimes(rng, law, shape, slopes=SLOPES):
 
 
 def accuracy(replicates):
-    rows = []
+    """Squared errors over those of maximum likelihood on the good rows, and coverage."""
+    good = int((1 - BAD) * ROWS)
     for name, (family, last, law) in FAMILIES.items():
         model, truth = l2.Regression(family), np.r_[INTERCEPT, SLOPES, last]
-        times, X, limits = lifetimes(np.random.default_rng(0), law, (replicates, ROWS))
-        seen, event, good = np.minimum(times, limits), times <= limits, int((1 - BAD) * ROWS)
-        for factor in (1, 1e3, 1e-3):
-            kept = ROWS if factor == 1 else good
-            y = l2.Censored.right(seen * np.where(np.arange(ROWS) < good, 1, factor), event)
+        for factor, count, kept in [(1, replicates, ROWS)] + [
+            (factor, replicates // 4, good) for factor in (1e3, 1e-3)
+        ]:
+            times, X, limits = lifetimes(np.random.default_rng(0), law, (count, ROWS))
+            seen = np.minimum(times, limits) * np.where(np.arange(ROWS) < good, 1, factor)
+            y = l2.Censored.right(seen, times <= limits)
             ours = l2.fit_many(model, y, X)
             oracle = l2.fit_many(model, y[:, :kept], X[:, :kept], criterion=l2.MLE())
-            errors = [((flat(each.params) - truth) ** 2).mean(0) for each in (ours, oracle)]
+            mine, best = (((flat(each.params) - truth) ** 2).mean(0) for each in (ours, oracle))
             low, high = np.moveaxis(flat(ours.conf_int(), 1), -1, 0)
-            covered = ((low < truth) & (truth < high)).mean(0)
-            rows.append((name, factor, ours.converged.mean(), errors[0] / errors[1], covered))
-            print(*rows[-1][:3], "squared error", rows[-1][3].round(2), "cover", covered.round(3))
+            print(
+                f"{name}, times × {factor:g}: {ours.converged.sum()} of {count} converged; squared "
+                f"error {mine.sum() / best.sum():.2f}, by parameter {(mine / best).round(2)}; "
+                f"coverage {((low < truth) & (truth < high)).mean(0).round(3)}",
+                flush=True,
+            )
 
 
 def flat(params, ends=0):
