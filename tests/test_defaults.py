@@ -43,6 +43,14 @@ def test_mixtures(outliers):
     assert defaults.mixture_rate([0.75, 0.25], [0, 3], [1, 1 / 3], outliers, 20) >= 0.8
 
 
+def test_a_mixture_keeps_its_smaller_component():
+    """Both components can settle on the larger group, and leave the smaller standing apart."""
+    rng = np.random.default_rng(0)
+    ys = rng.normal(2.5 * (rng.random((20, 200)) > 0.3), 0.3)
+    found = l2.fit_many(l2.Mixture(l2.Normal(), 2), ys).params["loc"]
+    assert (abs(found - [0, 2.5]) < 0.2).all()
+
+
 @pytest.mark.parametrize("name", defaults.coverage_cases())
 def test_coverage(name):
     rates = defaults.coverage(*defaults.coverage_cases()[name], 50)

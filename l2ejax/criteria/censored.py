@@ -50,35 +50,57 @@ def acting_log_densities(objective: Any, theta: Any, rows: Rows, setting: Any) -
     return jax.vmap(one)(rows.known)
 
 
+class Chain(NamedTuple):
+    """The derivatives in θ of the rows' coordinates, which are predictors and then parts of θ."""
+
+    features: Any
+    """(rows, m), of which each of the first `predictors` coordinates is a combination."""
+    predictors: int
+    back: Any
+    """From θ to the coefficients of all the predictors, and then to the other coordinates."""
+
+    def vector(self, terms: Array) -> Array:
+        """Σ over the rows, in θ, of terms with the axes (coordinate, row)."""
+        through, rest = terms[: self.predictors], terms[self.predictors :]
+        return jnp.append(through @ self.features, rest.sum(1)) @ self.back
+
+    def matrix(self, terms: Array) -> Array:
+        """The same with the axes (coordinate, coordinate, row)."""
+        k, x = self.predictors, self.features
+        square = jnp.einsum("abn,ni,nj->aibj", terms[:k, :k], x, x).reshape((k * x.shape[1],) * 2)
+        right, below = (
+            (each @ x).reshape(len(terms) - k, len(square))
+            for each in (terms[:k, k:].swapaxes(0, 1), terms[k:, :k])
+        )
+        whole = jnp.block([[square, right.T], [below, terms[k:, k:].sum(-1)]])
+        return self.back.T @ whole @ self.back
+
+
 def row_terms(
     objective: Any, theta: Array, rows: Rows, setting: Any
-) -> tuple[Callable[[Array], Terms], Array | None]:
-    """The rows' terms as a function of a shift in their coordinates, and ∂coordinates/∂θ.
-
-    A row's coordinates are its linear predictors, if it has any, and the rest of θ. The second
-    result has the axes (coordinate, θ, row), or is None if the coordinates are θ itself.
-    """
+) -> tuple[Callable[[Array], Terms], Array, Chain]:
+    """The rows' terms as a function of a shift in their coordinates, a shift of 0, and `Chain`."""
     space, alpha = objective.space, setting.alpha
     linear = space.model.linear(space.layout)
     if linear and (linear.log_within is None or linear.parameters & set(rows.known)):
         linear = None
     model: Any = linear or space.model
-    within = model.log_within if linear else partial(log_within, model)
-    chain, others, eta = None, np.arange(space.size), None
+    within: Any = model.log_within if linear else partial(log_within, model)
+    others, features, eta = np.arange(space.size), jnp.zeros((len(rows.y), 0)), None
+    slopes = jnp.zeros((0, 0, space.size))
     if linear:
 
-        def predictors(theta: Array) -> Array:
-            features = jax.vmap(lambda y, row: linear.features(setting.fixed | row, y))(*rows[:2])
-            return linear.reduce(setting.fixed | space.constrain(theta))[0] @ features.T
+        def coefficients(theta: Array) -> Array:
+            return linear.reduce(setting.fixed | space.constrain(theta))[0]
 
         for name in linear.parameters & space.slots.keys():
             others = np.setdiff1d(others, np.arange(space.size)[space.slots[name].theta])
-        basis = jnp.eye(space.size)
-        slopes, eta = jax.vmap(partial(along, predictors, theta), out_axes=(1, None))(basis)
-        chain = jnp.vstack([slopes, jnp.repeat(basis[others, :, None], len(rows.y), 2)])
+        features = jax.vmap(lambda y, row: linear.features(setting.fixed | row, y))(*rows[:2])
+        slopes, eta = jax.jacfwd(coefficients)(theta), coefficients(theta) @ features.T
+    back = jnp.vstack([*slopes, np.eye(space.size)[others]])
+    count, zero = len(slopes), jnp.zeros(len(slopes) + len(others))
 
     def values(shift: Array) -> tuple[Array, Array, Array]:
-        count = len(shift) - len(others)
         params = space.constrain(theta.at[others].add(shift[count:]))
         params = objective.on_scale(setting.fixed | params)
 
@@ -96,10 +118,12 @@ def row_terms(
         return jax.vmap(one, (-1, 0, 0))(eta, rows.y, rows.known)
 
     def terms(shift: Array) -> Terms:
-        slopes, at = jax.vmap(partial(along, values, shift), out_axes=(0, None))(np.eye(len(shift)))
+        slopes, at = jax.vmap(partial(along, values, shift), out_axes=(0, None))(
+            jnp.eye(len(shift))
+        )
         return Terms(at[0], at[1], slopes[2], slopes[1])
 
-    return terms, chain
+    return terms, zero, Chain(features, count, back)
 
 
 def along(function: Callable, point: Array, direction: Array) -> tuple[Any, Any]:

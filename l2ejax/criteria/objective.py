@@ -377,7 +377,7 @@ def _through_predictors(
 
 def _equation(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
     """For a censored y. The gradient is an estimating function, and the Hessian its Jacobian."""
-    terms, chain = censored.row_terms(objective, theta, rows, setting)
+    terms, zero, chain = censored.row_terms(objective, theta, rows, setting)
     alpha, level, weight = setting.alpha, setting.level, rows.weight
 
     def equation(shift: Array) -> tuple[Array, list[Array]]:
@@ -391,23 +391,18 @@ def _equation(objective: Objective, theta: Array, rows: Rows, setting: Setting, 
         own = jnp.where(pushes, push, 0) - jnp.where(live & counts, pull, 0)
         return own, _totals(weight, _loss(log_f, log_integral, setting), log_f, setting)
 
-    zero, matrices = jnp.zeros(len(theta if chain is None else chain)), []
     if order == 1:
-        own, totals = equation(zero)
+        (own, totals), seconds = equation(zero), []
     else:
-        second = jax.vmap(partial(censored.along, equation, zero), out_axes=(0, None))
+        second = jax.vmap(partial(censored.along, equation, zero), out_axes=((1, 0), None))
         (local, _), (own, totals) = second(jnp.eye(len(zero)))
-        local *= weight
-        if chain is None:
-            matrices = [local.sum(-1).T]
-        else:
-            pairs = np.ndindex(len(chain), len(chain))
-            matrices = [sum((chain[i] * local[j, i]) @ chain[j].T for i, j in pairs)]
-    own = own if chain is None else (own[:, None] * chain).sum(0)
-    matrices += [(own * weight) @ own.T] * (order > 2)
+        seconds = [local, own * own[:, None]][: order - 1]
+    matrices = [chain.matrix(each * weight) for each in seconds]
     slipping = jnp.less(*rows.ends) & (alpha > 0)
-    slip = jnp.append(jnp.where(slipping, totals[1], 0).sum(), own @ (weight * slipping))
-    return Sums.of(sums(totals), own @ weight, *matrices)._replace(slip=slip)
+    slip = jnp.append(
+        jnp.where(slipping, totals[1], 0).sum(), chain.vector(own * weight * slipping)
+    )
+    return Sums.of(sums(totals), chain.vector(own * weight), *matrices)._replace(slip=slip)
 
 
 def _summed(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from l2ejax.data.rows import ENDS, OPEN
-from l2ejax.data.scan import Test, first_fault
+from l2ejax.data.scan import first_fault
 from l2ejax.data.tables import Table, aligned, read
 
 
@@ -87,8 +87,7 @@ class Censored:
             table = Table(
                 np.where(bad, shown, np.nan), None, getattr(self._labelled, "index", None)
             )
-            passes: Test = np.isnan
-            found = first_fault(table, bad.reshape(len(bad), -1).any(1), passes, 0)
+            found = first_fault(table, np.asarray(bad.reshape(len(bad), -1).any(1)), np.isnan, 0)
             raise ValueError(f"{subject} {found}. {remedy}")
 
     @property

@@ -154,7 +154,7 @@ class Mixture(WithAtoms):
         return top + jnp.log(sum(jnp.exp(term - top) for term in terms))
 
     def _stacked_log_density(self, params: Params, y: Array) -> Array:
-        return logsumexp(routes.log_terms(self.family.log_density, params, y))
+        return log_sum(routes.log_terms(self.family.log_density, params, y))
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
         if self.circular:

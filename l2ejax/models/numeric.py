@@ -61,7 +61,7 @@ def log_stretch(model: Model, y: Array) -> Array:
     """log dy/dt, where t is y on the model's `stretchable` scale."""
     slope = y * (1 - y) if model.stretchable == "logit" else y
     if model.stretchable == "atoms":
-        slope = 1 / sum(1 / abs(y - atom) for atom in model.atoms)
+        slope = 1 / jnp.sum(1 / abs(jnp.expand_dims(y, -1) - np.array(model.atoms)), -1)
     return jnp.log(jnp.where(slope > 0, slope, 1.0))
 
 

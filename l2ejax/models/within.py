@@ -99,12 +99,12 @@ def _summed(model: Model, params: Params, low: Any, high: Any, alpha: Any) -> tu
 
 def log_atoms(model: Model, params: Params) -> Array:
     """The log probability of each of the model's `atoms`."""
-    return jax.vmap(model.log_density, (None, 0))(params, np.array(model.atoms))
+    return jax.vmap(model.log_density, (None, 0))(params, jnp.array(model.atoms))
 
 
 def log_sum(terms: Array) -> Array:
     """log Σ exp along the first axis. A term of −inf adds nothing, not even to the derivatives."""
-    present = terms > -jnp.inf
+    present = terms != -jnp.inf
     total = logsumexp(jnp.where(present, terms, -1e300), axis=0)
     return jnp.where(present.any(0), total, -jnp.inf)
 

@@ -138,7 +138,7 @@ def _completed(found: Params | None, y: Array, weight: Array) -> Params | None:
 def _can_be_negative(space: Space) -> bool:
     """Whether the support reaches below 0 at an arbitrary value of the parameters."""
     declared, columns = space.model.declare(space.layout), space.layout.columns
-    known = {name: each.default for name, each in declared.items() if each.default is not None}
+    known: Params = {k: each.default for k, each in declared.items() if each.default is not None}
     known |= {} if columns is None else {PREDICTORS: np.zeros(columns)}
     with jax.ensure_compile_time_eval():
         return bool(space.model.bounds(known | space.constrain(np.zeros(space.size)))[0] < 0)

@@ -12,7 +12,6 @@ from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.source import Source
 from l2ejax.models.space import Space
 from l2ejax.search.checks import refinement
-from l2ejax.search.descent import Lanes
 from l2ejax.search.diagnosis import (
     failure,
     refuse_impossible,

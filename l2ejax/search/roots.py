@@ -23,8 +23,8 @@ def best_roots(
 ) -> np.ndarray:
     """Each member's lane whose worst defeat by another is least (Baraud, Birgé and Sart 2017).
 
-    Each row votes between two fits with the tanh of their log likelihood ratio. The vote is bounded,
-    so that outliers have a limited say, and has no units, so that exact and censored rows add up.
+    Each row votes between two fits with the tanh of their log likelihood ratio. A vote is bounded,
+    so outliers have a limited say; and it has no units, so exact and censored rows add up.
     """
     log_f = viewed(problem, objective, samples, theta, alpha).log_f
     weight = (samples.rows.weight * ranked)[:, None]

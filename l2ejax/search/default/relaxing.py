@@ -183,7 +183,9 @@ class Relaxation:
         apart |= gaps.past_valley(z, self._voters[:, None] * (z < IMPOSSIBLE), _REJECTED)
         possible = self._weight * (z < IMPOSSIBLE).any(1)
         (best, narrow), count = np.einsum("mln,mn->lm", apart, possible), possible.sum(1)
-        which = ((best + _NARROWER * count < narrow) & (narrow <= _MINORITY * count)).astype(int)
+        # To a mixture, a group that stands apart is a component.
+        most = min(_MINORITY, 1 - self.problem.space.model.core_share)
+        which = ((best + _NARROWER * count < narrow) & (narrow <= most * count)).astype(int)
         return _at(which, (pair, z, view, apart))
 
     def _top(self, seen: View, apart: np.ndarray) -> np.ndarray:
