@@ -47,7 +47,7 @@ def test_a_mixture_keeps_its_smaller_component():
     """Both components can settle on the larger group, and leave the smaller standing apart."""
     rng = np.random.default_rng(0)
     ys = rng.normal(2.5 * (rng.random((20, 200)) > 0.3), 0.3)
-    found = l2.fit_many(l2.Mixture(l2.Normal(), 2), ys).params["loc"]
+    found = np.array([l2.fit(l2.Mixture(l2.Normal(), 2), y).params["loc"] for y in ys])
     assert (abs(found - [0, 2.5]) < 0.2).all()
 
 

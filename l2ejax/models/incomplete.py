@@ -78,6 +78,7 @@ def _gamma_side(shape: Any, log_x: Array) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
+@jax.jit
 def _gamma_tail(shape: Array, log_x: Array, lower: Array) -> tuple[Array, Array, Array]:
     """The log probability; its slope; and x, which the next derivative needs."""
     x = jnp.exp(log_x)

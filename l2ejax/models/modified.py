@@ -85,6 +85,9 @@ class Modified(WithAtoms):
         own = self.family.fullness(layout)
         return own and own + sum(entry.default is None for entry in self.added.values())
 
+    def log_stretch(self, y: Array) -> Array:
+        return self.family.log_stretch(y)
+
     def landmarks(self, params: Params) -> list[Array]:
         return self.family.landmarks(params)
 

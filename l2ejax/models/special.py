@@ -15,6 +15,7 @@ _SHIFT = 8
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
 
+@partial(jax.jit, static_argnums=1)
 def stirling_series(x: Array, order: int = 0) -> Array:
     """`stirling_error`, or a derivative of it, for x ≥ 8."""
     u = 1 / x
@@ -30,6 +31,7 @@ def stirling_error(x: Any) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
+@partial(jax.jit, static_argnums=0)  # so that nested derivatives and maps trace it once
 def _stirling_derivative(order: int, x: Array) -> Array:
     """A small x is raised by Γ(x + 1) = xΓ(x). JAX's own polygamma takes seconds to compile."""
     small = x < _SHIFT
@@ -74,6 +76,7 @@ def log_beta(a: Any, b: Any) -> Array:
 
 
 @jax.custom_jvp
+@jax.jit
 def exp_excess(r: Array) -> Array:
     """eʳ − 1 − r, from one exponential. XLA's `expm1` costs several."""
     series = 1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040 + r / 40320)))

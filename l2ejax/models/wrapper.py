@@ -95,6 +95,9 @@ class Wrapper(Model):
     def log_density(self, params: Params, y: Array) -> Array:
         return self.inner.log_density(self.conditional(params), y)
 
+    def log_stretch(self, y: Array) -> Array:
+        return self.inner.log_stretch(y)
+
     def log_mass(self, params: Params) -> Any:
         return self.inner.log_mass(params)
 

@@ -51,6 +51,9 @@ class ZeroInflated(Modified):
     def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
         return None if self.discrete else self.family.stretchable or "log"
 
+    def log_stretch(self, y: Array) -> Array:
+        return jnp.where(y == 0, 0.0, super().log_stretch(y))
+
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         declared = super().declare(layout)
         if _can_be_negative(Space(self.family, layout)):

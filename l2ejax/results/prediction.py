@@ -13,6 +13,7 @@ from scipy.special import ndtr
 from l2ejax.data.censored import unpacked
 from l2ejax.data.inputs import as_numbers, new_predictors, new_response
 from l2ejax.data.rows import PREDICTORS, without_ends
+from l2ejax.data.tables import read
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
 from l2ejax.inference.covariance import degrees_of_freedom
@@ -88,7 +89,11 @@ class NewRows(Record):
         Example:
             `1 - fit.cdf(365, X)` is each row's chance of lasting over a year.
         """
-        return self._elementwise(rowwise.cdf, as_numbers(y, "y"), "y", X, fixed)
+        table = read(y, "y")
+        values = np.asarray(table.values, float)
+        if table.names and values.shape[1:] == (1,):  # a frame's one column runs along its rows
+            values = values[:, 0]
+        return self._elementwise(rowwise.cdf, values, "y", X, fixed)
 
     def quantile(self, q: Any, X: Any = None, *, fixed: Mapping[str, Any] | None = None) -> Any:
         """The least y whose `cdf` reaches `q`, which broadcasts against X's rows.
