@@ -16,7 +16,7 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, weighted_quantile
-from l2ejax.search.starts import Fits, core, default_subsets, subset_fits, tightness
+from l2ejax.search.starts import Fits, beginnings, core, default_subsets, subset_fits, tightness
 from l2ejax.search.weighted import log_densities, weighted_fits
 
 _EXACT = 1e-9
@@ -47,7 +47,8 @@ def exact_fit(problem: Problem, source: Source, samples: Samples) -> ExactFit | 
     if not can_fit_exactly(problem.space):
         return None
     weight = samples.rows.weight[:, None]
-    fits = subset_fits(problem, samples, 32 + default_subsets(problem, samples))[0]
+    number = 32 + default_subsets(problem, samples)
+    fits = subset_fits(problem, samples, number, beginnings(problem, samples))[0]
     for _ in range(4):
         kept = core(problem, fits, weight)
         fits = Fits(*weighted_fits(problem, samples, kept, fits.theta, first=False))

@@ -7,6 +7,7 @@ import numpy as np
 
 from l2ejax.criteria.objective import Objective
 from l2ejax.search.descent import ITERATIONS, Lanes, descend
+from l2ejax.search.peaks import at_peak, may_have_peaks
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.spikes import without_spikes
@@ -16,6 +17,9 @@ from l2ejax.solvers.status import Status
 SOUND_SHARE = 0.45
 _MORE_ROUNDS = 2
 _HOPS = 16
+_MOST_PEAKS = 3
+_PEAK_GAIN = 1e-6
+"""Nats a row. Less is the same minimum again."""
 
 
 def explore(
@@ -52,9 +56,31 @@ def explore(
         )
         for array, update in zip(lanes, further, strict=True):
             array[again] = update
+    if may_have_peaks(problem, samples):
+        for member in range(len(ranked)):
+            own = Lanes(*(array[member : member + 1] for array in lanes))
+            _seek_peaks(problem, objective, samples.take([member]), own, alpha[member])
     if not (problem.smooth or problem.limited) and problem.restarts != 0:
         lanes = _hopped(problem, objective, samples, lanes, alpha, ranked)
     return without_spikes(problem, samples, lanes, coverage)
+
+
+def _seek_peaks(
+    problem: Problem, objective: Objective, sample: Samples, lanes: Lanes, alpha: np.ndarray
+) -> None:
+    """Descend onto clumps that one member's best lane missed. A gain replaces its worst lane."""
+    for _ in range(_MOST_PEAKS):
+        usable = ~np.isin(lanes.status, (Status.SPURIOUS, Status.UNBOUNDED, Status.INVALID))
+        score = np.where(usable & np.isfinite(lanes.score), lanes.score, np.inf)[0]
+        theta = at_peak(problem, sample, lanes.theta[0, score.argmin()])
+        if theta is None:
+            return
+        more = descend(problem, objective, sample, theta[None], alpha)
+        new = np.where(valid(problem, more), more.score, np.inf)[0]
+        if not new.min() < score.min() - _PEAK_GAIN:
+            return
+        for array, update in zip(lanes, more, strict=True):
+            array[0, score.argmax()] = update[0, new.argmin()]
 
 
 def _hopped(

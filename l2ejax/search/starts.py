@@ -19,7 +19,7 @@ _MOST_WITHOUT_START = 27
 _SCREENING_WORK = 2.5e7  # subsets × rows × subset size²
 _HOPELESS_WORK = 1e9  # for one subset: so large a one is never clean
 _DESCENT_WORK = 2.5e5  # lanes × rows × q²
-_MOST_DEAR_LANES = 16  # each costs as much as a hundred others
+_MOST_DEAR_LANES = 12  # each costs as much as a hundred others
 
 
 class Fits(NamedTuple):
@@ -54,18 +54,24 @@ def default_subsets(problem: Problem, samples: Samples) -> int:
     return math.ceil(np.clip(min(needed, _SCREENING_WORK / (length * size**2)), 11, most))
 
 
-def subset_fits(problem: Problem, samples: Samples, number: int | None) -> tuple[Fits, int]:
+def subset_fits(
+    problem: Problem, samples: Samples, number: int | None, begin: np.ndarray
+) -> tuple[Fits, int]:
     """Fits to `number` subsets, the large ones first, and how many of them are large."""
     large = large_subsets(samples)[:, :number]
     drawn = default_subsets(problem, samples) if number is None else number - large.shape[1]
     small = random_subsets(samples, problem.subset_size, drawn, problem.seed)
     masks = with_full_rank(samples, np.concatenate([large, small], 1), problem.seed)
-    if has_start(problem, samples):
-        theta = np.zeros((*masks.shape[:2], problem.space.size))
-    else:
-        theta = pilots(problem, samples).take(range(masks.shape[1]), axis=1, mode="wrap")
+    theta = begin.take(range(masks.shape[1]), axis=1, mode="wrap")
     weight = masks * samples.rows.weight[:, None]
     return Fits(*weighted_fits(problem, samples, weight, theta, first=True)), large.shape[1]
+
+
+def beginnings(problem: Problem, samples: Samples) -> np.ndarray:
+    """The θ from which fits to subsets begin in turn. A model's own quick fit ignores them."""
+    if has_start(problem, samples):
+        return np.zeros((len(samples.order), 1, problem.space.size))
+    return pilots(problem, samples)
 
 
 def core_size(problem: Problem, weight: np.ndarray) -> np.ndarray:
@@ -95,7 +101,8 @@ def starts(problem: Problem, samples: Samples, ranking: str) -> Starts:
     if problem.limited and not has_start(problem, samples):
         theta = standard_pilots(problem, samples)[:, :number]  # a subset would need most rows
     else:
-        fits, large = subset_fits(problem, samples, number)
+        begin = beginnings(problem, samples)
+        fits, large = subset_fits(problem, samples, number, begin)
         theta = fits.theta
         if problem.subset_size > 2 and theta.shape[1] > large:
             work = samples.length * problem.space.size**2
@@ -105,6 +112,9 @@ def starts(problem: Problem, samples: Samples, ranking: str) -> Starts:
             promising = math.ceil(2 * (lanes - large) / 3)
             best, tightest = _screened(problem, samples, fits, ranked, promising)
             theta = np.concatenate([theta[:, : lanes - promising], best], 1)
+        if number is None and not has_start(problem, samples):
+            # Every subset has a sharp edge, which a flexible density may have followed to a limit.
+            theta = np.concatenate([theta, begin], 1)
     if problem.start:
         own = placed(problem, samples, theta[:, 0], problem.start)[:, None]
         theta = np.concatenate([own, theta], 1)
@@ -115,8 +125,9 @@ def own_start(problem: Problem, samples: Samples) -> np.ndarray:
     """The user's `start` as one lane. Only the values that it lacks are searched for."""
     theta = np.zeros((len(samples.order), 1, problem.space.size))
     if not problem.space.slots.keys() <= problem.start.keys():
-        quick = has_start(problem, samples)
-        theta = subset_fits(problem, samples, 1)[0].theta if quick else pilots(problem, samples)
+        theta = beginnings(problem, samples)
+        if has_start(problem, samples):
+            theta = subset_fits(problem, samples, 1, theta)[0].theta
     theta = placed(problem, samples, theta[:, 0], problem.start)[:, None]
     refuse_unnormalised(problem, samples, theta)
     return theta

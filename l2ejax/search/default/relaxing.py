@@ -33,6 +33,9 @@ _REJECTED = 4.5
 """Standard deviations. A normal passes it once in 150,000 rows."""
 _NARROWER, _MINORITY = 0.15, 0.45
 """A narrow minimum wins if it leaves so many more of the rows clearly apart, but not this many."""
+_SHARPER = 0.15
+"""And if its rows gain this many nats more than they would by merely cutting the others off, as an
+edge through the middle of one group does."""
 _WEIGHTLESS = 8.0
 """α times a surprise, at which a row's weight is too small to draw a fit towards it."""
 _NEARER = 0.02
@@ -181,8 +184,12 @@ class Relaxation:
         apart |= gaps.past_valley(z, self._voters[:, None] * (z < IMPOSSIBLE), _REJECTED)
         possible = self._weight * (z < IMPOSSIBLE).any(1)
         (best, narrow), count = np.einsum("mln,mn->lm", apart, possible), possible.sum(1)
-        which = ((best + _NARROWER * count < narrow) & (narrow <= _MINORITY * count)).astype(int)
-        return _at(which, (pair, z, view, apart))
+        wins = (best + _NARROWER * count < narrow) & (narrow <= _MINORITY * count)
+        kept = possible * ~apart[:, 1]
+        gain = np.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])
+        with np.errstate(divide="ignore", invalid="ignore"):
+            wins &= gain / kept.sum(1) > np.log((count - best) / (count - narrow)) + _SHARPER
+        return _at(wins.astype(int), (pair, z, view, apart))
 
     def _top(self, seen: View, apart: np.ndarray) -> np.ndarray:
         """The first α. Few rows keep the search's low, perhaps too low for those that are apart."""

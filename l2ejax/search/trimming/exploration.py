@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.search.given import placed
-from l2ejax.search.pilot import pilots
-from l2ejax.search.starts import own_start
+from l2ejax.search.starts import beginnings, own_start
 from l2ejax.search.trimming.concentration import (
     Lanes,
     Task,
@@ -18,7 +17,6 @@ from l2ejax.search.trimming.concentration import (
     settled,
 )
 from l2ejax.search.trimming.subsets import Subsets, budget, subsets_for
-from l2ejax.search.weighted import has_start
 
 FINALISTS = 8
 _PATIENCE = 4
@@ -58,10 +56,7 @@ def explore(task: Task, *, whole: bool) -> Explored:
 def _begun(task: Task, subsets: Subsets) -> Lanes:
     """A fit to each subset, after the user's own start."""
     problem, samples = task.problem, task.samples
-    if has_start(problem, samples):
-        theta = np.zeros((*subsets.masks.shape[:2], problem.space.size))
-    else:
-        theta = pilots(problem, samples).take(range(subsets.masks.shape[1]), axis=1, mode="wrap")
+    theta = beginnings(problem, samples).take(range(subsets.masks.shape[1]), axis=1, mode="wrap")
     weight = subsets.masks * samples.rows.weight[:, None]
     lanes = task.fitted(weight, theta, first=True)
     if subsets.complete and (task.ranks.rising or not task.closed_form):
