@@ -147,9 +147,13 @@ class Density(Model):
         return self._given.spread
 
     @property
-    def stretchable(self) -> Literal["log"] | None:
-        open_at_zero = self._given.support is constraints.positive
-        return "log" if open_at_zero and not self.closed_form else None
+    def stretchable(self) -> Literal["log", "logit"] | None:
+        support = self._given.support
+        if self.closed_form:
+            return None
+        if getattr(support, "base_constraint", None) is constraints.unit_interval:
+            return "logit"  # a copula has poles in its corners
+        return "log" if support is constraints.positive else None
 
     @property
     def hermite(self) -> GaussHermite | None:

@@ -29,6 +29,8 @@ _MOST_MARKS = 12
 _PANELS, _ROW_PANELS = 22, 8
 """In a rule that all rows share, and in one that each row needs for itself."""
 _CELLS, _ROW_CELLS = 64, 24
+_AFIELD = np.geomspace(1.05, 200, 128)[None]
+"""Multiples of a mode's reach, close enough for another mode as wide to show at one of them."""
 _CUTS = np.linspace(-2 * np.pi, 0, 64, endpoint=False)
 """Where a turn may begin. Any cut is right, and one far from every peak is also accurate."""
 
@@ -58,7 +60,8 @@ def turn(model: Model, params: Params) -> tuple[Array, Array]:
 def log_stretch(model: Model, y: Array) -> Array:
     """log dy/dt, where t is log y or logit y. It is 0 outside the support."""
     slope = y * (1 - y) if model.stretchable == "logit" else y
-    return jnp.log(jnp.where(slope > 0, slope, 1.0))
+    log_slope = jnp.log(jnp.where(slope > 0, slope, 1.0))
+    return log_slope.sum(-1) if model.dimension else log_slope
 
 
 def _log_f(model: Model, params: Params, power: Any = 1.0) -> Callable[[Array], Array]:
@@ -76,16 +79,31 @@ def _marks(model: Model, params: Params) -> Array:
     return jnp.concatenate([*values, jnp.zeros(0)])[:_MOST_MARKS]
 
 
-def _panels(model: Model, params: Params, power: Any = 1.0, share: Any = 1) -> Any:
-    """Panels for f^power. A `share` below 1 gives those of a coarser model, in the same shapes."""
+def _panels(model: Model, params: Params, power: Any = 1.0, share: Array | None = None) -> Any:
+    """Panels for f^power. A `share` of 1 gives twice as many, and ½ the usual, in equal shapes."""
     log_g, marks, bounds = _log_f(model, params, power), _marks(model, params), model.bounds(params)
     marks = wrapped(marks, bounds[0]) if model.circular else marks
+
+    def cover(marks: Array, splits: Any, capacity: int) -> Any:
+        if model.discrete:
+            return counts.panels(log_g, *bounds, marks, splits, capacity)
+        return continuous.panels(log_g, Chart(*bounds), marks, splits, capacity, power)
+
+    if model.resolution:  # what the first rule lacked may be a whole mode
+        marks = jnp.append(marks, _far_modes(log_g, cover(marks, 1, 1).rule(), model.discrete))
     count = (_ROW_PANELS if PREDICTORS in params else _PANELS) + 2 * len(marks)
     count *= 2**model.resolution
-    splits = (count * share).astype(int) - 2 if isinstance(share, Array) else count - 2
-    if model.discrete:
-        return counts.panels(log_g, *bounds, marks, splits, count - 2)
-    return continuous.panels(log_g, Chart(*bounds), marks, splits, count - 2, power)
+    if share is None:
+        return cover(marks, count - 2, count - 2)
+    return cover(marks, (2 * count * share).astype(int) - 2, 2 * count - 2)
+
+
+def _far_modes(log_g: Callable[[Array], Array], rule: Rule, discrete: bool) -> Array:
+    """On each side, the highest of many points beyond those of the rule that have mass."""
+    near = rule.pruned(log_g(rule.y)).y
+    y = (near.max() + near.min()) / 2 + locate.SIDES[:, None] * jnp.ptp(near) / 2 * _AFIELD
+    y = y.round() if discrete else y
+    return y[np.arange(2), locate.finite(log_g(y)).argmax(1)]
 
 
 def _guesses(model: Model, params: Params) -> Array:
@@ -95,13 +113,13 @@ def _guesses(model: Model, params: Params) -> Array:
     return jnp.stack([marks[first : first + size] for first in range(len(marks) - size + 1)])
 
 
-def _surface(model: Model, params: Params, power: Any, slope: bool = True) -> tuple[Any, Array]:
+def _surface(model: Model, params: Params, power: Any) -> tuple[Any, Array]:
     """The log of f^power as an integrand over all of space, and guesses at its mode."""
-    onto = model.embedding(params)
+    onto, log_g = model.embedding(params), _log_f(model, params, power)
 
     def height(z: Array) -> Array:
         y = onto(z)
-        return power * model.log_density(params, y) + slope * onto.log_abs_det_jacobian(z, y).sum()
+        return log_g(y) + onto.log_abs_det_jacobian(z, y).sum()
 
     return height, jnp.nan_to_num(jax.vmap(onto.inv)(_guesses(model, params)), posinf=0, neginf=0)
 
@@ -166,7 +184,7 @@ def integral_error(model: Model, params: Params, alpha: Array) -> tuple[Array, A
 
     def total(power: Array, share: Array) -> Array:
         ready = _ready(model, params)
-        rule = _panels(finer, ready, power, share).rule()
+        rule = _panels(model, ready, power, share).rule()
         log_g = _log_f(model, ready, power)(rule.y)
         return rule.log_sum(locate.finite(log_g))
 

@@ -4,6 +4,7 @@ Far from the data's own parameters a textbook formula cancels or overflows, and 
 score better than the truth. Too little mass is no such advantage, so it is judged at the solution.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,8 +15,9 @@ from jax import Array
 from l2ejax.data.rows import Rows
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
 from l2ejax.integrals.locate import finite
-from l2ejax.models.base import Params
+from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space
+from l2ejax.models.support import wrapped
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import TYPICAL_ROWS, Samples
 from l2ejax.search.tiles import tiled
@@ -34,7 +36,7 @@ class Measures(NamedTuple):
     """Arrays with leading member and lane axes."""
 
     log_mass: np.ndarray
-    """log ∫f at each of the `PROBES`, or once without x. It is 0 where nothing is measured."""
+    """log ∫f at each of the `PROBES`, or once without x. For a numerical constant, a floor."""
     noisy: np.ndarray
 
     @property
@@ -59,15 +61,17 @@ def _measures(space: Space, fixed: Params, rows: Rows, thetas: Array) -> Measure
     model = space.model
 
     def log_mass(params: Params) -> Array:
-        if model.constant == "numerical" or space.dimension > MOST_DIMENSIONS:
+        if model.constant == "numerical":
+            return _least_mass(model, params, rows.y) - model.log_mass(params)
+        if space.dimension > MOST_DIMENSIONS:
             return jnp.zeros(())
         params = model.unshifted(params)
         y, log_weight = model.nodes(params)
         log_f = finite(jax.vmap(model.log_density, (None, 0))(params, y))
-        terms = jnp.where(log_f > -jnp.inf, log_f + log_weight, -jnp.inf)
-        return jax.nn.logsumexp(jnp.where(jnp.isnan(terms), -jnp.inf, terms)) - model.log_mass(
-            params
+        terms = jnp.where(
+            (log_f > -jnp.inf) & (log_weight > -jnp.inf), log_f + log_weight, -jnp.inf
         )
+        return jax.nn.logsumexp(terms) - model.log_mass(params)
 
     def one(theta: Array) -> Measures:
         params, known = fixed | space.constrain(theta), rows.take(PROBES).known
@@ -80,3 +84,14 @@ def _measures(space: Space, fixed: Params, rows: Rows, thetas: Array) -> Measure
         return Measures(masses, jnp.where(jnp.isfinite(jitter), jitter, 0).mean() > _MOST_NOISE)
 
     return jax.vmap(one)(thetas)
+
+
+def _least_mass(model: Model, params: Params, y: Array) -> Array:
+    """The log of the mass among the rows alone. It passes 0 if a constant's rule missed them."""
+    if model.dimension:
+        return jnp.zeros(())
+    y = jnp.sort(wrapped(y) if model.circular else y)
+    points = jnp.stack([y[1:]] if model.discrete else [y[1:], y[:-1], (y[1:] + y[:-1]) / 2])
+    log_f = finite(jnp.vectorize(partial(model.log_density, params))(points)).min(0)
+    widths = jnp.minimum(jnp.diff(y), 1) if model.discrete else jnp.diff(y)
+    return jax.nn.logsumexp(log_f + jnp.log(widths))
