@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax.scipy.stats import norm
@@ -14,6 +15,7 @@ from numpyro.distributions import constraints
 from scipy import optimize, stats
 
 import l2ejax as l2
+from benchmarks.numpyro_classes import classes, model_of
 
 REAL, POSITIVE = constraints.real, constraints.positive
 UNITS = [(1, 0), (1e12, 0), (1e-12, 0), (1, 1e9)]
@@ -105,9 +107,9 @@ def test_a_density_that_is_not_one_is_refused():
         (lambda p, y: norm.logpdf(y, p["mean"]), ValueError, "names 'mean'"),
         (lambda p, y, x: norm.logpdf(y, x[0]), ValueError, "no `X` was given"),
         (
-            lambda p, y: jax.scipy.special.gammainc(p["scale"], 1.0) - (y - p["loc"]) ** 2,
+            lambda p, y: jax.pure_callback(np.abs, y, y - p["loc"], vmap_method="expand_dims"),
             ValueError,
-            "cannot differentiate the density twice",
+            "cannot differentiate the density",
         ),
     ],
 )
@@ -201,17 +203,41 @@ def test_numpyro_distribution_against_scipy():
         (l2.from_numpyro(dist.Poisson), {"rate": 3.0}, stats.poisson(3)),
         (l2.from_numpyro(dist.Binomial, total_count=9), {"probs": 0.3}, stats.binom(9, 0.3)),
         (l2.from_numpyro(dist.Pareto), {"scale": 2.0, "alpha": 3.0}, stats.pareto(3, 0, 2)),
+        (l2.from_numpyro(dist.HalfNormal), {"scale": 2.0}, stats.halfnorm(0, 2)),
+        (l2.from_numpyro(dist.LogNormal), {"loc": 0.0, "scale": 2.0}, stats.lognorm(2)),
+        (
+            l2.from_numpyro(dist.Categorical, dimension=2),
+            {"probs": np.array([0.7, 0.3])},
+            stats.bernoulli(0.3),
+        ),
     ],
 )
 def test_numpyro_names_and_supports(model, params, exact):
-    y = np.array([-1.0, 0, 1, 3, 12])
+    y = np.array([-1.0, 0, 1, 2, 3, 12])
     assert model.discrete == hasattr(exact, "pmf")
     with jax.enable_x64(True):
         found = jax.jit(jax.vmap(model.log_density, (None, 0)))(params, y)
     np.testing.assert_allclose(found, exact.logpmf(y) if model.discrete else exact.logpdf(y))
 
 
+def test_every_numpyro_class_is_a_model_or_is_refused_with_a_remedy():
+    refused = {}
+    for name in classes():
+        try:
+            model_of(name)
+        except ValueError as refusal:
+            refused[name] = str(refusal)
+    assert {"Wishart", "FoldedDistribution", "Multinomial", "Delta"} <= refused.keys()
+    assert refused.keys().isdisjoint({"Dirichlet", "Levy", "OrderedLogistic", "TruncatedNormal"})
+    assert all(re.search(r"\. (Pass|Write|Use|Fit) ", text) for text in refused.values())
+
+
 def test_numpyro_misuse():
+    def model(y=None):
+        numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
+
+    with pytest.raises(ValueError, match=r"numpyro model.*'mean'.*Pass a function"):
+        l2.from_numpyro(model)
     with pytest.raises(TypeError, match="not an instance"):
         l2.from_numpyro(dist.Normal())
     with pytest.raises(ValueError, match="pass total_count="):

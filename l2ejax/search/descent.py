@@ -88,6 +88,8 @@ def descend(
     """
     rows = samples.rows
     ranked = np.ones_like(samples.ordinary) if ranked is None else ranked
+    if weight is None and problem.space.model.constant != "exact":  # as its starts were compiled
+        weight = np.broadcast_to(rows.weight[:, None], (*theta.shape[:2], rows.weight.shape[1]))
     tuning = [np.full(theta.shape[:2], each, float) for each in (alpha, normaliser)]
     each = 1 if problem.newton else _LBFGS_EVALUATIONS if problem.limited else _BFGS_EVALUATIONS
     limits = (iterations * each, float(gain))
