@@ -46,13 +46,15 @@ def test_a_fit_is_the_same_in_any_turn_and_its_intervals_wrap(tmp_path):
     assert list(l2.load(tmp_path / "angles.npz").conf_int()["loc"]) == [low, high]
 
 
+@pytest.mark.slow
 def test_a_bootstrap_across_the_cut():
     fit = l2.fit(l2.VonMises(), Y, criterion=l2.MLE())
-    replicates = l2.bootstrap(fit, 100)
+    replicates = l2.bootstrap(fit, 1000)
     assert replicates.stderr["loc"] == pytest.approx(1 / np.sqrt(250 * 5.5), rel=0.25)
     np.testing.assert_allclose(replicates.conf_int()["loc"], fit.conf_int()["loc"], atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_regression_across_the_cut_resists_outliers():
     x = np.linspace(-2, 2, 250)
     y = (Y + 0.8 * x + np.pi * (np.arange(250) % 10 == 0) + np.pi) % TURN - np.pi
@@ -63,6 +65,7 @@ def test_a_regression_across_the_cut_resists_outliers():
     assert abs(fit.predict([[1.0]])[0] - (3.93 - TURN)) < 0.12
 
 
+@pytest.mark.slow
 def test_the_integral_of_an_angle_splits_no_peak():
     def log_density(p, y):
         return p["k"] * (jnp.cos(y - p["m"]) - 1) - jnp.log(TURN * i0e(p["k"]))

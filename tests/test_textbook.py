@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.special import gammaln
-from jax.scipy.stats import chi2, norm
+from jax.scipy.stats import norm
 from numpyro.distributions import constraints
 from scipy import optimize, special, stats
 
@@ -21,7 +21,12 @@ for name, entry in CATALOGUE.items():
 
 @pytest.mark.parametrize(
     "name",
-    ["zero_inflated_regression", "generalised_extreme_value", "clayton", "normal_on_exponential"],
+    [
+        "generalised_extreme_value",
+        "clayton",
+        pytest.param("zero_inflated_regression", marks=pytest.mark.slow),
+        pytest.param("normal_on_exponential", marks=pytest.mark.slow),
+    ],
 )
 def test_the_likelihood_is_not_lost_in_rounding_noise(name):
     for units in (0, 1):
@@ -30,7 +35,7 @@ def test_the_likelihood_is_not_lost_in_rounding_noise(name):
         assert fit.status == "converged" and distance(fit, truth) < MOST_ERRORS
 
 
-@pytest.mark.catalogue
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for names in KINDS.values() for name in names[:2]])
 def test_the_default_resists_outliers(name):
     for units in (0, 1):
@@ -39,11 +44,11 @@ def test_the_default_resists_outliers(name):
 
 
 def test_a_start_in_noise_is_no_minimum_and_with_no_restarts_is_the_only_one():
-    y, x, truth = data("zero_inflated_regression", 0, spoilt=0)
-    model, start = CATALOGUE["zero_inflated_regression"].model, truth | {"k": 1e17}
-    with pytest.raises(l2.FitError, match=r"starts, 1 ended where .* rounding noise .* k=\S+e\+1"):
-        l2.fit(model, y, x, criterion=l2.MLE(), start=start, restarts=0)
-    assert distance(l2.fit(model, y, x, criterion=l2.MLE(), start=start), truth) < MOST_ERRORS
+    y, _, truth = data("generalised_extreme_value", 0, spoilt=0)
+    model, start = CATALOGUE["generalised_extreme_value"].model, truth | {"xi": 1e-20}
+    with pytest.raises(l2.FitError, match=r"starts, 1 ended where .* rounding noise .* at xi="):
+        l2.fit(model, y, criterion=l2.MLE(), start=start, restarts=0)
+    assert distance(l2.fit(model, y, criterion=l2.MLE(), start=start), truth) < MOST_ERRORS
 
 
 def test_a_faint_narrow_peak_is_found():
@@ -118,8 +123,10 @@ def test_a_refined_rule_finds_a_mode_that_no_parameter_marks():
 
 def test_a_row_without_a_derivative_is_named():
     model = l2.Density(
-        lambda p, y: chi2.logpdf(y, 2.0, scale=p["s"]), {"s": POSITIVE}, constraints.nonnegative
+        lambda p, y: -jnp.sqrt(y / p["s"]) - jnp.log(2 * p["s"]),
+        {"s": POSITIVE},
+        constraints.nonnegative,
     )
-    y = 3 * np.random.default_rng(0).chisquare(2, 100) * (np.arange(100) != 4)
+    y = np.random.default_rng(0).gamma(2, size=100) ** 2 * (np.arange(100) != 4)
     with pytest.raises(ValueError, match="finite at row 4, but its derivative"):
         l2.fit(model, y, criterion=l2.MLE())

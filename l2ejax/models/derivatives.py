@@ -95,7 +95,11 @@ def _twice_differentiable(operation: Operation, shapes: Sequence[Any]) -> bool:
 def _with_rules(equation: Any, operation: Operation) -> Operation | None:
     """The operation with the rules that it lacks, or None to leave it as it is."""
     shapes = [atom.aval for atom in equation.invars]
-    if equation.primitive.name in _TRANSPARENT or _twice_differentiable(operation, shapes):
+    if equation.primitive.name in _TRANSPARENT:
+        return None
+    # A custom rule forbids derivatives in what it closes over, which the first trial has checked.
+    operation = partial(_holding, operation, equation.params.get("num_consts", 0))
+    if _twice_differentiable(operation, shapes):
         return None
     # A special function has no settings, and its arguments have no units to mislead a difference.
     expand = _first_order(operation, shapes, special=not equation.params)
@@ -135,6 +139,10 @@ def _with_rules(equation: Any, operation: Operation) -> Operation | None:
         return [next(smooth) if _is_real(result) else result for result in held]
 
     return mended
+
+
+def _holding(operation: Operation, count: int, *values: Array) -> list[Array]:
+    return operation(*jax.lax.stop_gradient(values[:count]), *values[count:])
 
 
 def _first_order(operation: Operation, shapes: Sequence[Any], *, special: bool) -> Any:
