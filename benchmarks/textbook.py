@@ -37,7 +37,7 @@ CATALOGUE: dict[str, Entry] = {}
 
 
 def entry(kind, draw, outliers="far", **given):
-    """Add a function to the catalogue. A parameter is (constraint, its value in each set of units)."""
+    """Add a function to the catalogue. A parameter is (constraint, value in each set of units)."""
     values = {name: value for name, value in given.items() if isinstance(value, tuple)}
     options = {name: value for name, value in given.items() if name not in values}
     truths = tuple({name: value[at] for name, value in values.items()} for at in (1, -1))

@@ -235,7 +235,7 @@ class Model(ABC):
         return 1e-4 if self.dimension else 1e-7
 
     def integrates_each_row(self, layout: Layout) -> bool:
-        """Whether every row needs an adaptive rule of its own, which makes a search dear."""
+        """Whether every row needs its own adaptive rule or solver, which makes a search dear."""
         return False
 
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:

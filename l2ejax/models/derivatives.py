@@ -23,6 +23,8 @@ _STEP = 1e-5
 """Relative. Near the cube root of the precision, which is best for a central difference."""
 _FIRST_STEP = 1e-4
 """The same for a rule of fourth order, whose result is differenced again."""
+_MOST_DIRECTIONS = 24
+"""Up to so many share one forward pass. More go by argument, so that unused ones cost nothing."""
 
 
 class Differentiable:
@@ -36,11 +38,18 @@ class Differentiable:
         return Differentiable, (self.function,)
 
     def __call__(self, *arguments: Any) -> Any:
+        return self._for(arguments)(*arguments)
+
+    def needs_rules(self, *arguments: Any) -> bool:
+        """Whether JAX lacks a derivative for such arguments, as it does for a solver."""
+        return self._for(arguments) is not self.function
+
+    def _for(self, arguments: Any) -> Callable[..., Any]:
         leaves, structure = jax.tree.flatten(arguments)
         key = structure, *((jnp.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
         if key not in self._by_shape:
             self._by_shape[key] = self._mended(arguments)
-        return self._by_shape[key](*arguments)
+        return self._by_shape[key]
 
     def _mended(self, arguments: Any) -> Callable[..., Any]:
         traced, shapes = jax.make_jaxpr(self.function, return_shape=True)(*arguments)
@@ -101,6 +110,8 @@ def _with_rules(equation: Any, operation: Operation) -> Operation | None:
     operation = partial(_holding, operation, equation.params.get("num_consts", 0))
     if _twice_differentiable(operation, shapes):
         return None
+    if _is_odeint(equation):
+        operation = limited(jaxpr_as_fun(equation.params["call_jaxpr"]), shapes, _holding_step)
     # A special function has no settings, and its arguments have no units to mislead a difference.
     expand = _first_order(operation, shapes, special=not equation.params)
     if expand is None:
@@ -138,19 +149,35 @@ def _with_rules(equation: Any, operation: Operation) -> Operation | None:
         smooth, held = iter(reals(*values)), plain(*jax.lax.stop_gradient(values))
         return [next(smooth) if _is_real(result) else result for result in held]
 
-    return mended
+    return reals if all(_is_real(atom.aval) for atom in equation.outvars) else mended
 
 
 def _holding(operation: Operation, count: int, *values: Array) -> list[Array]:
     return operation(*jax.lax.stop_gradient(values[:count]), *values[count:])
 
 
+def _is_odeint(equation: Any) -> bool:
+    """Whether this is JAX's ODE solver, whose steps are better differentiated than its own rule.
+
+    That rule solves backwards in time, which is slow, and unstable for any solution that decays.
+    """
+    inner = equation.params.get("call_jaxpr")
+    source = inner.jaxpr.debug_info.func_src_info if inner else ""
+    return source.startswith("_odeint ")
+
+
+def _holding_step(state: list[Array]) -> list[Array]:
+    """The state of `odeint`'s loop, with no derivative through its choice of the step size."""
+    count, y, slope, time, step, *interpolation = state
+    return [count, y, slope, time, jax.lax.stop_gradient(step), *interpolation]
+
+
 def _first_order(operation: Operation, shapes: Sequence[Any], *, special: bool) -> Any:
     """A function for the real results, and each one's Jacobians by argument; or None."""
 
-    def in_reverse(*values: Array) -> Any:
+    def at_once(mode: Callable[..., Any], *values: Array) -> Any:
         twice = lambda some: (_of_reals(operation, values)(some),) * 2  # noqa: E731
-        return jax.jacrev(twice, has_aux=True)(_reals(values))[::-1]
+        return mode(twice, has_aux=True)(_reals(values))[::-1]
 
     def forward(at: int, *values: Array) -> list[Array]:
         return jax.jacfwd(lambda value: _of_reals(operation, values)({at: value}))(values[at])
@@ -162,8 +189,10 @@ def _first_order(operation: Operation, shapes: Sequence[Any], *, special: bool) 
         slope = (8 * (ends[2] - ends[1]) - (ends[3] - ends[0])) / (12 * step)
         return [jax.jacfwd(lambda value: slope * value)(value)]  # it acts on each entry alone
 
-    if _traces(in_reverse, shapes):
-        return in_reverse
+    few = sum(shape.size for shape in shapes) <= _MOST_DIRECTIONS
+    for mode in [jax.jacrev] + [jax.jacfwd] * few:
+        if _traces(partial(at_once, mode), shapes):
+            return partial(at_once, mode)
     exact = {at: _traces(partial(forward, at), shapes) for at in _reals(shapes)}
     if not (special or all(exact.values())):
         return None

@@ -263,7 +263,11 @@ class Regression(Wrapper):
         return self._family_integral(self.conditional(params), alpha)
 
     def integrates_each_row(self, layout: Layout) -> bool:
-        return not self.inner.closed_form and self.linked_name != self.inner.location
+        if not self.inner.closed_form and self.linked_name != self.inner.location:
+            return True
+        params = {name: np.zeros(entry.shape) for name, entry in self.declare(layout).items()}
+        row = nested(self.nesting, params), np.zeros(layout.columns or 0)
+        return self._function is not None and self._function.needs_rules(*row)
 
     def refined(self) -> Self:
         return replace(self, family=self.family.refined(), resolution=self.resolution + 1)

@@ -1,6 +1,7 @@
 """Replace some of a traced function's operations, such as loops that might never end."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,10 +10,11 @@ from jax import Array
 from jax.extend import core
 
 Operation = Callable[..., list[Array]]
+Hold = Callable[[list[Array]], list[Array]]
 Change = Callable[[Any, Operation], Operation | None]
 """From an equation and what it computes to a replacement, or to None to look inside it."""
 
-MOST_ITERATIONS = 4000
+MOST_ITERATIONS = 2000
 """An adaptive solver takes tens or hundreds of steps, but billions at absurd parameters."""
 
 
@@ -49,19 +51,25 @@ def rewritten(function: core.ClosedJaxpr, change: Change) -> core.ClosedJaxpr:
     return jax.make_jaxpr(run)(*function.in_avals)
 
 
-def limited(function: Callable[..., Any], shapes: Sequence[Any]) -> Callable[..., Any]:
-    """The function, except that a loop gives NaN once it has had `MOST_ITERATIONS`."""
+def limited(
+    function: Callable[..., Any], shapes: Sequence[Any], hold: Hold = list
+) -> Callable[..., Any]:
+    """The function, except that a loop gives NaN once it has had `MOST_ITERATIONS`.
+
+    Args:
+        hold: Applied to a loop's state before each iteration, to stop some of its derivatives.
+    """
     traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-    run = core.jaxpr_as_fun(rewritten(traced, _counted))
+    run = core.jaxpr_as_fun(rewritten(traced, partial(_counted, hold)))
     return jax.jit(lambda *values: jax.tree.structure(results).unflatten(run(*values)))
 
 
-def _counted(equation: Any, _: Operation) -> Operation | None:
+def _counted(hold: Hold, equation: Any, _: Operation) -> Operation | None:
     if equation.primitive.name != "while":
         return None
     settings = equation.params
     test, body = (
-        core.jaxpr_as_fun(rewritten(settings[name], _counted))
+        core.jaxpr_as_fun(rewritten(settings[name], partial(_counted, list)))
         for name in ("cond_jaxpr", "body_jaxpr")
     )
     first, second = settings["cond_nconsts"], settings["cond_nconsts"] + settings["body_nconsts"]
@@ -72,7 +80,7 @@ def _counted(equation: Any, _: Operation) -> Operation | None:
             return test(*values[:first], *state)[0]
 
         def advance(carry: Any) -> Any:
-            count, state = carry
+            count, state = carry[0], hold(carry[1])
             new, which = body(*values[first:second], *state), going(state)
             return count + 1, [_chosen(which, *pair) for pair in zip(new, state, strict=True)]
 

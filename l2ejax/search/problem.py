@@ -49,7 +49,7 @@ class Problem:
         """Whether the user's `start` is to be the only one."""
         return self.restarts == 0 and bool(self.start)
 
-    @property
+    @cached_property
     def dear(self) -> bool:
         """Whether each row has its own numerical integral, so that no lane should wait or idle."""
         return self.space.model.integrates_each_row(self.space.layout)
