@@ -16,8 +16,7 @@ from l2ejax.search.problem import Problem
 
 def refuse_unsuited(space: Space, criterion: Criterion) -> None:
     """Raise for a criterion that would have to weigh a probability against a density."""
-    mixed = space.model.atoms and not space.model.discrete
-    if criterion.compares_rows and (space.layout.censored or mixed):
+    if criterion.compares_rows and (space.layout.censored or space.model.mixed):
         what = "a censored `y`" if space.layout.censored else "a density with a point mass"
         raise ValueError(
             f"{type(criterion).__name__} cannot take {what}: it would compare probabilities with "

@@ -25,11 +25,6 @@ class WithAtoms(Model):
         return Part.of(self)
 
     @property
-    def mixed(self) -> bool:
-        """Whether it has both probabilities and a density."""
-        return bool(self.atoms) and not self.discrete
-
-    @property
     def own_nodes(self) -> bool:
         return False
 

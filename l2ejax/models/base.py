@@ -111,6 +111,11 @@ class Model(ABC):
         return ()
 
     @property
+    def mixed(self) -> bool:
+        """Whether it has both probabilities and a density."""
+        return bool(self.atoms) and not self.discrete
+
+    @property
     def shared(self) -> frozenset[str]:
         """The free parameters of which the components of a mixture have one between them."""
         return frozenset()
@@ -265,7 +270,7 @@ class Model(ABC):
         return 1e-4 if self.dimension else 1e-7
 
     def integrates_each_row(self, layout: Layout) -> bool:
-        """Whether every row needs an adaptive rule of its own, which makes a search dear."""
+        """Whether every row needs its own adaptive rule or solver, which makes a search dear."""
         return layout.censored and type(self).log_within is Model.log_within
 
     def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:

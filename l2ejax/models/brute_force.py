@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.integrals import brute
+from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Model, Params
 from l2ejax.models.support import wrapped
 
@@ -30,7 +31,12 @@ def grid(model: Model, params: Params, points: np.ndarray) -> brute.Grid:
         return brute.Grid.sampled(y, weight * np.exp(log_slope), log_f(y))
     low, high = map(float, _bounds(model, params))
     integrate = brute.over_counts if model.discrete else brute.over_interval
-    return integrate(log_f, wrapped(points, low) if model.circular else points, low, high)
+    found = integrate(log_f, wrapped(points, low) if model.circular else points, low, high)
+    if not model.mixed:
+        return found
+    atoms, between = np.array(model.atoms), ~at_atoms(model, found.y)
+    masses = atoms, np.ones(len(atoms)), log_f(atoms), np.zeros(len(atoms))
+    return brute.Grid._make([*map(np.append, (each[between] for each in found[:4]), masses), False])
 
 
 def undefined(found: brute.Grid, points: np.ndarray) -> np.ndarray:

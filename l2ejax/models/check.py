@@ -14,6 +14,7 @@ from l2ejax.execution.place import working
 from l2ejax.integrals import brute
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
 from l2ejax.models import brute_force
+from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space, is_angle
 from l2ejax.models.support import wrapped
@@ -284,6 +285,9 @@ def _check_distribution(model: Model, found: Any, grid: brute.Grid, levels: np.n
         return np.append(0, weights[order].cumsum())[np.searchsorted(keys[order], cuts, "right")]
 
     expected = below(grid.log_f, mass, found["log_f"] + 1e-9)
+    if model.mixed:
+        expected = below(grid.log_f, mass * ~at_atoms(model, grid.y), found["log_f"] + 1e-9)
+        expected = np.where(at_atoms(model, draws[:_PROBES]), np.exp(found["log_f"]), expected)
     worst = np.nan_to_num(np.abs(found["tail"] - expected), nan=1).argmax()
     _require(
         abs(found["tail"][worst] - expected[worst]) <= 2 * slack,

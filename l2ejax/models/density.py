@@ -157,11 +157,15 @@ class Density(WithAtoms):
         return self._given.atoms
 
     @property
-    def stretchable(self) -> Literal["log", "atoms"] | None:
+    def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
+        support = self._given.support
         if self.closed_form:
             return None
-        open_at_zero = self._given.support is constraints.positive
-        return "atoms" if self.mixed else "log" if open_at_zero else None
+        if self.mixed:
+            return "atoms"
+        if getattr(support, "base_constraint", None) is constraints.unit_interval:
+            return "logit"  # a copula has poles in its corners
+        return "log" if support is constraints.positive else None
 
     @property
     def hermite(self) -> GaussHermite | None:

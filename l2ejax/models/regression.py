@@ -275,7 +275,11 @@ class Regression(Wrapper):
 
     def integrates_each_row(self, layout: Layout) -> bool:
         own = not self.inner.closed_form and self.linked_name != self.inner.location
-        return own or self.inner.integrates_each_row(layout)
+        if own or self.inner.integrates_each_row(layout):
+            return True
+        params = {name: np.zeros(entry.shape) for name, entry in self.declare(layout).items()}
+        row = nested(self.nesting, params), np.zeros(layout.columns or 0)
+        return self._function is not None and self._function.needs_rules(*row)
 
     def refined(self) -> Self:
         return replace(self, family=self.family.refined(), resolution=self.resolution + 1)

@@ -41,7 +41,7 @@ class Part(Model):
         return self.model.declare(layout)
 
     def log_density(self, params: Params, y: Array) -> Array:
-        for atom in () if self.discrete else self.model.atoms:
+        for atom in self.model.atoms if self.model.mixed else ():
             above = atom + max(4e-16 * abs(atom), 1e-300)
             y = jnp.where(y == atom, above, y)
         return self.model.log_density(params, y)
@@ -90,7 +90,7 @@ def _summed(model: Model, params: Params, low: Any, high: Any, alpha: Any) -> tu
     part = params | {FROM: jnp.where(some, start, least), TO: jnp.where(some, end, most)}
     totals = numeric.log_mass_and_integral(Part.of(model), part, alpha)
     totals = jnp.where(some & (totals < jnp.inf), totals, -jnp.inf)
-    if model.atoms and not model.discrete:
+    if model.mixed:
         inside = (low <= np.array(model.atoms)) & (np.array(model.atoms) <= high)
         masses = jnp.where(inside, log_atoms(model, params), -jnp.inf)
         totals = log_sum(jnp.vstack([totals, masses[:, None] * jnp.array([1, 1 + alpha])]))
