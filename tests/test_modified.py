@@ -129,20 +129,23 @@ def test_the_components_of_a_mixture_share_their_zeros():
 
 
 def test_a_density_with_an_atom():
-    def tobit(p, y):
-        return jnp.where(y == 0, norm.logcdf(0, p["m"], p["s"]), norm.logpdf(y, p["m"], p["s"]))
+    def unchanged_or_normal(p, y):
+        moved = jnp.log1p(-p["share"]) + norm.logpdf(y, p["m"], p["s"])
+        return jnp.where(y == 0, jnp.log(p["share"]), moved)
 
-    parameters = {"m": constraints.real, "s": constraints.positive}
-    model = l2.Density(tobit, parameters, constraints.positive, atoms=[0])
-    y = np.maximum(0.5 + X, 0)
-    good = stats.norm.fit(stats.CensoredData.left_censored(y[10:], y[10:] == 0))
+    ranges = {"share": constraints.unit_interval, "m": constraints.real, "s": constraints.positive}
+    model = l2.Density(unchanged_or_normal, ranges, atoms=[0])
+    y = (0.5 + X) * (np.arange(ROWS) % 3 > 0)
+    good = np.array([np.mean(y[10:] == 0), *stats.norm.fit(y[10:][y[10:] != 0])])
     y[:10] = 30
     fit = l2.fit(model, y)
-    m, s = flat(fit.params)
-    assert (abs(np.array([m, s]) - good) < 0.5 * flat(fit.stderr)).all()
-    assert_allclose(flat(l2.fit(model, 1e6 * y).params), [1e6 * m, 1e6 * s], rtol=1e-5)
-    assert fit.predict() == pytest.approx(m * stats.norm.cdf(m / s) + s * stats.norm.pdf(m / s))
-    assert_allclose(fit.quantile([0.1, 0.9]), [0, stats.norm.ppf(0.9, m, s)], rtol=1e-4)
+    share, m, s = ours = flat(fit.params)
+    assert (abs(ours - good) < 0.5 * flat(fit.stderr)).all()
+    for unit in (1e-6, 1e6):
+        assert_allclose(flat(l2.fit(model, unit * y).params), ours * [1, unit, unit], rtol=1e-4)
+    assert fit.predict() == pytest.approx((1 - share) * m)
+    low, high = stats.norm.ppf([0.05 / (1 - share), 1 - 0.1 / (1 - share)], m, s)
+    assert_allclose(fit.quantile([0.05, 0.4, 0.9]), [low, 0, high], rtol=1e-3)
     assert fit.outliers()[:10].all() and not fit.outliers()[y == 0].any()
 
 

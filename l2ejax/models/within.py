@@ -40,14 +40,17 @@ class Part(Model):
     def declare(self, layout: Any) -> Any:
         return self.model.declare(layout)
 
-    def log_density(self, params: Params, y: Array) -> Array:
+    def _off_atoms(self, y: Array) -> Array:
         for atom in self.model.atoms if self.model.mixed else ():
             above = atom + max(4e-16 * abs(atom), 1e-300)
             y = jnp.where(y == atom, above, y)
-        return self.model.log_density(params, y)
+        return y
+
+    def log_density(self, params: Params, y: Array) -> Array:
+        return self.model.log_density(params, self._off_atoms(y))
 
     def log_stretch(self, y: Array) -> Array:
-        return self.model.log_stretch(y)
+        return self.model.log_stretch(self._off_atoms(y))
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
         return (params[FROM], params[TO]) if FROM in params else self.model.bounds(params)
