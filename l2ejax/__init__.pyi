@@ -8,6 +8,9 @@ from l2ejax.criteria.dpd import DPD as DPD
 from l2ejax.criteria.dpd import L2E as L2E
 from l2ejax.criteria.dpd import MLE as MLE
 from l2ejax.criteria.hellinger import Hellinger as Hellinger
+from l2ejax.criteria.penalties import ElasticNet as ElasticNet
+from l2ejax.criteria.penalties import Lasso as Lasso
+from l2ejax.criteria.penalties import Ridge as Ridge
 from l2ejax.criteria.trimmed import LeastQuantile as LeastQuantile
 from l2ejax.criteria.trimmed import Trimmed as Trimmed
 from l2ejax.data.chunks import Chunks as Chunks

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
+from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.batch import Batch, read_batch
 from l2ejax.data.inputs import Request
 from l2ejax.data.rows import PREDICTORS, Layout
 from l2ejax.execution.place import sharded
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.members import Members
-from l2ejax.fitting.options import checked_criterion, problem_for
+from l2ejax.fitting.options import checked_criterion, problem_for, with_penalty
 from l2ejax.models.base import Model
 from l2ejax.models.nesting import flattened
 from l2ejax.results.many import INVALID, Fits
@@ -27,6 +28,7 @@ def fit_many(
     *,
     by: Any = None,
     criterion: Criterion | None = None,
+    penalty: Penalty | None = None,
     start: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     sample_weight: Any = None,
@@ -68,6 +70,7 @@ def fit_many(
         if per_row := varying(model, batch.layout, fixed):
             batch, keys = read(per_row)
         problem = shared_problem(model, batch, fixed, start, restarts, seed, solver)
+        problem = with_penalty(problem, penalty, criterion, groups)
         members = Members(problem, criterion, batch, missing)
         with progress(len(keys)) as advance:
             outcomes = members.outcomes(advance)

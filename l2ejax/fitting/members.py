@@ -58,7 +58,7 @@ class Members:
         count = self.batch.count
         outcomes = Outcomes.blank(self.problem.space, len(count))
         small = (count > 0) & (count <= 2 * search_size(self.problem))
-        small &= self.batch.clusters is None
+        small &= self.batch.clusters is None and self.problem.penalty is None
         steps = [
             partial(self._together, members[start : start + size], length, outcomes)
             for members, length in _lengths(count, np.flatnonzero(small))

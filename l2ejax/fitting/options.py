@@ -12,11 +12,13 @@ from numpyro.distributions import constraints
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.inputs import Request, as_numbers
 from l2ejax.data.rows import Layout
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.nesting import flattened
 from l2ejax.models.space import Space, limits
+from l2ejax.results.penalised import NO_GROUPS
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import search_size
 from l2ejax.solvers.minibatch import Minibatch
@@ -93,6 +95,32 @@ def problem_for(
     return replace(problem, restarts=checked_count(restarts, "restarts", most)), given
 
 
+def with_penalty(problem: Problem, penalty: Any, criterion: Criterion, groups: Any) -> Problem:
+    """The problem with its penalty, if any, once the model and the options can take one."""
+    if penalty is None:
+        return problem
+    if not isinstance(penalty, Penalty):
+        raise TypeError(f"`penalty` must be Lasso(), Ridge() or ElasticNet(), not {penalty!r:.60}.")
+    space = problem.space
+    space.model.unpenalised(space.layout)
+    penalty.form(space.layout.columns or 0)
+    if "coef" in space.fixed:
+        raise ValueError("`fixed` holds `coef`, so `penalty` has no coefficients to shrink.")
+    if not isinstance(criterion, DPD):
+        raise ValueError(
+            f"{type(criterion).__name__} takes no `penalty`. Use the default criterion, which is "
+            "robust, or DPD(alpha), L2E() or MLE()."
+        )
+    if problem.start or problem.restarts is not None or problem.solver is not None:
+        raise ValueError(
+            "A penalised fit walks down from coefficients of 0, with a solver of its own. "
+            "Leave out `start`, `restarts` and `solver`."
+        )
+    if groups is not None:
+        raise ValueError(NO_GROUPS)
+    return replace(problem, penalty=penalty)
+
+
 def checked_values(model: Model, layout: Layout, values: Any, argument: str) -> Params:
     """Values for any of the parameters, as arrays that meet their constraints."""
     declared = model.declare(layout)
@@ -103,7 +131,7 @@ def checked_values(model: Model, layout: Layout, values: Any, argument: str) -> 
 
 
 def require_rows(problem: Problem, count: int, total: float) -> None:
-    fewest = problem.fullness
+    fewest = 1 if problem.penalty else problem.fullness  # its procedure knows what it needs
     if min(count, total) < fewest:
         weights = ""
         if total < fewest <= count:

@@ -1,4 +1,4 @@
-"""Fits of one sample along α, or along the number of rows kept."""
+"""Fits of one sample along α, the number of rows kept, or a penalty's strength."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,13 +11,15 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.dpd import MLE
+from l2ejax.criteria.penalties import Penalty
 from l2ejax.criteria.trimmed import Trimmed
 from l2ejax.data.opening import open_source
 from l2ejax.data.rows import Rows
 from l2ejax.errors import FitError
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
-from l2ejax.fitting.options import checked_criterion, problem_for, request
+from l2ejax.fitting.options import checked_criterion, problem_for, request, with_penalty
+from l2ejax.fitting.penalised import strength_path
 from l2ejax.fitting.single import fit_source
 from l2ejax.models.base import Model
 from l2ejax.results import rowwise
@@ -39,7 +41,9 @@ def fit_path(
     alphas: Any = None,
     *,
     keeps: Any = None,
+    strengths: Any = None,
     criterion: Criterion | None = None,
+    penalty: Penalty | None = None,
     start: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     sample_weight: Any = None,
@@ -50,7 +54,7 @@ def fit_path(
     groups: Any = None,
     solver: Any = None,
 ) -> Path:
-    """Fit at each α, or each `keep`, find where the fit jumps, and let the data choose one.
+    """Fit at each α, `keep` or strength, find where the fit jumps, and let the data choose one.
 
     Each fit is a whole search, and equals `fit` at that value. One that fails has its own status.
 
@@ -58,11 +62,29 @@ def fit_path(
         alphas: By default 0 to 1, in steps of 0.01; or of 0.05 for over 10,000 rows.
         keeps: Numbers of rows (ints) or shares (floats), for a path of trimmed fits. With a trimmed
             `criterion` the default is up to 26 numbers, from the most robust to all rows.
+        strengths: For a path along the strength of a `penalty`. The default is those that
+            cross-validation tries: from the least that leaves no coefficient to past the best.
         criterion: Its other settings hold along the path: `DPD(ranking="ordinary")`, say, or
             `LeastQuantile()`.
 
     The other arguments are those of `fit`.
     """
+    if penalty is not None or strengths is not None:
+        if penalty is None or alphas is not None or keeps is not None:
+            raise ValueError(
+                "A path takes `strengths` with a `penalty`, and then no `alphas` or `keeps`."
+            )
+        criterion = checked_criterion(model, criterion, solver)
+        with working():
+            asked = request(model, fixed, sample_weight, missing)
+            source = open_source(y, X, asked, devices=devices)
+            problem, given = problem_for(model, source.layout, fixed, start, restarts, seed, solver)
+            problem = with_penalty(problem, penalty, criterion, groups)
+            if penalty.strength is not None:
+                raise ValueError("A path varies the strength. Leave it out, or give `strengths`.")
+            if strengths is not None:
+                strengths = _checked(strengths, "strengths", Penalty)
+            return strength_path(problem, source, criterion, given, strengths)
     if criterion is None:
         criterion = MLE() if keeps is None else Trimmed()
     criterion = checked_criterion(model, criterion, solver)
@@ -112,13 +134,13 @@ def fit_path(
     )
 
 
-def _checked(values: Any, argument: str, tuned: Callable[[Any], Criterion]) -> np.ndarray:
+def _checked(values: Any, argument: str, tuned: Callable[[Any], Any]) -> np.ndarray:
     array = np.array(values)
     if array.ndim != 1 or not len(array) or array.dtype.kind not in "iuf":
         raise ValueError(f"`{argument}` must be a list of one or more numbers, not {values!r:.60}.")
     for value in array.tolist():
         tuned(value)
-    return array.astype(float) if argument == "alphas" else array
+    return array if argument == "keeps" else array.astype(float)
 
 
 def _position(fit: Fit, over: str) -> Any:

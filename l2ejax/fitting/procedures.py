@@ -39,14 +39,16 @@ class Estimates(NamedTuple):
     objective: Any
 
 
-def procedure(criterion: Criterion) -> Callable[[Problem, Source, Criterion, Params], Fit]:
-    return _module(criterion).fit_by
+def procedure(
+    problem: Problem, criterion: Criterion
+) -> Callable[[Problem, Source, Criterion, Params], Fit]:
+    return _module(problem, criterion).fit_by
 
 
 def batch_estimates(problem: Problem, rows: Rows, criterion: Criterion) -> Estimates | None:
-    fit_batch = getattr(_module(criterion), "fit_batch", None)
+    fit_batch = getattr(_module(problem, criterion), "fit_batch", None)
     return fit_batch and fit_batch(problem, rows, criterion)
 
 
-def _module(criterion: Criterion) -> Any:
-    return import_module(f"l2ejax.fitting.{criterion.method}")
+def _module(problem: Problem, criterion: Criterion) -> Any:
+    return import_module(f"l2ejax.fitting.{'penalised' if problem.penalty else criterion.method}")

@@ -6,11 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 from l2ejax.criteria.base import Criterion
+from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.opening import open_source
 from l2ejax.data.source import Source
 from l2ejax.errors import ExactFitWarning, FitError
 from l2ejax.execution.place import working
-from l2ejax.fitting.options import checked_criterion, problem_for, request, require_rows
+from l2ejax.fitting.options import (
+    checked_criterion,
+    problem_for,
+    request,
+    require_rows,
+    with_penalty,
+)
 from l2ejax.fitting.procedures import procedure
 from l2ejax.models.base import Model, Params
 from l2ejax.results.fit import Fit
@@ -27,6 +34,7 @@ def fit(
     X: Any = None,
     *,
     criterion: Criterion | None = None,
+    penalty: Penalty | None = None,
     start: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     sample_weight: Any = None,
@@ -46,6 +54,8 @@ def fit(
         X: The predictors, one row for each of y.
         criterion: What to minimise. The default, `Adaptive()`, is a divergence with as small
             an α as the data allow; `fit.criterion` says which.
+        penalty: `Lasso()`, `Ridge()` or `ElasticNet()`, on the `coef` of a `Regression`. X may
+            then have collinear columns, or more columns than rows.
         start: Values for some or all parameters. They join the automatic starts.
         fixed: Parameters held at a value, or at one value a row.
         sample_weight: Frequencies: a weight of 3 equals three copies of the row.
@@ -67,6 +77,7 @@ def fit(
         source = open_source(y, X, request(model, fixed, sample_weight, missing), devices=devices)
         problem, given = problem_for(model, source.layout, fixed, start, restarts, seed, solver)
         problem = replace(problem, bases=getattr(X, "attrs", {}).get(BASES, ()))
+        problem = with_penalty(problem, penalty, criterion, groups)
         result = fit_source(problem, source, criterion, given)
     if result.status == "exact_fit":
         warnings.warn(result.solution.notes[0], ExactFitWarning, stacklevel=2)
@@ -78,6 +89,6 @@ def fit_source(problem: Problem, source: Source, criterion: Criterion, given: Pa
     require_rows(problem, source.count, source.total)
     try:
         with working(source.devices):
-            return procedure(criterion)(problem, source, criterion, given)
+            return procedure(problem, criterion)(problem, source, criterion, given)
     except FitError as error:
         raise explained(error, problem, source) from None

@@ -50,6 +50,17 @@ class Linear(NamedTuple):
     """(eta, the other parameters and derived scalars, α) → log ∫f^(1+α)."""
 
 
+class Unpenalised(NamedTuple):
+    """A model apart from the term x @ `coef`, which can be passed to it in `offset`."""
+
+    model: "Model"
+    """It has an `intercept`, and a `coef` that is to be held at 0."""
+    columns: np.ndarray
+    """The columns of X that it still reads."""
+    has_units: bool
+    """Whether the linear predictor has those of y."""
+
+
 @dataclass(frozen=True)
 class Model(ABC):
     """A parametric density. Equal instances share compiled code, so a model is a frozen dataclass.
@@ -267,6 +278,13 @@ class Model(ABC):
     def linear(self, layout: Layout) -> Linear | None:
         """The model through linear predictors, if it has that faster route."""
         return None
+
+    def unpenalised(self, layout: Layout) -> Unpenalised:
+        """The rest of a model whose `coef` can take a penalty. Any other raises ValueError."""
+        raise ValueError(
+            f"{self!r} has no coefficients for a `penalty` to shrink. It applies to the `coef` of "
+            "a linear Regression(family), whose family may be your own `Density`."
+        )
 
     def minimise(
         self, y: np.ndarray, weight: np.ndarray, alpha: float, fixed: Params

@@ -12,7 +12,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.data.rows import PREDICTORS, Layout
-from l2ejax.models.base import Linear, Model, Nesting, Parameter, Params
+from l2ejax.models.base import Linear, Model, Nesting, Parameter, Params, Unpenalised
 from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
 from l2ejax.models.nesting import declared, nested
 from l2ejax.models.regression_start import Reweighting
@@ -310,6 +310,12 @@ class Regression(Wrapper):
             lambda eta, params, y: self._family_density(own(eta, params), y),
             lambda eta, params, alpha: self._family_integral(own(eta, params), alpha),
         )
+
+    def unpenalised(self, layout: Layout) -> Unpenalised:
+        if self.function is not None or not layout.columns:
+            return super().unpenalised(layout)
+        rest = replace(self, intercept=True, scale_columns=self.scale_columns is not None)
+        return Unpenalised(rest, self._scale_index(layout.columns), self.link_name == "identity")
 
     def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
         free = self.intercept and self.function is None and "intercept" not in fixed

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
+from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Labels, Source
 from l2ejax.data.tables import LARGE
@@ -59,6 +60,23 @@ class Record:
         return self.solution.criterion
 
     @property
+    def penalty(self) -> Penalty | None:
+        """The penalty, if any, with its strength resolved. Passing it back gives the same fit."""
+        return self.solution.shrinkage and self.solution.shrinkage.penalty
+
+    @property
+    def penalty_scales(self) -> dict[str, Any]:
+        """The robust standard deviations s of `"X"` and u of `"y"`: the penalty is on coef·s/u."""
+        if (shrinkage := self.solution.shrinkage) is None:
+            raise AttributeError("Only a fit with a `penalty` has `penalty_scales`.")
+        return {"X": _copied(shrinkage.x_scale), "y": _copied(shrinkage.y_scale)}
+
+    @property
+    def effective_df(self) -> float:
+        """The effective degrees of freedom of `intercept` and `coef`: their number, unpenalised."""
+        return self.solution.shrinkage.freedom if self.solution.shrinkage else self._linear_size
+
+    @property
     def params(self) -> dict[str, Any]:
         """The estimates and the fixed values, in the data's own units."""
         return self._complete(jax.tree.map(_copied, self.solution.minima[0].params))
@@ -95,6 +113,11 @@ class Record:
     @property
     def _space(self) -> Space:
         return self.solution.objective.space
+
+    @property
+    def _linear_size(self) -> int:
+        linear = (slot for name, slot in self._space.slots.items() if name in ("intercept", "coef"))
+        return sum(slot.theta.stop - slot.theta.start for slot in linear)
 
     def _complete(self, free: Params) -> Params:
         """With the fixed values, in the order of declaration, and in the user's nesting."""

@@ -26,7 +26,7 @@ class Evidence:
     """The rows, beside those ends of their support that no free parameter moves."""
 
     def __init__(self, problem: Problem, source: Source):
-        self.space, self.labels = problem.space, source.labels
+        self.space, self.labels, self.penalised = problem.space, source.labels, problem.penalty
         count = min(source.count, _MOST_EXAMINED // (1 + (self.space.layout.columns or 0)))
         self.whole = count == source.count and jax.process_count() == 1
         """Whether the rows are those of this process's input, in order."""
@@ -72,6 +72,8 @@ class Evidence:
         among = "" if self.whole else f", among {len(y):,} rows examined"
         if ends.all(axis=1).any():
             return SeparationError(f"{self.name} is at one end of its range in every row{among}.")
+        if self.penalised:  # which keeps the coefficients finite
+            return None
         if found := _by_one_column(x, lowest, highest, constant):
             column, sign, edge = found
             beyond = sign * x[:, column] > edge

@@ -9,6 +9,7 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective, Setting, Sums
+from l2ejax.criteria.penalties import Penalty
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 
@@ -33,6 +34,7 @@ class Problem:
     """None to choose by size, "lbfgs", or a `Minibatch`."""
     bases: tuple[int, ...] = ()
     """The columns of X that a formula made as a basis, such as a spline's."""
+    penalty: Penalty | None = None
 
     @property
     def limited(self) -> bool:
@@ -74,6 +76,20 @@ class Minimum(NamedTuple):
     """Whether it is a real rival: it explains half of the rows, and scores about as well."""
 
 
+class Shrinkage(NamedTuple):
+    """What a penalty did."""
+
+    penalty: Penalty
+    """With its strength resolved."""
+    folds: int
+    """How many folds chose the strength, or 0 if it was given."""
+    freedom: float
+    """The effective degrees of freedom of `intercept` and `coef`."""
+    x_scale: np.ndarray
+    y_scale: Any
+    """The penalty is on `coef`·`x_scale`/`y_scale`."""
+
+
 @dataclass(frozen=True)
 class Solution:
     """The chosen point, with what inference needs to know about it."""
@@ -100,3 +116,4 @@ class Solution:
     """In an exact fit, which residuals count as 0: see `ExactFit`."""
     obstacle: str = ""
     """Why there are no standard errors, if the search knows that there are none."""
+    shrinkage: Shrinkage | None = None

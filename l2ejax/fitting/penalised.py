@@ -1,0 +1,204 @@
+"""The procedure for any divergence with a penalty."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpyro.distributions import constraints
+
+from l2ejax.criteria.dpd import DPD, equation_nine
+from l2ejax.criteria.penalties import Penalty
+from l2ejax.data.memory import MemorySource
+from l2ejax.data.rows import PREDICTORS
+from l2ejax.data.source import Source
+from l2ejax.execution.progress import progress
+from l2ejax.inference.covariance import Errors
+from l2ejax.inference.shrinkage import effective_freedom, ridge_errors
+from l2ejax.models.base import Params
+from l2ejax.models.space import Origin
+from l2ejax.results.many import Outcomes
+from l2ejax.results.penalised import PenalisedFit, StrengthPath
+from l2ejax.search.penalised.columns import Columns
+from l2ejax.search.penalised.descent import Descent, Point
+from l2ejax.search.penalised.folds import Stand, assigned
+from l2ejax.search.penalised.remainder import Remainder
+from l2ejax.search.penalised.trust import Trial, Trusted, loss_factor
+from l2ejax.search.problem import Minimum, Problem, Shrinkage, Solution
+
+_SPARE_ROWS = 4
+"""Beyond those that the unpenalised parameters need: to hold some out, and to reject some."""
+_FOLD_TOLERANCE, _TOLERANCE, _MOST_STEPS = 1e-12, 1e-20, 500
+"""For the folds, which give only the other parameters, and for the fit itself."""
+_SELECTED = "as the penalty has selected the columns"
+
+
+def fit_by(problem: Problem, source: Source, criterion: DPD, given: Params) -> PenalisedFit:
+    fitting = _Fitting.of(problem, source, criterion, given)
+    trusted, strength = fitting.trusted, fitting.penalty.strength
+    if strength is None:
+        return fitting.fit(fitting.reach(trusted.walk.best, trusted.walk.best.strength))
+    return fitting.fit(fitting.reach(trusted.folds.top, strength))
+
+
+def strength_path(
+    problem: Problem, source: Source, criterion: DPD, given: Params, strengths: np.ndarray | None
+) -> StrengthPath:
+    """The fit at each of `strengths`, or at each that cross-validation tries."""
+    fitting = _Fitting.of(problem, source, criterion, given)
+    folds = fitting.trusted.folds
+    values = fitting.trusted.walk.strengths if strengths is None else strengths
+    outcomes, fits = Outcomes.blank(problem.space, len(values)), {}
+    stand, scores = folds.top, np.zeros(len(values))
+    with progress(len(values)) as advance:
+        for at in np.argsort(-values).tolist():
+            stand = fitting.reach(stand, float(values[at]))
+            scores[at] = folds.excess(folds.top, stand)[0]
+            fits[at] = outcomes.attempt(at, partial(fitting.fit, stand))
+            advance(1)
+    scores = fitting.trusted.walk.scores if strengths is None else scores - scores.min()
+    shared = {name: value for name, value in given.items() if name in problem.fixed}
+    record = values, problem.space, source.labels, outcomes, fits.__getitem__, shared
+    return StrengthPath(*record, over="strength", jumps=np.empty(0), scores=scores)
+
+
+@dataclass(frozen=True)
+class _Fitting:
+    """A problem whose rows have been judged, ready to be fitted at any strength."""
+
+    problem: Problem
+    source: Source
+    criterion: DPD
+    given: Params
+    penalty: Penalty
+    trusted: Trusted
+
+    @classmethod
+    def of(cls, problem: Problem, source: Source, criterion: DPD, given: Params) -> "_Fitting":
+        assert problem.penalty is not None
+        if not isinstance(source, MemorySource):
+            raise ValueError(
+                "A penalised fit needs its rows in the memory of one process, so it takes no "
+                "`Chunks`. Pass arrays or a frame, of a sample if need be."
+            )
+        rows, space = source.sample(source.count, 0), problem.space
+        remainder = Remainder.of(problem, rows, source.labels)
+        if source.count < (fewest := remainder.problem.space.size + _SPARE_ROWS):
+            raise ValueError(
+                f"`y` has {source.count} usable row(s). With a penalty, cross-validation and the "
+                f"parameters other than `coef` need at least {fewest}."
+            )
+        columns = Columns.of(rows.known[PREDICTORS].T, rows.weight)
+        trial = Trial(remainder, columns, assigned(rows, columns, problem.seed), problem.penalty)
+        if criterion.alpha == 0:
+            exact = space.model.exact_start(space.fixed) and not space.layout.event
+            trusted = trial.everyone(criterion, exact=exact)
+        else:
+            trusted = trial.screened(columns.extreme(rows.weight, problem.bases, problem.seed))
+        return cls(problem, source, criterion, given, problem.penalty, trusted)
+
+    def reach(self, stand: Stand, strength: float) -> Stand:
+        return self.trusted.folds.reach(stand, strength, _FOLD_TOLERANCE)
+
+    def fit(self, stand: Stand) -> PenalisedFit:
+        """Fit the other parameters to the held-out rows, and then the coefficients to all."""
+        folds, strength, space = self.trusted.folds, stand.strength, self.problem.space
+        design, remainder, judged, used = folds.design, folds.losses.remainder, *self._rows
+        losses = remainder.fitted(folds.predictor(stand), judged, self.criterion)
+
+        def descent_of(losses: Any, used: np.ndarray, scaled_on: np.ndarray) -> Descent:
+            weight = remainder.rows.weight / (remainder.rows.weight @ scaled_on)
+            factor = loss_factor(losses, design.unit, scaled_on)
+            return Descent(design, losses, (factor * weight * used)[None])
+
+        descent = descent_of(losses.likelihood, folds.kept, folds.kept)
+        point = descent.at(stand.point.coef[:1])
+        point, converged = descent(point, strength, _TOLERANCE, _MOST_STEPS)
+        if losses.solution.setting.alpha:
+            descent = descent_of(losses, used, judged if remainder.others else folds.kept)
+            point, converged = descent(descent.at(point.coef), strength, _TOLERANCE, _MOST_STEPS)
+
+        freedom = effective_freedom(descent, point, strength)
+        errors = Errors.unavailable(space, _SELECTED)
+        if not self.penalty.absolute:
+            errors = ridge_errors(space, descent, point, strength, freedom)
+        tried = len(stand.point.coef) if self.penalty.strength is None else 0
+        scale = design.scale if design.basis is None else np.ones(len(design.scale))
+        unit = design.unit.reshape(space.layout.event)[()]
+        shrinkage = Shrinkage(replace(self.penalty, strength=strength), tried, freedom, scale, unit)
+        solution = replace(
+            self._solution(losses.solution, descent, point),
+            status=losses.solution.status if converged else "stopped",
+            notes=self._notes(errors, converged=converged),
+            shrinkage=shrinkage,
+        )
+        record = self.problem, solution, errors, self.source, self.source.labels, self.given
+        return PenalisedFit(*record, aside=np.flatnonzero(~used))
+
+    @property
+    def _rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those for the other parameters, and for the coefficients. A stated α weighs them all."""
+        if self.criterion.adapts:
+            return self.trusted.ordinary, self.trusted.folds.kept
+        return (np.ones(self.source.count, bool),) * 2
+
+    def _solution(self, rest: Solution, descent: Descent, point: Point) -> Solution:
+        """The whole model's, from that of the other parameters."""
+        space, slots = self.problem.space, rest.objective.space.slots
+        intercept, coef = descent.design.natural(point.coef[0])
+        params = rest.minima[0].params | {"intercept": intercept, "coef": coef + 0.0}
+        params = {k: np.reshape(params[k], v.parameter.shape)[()] for k, v in space.slots.items()}
+        theta, drift = np.zeros((2, space.size))
+        for name, slot in space.slots.items():
+            if slot.parameter.constraint is constraints.real:
+                theta[slot.theta] = np.ravel(params[name])
+            else:
+                theta[slot.theta] = rest.theta[slots[name].theta]
+                drift[slot.theta] = rest.drift[slots[name].theta]
+        shift, setting = descent.losses.remainder.shift, rest.setting
+        if "intercept" in params:
+            params["intercept"] = params["intercept"] + shift
+        loss = np.average(point.terms.loss[0], weights=descent.weight[0])
+        value = float(equation_nine(loss, setting.alpha, descent.losses.solution.setting.base))
+        return Solution(
+            rest.criterion,
+            replace(rest.objective, space=space),
+            setting._replace(fixed=self.problem.fixed, fences=None),
+            theta,
+            Origin(shift, np.zeros(len(coef))),
+            (Minimum(params, value, 1, self.source.count),),
+            1,
+            drift=drift,
+            smooth=rest.smooth,
+        )
+
+    def _notes(self, errors: Errors, *, converged: bool) -> tuple[str, ...]:
+        ordinary, kept = self.trusted.ordinary, self.trusted.folds.kept
+        remainder, notes = self.trusted.folds.losses.remainder, []
+        if not converged:
+            notes.append(
+                f"The coefficients still moved after {_MOST_STEPS} steps. Raise `strength`."
+            )
+        if not kept.all():
+            fate = (
+                "have weight 0" if self.criterion.adapts else "had no say in the start or strength"
+            )
+            notes.append(
+                f"{(~kept).sum():,} row(s) {fate}: {(~ordinary).sum():,} with extreme predictors "
+                f"that disagree with the rest, and {(ordinary & ~kept).sum():,} far from their "
+                "held-out predictions."
+            )
+        if remainder.others:
+            names = ", ".join(f"`{name}`" for name in remainder.others)
+            notes.append(f"Fitted to held-out predictions, and so with their error in it: {names}.")
+        if self.penalty.absolute:
+            notes.append(
+                "Errors, intervals and tests would not be valid: the same rows chose the columns, "
+                "and the estimates are shrunk. Use `Ridge`, or refit the chosen columns to new rows."
+            )
+        elif errors.available:
+            notes.append(
+                "The estimates are shrunk. Intervals allow for that on average over the "
+                "coefficients, but cover one that is far larger than the rest less often."
+            )
+        return tuple(notes)

@@ -1,0 +1,100 @@
+"""A penalised fit's effective degrees of freedom, and a ridge's covariance."""
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from l2ejax.inference.covariance import Errors, divergence_errors, inverted
+from l2ejax.models.space import Space
+from l2ejax.search.penalised.descent import Descent, Point
+from l2ejax.search.problem import HESSIAN_LIMIT
+
+_UNPENALISED = 1e-9
+"""Of the curvature: a ridge that stands for none, so that one formula serves every column."""
+_SPAN = 1e-4
+"""Of the residuals' standard deviation, for the central differences of a smooth slope."""
+
+
+def effective_freedom(descent: Descent, point: Point, strength: float) -> float:
+    """The trace of the hat matrix, over the columns in use. It needs no more memory than they do."""
+    design, total = descent.design, 0.0
+    for coef, curvature in zip(
+        point.coef[0], np.einsum("aan->an", descent.curvature(point)[0]), strict=True
+    ):
+        used = (coef != 0) | (design.absolute == 0)
+        ridge = strength * design.ridge[used] + _UNPENALISED * curvature.sum() + 1e-300
+        root = design.x[used] * np.sqrt(curvature) / np.sqrt(ridge)[:, None]
+        values = np.linalg.eigvalsh(root @ root.T if len(root) < len(root.T) else root.T @ root)
+        total += (values / (1 + values)).sum()
+    return float(total)
+
+
+def ridge_errors(
+    space: Space, descent: Descent, point: Point, strength: float, freedom: float
+) -> Errors:
+    """H⁻¹(K + φS)H⁻¹, where S is the penalty's part of H, and K is from the held-out rows.
+
+    φS allows for the bias, as if the penalty were a prior (Wahba; Nychka). For a normal y the whole
+    is σ²(XᵀX + nS)⁻¹. `sandwich` is without it.
+    """
+    if space.size > HESSIAN_LIMIT:
+        reason = f"as they need a Hessian, which is formed up to {HESSIAN_LIMIT:,} parameters"
+        return Errors.unavailable(space, reason)
+    design, losses, weight = descent.design, descent.losses, descent.weight[0]
+    frequency = losses.remainder.rows.weight
+    slope = losses.as_fitted(design.unit).slope[0]
+    squares = slope * slope[:, None] * weight**2 / frequency
+    curvature = _curvature(descent, point) * weight
+
+    def summed(terms: np.ndarray) -> np.ndarray:
+        return np.block([[design.x * term @ design.x.T for term in row] for row in terms])
+
+    penalty = np.diag(strength * design.ridge)
+    hessian = summed(curvature) + np.kron(np.eye(len(slope)), penalty)
+    bread = inverted(hessian, np.zeros(len(hessian), bool))
+    if np.isnan(bread).any():
+        return Errors.unavailable(space, "as the rows and the penalty leave the Hessian singular")
+    variance = np.einsum("aan->a", squares) / np.einsum("aan->a", curvature)
+    sandwich = bread @ summed(squares) @ bread
+    middle = sandwich + bread @ np.kron(np.diag(variance), penalty) @ bread
+    back, others = _natural(space, descent)
+    covariance, sandwich = (block_diag(each, np.nan_to_num(others)) for each in (middle, sandwich))
+    known = np.ones(len(back))
+    known[len(back) - len(others) :][np.isnan(np.diag(others))] = np.nan
+    return Errors(
+        *(back @ each @ back.T * known * known[:, None] for each in (covariance, sandwich)),
+        max(frequency @ (weight > 0) - freedom, 1),
+        "sandwich of held-out rows, widened for the penalty's bias",
+        factors=(back, covariance),
+    )
+
+
+def _curvature(descent: Descent, point: Point) -> np.ndarray:
+    """Each row's true curvature, or across a kink a secant over n^(−1/3) standard deviations."""
+    losses, unit, used = descent.losses, descent.design.unit, descent.weight[0] > 0
+    deviation = np.mean(losses.likelihood.as_fitted(unit).information[0, used]) ** -0.5
+    span = deviation * (_SPAN if losses.solution.smooth else used.sum() ** (-1 / 3))
+    moves = span * np.eye(len(unit))[..., None]
+    ends = np.array(
+        [[losses(point.eta + side * by, unit).slope[0] for by in moves] for side in (1, -1)]
+    )
+    found = (ends[0] - ends[1]) / (2 * span)
+    return (found + found.swapaxes(0, 1)) / 2
+
+
+def _natural(space: Space, descent: Descent) -> tuple[np.ndarray, np.ndarray]:
+    """The map from the coefficients and the other parameters to all natural values, and the
+    covariance of those others. The intercept follows them as it does when it is fitted with them.
+    """
+    design, losses = descent.design, descent.losses
+    size, outputs = len(design.unit) * len(design.x), len(design.unit)
+    intercept, coef = design.natural(np.eye(size).reshape(size, outputs, -1))
+    first = outputs * design.intercept
+    back = np.hstack([intercept[:, :first], coef.reshape(size, -1)]).T
+    if not losses.remainder.others:
+        return back, np.zeros((0, 0))
+    covariance = divergence_errors(losses.solution, losses.source).covariance
+    others = covariance[first:, first:]
+    back = block_diag(back, np.eye(len(others)))
+    following = covariance[:first, first:] @ inverted(others, ~(np.diag(others) > 0))
+    back[:first, size:] = np.nan_to_num(following)
+    return back, others

@@ -1,0 +1,154 @@
+"""The columns of X in units that outliers do not set, and the rows that are extreme in them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from l2ejax.criteria.penalties import Penalty
+from l2ejax.search.samples import weighted_quantile
+
+_EPSILON = float(np.finfo(float).eps)
+_LARGEST = 1e50
+"""In typical distances. Sums of fourth powers stay finite."""
+_FENCE = 6.0
+"""Times the upper quartile of the distances from the median: 6.9 standard deviations of a normal,
+so that clean columns have their ordinary standard deviation."""
+_MAD_TO_SD = 1.4826
+_EXTREME = 4.0
+"""Robust standard deviations, beyond which a row's size or its place on an axis is suspect."""
+_AXES, _POWERS = 3, 5
+"""So many principal axes are examined, after so many steps of the power method."""
+_FLAT = 1e-7
+"""A standard deviation, in typical distances, that is only rounding."""
+
+
+class Columns(NamedTuple):
+    """Each column as `median` + `typical`·`z`, where `z` has axes (column, row)."""
+
+    z: np.ndarray
+    median: np.ndarray
+    typical: np.ndarray
+    """The median of the distances that are not 0, which suits a dummy as well as a measurement."""
+    inside: np.ndarray
+    """Which values count towards a standard deviation."""
+
+    @classmethod
+    def of(cls, columns: np.ndarray, weight: np.ndarray) -> "Columns":
+        """`columns` has axes (column, row)."""
+        z = np.array(columns, float, order="C")
+        median = weighted_quantile(z, weight, weight.sum() / 2)
+        z -= median[:, None]
+        z[np.abs(z) <= 4 * _EPSILON * np.abs(median)[:, None]] = 0
+        distance, counted = np.abs(z), weight * (z != 0)
+        typical, quartile = (
+            weighted_quantile(distance, counted, share * counted.sum(1)) for share in (0.5, 0.75)
+        )
+        typical = np.where(np.isfinite(typical), typical, np.where(median, np.abs(median), 1))
+        z /= typical[:, None]
+        inside = distance <= _FENCE * quartile[:, None]
+        return cls(z.clip(-_LARGEST, _LARGEST, out=z), median, typical, inside)
+
+    def moments(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and standard deviation of each `z` inside its fence, or 1 for a constant's."""
+        total = np.maximum(self.inside @ weight, 1e-300)
+        near = self.z * self.inside
+        mean = near @ weight / total
+        variance = np.square(near, out=near) @ weight / total - mean**2
+        return mean, np.sqrt(np.where(variance > (_FLAT * (1 + abs(mean))) ** 2, variance, 1))
+
+    def extreme(self, weight: np.ndarray, skipped: tuple[int, ...], seed: int) -> np.ndarray:
+        """The rows that are far out in a few columns, in all a little, or along a principal axis.
+
+        The fourth powers see the first two kinds. A cluster that is moved only a little, in some
+        columns, makes an axis of its own.
+        """
+        z = np.delete(self.z, skipped, 0) if skipped else self.z
+        if not z.size:
+            return np.zeros(len(weight), bool)
+        squares = np.square(z)
+        size = np.einsum("jn,jn->n", squares, squares) ** 0.25
+        far = _standard(size[None], weight)[0] > _EXTREME
+        share = weight * ~far / (weight @ ~far)
+        axes = np.random.default_rng(seed).normal(size=(min(_AXES, len(z)), len(z)))
+        for _ in range(_POWERS):
+            scores = axes @ z
+            scores -= (scores @ share)[:, None]
+            axes = np.linalg.qr(z @ (scores * share).T).Q.T
+        far |= (np.abs(_standard(axes @ z, weight)) > _EXTREME).any(0)
+        return far & (2 * (weight @ far) < weight.sum())
+
+
+def _standard(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    return Columns.of(values, weight).z / _MAD_TO_SD
+
+
+@dataclass(frozen=True)
+class Design:
+    """Standardised columns, after a column of ones if there is an intercept, and their penalty.
+
+    A quadratic form is made diagonal, so that one solver serves every penalty.
+    """
+
+    x: np.ndarray
+    """Axes (column, row)."""
+    absolute: np.ndarray
+    ridge: np.ndarray
+    """With `absolute`, each column's weights in the penalty at a strength of 1."""
+    intercept: bool
+    centre: np.ndarray
+    scale: np.ndarray
+    unit: np.ndarray
+    """For each output, the unit in which its predictor is measured."""
+    basis: np.ndarray | None
+    """The standardised coefficients that each of the rotated columns stands for."""
+
+    @classmethod
+    def of(
+        cls,
+        columns: Columns,
+        weight: np.ndarray,
+        penalty: Penalty,
+        unit: np.ndarray,
+        *,
+        intercept: bool,
+    ) -> "Design":
+        mean, deviation = columns.moments(weight)
+        mean = mean if intercept else -columns.median / columns.typical
+        centre = (columns.median + columns.typical * mean) * intercept
+        scale, first = columns.typical * deviation, int(intercept)
+        x = np.ones((first + len(scale), len(weight)))
+        np.subtract(columns.z, mean[:, None], out=x[first:])
+        x[first:] /= deviation[:, None]
+        ridge, basis = np.full(len(scale), 1 - penalty.absolute), None
+        if (form := penalty.form(len(scale))) is not None:
+            ridge, basis = _diagonal(form / np.outer(scale, scale), x[first:], weight, intercept)
+            x = np.vstack([x[:first], basis @ x[first:]])
+        absolute = np.full(len(ridge), penalty.absolute)
+        absolute, ridge = (np.pad(each, (first, 0)) for each in (absolute, ridge))
+        return cls(x, absolute, ridge, intercept, centre, scale, unit, basis)
+
+    def natural(self, coef: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The user's `intercept` and `coef`, from coefficients with last axes (output, column)."""
+        coef = coef * self.unit[:, None]
+        slopes = coef[..., int(self.intercept) :]
+        slopes = (slopes if self.basis is None else slopes @ self.basis) / self.scale
+        return coef[..., 0] * self.intercept - slopes @ self.centre, slopes.mT
+
+
+def _diagonal(
+    form: np.ndarray, x: np.ndarray, weight: np.ndarray, intercept: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """A form's eigenvalues, and its eigenvectors as rows.
+
+    Directions that neither it nor the rows determine are left out. B-splines beside an intercept
+    have one, as they add up to 1.
+    """
+    values, vectors = np.linalg.eigh(form)
+    null = values <= len(values) * _EPSILON * values[-1]
+    share, free = weight / weight.sum(), vectors.T[null] @ x
+    free -= intercept * (free @ share)[:, None]
+    directions, sizes, _ = np.linalg.svd(free * np.sqrt(share), full_matrices=False)
+    unpenalised = (vectors[:, null] @ directions)[:, sizes > _FLAT]
+    basis = np.hstack([unpenalised, vectors[:, ~null]]).T
+    return np.pad(values[~null], (unpenalised.shape[1], 0)), basis

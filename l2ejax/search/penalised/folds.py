@@ -1,0 +1,175 @@
+"""Cross-validation of the likelihood on chosen rows, with the folds as one batch."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from l2ejax.data.rows import Rows
+from l2ejax.search.penalised.columns import Columns, Design
+from l2ejax.search.penalised.descent import Descent, Point, rise
+from l2ejax.search.penalised.remainder import Losses
+from l2ejax.search.samples import weighted_quantile
+
+_FOLDS, _FEWER_FOLDS, _MANY_ROWS = 10, 5, 1000
+"""Of many rows, a fold can spare a fifth."""
+_LASSO_STEP, _RIDGE_STEP, _ROUGH_STEP = 0.85, 0.6, 0.7
+"""The ratio of one strength to the last. A ridge's fit changes more slowly with it."""
+_IDLE, _STILL, _STRIDE = 0.05, 1e-6, 3
+"""In squared standard errors of a mean. A step that moves the fit by under the first is followed
+by one as long as so many, and under the second the path has ended."""
+_LOWEST = 1e-9
+"""The last strength, as a share of one at which every direction is still shrunk."""
+_RIDGE_TOP = 0.1
+"""The degrees of freedom at which a ridge's path begins."""
+_CLEARLY, _PAST = 2.0, 0.5
+"""The walk ends so many standard errors above the best score, and under this share of its
+strength."""
+_ROUGH, _ROUGH_STEPS = 0.1, 25
+"""A fold is fitted to this share of one coefficient's sampling variance, in so many steps."""
+_HUBER = 2.0
+"""Times the median size of a normal's residuals, this is Huber's 1.345 standard deviations."""
+_PROHIBITIVE = 1e100
+
+
+def assigned(rows: Rows, columns: Columns, seed: int) -> np.ndarray:
+    """Each row's fold. Every run of rows in the order of y is dealt out at random.
+
+    So a rare class reaches all folds, and neither the rows' order nor any unit matters.
+    """
+    count, random = len(rows.y), np.random.default_rng(seed)
+    folds = min(_FOLDS if count <= _MANY_ROWS else _FEWER_FOLDS, count)
+    ties = np.einsum("j,jn->n", random.normal(size=len(columns.z)), columns.z)
+    order = np.lexsort((ties, rows.y.reshape(count, -1)[:, 0]))
+    dealt = random.permuted(np.tile(np.arange(folds), (-(-count // folds), 1)), axis=1)
+    return dealt.ravel()[np.argsort(order)]
+
+
+class Stand(NamedTuple):
+    """The folds' fits at one strength."""
+
+    strength: float
+    point: Point
+
+
+class Walk(NamedTuple):
+    """The strengths tried, from the highest, and the one that predicted best."""
+
+    strengths: np.ndarray
+    scores: np.ndarray
+    """The mean held-out loss, less its lowest."""
+    best: Stand
+
+
+@dataclass(frozen=True)
+class Folds:
+    """The likelihood of the `kept` rows, with each fold held out in turn."""
+
+    design: Design
+    losses: Losses
+    fold: np.ndarray
+    kept: np.ndarray
+    factor: float = 1.0
+    """What the mean loss is multiplied by, before the penalty is added."""
+    resistant: bool = False
+    """Whether each row's slope is limited, as in Huber's loss."""
+
+    @cached_property
+    def weight(self) -> np.ndarray:
+        return self.losses.remainder.rows.weight * self.kept
+
+    @cached_property
+    def top(self) -> Stand:
+        """The least strength at which no fold has a penalised coefficient, or hardly any."""
+        design, start = self.design, self.losses.about.mean(1) + self.losses.intercept[:, 0]
+        coef = np.zeros((len(self._descent.weight), len(design.unit), len(design.x)))
+        coef[..., 0] = start / design.unit * design.intercept
+        point = self._descent.at(coef)
+        point = self._limited(point)(point, _PROHIBITIVE, 1e-8, _ROUGH_STEPS)[0]
+        descent, shrunk = self._limited(point), design.absolute + design.ridge > 0
+        point = point._replace(coef=point.coef * ~shrunk)
+        if design.absolute.any():
+            strength = np.abs(descent.slope(point)[..., shrunk]).max() / design.absolute.max()
+        else:
+            curvature = np.einsum("kaan->k", descent.curvature(point)).max()
+            strength = curvature * (1 / design.ridge[shrunk]).sum() / _RIDGE_TOP
+        return Stand(max(float(strength), 1 / _PROHIBITIVE), point)
+
+    def walk(self) -> Walk:
+        """Lower the strength until the held-out loss has clearly passed its lowest."""
+        ridge, sparse = self.design.ridge, self.design.absolute.any()
+        ratio = _RIDGE_STEP if not sparse else _ROUGH_STEP if self.resistant else _LASSO_STEP
+        last = best = self.top
+        shrinking = last.strength * (
+            1 if sparse else _RIDGE_TOP / (ridge.max() / ridge[ridge > 0]).sum()
+        )
+        strengths, scores, lowest, moved = [last.strength], [0.0], 0.0, np.inf
+        while last.strength > _LOWEST * shrinking:
+            new = self.step(last, last.strength * ratio ** (_STRIDE if moved < _IDLE else 1))
+            excess, error = self.excess(best, new)
+            strengths.append(new.strength)
+            scores.append(lowest + excess)
+            last, moved = new, self._moved(last.point, new.point)
+            if excess < 0:
+                best, lowest = new, lowest + excess
+            elif excess > _CLEARLY * error and new.strength < _PAST * best.strength:
+                break
+            if moved < _STILL and new.strength < _PAST * shrinking:
+                break
+        return Walk(np.array(strengths), np.array(scores) - lowest, best)
+
+    def step(self, stand: Stand, strength: float, tolerance: float | None = None) -> Stand:
+        """The folds' fits at a strength near that of `stand`."""
+        tolerance = tolerance or _ROUGH / self.kept.sum()
+        point = self._limited(stand.point)(stand.point, strength, tolerance, _ROUGH_STEPS)[0]
+        return Stand(strength, point)
+
+    def reach(self, stand: Stand, strength: float, tolerance: float) -> Stand:
+        """The folds' fits at any strength. Far below `stand`, few columns at a time enter."""
+        lowest = max(strength, _LOWEST * stand.strength)
+        for _ in range(math.floor(math.log(lowest / stand.strength, _RIDGE_STEP))):
+            stand = self.step(stand, stand.strength * _RIDGE_STEP)
+        return self.step(stand, strength, tolerance)
+
+    def held_out(self, point: Point) -> Point:
+        """Each row as the fold that left it out sees it. The member axis is gone."""
+        at = self.fold, ..., np.arange(len(self.fold))
+        own = jax.tree.map(lambda each: np.moveaxis(each[at], 0, -1), point[1:])
+        return Point(point.coef, *own)
+
+    def predictor(self, stand: Stand) -> np.ndarray:
+        """Each row's held-out predictor, in its own units."""
+        return self.held_out(stand.point).eta * self.design.unit[:, None]
+
+    def excess(self, old: Stand, new: Stand) -> tuple[float, float]:
+        """How much worse `new` predicts the kept rows than `old`, and the error of that."""
+        limit, share = self._limited(old.point).limit, self.weight / self.weight.sum()
+        change = rise(self.held_out(old.point), self.held_out(new.point), limit)
+        change = self.factor * change.clip(-_PROHIBITIVE, _PROHIBITIVE)
+        mean = share @ change
+        return mean, math.sqrt(share**2 @ (change - mean) ** 2)
+
+    @cached_property
+    def _descent(self) -> Descent:
+        weight = self.weight * (self.fold != np.arange(self.fold.max() + 1)[:, None])
+        weight *= self.factor / np.maximum(weight.sum(1, keepdims=True), 1e-300)
+        return Descent(self.design, self.losses.likelihood, weight)
+
+    def _limited(self, point: Point) -> Descent:
+        """The descent, with Huber's limit from the held-out rows. A count may be off by one."""
+        if not self.resistant:
+            return self._descent
+        size = np.linalg.norm(self.held_out(point).terms.slope, axis=0)
+        weight = self.weight * (size > 0)
+        limit = _HUBER * float(weighted_quantile(size, weight, weight.sum() / 2))
+        discrete = self.losses.solution.objective.space.model.discrete
+        return replace(self._descent, limit=max(limit, float(discrete)))
+
+    def _moved(self, old: Point, new: Point) -> float:
+        """The largest change of a fold's fit, in squared standard errors of a mean."""
+        descent, move = self._limited(new), new.eta - old.eta
+        size = np.einsum("kan,kabn,kbn->k", move, descent.curvature(new), move)
+        return float((size / np.maximum(descent.noise(new), 1e-300)).max() * self.kept.sum())
