@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpyro.distributions import constraints
 
+from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD, equation_nine
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.memory import MemorySource
@@ -21,15 +21,16 @@ from l2ejax.results.many import Outcomes
 from l2ejax.results.penalised import PenalisedFit, StrengthPath
 from l2ejax.search.penalised.columns import Columns
 from l2ejax.search.penalised.descent import Descent, Point
+from l2ejax.search.penalised.finish import MOST_STEPS, finished
 from l2ejax.search.penalised.folds import Stand, assigned
 from l2ejax.search.penalised.remainder import Remainder
-from l2ejax.search.penalised.trust import Trial, Trusted, loss_factor
+from l2ejax.search.penalised.trust import Trial, Trusted
 from l2ejax.search.problem import Minimum, Problem, Shrinkage, Solution
 
 _SPARE_ROWS = 4
 """Beyond those that the unpenalised parameters need: to hold some out, and to reject some."""
-_FOLD_TOLERANCE, _TOLERANCE, _MOST_STEPS = 1e-12, 1e-20, 500
-"""For the folds, which give only the other parameters, and for the fit itself."""
+_FOLD_TOLERANCE = 1e-12
+"""For the folds that give the other parameters, so that a stated strength repeats a chosen one."""
 _SELECTED = "as the penalty has selected the columns"
 
 
@@ -89,12 +90,13 @@ class _Fitting:
                 f"parameters other than `coef` need at least {fewest}."
             )
         columns = Columns.of(rows.known[PREDICTORS].T, rows.weight)
-        trial = Trial(remainder, columns, assigned(rows, columns, problem.seed), problem.penalty)
-        if criterion.alpha == 0:
-            exact = space.model.exact_start(space.fixed) and not space.layout.event
-            trusted = trial.everyone(criterion, exact=exact)
-        else:
-            trusted = trial.screened(columns.extreme(rows.weight, problem.bases, problem.seed))
+        remoteness = np.zeros(source.count)
+        if robust := criterion.alpha != 0:
+            remoteness = columns.remoteness(rows.weight, problem.bases, problem.seed)
+        fold = assigned(rows, columns, problem.seed)
+        trial = Trial(remainder, columns, fold, problem.penalty, remoteness)
+        exact = space.model.exact_start(space.fixed) and not space.layout.event
+        trusted = trial.screened() if robust else trial.everyone(criterion, exact=exact)
         return cls(problem, source, criterion, given, problem.penalty, trusted)
 
     def reach(self, stand: Stand, strength: float) -> Stand:
@@ -103,20 +105,12 @@ class _Fitting:
     def fit(self, stand: Stand) -> PenalisedFit:
         """Fit the other parameters to the held-out rows, and then the coefficients to all."""
         folds, strength, space = self.trusted.folds, stand.strength, self.problem.space
-        design, remainder, judged, used = folds.design, folds.losses.remainder, *self._rows
-        losses = remainder.fitted(folds.predictor(stand), judged, self.criterion)
-
-        def descent_of(losses: Any, used: np.ndarray, scaled_on: np.ndarray) -> Descent:
-            weight = remainder.rows.weight / (remainder.rows.weight @ scaled_on)
-            factor = loss_factor(losses, design.unit, scaled_on)
-            return Descent(design, losses, (factor * weight * used)[None])
-
-        descent = descent_of(losses.likelihood, folds.kept, folds.kept)
-        point = descent.at(stand.point.coef[:1])
-        point, converged = descent(point, strength, _TOLERANCE, _MOST_STEPS)
-        if losses.solution.setting.alpha:
-            descent = descent_of(losses, used, judged if remainder.others else folds.kept)
-            point, converged = descent(descent.at(point.coef), strength, _TOLERANCE, _MOST_STEPS)
+        design, criterion = folds.design, self.criterion
+        used = folds.kept | (not criterion.adapts)  # a stated α weighs every row
+        if criterion.alpha is None:
+            criterion = Adaptive(self.trusted.alpha, criterion.ranking)
+        losses = folds.losses.remainder.fitted(folds.predictor(stand), used, criterion)
+        descent, point, converged = finished(folds, stand, losses, used)
 
         freedom = effective_freedom(descent, point, strength)
         errors = Errors.unavailable(space, _SELECTED)
@@ -134,13 +128,6 @@ class _Fitting:
         )
         record = self.problem, solution, errors, self.source, self.source.labels, self.given
         return PenalisedFit(*record, aside=np.flatnonzero(~used))
-
-    @property
-    def _rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """Those for the other parameters, and for the coefficients. A stated α weighs them all."""
-        if self.criterion.adapts:
-            return self.trusted.ordinary, self.trusted.folds.kept
-        return (np.ones(self.source.count, bool),) * 2
 
     def _solution(self, rest: Solution, descent: Descent, point: Point) -> Solution:
         """The whole model's, from that of the other parameters."""
@@ -177,7 +164,7 @@ class _Fitting:
         remainder, notes = self.trusted.folds.losses.remainder, []
         if not converged:
             notes.append(
-                f"The coefficients still moved after {_MOST_STEPS} steps. Raise `strength`."
+                f"The coefficients still moved after {MOST_STEPS} steps. Raise `strength`."
             )
         if not kept.all():
             fate = (

@@ -9,6 +9,7 @@ Arrays have axes (member, output, column) or (member, output, row), and `x` is (
 """
 
 import numpy as np
+from scipy.linalg.lapack import dposv
 
 _NEARLY = 0.9
 """A column whose slope is this share of its threshold may enter in the course of the step."""
@@ -86,7 +87,7 @@ class _Formed:
         column: np.ndarray,
         ridge: np.ndarray,
     ):
-        own, self.index = x[column], np.arange(column.shape[1])
+        own = x[column]
         if curvature.shape[1] == 1:
             own *= np.sqrt(curvature[:, 0])
             self.matrix = own @ own.mT
@@ -94,19 +95,25 @@ class _Formed:
             rows = curvature[np.arange(len(own))[:, None], output]
             blocks = np.moveaxis(rows, 2, 0) * own @ own.mT
             self.matrix = np.take_along_axis(blocks, output[None, :, None], 0)[0]
-        diagonal = self.matrix[:, self.index, self.index]
-        self.matrix[:, self.index, self.index] += ridge + _damping(diagonal, curvature)
+        self.diagonal = np.einsum("kjj->kj", self.matrix)  # a view
+        self.diagonal += ridge + _damping(self.diagonal, curvature)
 
     def times(self, vector: np.ndarray) -> np.ndarray:
         return (self.matrix @ vector[..., None])[..., 0]
 
     def solve(self, free: np.ndarray, target: np.ndarray) -> np.ndarray:
-        """H⁻¹·target on the `free` coordinates, and 0 on the others."""
-        found, busy = np.zeros(free.shape), free.any(1)
-        free = free[busy]
-        matrix = self.matrix[busy] * (free[:, None] & free[..., None])
-        matrix[:, self.index, self.index] += ~free
-        found[busy] = np.linalg.solve(matrix, (target[busy] * free)[..., None])[..., 0]
+        """H⁻¹·target on the `free` coordinates, and 0 on the others.
+
+        If rounding leaves H indefinite, its diagonal still gives a way down.
+        """
+        found = np.zeros(free.shape)
+        for member in np.flatnonzero(free.any(1)):  # LAPACK takes one size at a time
+            at = np.flatnonzero(free[member])
+            matrix = self.matrix[member].take(at, 0).take(at, 1).T
+            _, solution, failed = dposv(matrix, target[member, at], lower=1, overwrite_a=1)
+            found[member, at] = (
+                target[member, at] / self.diagonal[member, at] if failed else solution
+            )
         return found
 
 

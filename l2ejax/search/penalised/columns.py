@@ -14,11 +14,14 @@ _LARGEST = 1e50
 _FENCE = 6.0
 """Times the upper quartile of the distances from the median: 6.9 standard deviations of a normal,
 so that clean columns have their ordinary standard deviation."""
-_MAD_TO_SD = 1.4826
-_EXTREME = 4.0
-"""Robust standard deviations, beyond which a row's size or its place on an axis is suspect."""
-_AXES, _POWERS = 3, 5
+_TIED = 0.25
+"""A column with so many rows at its median is a dummy or a count, and only a wild value stands out."""
+_LONGEST = 16
+"""So many columns are examined alone."""
+_AXES, _POWERS = 2, 6
 """So many principal axes are examined, after so many steps of the power method."""
+_NARROWEST = 0.02
+"""In typical distances: the least spread of a measure of remoteness, which ties can make 0."""
 _FLAT = 1e-7
 """A standard deviation, in typical distances, that is only rounding."""
 
@@ -57,30 +60,37 @@ class Columns(NamedTuple):
         variance = np.square(near, out=near) @ weight / total - mean**2
         return mean, np.sqrt(np.where(variance > (_FLAT * (1 + abs(mean))) ** 2, variance, 1))
 
-    def extreme(self, weight: np.ndarray, skipped: tuple[int, ...], seed: int) -> np.ndarray:
-        """The rows that are far out in a few columns, in all a little, or along a principal axis.
+    def remoteness(self, weight: np.ndarray, skipped: tuple[int, ...], seed: int) -> np.ndarray:
+        """How many standard deviations each row is out: in some columns, in all, or on an axis.
 
-        The fourth powers see the first two kinds. A cluster that is moved only a little, in some
-        columns, makes an axis of its own.
+        Rows that are moved in a few of many columns are lost in the noise of the others, so the
+        columns with the longest tails are also examined alone. A level of a factor is not remote.
         """
-        z = np.delete(self.z, skipped, 0) if skipped else self.z
-        if not z.size:
-            return np.zeros(len(weight), bool)
+        coarse = (self.z == 0) @ weight > _TIED * weight.sum()
+        z = np.where(coarse[:, None] & self.inside, 0, self.z)
+        z[list(skipped)] = 0
         squares = np.square(z)
-        size = np.einsum("jn,jn->n", squares, squares) ** 0.25
-        far = _standard(size[None], weight)[0] > _EXTREME
-        share = weight * ~far / (weight @ ~far)
-        axes = np.random.default_rng(seed).normal(size=(min(_AXES, len(z)), len(z)))
-        for _ in range(_POWERS):
-            scores = axes @ z
-            scores -= (scores @ share)[:, None]
-            axes = np.linalg.qr(z @ (scores * share).T).Q.T
-        far |= (np.abs(_standard(axes @ z, weight)) > _EXTREME).any(0)
-        return far & (2 * (weight @ far) < weight.sum())
+        longest = np.argsort(-(squares @ weight))[:_LONGEST]
+        sizes = np.einsum("jn,jn->n", squares, squares) ** 0.25, squares[longest].sum(0) ** 0.5
+        near = np.clip(z, -_FENCE, _FENCE, out=squares)  # or a few wild rows would own the axes
+        axes = [_on_axes(each, weight / weight.sum(), seed) for each in (near, near[longest])]
+        return _beyond(np.vstack([*sizes, *axes, *(-each for each in axes)]), weight).max(0)
 
 
-def _standard(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return Columns.of(values, weight).z / _MAD_TO_SD
+def _beyond(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Standard deviations above the median, measured on the side that high outliers do not reach."""
+    low, middle = (weighted_quantile(values, weight, s * weight.sum()) for s in (0.16, 0.5))
+    return (values - middle[:, None]) / np.maximum(middle - low, _NARROWEST)[:, None]
+
+
+def _on_axes(z: np.ndarray, share: np.ndarray, seed: int) -> np.ndarray:
+    """The rows' places on the first principal axes."""
+    axes = np.random.default_rng(seed).normal(size=(min(_AXES, len(z)), len(z)))
+    for _ in range(_POWERS):
+        scores = axes @ z
+        scores -= (scores @ share)[:, None]
+        axes = np.linalg.qr(z @ (scores * share).T).Q.T
+    return axes @ z
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ class Descent:
 
     def noise(self, point: Point) -> np.ndarray:
         """Each member's residual variance, in the units of its objective."""
-        squares = np.vecdot(self._weight(point) ** 2, (point.terms.slope**2).sum(1) / self._safe)
+        slope = point.terms.slope * limited(point.terms.slope, self.limit)[:, None]
+        squares = np.vecdot(self.weight, (slope**2).sum(1))
         return squares / np.maximum(np.einsum("kaan->k", self.curvature(point)), 1e-300)
 
     def __call__(
@@ -93,10 +94,6 @@ class Descent:
             point, gain = self._searched(point, target, slope, absolute, ridge)
             moving &= gain > enough / 100
         return point, not moving.any()
-
-    @property
-    def _safe(self) -> np.ndarray:
-        return np.where(self.weight > 0, self.weight, 1)
 
     def _weight(self, point: Point) -> np.ndarray:
         if self.limit == np.inf:

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from l2ejax.data.rows import Rows
 from l2ejax.search.penalised.columns import Columns, Design
 from l2ejax.search.penalised.descent import Descent, Point, rise
-from l2ejax.search.penalised.remainder import Losses
+from l2ejax.search.penalised.remainder import Losses, Terms
 from l2ejax.search.samples import weighted_quantile
 
 _FOLDS, _FEWER_FOLDS, _MANY_ROWS = 10, 5, 1000
@@ -25,13 +24,13 @@ _LOWEST = 1e-9
 """The last strength, as a share of one at which every direction is still shrunk."""
 _RIDGE_TOP = 0.1
 """The degrees of freedom at which a ridge's path begins."""
-_CLEARLY, _PAST = 2.0, 0.5
-"""The walk ends so many standard errors above the best score, and under this share of its
-strength."""
-_ROUGH, _ROUGH_STEPS = 0.1, 25
+_CLEARLY, _CROWDED = 2.0, 0.5
+"""The walk may end so many standard errors above the best score; or anywhere above it, with so
+many coefficients for each row."""
+_MORE, _SPARE, _PAST = 1.5, 10, 0.1
+"""It goes on at least to a·(the best's coefficients) + b, or to a share of the best's strength."""
+_ROUGH, _ROUGHER, _ROUGH_STEPS = 0.1, 2.0, 25
 """A fold is fitted to this share of one coefficient's sampling variance, in so many steps."""
-_HUBER = 2.0
-"""Times the median size of a normal's residuals, this is Huber's 1.345 standard deviations."""
 _PROHIBITIVE = 1e100
 
 
@@ -115,15 +114,15 @@ class Folds:
             last, moved = new, self._moved(last.point, new.point)
             if excess < 0:
                 best, lowest = new, lowest + excess
-            elif excess > _CLEARLY * error and new.strength < _PAST * best.strength:
+            elif self._hopeless(best, new, clearly=excess > _CLEARLY * error):
                 break
-            if moved < _STILL and new.strength < _PAST * shrinking:
+            if moved < _STILL and new.strength < shrinking / 2:
                 break
         return Walk(np.array(strengths), np.array(scores) - lowest, best)
 
     def step(self, stand: Stand, strength: float, tolerance: float | None = None) -> Stand:
         """The folds' fits at a strength near that of `stand`."""
-        tolerance = tolerance or _ROUGH / self.kept.sum()
+        tolerance = tolerance or (_ROUGHER if self.resistant else _ROUGH) / self.kept.sum()
         point = self._limited(stand.point)(stand.point, strength, tolerance, _ROUGH_STEPS)[0]
         return Stand(strength, point)
 
@@ -136,13 +135,25 @@ class Folds:
 
     def held_out(self, point: Point) -> Point:
         """Each row as the fold that left it out sees it. The member axis is gone."""
-        at = self.fold, ..., np.arange(len(self.fold))
-        own = jax.tree.map(lambda each: np.moveaxis(each[at], 0, -1), point[1:])
-        return Point(point.coef, *own)
+        return Point(point.coef, self._own(point.eta), Terms(*map(self._own, point.terms)))
+
+    def _own(self, values: np.ndarray) -> np.ndarray:
+        return values[self.fold, ..., np.arange(len(self.fold))].T
 
     def predictor(self, stand: Stand) -> np.ndarray:
         """Each row's held-out predictor, in its own units."""
-        return self.held_out(stand.point).eta * self.design.unit[:, None]
+        return self._own(stand.point.eta) * self.design.unit[:, None]
+
+    def uncertainty(self, stand: Stand) -> np.ndarray:
+        """About each row's squared error of prediction, from its x alone.
+
+        A coefficient's variance is the jackknife's over the folds, and its bias is its shrinkage.
+        """
+        point, descent = stand.point, self._limited(stand.point)
+        curvature = np.einsum("kaan->ka", descent.curvature(point))[..., None]
+        shrinkage = np.minimum(abs(descent.slope(point)) / (curvature + 1e-300), abs(point.coef))
+        squared = ((len(point.coef) - 1) * point.coef.var(0) + shrinkage.mean(0) ** 2).mean(0)
+        return np.einsum("j,jn,jn->n", squared, self.design.x, self.design.x)
 
     def excess(self, old: Stand, new: Stand) -> tuple[float, float]:
         """How much worse `new` predicts the kept rows than `old`, and the error of that."""
@@ -159,14 +170,24 @@ class Folds:
         return Descent(self.design, self.losses.likelihood, weight)
 
     def _limited(self, point: Point) -> Descent:
-        """The descent, with Huber's limit from the held-out rows. A count may be off by one."""
+        """The descent, with Huber's limit at the median held-out slope. A count may be off by one."""
         if not self.resistant:
             return self._descent
-        size = np.linalg.norm(self.held_out(point).terms.slope, axis=0)
+        size = np.linalg.norm(self._own(point.terms.slope), axis=0)
         weight = self.weight * (size > 0)
-        limit = _HUBER * float(weighted_quantile(size, weight, weight.sum() / 2))
+        limit = float(weighted_quantile(size, weight, weight.sum() / 2))
         discrete = self.losses.solution.objective.space.model.discrete
         return replace(self._descent, limit=max(limit, float(discrete)))
+
+    def _hopeless(self, best: Stand, new: Stand, *, clearly: bool) -> bool:
+        """Whether to stop at a stand that predicts worse than the best."""
+        if not self.design.absolute.any():
+            return clearly and new.strength < _PAST * best.strength
+        before, now = (
+            np.count_nonzero(each.point.coef[:, 0], axis=1).mean() for each in (best, new)
+        )
+        crowded = now > _CROWDED * self.kept.sum()
+        return (clearly or crowded) and now > min(_MORE * before + _SPARE, self.kept.sum() * 0.75)
 
     def _moved(self, old: Point, new: Point) -> float:
         """The largest change of a fold's fit, in squared standard errors of a mean."""

@@ -156,12 +156,19 @@ class Losses:
         """At the predictors of the fit of the other parameters, as a batch of one."""
         return self(((self.about + self.intercept) / unit[:, None])[None], unit)
 
+    def tails(self) -> np.ndarray:
+        """Each row's tail probability, at the same predictors."""
+        theta, setting, rows = self._held
+        count, space = len(self.about.T), self.solution.objective.space
+        about = np.pad(self.about.T, ((0, len(rows.y) - count), (0, 0))).reshape(rows.y.shape)
+        return np.asarray(_tails(space, theta, setting.fixed, rows, about))[:count]
+
     @cached_property
     def _held(self) -> Any:
         solution, rows = self.solution, self.remainder.rows
         rows = solution.origin.centred(rows).padded(bucket(len(rows.y)))
         setting = Setting(solution.setting.fixed, *map(np.float64, solution.setting[1:4]))
-        return jax.device_put((solution.theta, setting, rows))
+        return solution.theta, setting, rows
 
 
 def _residuals(space: Space, params: Any, rows: Rows) -> Array:
@@ -172,6 +179,13 @@ def _residuals(space: Space, params: Any, rows: Rows) -> Array:
 @program(static_argnums=0)
 def _guesses(space: Space, fixed: Any, rows: Rows) -> Array:
     return _residuals(space, fixed | space.constrain(jnp.zeros(space.size)), rows)
+
+
+@program(static_argnums=0)
+def _tails(space: Space, theta: Array, fixed: Any, rows: Rows, about: Array) -> Array:
+    params, known = fixed | space.constrain(theta), rows.known
+    one = lambda y, row: space.model.tail_probability(params | row, y)  # noqa: E731
+    return jax.vmap(one)(rows.y, known | {"offset": known["offset"] + about})
 
 
 @program(static_argnums=(0, 1))

@@ -14,31 +14,26 @@ from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.search.default.caution import TOLERATED, first_alpha, objective_of
+from l2ejax.search.default.relaxing import STEPS, WALKED
 from l2ejax.search.default.views import IMPOSSIBLE, deviations
 from l2ejax.search.penalised.columns import Columns, Design
+from l2ejax.search.penalised.finish import loss_factor
 from l2ejax.search.penalised.folds import Folds, Stand, Walk
 from l2ejax.search.penalised.remainder import Losses, Remainder
 from l2ejax.search.samples import weighted_quantile
 
-_REJECTED = 3.5
-"""Standard deviations of a held-out residual. A normal passes it once in 2,000 rows."""
-_HARMFUL = 1.0
-"""Standard errors by which rows with extreme predictors may worsen the prediction of the rest."""
+_REJECTED, _RARE = 3.2, 0.0014
+"""Standard deviations of a held-out residual. The second is their tail probability in a normal."""
+_EXTREME, _MOST_EXTREME = 3.5, 0.4
+"""A remoteness beyond which a row is suspect, and the largest share of the rows that can be."""
+_HARMFUL, _HELPFUL, _TAINTED = 1.5, 1.0, 0.2
+"""Standard errors by which the plausible ones of them may worsen the prediction of the rest; or
+must improve it, if over this share are implausible, so that the others may be so only by luck."""
+_CORE, _NARROWER, _MOST_CONCENTRATIONS = 2.0, 0.95, 10
+"""A concentration step keeps the rows within so many standard deviations, and must bring the
+variance under this share of what it was."""
 _MOST_WALKS, _SETTLED = 4, 0.005
 """The rows are judged again after each walk, until no more than this share changes sides."""
-
-
-def loss_factor(losses: Losses, unit: np.ndarray, used: np.ndarray) -> float:
-    """What makes the mean loss of the `used` rows as curved as glmnet's deviance over 2.
-
-    A family's own scale then cancels, and a strength means about the same under every criterion.
-    """
-    weight = losses.remainder.rows.weight * used
-    wanted = weight.sum()
-    if not losses.remainder.others:
-        wanted = losses.likelihood.as_fitted(unit).information[0] @ weight
-    found = losses.as_fitted(unit).information[0] @ weight
-    return float(wanted / found) if found > 0 else 1.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +43,13 @@ class Trusted:
     folds: Folds
     ordinary: np.ndarray
     """The rows that were not set aside for their predictors."""
+
+    @property
+    def alpha(self) -> float:
+        """The default's. The outliers are out, so it need not be higher than that of clean rows."""
+        solution = self.folds.losses.solution
+        clean = STEPS[WALKED - 1] * first_alpha(solution.objective.space, np.inf)
+        return float(min(solution.setting.alpha, clean))
 
     @cached_property
     def walk(self) -> Walk:
@@ -62,6 +64,18 @@ class Trial:
     columns: Columns
     fold: np.ndarray
     penalty: Penalty
+    remoteness: np.ndarray
+    """Of each row's predictors, in standard deviations."""
+
+    @cached_property
+    def extreme(self) -> np.ndarray:
+        """The rows whose predictors are suspect."""
+        return self.remoteness > max(_EXTREME, self._remoteness_of(_MOST_EXTREME))
+
+    def _remoteness_of(self, share: float) -> float:
+        """That which this share of the rows exceed."""
+        weight = self.remainder.rows.weight
+        return float(weighted_quantile(self.remoteness, weight, (1 - share) * weight.sum()))
 
     def everyone(self, criterion: DPD, *, exact: bool) -> Trusted:
         """For the likelihood. Unless the fit is `exact`, a first walk finds the family's shape."""
@@ -74,21 +88,24 @@ class Trial:
             self._folds(self.remainder.fitted(predictor, every, criterion), every), every
         )
 
-    def screened(self, extreme: np.ndarray) -> Trusted:
+    def screened(self) -> Trusted:
         """Walk by Huber's loss without the `extreme` rows, and then by likelihood without outliers.
 
         Huber's loss is convex, so it follows a rare level or a sharp peak, which weights that fall
         to 0 would give up before the fit came near.
         """
-        ordinary = ~extreme
-        folds = self._folds(self._null(ordinary, Adaptive()), ordinary, resistant=True)
-        stand = folds.walk().best
-        if extreme.any():
-            folds, stand = self._admitting(folds, stand)
-        ordinary, trusted = folds.kept, None
+        ordinary = ~self.extreme
+        share = np.average(self.extreme, weights=self.remainder.rows.weight)
+        # A remote group has stragglers, so as many rows again sit out the first walk.
+        calm = self.remoteness <= self._remoteness_of(min(2 * share, _MOST_EXTREME))
+        folds = self._folds(self._null(calm, Adaptive()), calm, resistant=True)
+        folds, stand = self._concentrated(folds, folds.walk().best)
+        if self.extreme.any():
+            folds, stand, ordinary = self._admitting(folds, stand)
+        trusted = None
         for _ in range(_MOST_WALKS):
-            losses = self.remainder.fitted(folds.predictor(stand), ordinary, Adaptive())
-            kept = ordinary & _plausible(losses, folds, stand, ordinary)
+            losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
+            kept = ordinary & _plausible(losses, folds, stand)
             if trusted and (kept != folds.kept).mean() <= _SETTLED:
                 break
             folds = self._folds(losses, kept)
@@ -97,46 +114,86 @@ class Trial:
         assert trusted is not None
         return trusted
 
-    def _admitting(self, folds: Folds, stand: Stand) -> tuple[Folds, Stand]:
+    def _concentrated(self, folds: Folds, stand: Stand) -> tuple[Folds, Stand]:
+        """Weigh the rows by their held-out densities, for as long as that narrows the residuals.
+
+        Many outliers on one side blur Huber's fit so much that they no longer stand out.
+        """
+        ordinary, space = folds.kept, self.remainder.problem.space
+        losses = self.remainder.fitted(folds.predictor(stand), ordinary, Adaptive())
+
+        def seen(stand: Stand) -> tuple[np.ndarray, float]:
+            about = folds.predictor(stand) - losses.intercept
+            surprise = _surprise(replace(losses, about=about), folds.design.unit)
+            return surprise, _level(losses, surprise, ordinary)
+
+        surprise, level = seen(stand)
+        strength = stand.strength / np.sqrt(level)
+        for _ in range(_MOST_CONCENTRATIONS):
+            narrower = replace(folds, kept=ordinary & (deviations(surprise / level, space) < _CORE))
+            refitted = narrower.step(stand, strength * np.sqrt(level))
+            surprise, lower = seen(refitted)
+            if not lower < _NARROWER * level:
+                break
+            folds, stand, level = narrower, refitted, lower
+        return folds, stand
+
+    def _admitting(self, folds: Folds, stand: Stand) -> tuple[Folds, Stand, np.ndarray]:
         """With the extreme rows that are plausible, unless together they harm the others."""
+        ordinary = ~self.extreme
         losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
-        wider = replace(folds, kept=folds.kept | _plausible(losses, folds, stand, folds.kept))
+        plausible = _plausible(losses, folds, stand)
+        without, wider = (replace(folds, kept=plausible & each) for each in (ordinary, True))
+        stand = without.step(stand, stand.strength)
         refitted = wider.step(stand, stand.strength)
-        excess, error = folds.excess(stand, refitted)
-        return (wider, refitted) if excess <= _HARMFUL * error else (folds, stand)
+        excess, error = without.excess(stand, refitted)
+        tainted = np.mean(~plausible[self.extreme]) > _TAINTED
+        if excess > (-_HELPFUL if tainted else _HARMFUL) * error:
+            return without, stand, ordinary
+        return wider, refitted, ordinary | plausible
 
     def _null(self, used: np.ndarray, criterion: DPD) -> Losses:
         zeros = np.zeros((self.remainder.problem.space.dimension, len(used)))
         return self.remainder.fitted(zeros, used, criterion)
 
     def _folds(self, losses: Losses, kept: np.ndarray, *, resistant: bool = False) -> Folds:
-        weight, intercept = self.remainder.rows.weight * kept, self.remainder.intercept
+        weight = self.remainder.rows.weight * (kept & ~self.extreme)
+        intercept = self.remainder.intercept
         unit = self.remainder.unit(weight)
         design = Design.of(self.columns, weight, self.penalty, unit, intercept=intercept)
         factor = 1.0 if resistant else loss_factor(losses.likelihood, unit, kept)
         return Folds(design, losses, self.fold, kept, factor, resistant)
 
 
-def _plausible(losses: Losses, folds: Folds, stand: Stand, ordinary: np.ndarray) -> np.ndarray:
-    """Which held-out residuals are within reach of the model and of the error of its predictor.
-
-    The spread of the folds gives that error. A row that some of them saw is allowed only a typical
-    one, since an outlier that drags them would excuse itself.
-    """
-    space, unit = losses.remainder.problem.space, folds.design.unit
-    weight = losses.remainder.rows.weight * ordinary
-
-    def median(values: np.ndarray) -> float:
-        return float(weighted_quantile(values, weight, weight.sum() / 2))
-
+def _surprise(losses: Losses, unit: np.ndarray) -> np.ndarray:
+    space = losses.remainder.problem.space
     alpha = float(first_alpha(space, np.inf))
-    surprise = losses.under(objective_of(space), alpha).as_fitted(unit).surprise[0]
-    curvature = np.einsum("kaan->n", losses.likelihood.as_fitted(unit).curvature)
-    variance = (len(stand.point.eta) - 1) * stand.point.eta.var(0).mean(0)
-    widening = 1 + curvature * np.where(ordinary, median(variance), variance)
+    return losses.under(objective_of(space), alpha).as_fitted(unit).surprise[0]
+
+
+def _median(losses: Losses, values: np.ndarray, used: np.ndarray) -> float:
+    weight = losses.remainder.rows.weight * used
+    return float(weighted_quantile(values, weight, weight.sum() / 2))
+
+
+def _level(losses: Losses, surprise: np.ndarray, used: np.ndarray) -> float:
+    """The median surprise over a normal's. Counts are never taken to vary less than they may."""
+    space = losses.remainder.problem.space
+    level = 2 * _median(losses, surprise, used) / chdtri(space.dimension, 0.5)
+    return max(level / TOLERATED, 1) if space.model.discrete else max(level, 1 / IMPOSSIBLE)
+
+
+def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
+    """Which held-out residuals are within reach of the model and of the error of its predictor."""
+    space, unit, used = losses.remainder.problem.space, folds.design.unit, folds.kept
+    curvature = np.einsum("kaan->n", losses.likelihood.as_fitted(unit).curvature) / len(unit)
+    widening, surprise = 1 + curvature * folds.uncertainty(stand), _surprise(losses, unit)
     possible, surprise = surprise < IMPOSSIBLE, surprise / widening
     if space.model.discrete:  # counts have no scale to take up what the fit has yet to explain
-        surprise /= max(2 * median(surprise) / chdtri(space.dimension, 0.5) / TOLERATED, 1)
+        surprise /= _level(losses, surprise, used)
     else:
-        surprise *= median(widening)
-    return possible & (deviations(surprise, space) < _REJECTED)
+        surprise *= _median(losses, widening, used)
+    near = deviations(surprise, space) < _REJECTED
+    if not (near.all() or space.model.discrete):
+        near |= losses.tails() > _RARE  # in a family with long tails
+    return possible & near
