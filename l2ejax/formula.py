@@ -60,7 +60,7 @@ def fit_formula(
         fixed: As in `fit`, except that text names a column.
         missing: `"drop"` leaves out the rows that lack a value in any column that is used.
         context: The variables that the formula may use. `None` gives it the caller's.
-        **options: `criterion`, `start`, `restarts`, `seed` and `devices`, as in `fit`.
+        **options: `criterion`, `penalty`, `start`, `restarts`, `seed` and `devices`, as in `fit`.
 
     Returns:
         A `Fit` whose `predict`, `log_density` and `sample` take a frame, and encode it alike.

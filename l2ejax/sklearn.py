@@ -30,7 +30,9 @@ class _Robust(BaseEstimator):
     restarts: int | None
     random_state: Any
 
-    def _fit(self, model: Any, y: Any, X: Any, sample_weight: Any) -> dict[str, Any]:
+    def _fit(
+        self, model: Any, y: Any, X: Any, sample_weight: Any, penalty: Any = None
+    ) -> dict[str, Any]:
         if self.alpha is not None and self.criterion is not None:
             raise ValueError("`alpha` is short for `criterion=DPD(alpha)`. Give only one of them.")
         if sample_weight is not None and not as_numbers(sample_weight, "sample_weight").any():
@@ -40,6 +42,7 @@ class _Robust(BaseEstimator):
             y,
             X,
             criterion=self.criterion if self.alpha is None else l2.DPD(self.alpha),
+            penalty=penalty,
             sample_weight=sample_weight,
             restarts=self.restarts,
             seed=self._seed(),
@@ -80,6 +83,7 @@ class RobustRegressor(RegressorMixin, _Robust):
     Args:
         alpha: The power of the density power divergence. `None` chooses it from the data.
         criterion: Any criterion of `fit`, in place of `alpha`.
+        penalty: `Lasso()`, `Ridge()` or `ElasticNet()`. `result_.penalty` has a chosen strength.
         family: The distribution of y. `None` is `Normal()`.
         link: As in `Regression`.
         fit_intercept: Whether the linear predictor has a constant term.
@@ -97,6 +101,7 @@ class RobustRegressor(RegressorMixin, _Robust):
         *,
         alpha: float | None = None,
         criterion: Any = None,
+        penalty: Any = None,
         family: Any = None,
         link: str | None = None,
         fit_intercept: bool = True,
@@ -105,6 +110,7 @@ class RobustRegressor(RegressorMixin, _Robust):
     ) -> None:
         self.alpha = alpha
         self.criterion = criterion
+        self.penalty = penalty
         self.family = family
         self.link = link
         self.fit_intercept = fit_intercept
@@ -116,7 +122,7 @@ class RobustRegressor(RegressorMixin, _Robust):
         X, y = self._training(X, y=y, sample_weight=sample_weight)
         family = l2.Normal() if self.family is None else self.family
         model = l2.Regression(family, self.link, bool(self.fit_intercept))
-        params = self._fit(model, y, self._named(X), sample_weight)
+        params = self._fit(model, y, self._named(X), sample_weight, self.penalty)
         self.coef_ = np.array(params["coef"])
         self.intercept_ = float(params.get("intercept", 0.0))
         return self

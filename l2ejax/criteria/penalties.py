@@ -1,7 +1,7 @@
 """Penalties on a regression's `coef`: the lasso, ridge and the elastic net."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -35,6 +35,10 @@ class Penalty:
     def absolute(self) -> float:
         """r, the share of the strength that is on absolute values, and so makes zeros."""
         return 0.0
+
+    def describe(self) -> str:
+        """One line for the summary, once the strength is known."""
+        return repr(replace(self, strength=float(f"{self.strength:.4g}")))
 
     def form(self, columns: int) -> np.ndarray | None:
         """The quadratic form in `coef` that takes the place of Σb², if there is one."""

@@ -166,15 +166,12 @@ class _Fitting:
             notes.append(
                 f"The coefficients still moved after {MOST_STEPS} steps. Raise `strength`."
             )
-        if not kept.all():
-            fate = (
-                "have weight 0" if self.criterion.adapts else "had no say in the start or strength"
-            )
-            notes.append(
-                f"{(~kept).sum():,} row(s) {fate}: {(~ordinary).sum():,} with extreme predictors "
-                f"that disagree with the rest, and {(ordinary & ~kept).sum():,} far from their "
-                "held-out predictions."
-            )
+        fate = "have weight 0" if self.criterion.adapts else "had no say in the start or the strength"
+        for rows, why in (
+            (~ordinary, "with extreme predictors disagree with the rest"),
+            (ordinary & ~kept, "are far from their held-out predictions"),
+        ):
+            notes += [f"{rows.sum():,} row(s) {why}, and {fate}."] * bool(rows.any())
         if remainder.others:
             names = ", ".join(f"`{name}`" for name in remainder.others)
             notes.append(f"Fitted to held-out predictions, and so with their error in it: {names}.")

@@ -25,16 +25,16 @@ def effective_freedom(descent: Descent, point: Point, strength: float) -> float:
         root = design.x[used] * np.sqrt(curvature) / np.sqrt(ridge)[:, None]
         values = np.linalg.eigvalsh(root @ root.T if len(root) < len(root.T) else root.T @ root)
         total += (values / (1 + values)).sum()
-    return float(total)
+    return round(float(total), 5)
 
 
 def ridge_errors(
     space: Space, descent: Descent, point: Point, strength: float, freedom: float
 ) -> Errors:
-    """H⁻¹(K + φS)H⁻¹, where S is the penalty's part of H, and K is from the held-out rows.
+    """H⁻¹KH⁻¹ with K from the held-out rows, which is `sandwich`, plus the mean squared bias.
 
-    φS allows for the bias, as if the penalty were a prior (Wahba; Nychka). For a normal y the whole
-    is σ²(XᵀX + nS)⁻¹. `sandwich` is without it.
+    The bias is −H⁻¹Sb, where S is the penalty's part of H. Its mean is over coefficients b of
+    covariance τ²S⁻¹, as in Wahba's intervals; but τ² is estimated, so that any strength will do.
     """
     if space.size > HESSIAN_LIMIT:
         reason = f"as they need a Hessian, which is formed up to {HESSIAN_LIMIT:,} parameters"
@@ -48,21 +48,22 @@ def ridge_errors(
     def summed(terms: np.ndarray) -> np.ndarray:
         return np.block([[design.x * term @ design.x.T for term in row] for row in terms])
 
-    penalty = np.diag(strength * design.ridge)
-    hessian = summed(curvature) + np.kron(np.eye(len(slope)), penalty)
-    bread = inverted(hessian, np.zeros(len(hessian), bool))
+    ridge, fitted = np.tile(strength * design.ridge, len(slope)), summed(curvature)
+    bread = inverted(fitted + np.diag(ridge), np.zeros(len(ridge), bool))
     if np.isnan(bread).any():
         return Errors.unavailable(space, "as the rows and the penalty leave the Hessian singular")
-    variance = np.einsum("aan->a", squares) / np.einsum("aan->a", curvature)
+    kept = (bread @ fitted)[np.ix_(ridge > 0, ridge > 0)]  # of b, in the estimate
+    variance = ridge @ point.coef.ravel() ** 2 / max((kept * kept.T).sum(), 1e-300)
     sandwich = bread @ summed(squares) @ bread
-    middle = sandwich + bread @ np.kron(np.diag(variance), penalty) @ bread
+    middle = sandwich + variance * bread * ridge @ bread
     back, others = _natural(space, descent)
     covariance, sandwich = (block_diag(each, np.nan_to_num(others)) for each in (middle, sandwich))
     known = np.ones(len(back))
     known[len(back) - len(others) :][np.isnan(np.diag(others))] = np.nan
+    total = frequency @ (weight > 0)
     return Errors(
         *(back @ each @ back.T * known * known[:, None] for each in (covariance, sandwich)),
-        max(frequency @ (weight > 0) - freedom, 1),
+        max(total - freedom, total / 2),  # held-out residuals keep theirs, however close the fit
         "sandwich of held-out rows, widened for the penalty's bias",
         factors=(back, covariance),
     )

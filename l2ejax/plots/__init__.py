@@ -7,7 +7,7 @@ from typing import Any
 
 from l2ejax.plots.densities import components, density, ellipses, residual_density
 from l2ejax.plots.diagnostics import outlier_map, qq, regression, weights
-from l2ejax.plots.methods import influence, path, study
+from l2ejax.plots.methods import influence, path, strengths, study
 from l2ejax.plots.rows import has_components
 from l2ejax.results.fit import Fit
 
@@ -22,6 +22,7 @@ __all__ = [
     "qq",
     "regression",
     "residual_density",
+    "strengths",
     "study",
     "weights",
 ]
@@ -38,5 +39,5 @@ def overview(fit: Fit, ax: Any = None) -> Any:
         return (ellipses if elliptical else qq if fit.model.samples else weights)(fit, ax)
     if not columns:
         return (qq if per_row else components if has_components(fit) else density)(fit, ax)
-    simple = columns == 1 or fit.model.discrete or fit.status == "exact_fit"
+    simple = columns == 1 or fit.model.discrete or fit.penalty or fit.status == "exact_fit"
     return (regression if simple else outlier_map)(fit, ax)

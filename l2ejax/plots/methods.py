@@ -18,6 +18,7 @@ from l2ejax.results import rowwise
 from l2ejax.results.fit import Fit
 
 _MOST_PANELS = 12
+_MOST_LINES = 300
 _POINTS = 256
 
 
@@ -48,6 +49,38 @@ def path(path: Any, ax: Any = None, *, parameters: Sequence[str] | None = None) 
             panel.axvline(best, **GUIDE)
             panel.set_title(f"best {path.over}: {best:.3g}", loc="right", fontsize="small")
         canvas.finish(panel, path.over, "estimate" if shared else name)
+    return _returned(ax, panels)
+
+
+def strengths(path: Any, ax: Any = None) -> Any:
+    """The standardised coefficients of a penalty's `fit_path`, and beside them its held-out loss.
+
+    The seven that are largest at the best strength are named.
+
+    Args:
+        ax: One axes for the coefficients alone, or two.
+    """
+    require(path.over == "strength", "strengths", "a path with a `penalty`", "`path`")
+    panels, order = canvas.panels(ax, 2), np.argsort(path.values)
+    coef, scales, values = path.space.slots["coef"].flat, path.best.penalty_scales, path.values
+    unit = np.divide.outer(scales["X"], scales["y"]).ravel()
+    estimates = path.outcomes.natural[:, coef] * unit
+    ranked = np.argsort(-np.abs(estimates[path.best_index]))
+    ranked = ranked[np.nan_to_num(estimates[:, ranked]).any(0)][:_MOST_LINES]
+    names, named = path.names[coef], len(canvas.COLOURS)
+    panels[0].plot(values[order], estimates[order][:, ranked[named:]], color="0.75", linewidth=0.7)
+    for index, at in enumerate(ranked[:named]):
+        panels[0].plot(values[order], estimates[order, at], color=colour(index), label=names[at])
+    if len(panels) > 1:
+        panels[1].plot(values[order], path.scores[order], ".-", color=colour(0))
+    best = values[path.best_index]
+    for panel, name in zip(
+        panels, ("standardised coefficient", "excess held-out loss"), strict=False
+    ):
+        panel.set_xscale("log")
+        panel.axvline(best, **GUIDE)
+        panel.set_title(f"best strength: {best:.3g}", loc="right", fontsize="small")
+        canvas.finish(panel, "strength", name)
     return _returned(ax, panels)
 
 

@@ -26,7 +26,8 @@ def doubts(fit: "Fit") -> list[str]:
     y, known, weight = fit._own_rows(POOL)
     summed = fit._space.layout.event == () and y.min() >= 0 and y.any()
     tail, mean = fit._on_new(_tail_and_mean if summed else _tail, y, known)
-    notes = _shape(tail, weight, discrete=fit.model.discrete)
+    # A penalised fit is nearer to its own rows than its scale, from held-out ones, would say.
+    notes = _shape(tail, weight, uniform=not (fit.model.discrete or fit.penalty))
     if summed and not _TOTALS[0] < (ratio := weight @ mean / (weight @ y)) < _TOTALS[1]:
         notes.append(
             f"The fitted means add up to {ratio:.0%} of the total of y. If the rows that the fit "
@@ -35,7 +36,7 @@ def doubts(fit: "Fit") -> list[str]:
     return notes
 
 
-def _shape(tail: np.ndarray, weight: np.ndarray, *, discrete: bool) -> list[str]:
+def _shape(tail: np.ndarray, weight: np.ndarray, *, uniform: bool) -> list[str]:
     """Under the model, a continuous y has uniform tail probabilities."""
     order = np.argsort(tail)
     tail, weight = tail[order], (weight * (tail > _GROSS))[order]
@@ -48,7 +49,7 @@ def _shape(tail: np.ndarray, weight: np.ndarray, *, discrete: bool) -> list[str]
         return [f"{opening}{outside:.0%} of the rows are outside its 99% region, yet not far out."]
     gaps = np.where(weight > 0, below - tail, 0)
     worst = np.abs(gaps).argmax()
-    if discrete or abs(gaps[worst]) < _MOST_DISTANCE + 1.4 / np.sqrt(count):
+    if not uniform or abs(gaps[worst]) < _MOST_DISTANCE + 1.4 / np.sqrt(count):
         return []
     return [f"{opening}its {1 - tail[worst]:.0%} region holds {1 - below[worst]:.0%} of the rows."]
 

@@ -46,11 +46,11 @@ class Comparison:
         """A pandas frame, best first, indexed by each fit's position in the call.
 
         Its columns are `model`, `criterion`, `parameters`, `log_likelihood`, `score` and
-        `difference` from the best; and `aic` and `bic` if every fit is by `MLE()`.
+        `difference` from the best; and `aic` and `bic` if every fit is by `MLE()`, unpenalised.
         """
         import pandas as pd
 
-        sizes = np.array([fit._space.size for fit in self.fits])
+        sizes = np.array([fit._size for fit in self.fits])
         columns = {
             "model": list(map(_described, self.fits)),
             "criterion": [fit.criterion.describe() for fit in self.fits],
@@ -59,7 +59,7 @@ class Comparison:
             "score": self.scores,
             "difference": self.scores - self.scores.min(),
         }
-        if all(map(is_likelihood, self.fits)):
+        if all(is_likelihood(fit) and not fit.penalty for fit in self.fits):
             columns |= {"aic": 2 * sizes - 2 * self.log_likelihoods, "bic": self.scores}
         return pd.DataFrame(columns).rename_axis("fit").sort_values("score", kind="stable")
 
@@ -84,7 +84,7 @@ def compare(*fits: Fit, trim: float = 0.12) -> Comparison:
 
     The score is −2·log likelihood + parameters·log n, over the same rows for every fit: all but the
     gross outliers of the fit that best describes the bulk. If every fit is by `MLE()`, no row is
-    left out, and the score is the ordinary BIC.
+    left out, and the score is the ordinary BIC. A penalised fit counts its `effective_df`.
 
     Args:
         *fits: Fits to the same y, in the same order and with the same `sample_weight`.
@@ -98,7 +98,7 @@ def compare(*fits: Fit, trim: float = 0.12) -> Comparison:
         raise ValueError(f"`trim` must be a share from 0 to 0.5, not {trim!r}.")
     _require_comparable(fits)
     weight, log_f = _log_densities(fits)
-    sizes, kept = np.array([fit._space.size for fit in fits]), np.full(len(weight), True)
+    sizes, kept = np.array([fit._size for fit in fits]), np.full(len(weight), True)
     if not all(map(is_likelihood, fits)):
         total = weight.sum()
         tails = (np.concatenate(list(fit._iter_tails())) for fit in fits)
@@ -177,4 +177,5 @@ def _log_unit_density(model: Model, params: Params, y: Array) -> Array:
 def _described(fit: Fit) -> str:
     terms = getattr(fit.encoder, "terms", None)
     columns = terms.text if terms else ", ".join(fit.labels.x or ())
-    return f"{fit.model!r}: {columns}" if columns else repr(fit.model)
+    model = f"{fit.model!r} with {fit.penalty.describe()}" if fit.penalty else repr(fit.model)
+    return f"{model}: {columns}" if columns else model

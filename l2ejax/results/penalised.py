@@ -38,12 +38,12 @@ class StrengthPath(Path):
     """A `Path` along a penalty's strength. `l2ejax.fit_path` makes one when given a `penalty`."""
 
     scores: np.ndarray
-    """Each strength's mean held-out loss on the trusted rows, less the lowest."""
+    """Each strength's mean held-out loss on the trusted rows, less that of `best`."""
 
     @property
     def best_index(self) -> int:
-        """The position of `best`, which has the lowest of `scores`."""
-        return int(self.scores.argmin())
+        """The position of `best`, which no other fit clearly improves on."""
+        return int(np.abs(self.scores).argmin())
 
     @property
     def mse(self) -> NoReturn:  # type: ignore[override]

@@ -135,7 +135,9 @@ class NewRows(Record):
 
         # These probabilities allow for an estimated spread, and give a normal y Student's interval.
         dof, reach = degrees_of_freedom(space, self.source.total), np.array([-1.0, 1.0])
-        if space.slots.keys() - {"intercept", "coef"}:
+        if (
+            space.slots.keys() - {"intercept", "coef"} and not self.penalty
+        ):  # its spread is held-out
             reach *= intervals.critical_value(level, dof) * np.sqrt(self.source.total / dof)
         else:
             reach *= intervals.critical_value(level, np.inf)

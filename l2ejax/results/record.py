@@ -115,6 +115,11 @@ class Record:
         return self.solution.objective.space
 
     @property
+    def _size(self) -> float:
+        """The effective number of free parameters."""
+        return self._space.size - self._linear_size + self.effective_df
+
+    @property
     def _linear_size(self) -> int:
         linear = (slot for name, slot in self._space.slots.items() if name in ("intercept", "coef"))
         return sum(slot.theta.stop - slot.theta.start for slot in linear)

@@ -44,10 +44,32 @@ def summarise(fit: "Fit", level: float) -> Summary:
         if math.prod(slot.parameter.shape) <= _MOST_ENTRIES
     ]
     shown = intervals.labelled(fit._space, fit.labels, brief)
+    if (selected := _selected(fit)) is not None and len(selected) <= _MOST_ENTRIES:
+        others = intervals.labelled(fit._space, fit.labels, set(brief) - {"coef"})
+        shown = dict(sorted((others | {at: fit._labelled[at] for at in selected}).items()))
+        brief.append("coef")
     facts, table, notes = _facts(fit), _table(fit, shown, brief, level), _notes(fit, shown)
     summary = Summary(_text(facts, table, notes))
     summary.html, summary._parts = _html(facts, table, notes), (facts, table, notes)
     return summary
+
+
+def _selected(fit: "Fit") -> list[int] | None:
+    """The flat positions of the coefficients that are not 0, if the penalty sets any to 0."""
+    if not (fit.penalty and fit.penalty.absolute):
+        return None
+    coef = fit._space.slots["coef"].flat
+    return (coef.start + np.flatnonzero(fit._flat[coef])).tolist()
+
+
+def _shrinkage(fit: "Fit") -> dict[str, str]:
+    if (found := fit.solution.shrinkage) is None:
+        return {}
+    how = f", by {found.folds}-fold cross-validation" if found.folds else ""
+    size = f"{found.freedom:,.1f} effective degrees of freedom"
+    if (selected := _selected(fit)) is not None:
+        size += f"; {len(selected):,} of {fit.params['coef'].size:,} coefficients are not 0"
+    return {"Penalty": f"{found.penalty.describe()}{how}", "Size": size}
 
 
 def _text(facts: dict[str, str], table: list[list[str]], notes: list[str]) -> str:
@@ -104,8 +126,9 @@ def _facts(fit: "Fit") -> dict[str, str]:
         "Model": repr(fit.model),
         **response,
         "Criterion": f"{fit.criterion.describe()}; objective {fit.objective:.6g}",
+        **_shrinkage(fit),
         "Rows": rows,
-        "Status": f"{fit.status}; {search}" if fit.converged else fit.status,
+        "Status": f"{fit.status}; {search}" if fit.converged and not fit.penalty else fit.status,
         "Errors": errors,
         **explained,
     }

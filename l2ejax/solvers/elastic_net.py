@@ -14,7 +14,7 @@ from scipy.linalg.lapack import dposv
 _NEARLY = 0.9
 """A column whose slope is this share of its threshold may enter in the course of the step."""
 _FEWEST_ENTERING = 16
-"""At most so many columns, or as many as are in already, enter in one step."""
+"""So many columns may enter in one step; or as many as are in, if the rows can determine them."""
 _MOST_GUESSES = 40
 _DAMPING = 1e-10
 """Of the curvature. It makes collinear columns solvable, and does not move the minimum."""
@@ -42,7 +42,7 @@ def newton_step(
     """
     members, outputs, count = *coef.shape[:2], x.shape[1]
     flat, slope = coef.reshape(members, -1).copy(), slope.reshape(members, -1)
-    chosen = _working_set(flat, slope, np.tile(absolute, outputs))
+    chosen = _working_set(flat, slope, np.tile(absolute, outputs), count * outputs)
     output, column = np.divmod(chosen, len(x))
     small = count * outputs * chosen.shape[1] ** 2 <= _DIRECT_WORK
     hessian = (_Formed if small else _Applied)(x, curvature, output, column, ridge[column])
@@ -63,11 +63,12 @@ def product(batch: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return (batch.reshape(members * outputs, size) @ matrix).reshape(members, outputs, -1)
 
 
-def _working_set(coef: np.ndarray, slope: np.ndarray, absolute: np.ndarray) -> np.ndarray:
+def _working_set(coef: np.ndarray, slope: np.ndarray, absolute: np.ndarray, rank: int) -> np.ndarray:
     """Per member, equally many positions: those in use, and then the steepest of the others."""
     used = (coef != 0) | (absolute == 0)
     count, near = used.sum(1), (~used & (np.abs(slope) > _NEARLY * absolute)).sum(1)
-    size = max((count + np.minimum(near, np.maximum(count, _FEWEST_ENTERING))).max(), 1)
+    room = np.maximum(np.minimum(count, abs(rank - count)), _FEWEST_ENTERING)
+    size = max((count + np.minimum(near, room)).max(), 1)
     return np.argpartition(np.where(used, -np.inf, -np.abs(slope)), size - 1)[:, :size]
 
 

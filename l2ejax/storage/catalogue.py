@@ -1,12 +1,14 @@
-"""The built-in models and criteria, by the names and arguments that a file gives them."""
+"""The built-in models, criteria and penalties, by the names and arguments that a file gives them."""
 
 from dataclasses import fields
 from typing import Any
 
 import l2ejax
 from l2ejax.criteria.base import Criterion
+from l2ejax.criteria.penalties import Penalty
 from l2ejax.models.base import Model
 from l2ejax.models.density import Density
+from l2ejax.search.problem import Shrinkage
 
 
 def model_entry(model: Model) -> dict[str, Any] | None:
@@ -26,6 +28,17 @@ def model_entry(model: Model) -> dict[str, Any] | None:
 def criterion_entry(criterion: Criterion) -> dict[str, Any]:
     """A function among the arguments, as of `rank_weights`, is recorded only as being one."""
     return {name: "function" if callable(v) else v for name, v in _entry(criterion).items()}
+
+
+def shrinkage_entry(shrinkage: Shrinkage) -> dict[str, Any]:
+    penalty, folds, freedom, x_scale, y_scale = shrinkage
+    found = {"folds": folds, "effective_df": freedom, "x_scale": x_scale, "y_scale": y_scale}
+    return {"penalty": _entry(penalty), **found}
+
+
+def built_shrinkage(entry: dict[str, Any]) -> Shrinkage:
+    found = (entry[key] for key in ("folds", "effective_df", "x_scale", "y_scale"))
+    return Shrinkage(_built(entry["penalty"], Penalty), *found)
 
 
 def built_model(entry: dict[str, Any]) -> Model:

@@ -130,7 +130,7 @@ def _document(fit: Fit) -> dict[str, Any]:
     model, own = catalogue.model_entry(fit.model), None
     if model is None:
         own = getattr(fit, "signature", None) or own_models.signature(fit)
-    outliers, rsquared = fit._statistics
+    (outliers, rsquared), shrinkage = fit._statistics, fit.solution.shrinkage
     notes = [*fit.solution.notes, *getattr(fit.encoder, "notes", ())]
     with suppress(ValueError):  # the rows may be gone
         notes += doubts(fit)
@@ -141,6 +141,7 @@ def _document(fit: Fit) -> dict[str, Any]:
         "model": model,
         "own_model": own,
         "criterion": catalogue.criterion_entry(fit.criterion),
+        "shrinkage": shrinkage and catalogue.shrinkage_entry(shrinkage),
         "status": fit.status,
         "starts": fit.solution.starts,
         "notes": notes,
@@ -187,6 +188,7 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
                 raise ValueError(f"`{name}` must have shape {slot.parameter.shape}")
     shared = {name: v for name, v in document["working"].items() if name not in space.slots}
     criterion, zero = catalogue.built_criterion(document["criterion"]), np.float64(0)
+    shrinkage = document.get("shrinkage")
     # θ and the origin serve only kernels over the fitted rows.
     solution = Solution(
         criterion=criterion,
@@ -198,6 +200,7 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
         starts=document["starts"],
         status=document["status"],
         notes=tuple(document["notes"]),
+        shrinkage=shrinkage and catalogue.built_shrinkage(shrinkage),
     )
     return RestoredFit(
         Problem(space, shared, {}, None, 0, model.smooth),

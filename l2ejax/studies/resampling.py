@@ -71,6 +71,11 @@ def bootstrap(
 def _checked_method(fit: Fit, method: str | None, regular: bool) -> str:
     if method not in (None, "rows", "parametric"):
         raise ValueError(f"`method` must be 'rows' or 'parametric', not {method!r}.")
+    if fit.penalty:
+        raise ValueError(
+            "A bootstrap repeats a penalty's bias, so its intervals would not be valid. "
+            "With `Ridge`, use `fit.conf_int()`, which allows for that bias."
+        )
     if not fit.converged:
         raise ValueError(f"`fit` has the status {fit.status!r}, so there is no error to estimate.")
     if fit.source.count > _MOST_ROWS:

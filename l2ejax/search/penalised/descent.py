@@ -85,9 +85,10 @@ class Descent:
         moving = np.ones(len(point.coef), bool)
         for step in range(steps):
             coef, curvature = point.coef, self.curvature(point)
-            slope, enough = self.slope(point) + ridge * coef, tolerance * self.noise(point)
+            slope = self.slope(point) + ridge * coef
+            enough = tolerance * self.noise(point) + _ROUNDING**2 * coef[0].size
             excess = np.where(coef != 0, slope + absolute * np.sign(coef), _beyond(slope, absolute))
-            unmet = (excess**2).sum((1, 2)) > enough * np.einsum("kaan->k", curvature)
+            unmet = (excess**2).sum((1, 2)) > np.einsum("kaan->k", curvature) * enough
             if step and not (moving & unmet).any():
                 return point, True
             target = newton_step(self.design.x, curvature, slope, coef, absolute, ridge)

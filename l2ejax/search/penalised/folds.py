@@ -18,8 +18,8 @@ _FOLDS, _FEWER_FOLDS, _MANY_ROWS = 10, 5, 1000
 _LASSO_STEP, _RIDGE_STEP, _ROUGH_STEP = 0.85, 0.6, 0.7
 """The ratio of one strength to the last. A ridge's fit changes more slowly with it."""
 _IDLE, _STILL, _STRIDE = 0.05, 1e-6, 3
-"""In squared standard errors of a mean. A step that moves the fit by under the first is followed
-by one as long as so many, and under the second the path has ended."""
+"""In squared standard errors of a mean. A gain under the first is none, and a step that moves the
+fit so little is followed by one as long as so many. Under the second the path has ended."""
 _LOWEST = 1e-9
 """The last strength, as a share of one at which every direction is still shrunk."""
 _RIDGE_TOP = 0.1
@@ -59,7 +59,7 @@ class Walk(NamedTuple):
 
     strengths: np.ndarray
     scores: np.ndarray
-    """The mean held-out loss, less its lowest."""
+    """The mean held-out loss, less that of `best`."""
     best: Stand
 
 
@@ -111,8 +111,9 @@ class Folds:
             excess, error = self.excess(best, new)
             strengths.append(new.strength)
             scores.append(lowest + excess)
-            last, moved = new, self._moved(last.point, new.point)
-            if excess < 0:
+            unit = self._variance((new if excess < 0 else best).point) / self.kept.sum()
+            last, moved = new, self._moved(last.point, new.point) / unit
+            if excess < -_IDLE * unit:
                 best, lowest = new, lowest + excess
             elif self._hopeless(best, new, clearly=excess > _CLEARLY * error):
                 break
@@ -128,7 +129,7 @@ class Folds:
 
     def reach(self, stand: Stand, strength: float, tolerance: float) -> Stand:
         """The folds' fits at any strength. Far below `stand`, few columns at a time enter."""
-        lowest = max(strength, _LOWEST * stand.strength)
+        lowest = max(strength or stand.strength, _LOWEST * stand.strength)
         for _ in range(math.floor(math.log(lowest / stand.strength, _RIDGE_STEP))):
             stand = self.step(stand, stand.strength * _RIDGE_STEP)
         return self.step(stand, strength, tolerance)
@@ -189,8 +190,14 @@ class Folds:
         crowded = now > _CROWDED * self.kept.sum()
         return (clearly or crowded) and now > min(_MORE * before + _SPARE, self.kept.sum() * 0.75)
 
+    def _variance(self, point: Point) -> float:
+        """That of the held-out residuals, in the units of the scores."""
+        descent, own = self._limited(point), self.held_out(point)
+        alone = Point(point.coef, own.eta[None], Terms(*(each[None] for each in own.terms)))
+        weight = self.factor * self.weight / self.weight.sum()
+        return max(float(replace(descent, weight=weight[None]).noise(alone)[0]), 1e-300)
+
     def _moved(self, old: Point, new: Point) -> float:
-        """The largest change of a fold's fit, in squared standard errors of a mean."""
-        descent, move = self._limited(new), new.eta - old.eta
-        size = np.einsum("kan,kabn,kbn->k", move, descent.curvature(new), move)
-        return float((size / np.maximum(descent.noise(new), 1e-300)).max() * self.kept.sum())
+        """The largest change of a fold's fit, in the units of the scores."""
+        move = new.eta - old.eta
+        return np.einsum("kan,kabn,kbn->k", move, self._limited(new).curvature(new), move).max()
