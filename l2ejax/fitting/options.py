@@ -131,7 +131,7 @@ def checked_values(model: Model, layout: Layout, values: Any, argument: str) -> 
 
 
 def require_rows(problem: Problem, count: int, total: float) -> None:
-    fewest = 1 if problem.penalty else problem.fullness  # its procedure knows what it needs
+    fewest = 0 if problem.penalty else problem.fullness  # its procedure knows what it needs
     if min(count, total) < fewest:
         weights = ""
         if total < fewest <= count:

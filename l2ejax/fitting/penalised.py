@@ -84,10 +84,10 @@ class _Fitting:
             )
         rows, space = source.sample(source.count, 0), problem.space
         remainder = Remainder.of(problem, rows, source.labels)
-        if source.count < (fewest := remainder.problem.space.size + _SPARE_ROWS):
+        if min(source.count, source.total) < (fewest := remainder.problem.space.size + _SPARE_ROWS):
             raise ValueError(
-                f"`y` has {source.count} usable row(s). With a penalty, cross-validation and the "
-                f"parameters other than `coef` need at least {fewest}."
+                f"`y` has {source.count} usable row(s), whose frequencies add up to "
+                f"{source.total:g}. With a penalty, this model needs at least {fewest}."
             )
         columns = Columns.of(rows.known[PREDICTORS].T, rows.weight)
         remoteness = np.zeros(source.count)
@@ -166,7 +166,9 @@ class _Fitting:
             notes.append(
                 f"The coefficients still moved after {MOST_STEPS} steps. Raise `strength`."
             )
-        fate = "have weight 0" if self.criterion.adapts else "had no say in the start or the strength"
+        fate = (
+            "have weight 0" if self.criterion.adapts else "had no say in the start or the strength"
+        )
         for rows, why in (
             (~ordinary, "with extreme predictors disagree with the rest"),
             (ordinary & ~kept, "are far from their held-out predictions"),

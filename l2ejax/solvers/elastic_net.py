@@ -63,7 +63,9 @@ def product(batch: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return (batch.reshape(members * outputs, size) @ matrix).reshape(members, outputs, -1)
 
 
-def _working_set(coef: np.ndarray, slope: np.ndarray, absolute: np.ndarray, rank: int) -> np.ndarray:
+def _working_set(
+    coef: np.ndarray, slope: np.ndarray, absolute: np.ndarray, rank: int
+) -> np.ndarray:
     """Per member, equally many positions: those in use, and then the steepest of the others."""
     used = (coef != 0) | (absolute == 0)
     count, near = used.sum(1), (~used & (np.abs(slope) > _NEARLY * absolute)).sum(1)

@@ -68,7 +68,7 @@ class Descent:
     def noise(self, point: Point) -> np.ndarray:
         """Each member's residual variance, in the units of its objective."""
         slope = point.terms.slope * limited(point.terms.slope, self.limit)[:, None]
-        squares = np.vecdot(self.weight, (slope**2).sum(1))
+        squares = np.vecdot(self.weight, (slope**2).sum(1)) * self.weight.sum(1)
         return squares / np.maximum(np.einsum("kaan->k", self.curvature(point)), 1e-300)
 
     def __call__(

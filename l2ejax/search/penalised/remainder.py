@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import program
-from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.dpd import DPD, MLE
 from l2ejax.criteria.objective import (
     Objective,
     Setting,
@@ -110,11 +110,13 @@ class Remainder:
         source = MemorySource(rows, self.problem.space.layout, self.labels)
         minimise = minimise_by_default if criterion.adapts else minimise_at
         solution = minimise(self.problem, source, criterion)
+        if solution.status == "exact_fit" and criterion.adapts:  # most of y may be one value
+            solution = minimise_at(self.problem, source, MLE())
         if solution.status == "exact_fit":
             raise FitError(
-                "Most rows have one value of `y`, or lie exactly on a plane, so the scale is 0 and "
-                "no penalty can be weighed against it. Use a family for counts, give the scale in "
-                "`fixed`, or use `MLE()` if `y` is not constant."
+                "`y` is constant, or is exactly fitted in most rows. The scale is then 0, and no "
+                "penalty can be weighed against it. Use a family for counts, give the scale in "
+                "`fixed`, or let every row count with `MLE()`."
             )
         return Losses(self, solution, source, predictor)
 

@@ -26,14 +26,16 @@ _REJECTED, _RARE = 3.2, 0.0014
 """Standard deviations of a held-out residual. The second is their tail probability in a normal."""
 _EXTREME, _MOST_EXTREME = 3.5, 0.4
 """A remoteness beyond which a row is suspect, and the largest share of the rows that can be."""
-_HARMFUL, _HELPFUL, _TAINTED = 1.5, 1.0, 0.2
-"""Standard errors by which the plausible ones of them may worsen the prediction of the rest; or
-must improve it, if over this share are implausible, so that the others may be so only by luck."""
+_TAINTED = 0.5
+"""Unless over this share of them are plausible, those that are may owe it to luck."""
+_HARMFUL = 1.5
+"""Standard errors by which the plausible ones may worsen the prediction of the rest."""
 _CORE, _NARROWER, _MOST_CONCENTRATIONS = 2.0, 0.95, 10
 """A concentration step keeps the rows within so many standard deviations, and must bring the
 variance under this share of what it was."""
-_MOST_WALKS, _SETTLED = 4, 0.005
-"""The rows are judged again after each walk, until no more than this share changes sides."""
+_MOST_WALKS, _LEAVING, _JOINING = 4, 0.005, 0.05
+"""The rows are judged after each walk. Its strength stands if at most these shares of them leave
+and join."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Trusted:
     folds: Folds
     ordinary: np.ndarray
     """The rows that were not set aside for their predictors."""
+    walked: Walk | None = None
 
     @property
     def alpha(self) -> float:
@@ -53,7 +56,7 @@ class Trusted:
 
     @cached_property
     def walk(self) -> Walk:
-        return self.folds.walk()
+        return self.walked or self.folds.walk()
 
 
 @dataclass(frozen=True)
@@ -100,19 +103,19 @@ class Trial:
         calm = self.remoteness <= self._remoteness_of(min(2 * share, _MOST_EXTREME))
         folds = self._folds(self._null(calm, Adaptive()), calm, resistant=True)
         folds, stand = self._concentrated(folds, folds.walk().best)
-        if self.extreme.any():
-            folds, stand, ordinary = self._admitting(folds, stand)
-        trusted = None
+        walk = None
         for _ in range(_MOST_WALKS):
             losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
-            kept = ordinary & _plausible(losses, folds, stand)
-            if trusted and (kept != folds.kept).mean() <= _SETTLED:
-                break
+            plausible = _plausible(losses, folds, stand)
+            if walk and (plausible & ~ordinary).any() and plausible[self.extreme].mean() > _TAINTED:
+                ordinary = ordinary | _harmless(folds, stand, plausible & ~ordinary)
+            kept, last = ordinary & plausible, folds.kept
+            if walk and (last & ~kept).mean() <= _LEAVING and (kept & ~last).mean() <= _JOINING:
+                return Trusted(replace(folds, kept=kept), ordinary, walk)
             folds = self._folds(losses, kept)
-            trusted = Trusted(folds, ordinary)
-            stand = trusted.walk.best
-        assert trusted is not None
-        return trusted
+            walk = folds.walk()
+            stand = walk.best
+        return Trusted(folds, ordinary, walk)
 
     def _concentrated(self, folds: Folds, stand: Stand) -> tuple[Folds, Stand]:
         """Weigh the rows by their held-out densities, for as long as that narrows the residuals.
@@ -138,20 +141,6 @@ class Trial:
             folds, stand, level = narrower, refitted, lower
         return folds, stand
 
-    def _admitting(self, folds: Folds, stand: Stand) -> tuple[Folds, Stand, np.ndarray]:
-        """With the extreme rows that are plausible, unless together they harm the others."""
-        ordinary = ~self.extreme
-        losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
-        plausible = _plausible(losses, folds, stand)
-        without, wider = (replace(folds, kept=plausible & each) for each in (ordinary, True))
-        stand = without.step(stand, stand.strength)
-        refitted = wider.step(stand, stand.strength)
-        excess, error = without.excess(stand, refitted)
-        tainted = np.mean(~plausible[self.extreme]) > _TAINTED
-        if excess > (-_HELPFUL if tainted else _HARMFUL) * error:
-            return without, stand, ordinary
-        return wider, refitted, ordinary | plausible
-
     def _null(self, used: np.ndarray, criterion: DPD) -> Losses:
         zeros = np.zeros((self.remainder.problem.space.dimension, len(used)))
         return self.remainder.fitted(zeros, used, criterion)
@@ -163,6 +152,13 @@ class Trial:
         design = Design.of(self.columns, weight, self.penalty, unit, intercept=intercept)
         factor = 1.0 if resistant else loss_factor(losses.likelihood, unit, kept)
         return Folds(design, losses, self.fold, kept, factor, resistant)
+
+
+def _harmless(folds: Folds, stand: Stand, rows: np.ndarray) -> np.ndarray:
+    """These `rows`; or none, if fitting them worsens the prediction of those that are in."""
+    refitted = replace(folds, kept=folds.kept | rows).step(stand, stand.strength)
+    excess, error = folds.excess(stand, refitted)
+    return rows & (excess <= _HARMFUL * error)
 
 
 def _surprise(losses: Losses, unit: np.ndarray) -> np.ndarray:
