@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import chdtri
+from scipy.special import chdtri, ndtr
 
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
@@ -22,20 +22,24 @@ from l2ejax.search.penalised.folds import Folds, Stand, Walk
 from l2ejax.search.penalised.remainder import Losses, Remainder
 from l2ejax.search.samples import weighted_quantile
 
-_REJECTED, _RARE = 3.2, 0.0014
-"""Standard deviations of a held-out residual. The second is their tail probability in a normal."""
+_RAREST, _RARE, _FALSE_SHARE = 0.001, 0.01, 0.15
+"""A held-out row is rejected at a tail probability between the first two: the higher, the more
+rows are surely outliers, so that good rows make up about this share of those rejected."""
 _EXTREME, _MOST_EXTREME = 3.5, 0.4
 """A remoteness beyond which a row is suspect, and the largest share of the rows that can be."""
-_TAINTED = 0.5
+_TAINTED = 0.8
 """Unless over this share of them are plausible, those that are may owe it to luck."""
 _HARMFUL = 1.5
 """Standard errors by which the plausible ones may worsen the prediction of the rest."""
 _CORE, _NARROWER, _MOST_CONCENTRATIONS = 2.0, 0.95, 10
 """A concentration step keeps the rows within so many standard deviations, and must bring the
 variance under this share of what it was."""
-_MOST_WALKS, _LEAVING, _JOINING = 4, 0.005, 0.05
-"""The rows are judged after each walk. Its strength stands if at most these shares of them leave
-and join."""
+_UNMASKED = 0.5
+"""The steps together must bring it under this share. Trimming alone narrows clean rows less, and
+would have good rows rejected for disagreeing with its errors."""
+_MOST_WALKS, _SETTLED, _FEW = 4, 0.005, 0.05
+"""The rows are judged after each walk. Its strength stands if at most these shares of them change
+sides, and are newly admitted."""
 
 
 @dataclass(frozen=True)
@@ -106,40 +110,52 @@ class Trial:
         walk = None
         for _ in range(_MOST_WALKS):
             losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
-            plausible = _plausible(losses, folds, stand)
-            if walk and (plausible & ~ordinary).any() and plausible[self.extreme].mean() > _TAINTED:
-                ordinary = ordinary | _harmless(folds, stand, plausible & ~ordinary)
-            kept, last = ordinary & plausible, folds.kept
-            if walk and (last & ~kept).mean() <= _LEAVING and (kept & ~last).mean() <= _JOINING:
-                return Trusted(replace(folds, kept=kept), ordinary, walk)
-            folds = self._folds(losses, kept)
+            plausible = _plausible(losses, folds, stand, ordinary)
+            settled = ((ordinary & plausible) != folds.kept).mean() <= _SETTLED
+            if walk:
+                admitted = self._admitted(folds, stand, plausible, ordinary)
+                ordinary = ordinary | admitted
+                if settled and admitted.mean() <= _FEW:
+                    return Trusted(replace(folds, kept=ordinary & plausible), ordinary, walk)
+            folds = self._folds(losses, ordinary & plausible)
             walk = folds.walk()
             stand = walk.best
         return Trusted(folds, ordinary, walk)
 
     def _concentrated(self, folds: Folds, stand: Stand) -> tuple[Folds, Stand]:
-        """Weigh the rows by their held-out densities, for as long as that narrows the residuals.
+        """Refit to the rows nearest to their held-out predictions, if that narrows them greatly.
 
         Many outliers on one side blur Huber's fit so much that they no longer stand out.
         """
-        ordinary, space = folds.kept, self.remainder.problem.space
-        losses = self.remainder.fitted(folds.predictor(stand), ordinary, Adaptive())
+        losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
 
         def seen(stand: Stand) -> tuple[np.ndarray, float]:
             about = folds.predictor(stand) - losses.intercept
             surprise = _surprise(replace(losses, about=about), folds.design.unit)
-            return surprise, _level(losses, surprise, ordinary)
+            level = _level(losses, surprise, folds.kept)
+            return deviations(surprise / level, self.remainder.problem.space) < _CORE, level
 
-        surprise, level = seen(stand)
-        strength = stand.strength / np.sqrt(level)
+        (core, first), found = seen(stand), (folds, stand)
+        level = first
         for _ in range(_MOST_CONCENTRATIONS):
-            narrower = replace(folds, kept=ordinary & (deviations(surprise / level, space) < _CORE))
-            refitted = narrower.step(stand, strength * np.sqrt(level))
-            surprise, lower = seen(refitted)
+            narrower = replace(folds, kept=folds.kept & core)
+            refitted = narrower.step(found[1], stand.strength * np.sqrt(level / first))
+            core, lower = seen(refitted)
             if not lower < _NARROWER * level:
                 break
-            folds, stand, level = narrower, refitted, lower
-        return folds, stand
+            found, level = (narrower, refitted), lower
+        return found if level < _UNMASKED * first else (folds, stand)
+
+    def _admitted(
+        self, folds: Folds, stand: Stand, plausible: np.ndarray, ordinary: np.ndarray
+    ) -> np.ndarray:
+        """The extreme rows that are plausible, unless fitting them harms those that are in."""
+        rows = plausible & ~ordinary
+        if not rows.any() or plausible[self.extreme].mean() < _TAINTED:
+            return rows & False
+        refitted = replace(folds, kept=folds.kept | rows).step(stand, stand.strength)
+        excess, error = folds.excess(stand, refitted)
+        return rows & (excess <= _HARMFUL * error)
 
     def _null(self, used: np.ndarray, criterion: DPD) -> Losses:
         zeros = np.zeros((self.remainder.problem.space.dimension, len(used)))
@@ -152,13 +168,6 @@ class Trial:
         design = Design.of(self.columns, weight, self.penalty, unit, intercept=intercept)
         factor = 1.0 if resistant else loss_factor(losses.likelihood, unit, kept)
         return Folds(design, losses, self.fold, kept, factor, resistant)
-
-
-def _harmless(folds: Folds, stand: Stand, rows: np.ndarray) -> np.ndarray:
-    """These `rows`; or none, if fitting them worsens the prediction of those that are in."""
-    refitted = replace(folds, kept=folds.kept | rows).step(stand, stand.strength)
-    excess, error = folds.excess(stand, refitted)
-    return rows & (excess <= _HARMFUL * error)
 
 
 def _surprise(losses: Losses, unit: np.ndarray) -> np.ndarray:
@@ -179,7 +188,7 @@ def _level(losses: Losses, surprise: np.ndarray, used: np.ndarray) -> float:
     return max(level / TOLERATED, 1) if space.model.discrete else max(level, 1 / IMPOSSIBLE)
 
 
-def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
+def _plausible(losses: Losses, folds: Folds, stand: Stand, ordinary: np.ndarray) -> np.ndarray:
     """Which held-out residuals are within reach of the model and of the error of its predictor."""
     space, unit, used = losses.remainder.problem.space, folds.design.unit, folds.kept
     curvature = np.einsum("kaan->n", losses.likelihood.as_fitted(unit).curvature) / len(unit)
@@ -189,7 +198,8 @@ def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
         surprise /= _level(losses, surprise, used)
     else:
         surprise *= _median(losses, widening, used)
-    near = deviations(surprise, space) < _REJECTED
-    if not (near.all() or space.model.discrete):
-        near |= losses.tails() > _RARE  # in a family with long tails
+    tail = 2 * ndtr(-deviations(surprise, space))
+    if not (space.model.discrete or tail.min() > _RAREST):
+        tail = np.maximum(tail, losses.tails())  # in a family with long tails
+    near = tail > np.clip(_FALSE_SHARE * (tail[ordinary] < _RAREST).mean(), _RAREST, _RARE)
     return possible & near
