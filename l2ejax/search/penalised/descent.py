@@ -13,7 +13,7 @@ _MOST_HALVINGS = 30
 _SUFFICIENT = 0.1
 """The share of the promised decrease that a step must achieve."""
 _ROUNDING = 1e-14
-_AT_A_KINK = 1e-10
+_AT_A_KINK = 1e-7
 """There the slope never vanishes, and reweighting nears the minimum too slowly for more."""
 
 

@@ -13,6 +13,7 @@ from scipy.special import chdtri, ndtr
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
+from l2ejax.search.default import gaps
 from l2ejax.search.default.caution import TOLERATED, first_alpha, objective_of
 from l2ejax.search.default.relaxing import STEPS, WALKED
 from l2ejax.search.default.views import IMPOSSIBLE, deviations
@@ -22,11 +23,12 @@ from l2ejax.search.penalised.folds import Folds, Stand, Walk
 from l2ejax.search.penalised.remainder import Losses, Remainder
 from l2ejax.search.samples import weighted_quantile
 
-_RAREST, _RARE, _FALSE_SHARE = 0.001, 0.01, 0.15
-"""A held-out row is rejected at a tail probability between the first two: the higher, the more
-rows are surely outliers, so that good rows make up about this share of those rejected."""
-_EXTREME, _MOST_EXTREME = 3.5, 0.4
-"""A remoteness beyond which a row is suspect, and the largest share of the rows that can be."""
+_RARE = 0.0014
+"""The tail probability at which a held-out row is rejected: 3.2 standard deviations."""
+_REMOTE, _MOST_REMOTE = 3.5, 0.4
+"""Standard deviations beyond which predictors are remote, and the most rows that may be so."""
+_STRAGGLERS = 1 / 12
+"""For each row of a cluster of extreme predictors, so many may lie in the gap before it."""
 _TAINTED = 0.8
 """Unless over this share of them are plausible, those that are may owe it to luck."""
 _HARMFUL = 1.5
@@ -75,9 +77,16 @@ class Trial:
     """Of each row's predictors, in standard deviations."""
 
     @cached_property
+    def remote(self) -> np.ndarray:
+        """The rows that set no column's scale."""
+        return self.remoteness > max(_REMOTE, self._remoteness_of(_MOST_REMOTE))
+
+    @cached_property
     def extreme(self) -> np.ndarray:
-        """The rows whose predictors are suspect."""
-        return self.remoteness > max(_EXTREME, self._remoteness_of(_MOST_EXTREME))
+        """The remote rows that lie beyond a gap. A long tail is judged row by row."""
+        distance, weight = self.remoteness.clip(0)[None], self.remainder.rows.weight[None]
+        found = gaps.edges(distance, weight, gaps.Groups(True, True), stragglers=_STRAGGLERS)
+        return self.remote & (self.remoteness > np.min(found))
 
     def _remoteness_of(self, share: float) -> float:
         """That which this share of the rows exceed."""
@@ -102,15 +111,15 @@ class Trial:
         to 0 would give up before the fit came near.
         """
         ordinary = ~self.extreme
-        share = np.average(self.extreme, weights=self.remainder.rows.weight)
+        share = np.average(self.remote, weights=self.remainder.rows.weight)
         # A remote group has stragglers, so as many rows again sit out the first walk.
-        calm = self.remoteness <= self._remoteness_of(min(2 * share, _MOST_EXTREME))
+        calm = self.remoteness <= self._remoteness_of(min(2 * share, _MOST_REMOTE))
         folds = self._folds(self._null(calm, Adaptive()), calm, resistant=True)
         folds, stand = self._concentrated(folds, folds.walk().best)
         walk = None
         for _ in range(_MOST_WALKS):
             losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
-            plausible = _plausible(losses, folds, stand, ordinary)
+            plausible = _plausible(losses, folds, stand)
             settled = ((ordinary & plausible) != folds.kept).mean() <= _SETTLED
             if walk:
                 admitted = self._admitted(folds, stand, plausible, ordinary)
@@ -162,7 +171,7 @@ class Trial:
         return self.remainder.fitted(zeros, used, criterion)
 
     def _folds(self, losses: Losses, kept: np.ndarray, *, resistant: bool = False) -> Folds:
-        weight = self.remainder.rows.weight * (kept & ~self.extreme)
+        weight = self.remainder.rows.weight * (kept & ~self.remote)
         intercept = self.remainder.intercept
         unit = self.remainder.unit(weight)
         design = Design.of(self.columns, weight, self.penalty, unit, intercept=intercept)
@@ -188,7 +197,7 @@ def _level(losses: Losses, surprise: np.ndarray, used: np.ndarray) -> float:
     return max(level / TOLERATED, 1) if space.model.discrete else max(level, 1 / IMPOSSIBLE)
 
 
-def _plausible(losses: Losses, folds: Folds, stand: Stand, ordinary: np.ndarray) -> np.ndarray:
+def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
     """Which held-out residuals are within reach of the model and of the error of its predictor."""
     space, unit, used = losses.remainder.problem.space, folds.design.unit, folds.kept
     curvature = np.einsum("kaan->n", losses.likelihood.as_fitted(unit).curvature) / len(unit)
@@ -198,8 +207,7 @@ def _plausible(losses: Losses, folds: Folds, stand: Stand, ordinary: np.ndarray)
         surprise /= _level(losses, surprise, used)
     else:
         surprise *= _median(losses, widening, used)
-    tail = 2 * ndtr(-deviations(surprise, space))
-    if not (space.model.discrete or tail.min() > _RAREST):
-        tail = np.maximum(tail, losses.tails())  # in a family with long tails
-    near = tail > np.clip(_FALSE_SHARE * (tail[ordinary] < _RAREST).mean(), _RAREST, _RARE)
+    near = 2 * ndtr(-deviations(surprise, space)) > _RARE
+    if not (near.all() or space.model.discrete):
+        near |= losses.tails() > _RARE  # in a family with long tails
     return possible & near
