@@ -51,6 +51,7 @@ class Lasso(Penalty):
 
     Args:
         strength: None chooses it by cross-validation, and `fit.penalty` holds the choice.
+            0 gives the ordinary fit, with no penalty.
 
     Example:
         `fit(Regression(Normal()), y, X, penalty=Lasso()).params["coef"].nonzero()`

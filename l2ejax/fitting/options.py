@@ -118,7 +118,7 @@ def with_penalty(problem: Problem, penalty: Any, criterion: Criterion, groups: A
         )
     if groups is not None:
         raise ValueError(NO_GROUPS)
-    return replace(problem, penalty=penalty)
+    return problem if penalty.strength == 0 else replace(problem, penalty=penalty)
 
 
 def checked_values(model: Model, layout: Layout, values: Any, argument: str) -> Params:

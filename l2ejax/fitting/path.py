@@ -84,6 +84,8 @@ def fit_path(
                 raise ValueError("A path varies the strength. Leave it out, or give `strengths`.")
             if strengths is not None:
                 strengths = _checked(strengths, "strengths", Penalty)
+                if not strengths.all():
+                    raise ValueError("`strengths` must be above 0. For no penalty, use `fit`.")
             return strength_path(problem, source, criterion, given, strengths)
     if criterion is None:
         criterion = MLE() if keeps is None else Trimmed()

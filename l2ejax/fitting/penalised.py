@@ -1,7 +1,9 @@
 """The procedure for any divergence with a penalty."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpyro.distributions import constraints
@@ -16,13 +18,14 @@ from l2ejax.execution.progress import progress
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.shrinkage import effective_freedom, ridge_errors
 from l2ejax.models.base import Params
-from l2ejax.models.space import Origin
+from l2ejax.models.space import Origin, Space
 from l2ejax.results.many import Outcomes
 from l2ejax.results.penalised import PenalisedFit, StrengthPath
 from l2ejax.search.penalised.columns import Columns
+from l2ejax.search.penalised.dealing import dealt
 from l2ejax.search.penalised.descent import Descent, Point
 from l2ejax.search.penalised.finish import MOST_STEPS, finished
-from l2ejax.search.penalised.folds import Stand, assigned
+from l2ejax.search.penalised.folds import Stand
 from l2ejax.search.penalised.remainder import Remainder
 from l2ejax.search.penalised.trust import Trial, Trusted
 from l2ejax.search.problem import Minimum, Problem, Shrinkage, Solution
@@ -43,7 +46,7 @@ def fit_by(problem: Problem, source: Source, criterion: DPD, given: Params) -> P
 
 
 def strength_path(
-    problem: Problem, source: Source, criterion: DPD, given: Params, strengths: np.ndarray | None
+    problem: Problem, source: Source, criterion: Any, given: Params, strengths: np.ndarray | None
 ) -> StrengthPath:
     """The fit at each of `strengths`, or at each that cross-validation tries."""
     fitting = _Fitting.of(problem, source, criterion, given)
@@ -61,6 +64,11 @@ def strength_path(
     shared = {name: value for name, value in given.items() if name in problem.fixed}
     record = values, problem.space, source.labels, outcomes, fits.__getitem__, shared
     return StrengthPath(*record, over="strength", jumps=np.empty(0), scores=scores)
+
+
+def _fewest_rows(space: Space) -> int:
+    others = space.size - math.prod(space.slots["coef"].parameter.shape)
+    return math.ceil(others / space.dimension) + _SPARE_ROWS
 
 
 @dataclass(frozen=True)
@@ -83,18 +91,22 @@ class _Fitting:
                 "`Chunks`. Pass arrays or a frame, of a sample if need be."
             )
         rows, space = source.sample(source.count, 0), problem.space
-        remainder = Remainder.of(problem, rows, source.labels)
-        if min(source.count, source.total) < (fewest := remainder.problem.space.size + _SPARE_ROWS):
+        if min(source.count, source.total) < (fewest := _fewest_rows(space)):
             raise ValueError(
                 f"`y` has {source.count} usable row(s), whose frequencies add up to "
                 f"{source.total:g}. With a penalty, this model needs at least {fewest}."
             )
-        columns = Columns.of(rows.known[PREDICTORS].T, rows.weight)
-        remoteness = np.zeros(source.count)
+        columns, remoteness = (
+            Columns.of(rows.known[PREDICTORS].T, rows.weight),
+            np.zeros(len(rows.y)),
+        )
         if robust := criterion.alpha != 0:
             remoteness = columns.remoteness(rows.weight, problem.bases, problem.seed)
-        fold = assigned(rows, columns, problem.seed)
-        trial = Trial(remainder, columns, fold, problem.penalty, remoteness)
+        row, weight, fold = dealt(rows, columns, problem.seed)
+        if len(row) > source.count:
+            rows, columns = rows.take(row)._replace(weight=weight), columns.take(row)
+        remainder = Remainder.of(problem, rows, source.labels)
+        trial = Trial(remainder, columns, fold, problem.penalty, remoteness[row])
         exact = space.model.exact_start(space.fixed) and not space.layout.event
         trusted = trial.screened() if robust else trial.everyone(criterion, exact=exact)
         return cls(problem, source, criterion, given, problem.penalty, trusted)
@@ -117,7 +129,7 @@ class _Fitting:
         if not self.penalty.absolute:
             errors = ridge_errors(space, descent, point, strength, freedom)
         tried = len(stand.point.coef) if self.penalty.strength is None else 0
-        scale = design.scale if design.basis is None else np.ones(len(design.scale))
+        scale = design.scale ** (self.penalty.form(len(design.scale)) is None)
         unit = design.unit.reshape(space.layout.event)[()]
         shrinkage = Shrinkage(replace(self.penalty, strength=strength), tried, freedom, scale, unit)
         solution = replace(
@@ -127,7 +139,7 @@ class _Fitting:
             shrinkage=shrinkage,
         )
         record = self.problem, solution, errors, self.source, self.source.labels, self.given
-        return PenalisedFit(*record, aside=np.flatnonzero(~used))
+        return PenalisedFit(*record, aside=np.flatnonzero(~used[: self.source.count]))
 
     def _solution(self, rest: Solution, descent: Descent, point: Point) -> Solution:
         """The whole model's, from that of the other parameters."""
@@ -160,7 +172,8 @@ class _Fitting:
         )
 
     def _notes(self, errors: Errors, *, converged: bool) -> tuple[str, ...]:
-        ordinary, kept = self.trusted.ordinary, self.trusted.folds.kept
+        own = slice(self.source.count)
+        ordinary, kept = self.trusted.ordinary[own], self.trusted.folds.kept[own]
         remainder, notes = self.trusted.folds.losses.remainder, []
         if not converged:
             notes.append(
@@ -180,7 +193,7 @@ class _Fitting:
         if self.penalty.absolute:
             notes.append(
                 "Errors, intervals and tests would not be valid: the same rows chose the columns, "
-                "and the estimates are shrunk. Use `Ridge`, or refit the chosen columns to new rows."
+                "and the estimates are shrunk. Use `Ridge`, or fit those columns to new rows."
             )
         elif errors.available:
             notes.append(

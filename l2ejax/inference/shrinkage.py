@@ -15,7 +15,7 @@ _SPAN = 1e-4
 
 
 def effective_freedom(descent: Descent, point: Point, strength: float) -> float:
-    """The trace of the hat matrix, over the columns in use. It needs no more memory than they do."""
+    """The trace of the hat matrix, over the columns in use. It takes no more memory than they."""
     design, total = descent.design, 0.0
     for coef, curvature in zip(
         point.coef[0], np.einsum("aan->an", descent.curvature(point)[0]), strict=True
@@ -57,16 +57,14 @@ def ridge_errors(
     sandwich = bread @ summed(squares) @ bread
     middle = sandwich + variance * bread * ridge @ bread
     back, others = _natural(space, descent)
-    covariance, sandwich = (block_diag(each, np.nan_to_num(others)) for each in (middle, sandwich))
+    middle, sandwich = (block_diag(each, np.nan_to_num(others)) for each in (middle, sandwich))
     known = np.ones(len(back))
     known[len(back) - len(others) :][np.isnan(np.diag(others))] = np.nan
+    full, sandwich = (back @ each @ back.T * known * known[:, None] for each in (middle, sandwich))
     total = frequency @ (weight > 0)
-    return Errors(
-        *(back @ each @ back.T * known * known[:, None] for each in (covariance, sandwich)),
-        max(total - freedom, total / 2),  # held-out residuals keep theirs, however close the fit
-        "sandwich of held-out rows, widened for the penalty's bias",
-        factors=(back, covariance),
-    )
+    dof = max(total - freedom, total / 2)  # held-out residuals keep theirs, however close the fit
+    method = "sandwich of held-out rows, widened for the penalty's bias"
+    return Errors(full, sandwich, dof, method, factors=(back, middle))
 
 
 def _curvature(descent: Descent, point: Point) -> np.ndarray:

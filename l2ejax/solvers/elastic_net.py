@@ -179,7 +179,7 @@ def _minimum(
 
         # Stopping at the first zero is safe. Going on, and holding each at 0, is usually better.
         first = np.minimum(zero_at.min(1, keepdims=True), 1)
-        length, least, bend = first, np.inf, 0.0
+        length, least, bend = first, np.inf, np.zeros(coef.shape)
         for trial in (first, (1 + 3 * first) / 4, np.ones_like(first))[: 1 + 2 * crosses.any()]:
             move = np.where(zero_at <= trial, -coef, trial * direction)
             bent = hessian.times(move)

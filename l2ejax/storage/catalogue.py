@@ -1,4 +1,4 @@
-"""The built-in models, criteria and penalties, by the names and arguments that a file gives them."""
+"""The built-in models, criteria and penalties, by the names and arguments in a file."""
 
 from dataclasses import fields
 from typing import Any

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.criteria.penalties import Penalty
+from l2ejax.search.problem import HESSIAN_LIMIT
 from l2ejax.search.samples import weighted_quantile
 
 _EPSILON = float(np.finfo(float).eps)
@@ -15,7 +16,7 @@ _FENCE = 6.0
 """Times the upper quartile of the distances from the median: 6.9 standard deviations of a normal,
 so that clean columns have their ordinary standard deviation."""
 _TIED = 0.25
-"""A column with so many rows at its median is a dummy or a count, and only a wild value stands out."""
+"""A column with so many rows at its median is coarse, like a dummy: only wild values count."""
 _LONGEST = 16
 """So many columns are examined alone."""
 _AXES, _POWERS = 2, 6
@@ -52,6 +53,9 @@ class Columns(NamedTuple):
         inside = distance <= _FENCE * quartile[:, None]
         return cls(z.clip(-_LARGEST, _LARGEST, out=z), median, typical, inside)
 
+    def take(self, rows: np.ndarray) -> "Columns":
+        return self._replace(z=self.z[:, rows], inside=self.inside[:, rows])
+
     def moments(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and standard deviation of each `z` inside its fence, or 1 for a constant's."""
         total = np.maximum(self.inside @ weight, 1e-300)
@@ -78,7 +82,7 @@ class Columns(NamedTuple):
 
 
 def _beyond(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Standard deviations above the median, measured on the side that high outliers do not reach."""
+    """Standard deviations above the median, measured below it, where high outliers do not reach."""
     low, middle = (weighted_quantile(values, weight, s * weight.sum()) for s in (0.16, 0.5))
     return (values - middle[:, None]) / np.maximum(middle - low, _NARROWEST)[:, None]
 
@@ -133,6 +137,10 @@ class Design:
         ridge, basis = np.full(len(scale), 1 - penalty.absolute), None
         if (form := penalty.form(len(scale))) is not None:
             ridge, basis = _diagonal(form / np.outer(scale, scale), x[first:], weight, intercept)
+        elif not penalty.absolute and len(scale) > max(len(weight), HESSIAN_LIMIT):
+            # A ridge's fit lies in the span of the rows. Only its errors would need the rest.
+            ridge, basis = ridge[: len(weight)], np.linalg.qr(x[first:]).Q.T
+        if basis is not None:
             x = np.vstack([x[:first], basis @ x[first:]])
         absolute = np.full(len(ridge), penalty.absolute)
         absolute, ridge = (np.pad(each, (first, 0)) for each in (absolute, ridge))

@@ -13,7 +13,7 @@ _MOST_HALVINGS = 30
 _SUFFICIENT = 0.1
 """The share of the promised decrease that a step must achieve."""
 _ROUNDING = 1e-14
-_AT_A_KINK = 1e-7
+_AT_A_KINK = 1e-9
 """There the slope never vanishes, and reweighting nears the minimum too slowly for more."""
 
 
@@ -67,6 +67,8 @@ class Descent:
 
     def noise(self, point: Point) -> np.ndarray:
         """Each member's residual variance, in the units of its objective."""
+        if not self.losses.solution.smooth:
+            return self.weight.sum(1)  # one nat, as the rows at a kink have any curvature
         slope = point.terms.slope * limited(point.terms.slope, self.limit)[:, None]
         squares = np.vecdot(self.weight, (slope**2).sum(1)) * self.weight.sum(1)
         return squares / np.maximum(np.einsum("kaan->k", self.curvature(point)), 1e-300)
@@ -80,7 +82,7 @@ class Descent:
             tolerance: For the squared distance from optimality, over the residual variance.
         """
         absolute, ridge = strength * self.design.absolute, strength * self.design.ridge
-        if not self.losses.solution.smooth:
+        if kinked := not self.losses.solution.smooth:
             tolerance = max(tolerance, _AT_A_KINK)
         moving = np.ones(len(point.coef), bool)
         for step in range(steps):
@@ -89,7 +91,7 @@ class Descent:
             enough = tolerance * self.noise(point) + _ROUNDING**2 * coef[0].size
             excess = np.where(coef != 0, slope + absolute * np.sign(coef), _beyond(slope, absolute))
             unmet = (excess**2).sum((1, 2)) > np.einsum("kaan->k", curvature) * enough
-            if step and not (moving & unmet).any():
+            if step and not (moving & (unmet | kinked)).any():
                 return point, True
             target = newton_step(self.design.x, curvature, slope, coef, absolute, ridge)
             point, gain = self._searched(point, target, slope, absolute, ridge)

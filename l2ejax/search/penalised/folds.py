@@ -7,14 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2ejax.data.rows import Rows
-from l2ejax.search.penalised.columns import Columns, Design
+from l2ejax.search.penalised.columns import Design
 from l2ejax.search.penalised.descent import Descent, Point, rise
 from l2ejax.search.penalised.remainder import Losses, Terms
 from l2ejax.search.samples import weighted_quantile
 
-_FOLDS, _FEWER_FOLDS, _MANY_ROWS = 10, 5, 1000
-"""Of many rows, a fold can spare a fifth."""
 _LASSO_STEP, _RIDGE_STEP, _ROUGH_STEP = 0.85, 0.6, 0.7
 """The ratio of one strength to the last. A ridge's fit changes more slowly with it."""
 _IDLE, _STILL, _STRIDE = 0.05, 1e-6, 3
@@ -32,19 +29,6 @@ _MORE, _SPARE, _PAST = 1.5, 10, 0.1
 _ROUGH, _ROUGHER, _ROUGH_STEPS = 0.1, 2.0, 25
 """A fold is fitted to this share of one coefficient's sampling variance, in so many steps."""
 _PROHIBITIVE = 1e100
-
-
-def assigned(rows: Rows, columns: Columns, seed: int) -> np.ndarray:
-    """Each row's fold. Every run of rows in the order of y is dealt out at random.
-
-    So a rare class reaches all folds, and neither the rows' order nor any unit matters.
-    """
-    count, random = len(rows.y), np.random.default_rng(seed)
-    folds = min(_FOLDS if count <= _MANY_ROWS else _FEWER_FOLDS, count)
-    ties = np.einsum("j,jn->n", random.normal(size=len(columns.z)), columns.z)
-    order = np.lexsort((ties, rows.y.reshape(count, -1)[:, 0]))
-    dealt = random.permuted(np.tile(np.arange(folds), (-(-count // folds), 1)), axis=1)
-    return dealt.ravel()[np.argsort(order)]
 
 
 class Stand(NamedTuple):
@@ -71,6 +55,8 @@ class Folds:
     losses: Losses
     fold: np.ndarray
     kept: np.ndarray
+    jury: np.ndarray
+    """The rows whose held-out loss counts, if they are kept."""
     factor: float = 1.0
     """What the mean loss is multiplied by, before the penalty is added."""
     resistant: bool = False
@@ -111,7 +97,7 @@ class Folds:
             excess, error = self.excess(best, new)
             strengths.append(new.strength)
             scores.append(lowest + excess)
-            unit = self._variance((new if excess < 0 else best).point) / self.kept.sum()
+            unit = self._variance((new if excess < 0 else best).point) / self._count
             last, moved = new, self._moved(last.point, new.point) / unit
             if excess < -_IDLE * unit:
                 best, lowest = new, lowest + excess
@@ -123,13 +109,13 @@ class Folds:
 
     def step(self, stand: Stand, strength: float, tolerance: float | None = None) -> Stand:
         """The folds' fits at a strength near that of `stand`."""
-        tolerance = tolerance or (_ROUGHER if self.resistant else _ROUGH) / self.kept.sum()
+        tolerance = tolerance or (_ROUGHER if self.resistant else _ROUGH) / self._count
         point = self._limited(stand.point)(stand.point, strength, tolerance, _ROUGH_STEPS)[0]
         return Stand(strength, point)
 
     def reach(self, stand: Stand, strength: float, tolerance: float) -> Stand:
         """The folds' fits at any strength. Far below `stand`, few columns at a time enter."""
-        lowest = max(strength or stand.strength, _LOWEST * stand.strength)
+        lowest = max(strength, _LOWEST * stand.strength)
         for _ in range(math.floor(math.log(lowest / stand.strength, _RIDGE_STEP))):
             stand = self.step(stand, stand.strength * _RIDGE_STEP)
         return self.step(stand, strength, tolerance)
@@ -157,12 +143,17 @@ class Folds:
         return np.einsum("j,jn,jn->n", squared, self.design.x, self.design.x)
 
     def excess(self, old: Stand, new: Stand) -> tuple[float, float]:
-        """How much worse `new` predicts the kept rows than `old`, and the error of that."""
-        limit, share = self._limited(old.point).limit, self.weight / self.weight.sum()
+        """How much worse `new` predicts the jury than `old`, and the error of that."""
+        limit, share = self._limited(old.point).limit, self.weight * self.jury
+        share /= share.sum()
         change = rise(self.held_out(old.point), self.held_out(new.point), limit)
         change = self.factor * change.clip(-_PROHIBITIVE, _PROHIBITIVE)
         mean = share @ change
         return mean, math.sqrt(share**2 @ (change - mean) ** 2)
+
+    @cached_property
+    def _count(self) -> float:
+        return max(self.kept.sum(), self.weight.sum())
 
     @cached_property
     def _descent(self) -> Descent:
@@ -171,7 +162,7 @@ class Folds:
         return Descent(self.design, self.losses.likelihood, weight)
 
     def _limited(self, point: Point) -> Descent:
-        """The descent, with Huber's limit at the median held-out slope. A count may be off by one."""
+        """With Huber's limit at the median held-out slope. A count may always be off by one."""
         if not self.resistant:
             return self._descent
         size = np.linalg.norm(self._own(point.terms.slope), axis=0)

@@ -25,6 +25,8 @@ from l2ejax.search.samples import weighted_quantile
 
 _RARE = 0.0014
 """The tail probability at which a held-out row is rejected: 3.2 standard deviations."""
+_FALSE_COUNTS = 0.1
+"""Of clean counts, about so many are rejected in all: a fixed share could be every rare event."""
 _REMOTE, _MOST_REMOTE = 3.5, 0.4
 """Standard deviations beyond which predictors are remote, and the most rows that may be so."""
 _STRAGGLERS = 1 / 12
@@ -78,7 +80,7 @@ class Trial:
 
     @cached_property
     def remote(self) -> np.ndarray:
-        """The rows that set no column's scale."""
+        """The rows that have no say in a column's scale, or in the strength."""
         return self.remoteness > max(_REMOTE, self._remoteness_of(_MOST_REMOTE))
 
     @cached_property
@@ -120,6 +122,8 @@ class Trial:
         for _ in range(_MOST_WALKS):
             losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
             plausible = _plausible(losses, folds, stand)
+            if not walk and 2 * (plausible & self.remote).sum() < self.remote.sum():
+                ordinary = ~self.remote  # they disagree as a group, gap or no gap
             settled = ((ordinary & plausible) != folds.kept).mean() <= _SETTLED
             if walk:
                 admitted = self._admitted(folds, stand, plausible, ordinary)
@@ -146,6 +150,8 @@ class Trial:
 
         (core, first), found = seen(stand), (folds, stand)
         level = first
+        if self.remainder.problem.space.model.discrete and _UNMASKED * first < 1:
+            return found  # `_level` has a floor
         for _ in range(_MOST_CONCENTRATIONS):
             narrower = replace(folds, kept=folds.kept & core)
             refitted = narrower.step(found[1], stand.strength * np.sqrt(level / first))
@@ -160,7 +166,7 @@ class Trial:
     ) -> np.ndarray:
         """The extreme rows that are plausible, unless fitting them harms those that are in."""
         rows = plausible & ~ordinary
-        if not rows.any() or plausible[self.extreme].mean() < _TAINTED:
+        if not rows.any() or plausible[~ordinary].mean() < _TAINTED:
             return rows & False
         refitted = replace(folds, kept=folds.kept | rows).step(stand, stand.strength)
         excess, error = folds.excess(stand, refitted)
@@ -176,7 +182,7 @@ class Trial:
         unit = self.remainder.unit(weight)
         design = Design.of(self.columns, weight, self.penalty, unit, intercept=intercept)
         factor = 1.0 if resistant else loss_factor(losses.likelihood, unit, kept)
-        return Folds(design, losses, self.fold, kept, factor, resistant)
+        return Folds(design, losses, self.fold, kept, ~self.remote, factor, resistant)
 
 
 def _surprise(losses: Losses, unit: np.ndarray) -> np.ndarray:
@@ -205,9 +211,6 @@ def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
     possible, surprise = surprise < IMPOSSIBLE, surprise / widening
     if space.model.discrete:  # counts have no scale to take up what the fit has yet to explain
         surprise /= _level(losses, surprise, used)
-    else:
-        surprise *= _median(losses, widening, used)
-    near = 2 * ndtr(-deviations(surprise, space)) > _RARE
-    if not (near.all() or space.model.discrete):
-        near |= losses.tails() > _RARE  # in a family with long tails
-    return possible & near
+        return possible & (surprise < np.log(folds.weight.sum() / _FALSE_COUNTS))
+    near = 2 * ndtr(-deviations(surprise * _median(losses, widening, used), space)) > _RARE
+    return possible & (near if near.all() else near | (losses.tails() > _RARE))  # for long tails
