@@ -69,25 +69,8 @@ def fit_path(
 
     The other arguments are those of `fit`.
     """
-    if penalty is not None or strengths is not None:
-        if penalty is None or alphas is not None or keeps is not None:
-            raise ValueError(
-                "A path takes `strengths` with a `penalty`, and then no `alphas` or `keeps`."
-            )
-        criterion = checked_criterion(model, criterion, solver)
-        with working():
-            asked = request(model, fixed, sample_weight, missing)
-            source = open_source(y, X, asked, devices=devices)
-            problem, given = problem_for(model, source.layout, fixed, start, restarts, seed, solver)
-            problem = with_penalty(problem, penalty, criterion, groups)
-            if penalty.strength is not None:
-                raise ValueError("A path varies the strength. Leave it out, or give `strengths`.")
-            if strengths is not None:
-                strengths = _checked(strengths, "strengths", Penalty)
-                if not strengths.all():
-                    raise ValueError("`strengths` must be above 0. For no penalty, use `fit`.")
-            return strength_path(problem, source, criterion, given, strengths)
-    if criterion is None:
+    penalised = penalty is not None or strengths is not None
+    if criterion is None and not penalised:
         criterion = MLE() if keeps is None else Trimmed()
     criterion = checked_criterion(model, criterion, solver)
     over, values, unused = "alpha", alphas, keeps
@@ -106,6 +89,10 @@ def fit_path(
     with working():
         source = open_source(y, X, request(model, fixed, sample_weight, missing), devices=devices)
         problem, given = problem_for(model, source.layout, fixed, start, restarts, seed, solver)
+        if penalised:
+            problem = with_penalty(problem, penalty, criterion, groups)
+            strengths = _checked_strengths(problem.penalty, strengths, values)
+            return strength_path(problem, source, criterion, given, strengths)
 
         def fit_at(value: Any) -> Fit:
             fit = fit_source(problem, source, tuned(value), given)
@@ -143,6 +130,17 @@ def _checked(values: Any, argument: str, tuned: Callable[[Any], Any]) -> np.ndar
     for value in array.tolist():
         tuned(value)
     return array if argument == "keeps" else array.astype(float)
+
+
+def _checked_strengths(penalty: Penalty | None, strengths: Any, others: Any) -> np.ndarray | None:
+    if penalty is None or penalty.strength is not None or others is not None:
+        raise ValueError(
+            "A path of `strengths` takes a `penalty` without a strength of its own, such as "
+            "Lasso(), and no `alphas` or `keeps`."
+        )
+    if strengths is not None and not (strengths := _checked(strengths, "strengths", Penalty)).all():
+        raise ValueError("`strengths` must be above 0. For no penalty, use `fit`.")
+    return strengths
 
 
 def _position(fit: Fit, over: str) -> Any:

@@ -14,6 +14,7 @@ from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import PREDICTORS
 from l2ejax.data.source import Source
+from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.shrinkage import effective_freedom, ridge_errors
@@ -39,10 +40,10 @@ _SELECTED = "as the penalty has selected the columns"
 
 def fit_by(problem: Problem, source: Source, criterion: DPD, given: Params) -> PenalisedFit:
     fitting = _Fitting.of(problem, source, criterion, given)
-    trusted, strength = fitting.trusted, fitting.penalty.strength
-    if strength is None:
-        return fitting.fit(fitting.reach(trusted.walk.best, trusted.walk.best.strength))
-    return fitting.fit(fitting.reach(trusted.folds.top, strength))
+    if fitting.penalty.strength is not None:
+        return fitting.at(fitting.penalty.strength)
+    best = fitting.trusted.walk.best
+    return fitting.fit(fitting.reach(best, best.strength))
 
 
 def strength_path(
@@ -52,18 +53,24 @@ def strength_path(
     fitting = _Fitting.of(problem, source, criterion, given)
     folds = fitting.trusted.folds
     values = fitting.trusted.walk.strengths if strengths is None else strengths
-    outcomes, fits = Outcomes.blank(problem.space, len(values)), {}
+    outcomes = Outcomes.blank(problem.space, len(values))
     stand, scores = folds.top, np.zeros(len(values))
     with progress(len(values)) as advance:
         for at in np.argsort(-values).tolist():
             stand = fitting.reach(stand, float(values[at]))
             scores[at] = folds.excess(folds.top, stand)[0]
-            fits[at] = outcomes.attempt(at, partial(fitting.fit, stand))
+            outcomes.attempt(at, partial(fitting.fit, stand))
             advance(1)
     scores = fitting.trusted.walk.scores if strengths is None else scores - scores.min()
     shared = {name: value for name, value in given.items() if name in problem.fixed}
-    record = values, problem.space, source.labels, outcomes, fits.__getitem__, shared
+    member = partial(_member, fitting, values)  # kept, each ridge would hold p × p numbers
+    record = values, problem.space, source.labels, outcomes, member, shared
     return StrengthPath(*record, over="strength", jumps=np.empty(0), scores=scores)
+
+
+def _member(fitting: "_Fitting", strengths: np.ndarray, position: int) -> PenalisedFit:
+    with working():
+        return fitting.at(float(strengths[position]))
 
 
 def _fewest_rows(space: Space) -> int:
@@ -96,10 +103,8 @@ class _Fitting:
                 f"`y` has {source.count} usable row(s), whose frequencies add up to "
                 f"{source.total:g}. With a penalty, this model needs at least {fewest}."
             )
-        columns, remoteness = (
-            Columns.of(rows.known[PREDICTORS].T, rows.weight),
-            np.zeros(len(rows.y)),
-        )
+        columns = Columns.of(rows.known[PREDICTORS].T, rows.weight)
+        remoteness = np.zeros(source.count)
         if robust := criterion.alpha != 0:
             remoteness = columns.remoteness(rows.weight, problem.bases, problem.seed)
         row, weight, fold = dealt(rows, columns, problem.seed)
@@ -113,6 +118,9 @@ class _Fitting:
 
     def reach(self, stand: Stand, strength: float) -> Stand:
         return self.trusted.folds.reach(stand, strength, _FOLD_TOLERANCE)
+
+    def at(self, strength: float) -> PenalisedFit:
+        return self.fit(self.reach(self.trusted.folds.top, strength))
 
     def fit(self, stand: Stand) -> PenalisedFit:
         """Fit the other parameters to the held-out rows, and then the coefficients to all."""
@@ -129,7 +137,7 @@ class _Fitting:
         if not self.penalty.absolute:
             errors = ridge_errors(space, descent, point, strength, freedom)
         tried = len(stand.point.coef) if self.penalty.strength is None else 0
-        scale = design.scale ** (self.penalty.form(len(design.scale)) is None)
+        scale = np.where(self.penalty.form(len(design.scale)) is None, design.scale, 1)
         unit = design.unit.reshape(space.layout.event)[()]
         shrinkage = Shrinkage(replace(self.penalty, strength=strength), tried, freedom, scale, unit)
         solution = replace(

@@ -16,6 +16,7 @@ _NEARLY = 0.9
 _FEWEST_ENTERING = 16
 """So many columns may enter in one step; or as many as are in, if the rows can determine them."""
 _MOST_GUESSES = 40
+"""Most steps need about four. Where these are too few, the next step carries on."""
 _DAMPING = 1e-10
 """Of the curvature. It makes collinear columns solvable, and does not move the minimum."""
 _DIRECT_WORK = 2**24

@@ -13,6 +13,7 @@ _MOST_HALVINGS = 30
 _SUFFICIENT = 0.1
 """The share of the promised decrease that a step must achieve."""
 _ROUNDING = 1e-14
+"""Of a sum of losses, and of a slope in standardised units."""
 _AT_A_KINK = 1e-9
 """There the slope never vanishes, and reweighting nears the minimum too slowly for more."""
 

@@ -7,6 +7,7 @@ from l2ejax.search.penalised.folds import Folds, Stand
 from l2ejax.search.penalised.remainder import Losses
 
 _TOLERANCE, MOST_STEPS = 1e-20, 500
+"""About ten digits, which a robust loss gains at a steady rate and a likelihood in a few steps."""
 
 
 def loss_factor(losses: Losses, unit: np.ndarray, used: np.ndarray) -> float:

@@ -27,8 +27,10 @@ many coefficients for each row."""
 _MORE, _SPARE, _PAST = 1.5, 10, 0.1
 """It goes on at least to a·(the best's coefficients) + b, or to a share of the best's strength."""
 _ROUGH, _ROUGHER, _ROUGH_STEPS = 0.1, 2.0, 25
-"""A fold is fitted to this share of one coefficient's sampling variance, in so many steps."""
+"""A fold is fitted to this share of one coefficient's sampling variance (the second under Huber's
+loss, which only screens), in at most so many steps."""
 _PROHIBITIVE = 1e100
+"""A strength that leaves only what is unpenalised."""
 
 
 class Stand(NamedTuple):
@@ -69,7 +71,8 @@ class Folds:
     @cached_property
     def top(self) -> Stand:
         """The least strength at which no fold has a penalised coefficient, or hardly any."""
-        design, start = self.design, self.losses.about.mean(1) + self.losses.intercept[:, 0]
+        design, losses = self.design, self.losses
+        start = np.average(losses.about + losses.intercept, 1, self.weight)
         coef = np.zeros((len(self._descent.weight), len(design.unit), len(design.x)))
         coef[..., 0] = start / design.unit * design.intercept
         point = self._descent.at(coef)

@@ -102,12 +102,11 @@ class Trial:
         if exact or not self.remainder.others:
             return trusted
         predictor = trusted.folds.predictor(trusted.walk.best)
-        return Trusted(
-            self._folds(self.remainder.fitted(predictor, every, criterion), every), every
-        )
+        losses = self.remainder.fitted(predictor, every, criterion)
+        return Trusted(self._folds(losses, every), every)
 
     def screened(self) -> Trusted:
-        """Walk by Huber's loss without the `extreme` rows, and then by likelihood without outliers.
+        """Walk by Huber's loss without the remote rows, and then by likelihood without outliers.
 
         Huber's loss is convex, so it follows a rare level or a sharp peak, which weights that fall
         to 0 would give up before the fit came near.
