@@ -70,7 +70,7 @@ def ridge_errors(
 def _curvature(descent: Descent, point: Point) -> np.ndarray:
     """Each row's true curvature, or across a kink a secant over n^(−1/3) standard deviations."""
     losses, unit, used = descent.losses, descent.design.unit, descent.weight[0] > 0
-    deviation = np.mean(losses.likelihood.as_fitted(unit).information[0, used]) ** -0.5
+    deviation = np.mean(losses.likelihood.as_fitted(unit).slope[..., used] ** 2) ** -0.5
     span = deviation * (_SPAN if losses.solution.smooth else used.sum() ** (-1 / 3))
     moves = span * np.eye(len(unit))[..., None]
     ends = np.array(

@@ -11,12 +11,14 @@ _TOLERANCE, MOST_STEPS = 1e-20, 500
 
 
 def loss_factor(losses: Losses, unit: np.ndarray, used: np.ndarray) -> float:
-    """What makes the mean loss of the `used` rows as curved as half of a squared error.
+    """What makes the mean −log f of the `used` rows as curved as half of a squared error.
 
     A family's own scale then cancels. One that has none keeps its plain −log f, as in glmnet.
     """
     weight = losses.remainder.rows.weight * used
-    found = losses.as_fitted(unit).information[0] @ weight if losses.remainder.others else 0
+    if not losses.remainder.others:
+        return 1.0
+    found = (losses.likelihood.as_fitted(unit).slope[0] ** 2).mean(0) @ weight
     return float(weight.sum() / found) if found > 0 else 1.0
 
 
@@ -25,22 +27,21 @@ def finished(
 ) -> tuple[Descent, Point, bool]:
     """The last descent, where it ended, and whether that is a minimum.
 
-    The criterion's loss is scaled to be as curved as the likelihood, on which the strength was
-    chosen, and descends from the likelihood's fit to the trusted rows.
+    The criterion descends from the likelihood's fit to the trusted rows. Its loss is scaled so that
+    they pull as hard there as they did, since the strength was chosen for their likelihood.
     """
-    design, frequency = folds.design, losses.remainder.rows.weight
-    share = folds.weight / folds.weight.sum()
-    weight = share * loss_factor(losses.likelihood, design.unit, folds.kept)
-    descent = Descent(design, losses.likelihood, weight[None])
+    design, robust = folds.design, losses.solution.setting.alpha > 0
+    plain = folds.losses if robust else losses
+    weight = folds.weight * loss_factor(plain, design.unit, folds.kept) / folds.weight.sum()
+    descent = Descent(design, plain.likelihood, weight[None])
     start = descent.at(stand.point.coef[:1])
     start, converged = descent(start, stand.strength, _TOLERANCE, MOST_STEPS)
-    if not losses.solution.setting.alpha:
+    if not robust:
         return descent, start, converged
 
     point = start._replace(terms=losses(start.eta, design.unit))
-    factor = loss_factor(losses, design.unit, used) / (frequency @ used)
-    if not losses.remainder.others:
-        plain, weighted = (each.terms.information[0] @ share for each in (start, point))
-        factor = (plain / weighted if weighted > 0 else 1) / folds.weight.sum()
-    descent = Descent(design, losses, (factor * frequency * used)[None])
+    score, slope = (np.linalg.norm(each.terms.slope[0], axis=0) for each in (start, point))
+    wanted, found = weight @ score**2, folds.weight @ (score * slope)
+    factor = wanted / found if found > 0 else 1 / folds.weight.sum()
+    descent = Descent(design, losses, (factor * losses.remainder.rows.weight * used)[None])
     return descent, *descent(point, stand.strength, _TOLERANCE, MOST_STEPS)

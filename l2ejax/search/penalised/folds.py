@@ -17,6 +17,9 @@ _LASSO_STEP, _RIDGE_STEP, _ROUGH_STEP = 0.85, 0.6, 0.7
 _IDLE, _STILL, _STRIDE = 0.05, 1e-6, 3
 """In squared standard errors of a mean. A gain under the first is none, and a step that moves the
 fit so little is followed by one as long as so many. Under the second the path has ended."""
+_BETTER = 0.5
+"""Standard errors by which a lower strength must gain. The scores are often flat far below the
+strength that estimates best, and the lowest of them is then a matter of chance."""
 _LOWEST = 1e-9
 """The last strength, as a share of one at which every direction is still shrunk."""
 _RIDGE_TOP = 0.1
@@ -102,7 +105,7 @@ class Folds:
             scores.append(lowest + excess)
             unit = self._variance((new if excess < 0 else best).point) / self._count
             last, moved = new, self._moved(last.point, new.point) / unit
-            if excess < -_IDLE * unit:
+            if excess < -max(_IDLE * unit, _BETTER * error):
                 best, lowest = new, lowest + excess
             elif self._hopeless(best, new, clearly=excess > _CLEARLY * error):
                 break

@@ -47,8 +47,6 @@ class Terms(NamedTuple):
     slope: Any
     curvature: Any
     """Positive semi-definite: that of −log f, times the row's weight under the criterion."""
-    information: Any
-    """The squared slope of −log f, times the same weight. Its mean estimates the curvature's."""
     surprise: Any
 
 
@@ -229,7 +227,6 @@ def _terms(
             jnp.fmin(loss, _LARGEST**2),
             bounded(slope.T),
             bounded(pull * curvature.T),
-            bounded(pull * (score**2).mean(1)),
             surprise(space, log_f, log_integral, setting.alpha),
         )
 

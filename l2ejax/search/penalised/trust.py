@@ -180,7 +180,7 @@ class Trial:
         intercept = self.remainder.intercept
         unit = self.remainder.unit(weight)
         design = Design.of(self.columns, weight, self.penalty, unit, intercept=intercept)
-        factor = 1.0 if resistant else loss_factor(losses.likelihood, unit, kept)
+        factor = 1.0 if resistant else loss_factor(losses, unit, kept)
         return Folds(design, losses, self.fold, kept, ~self.remote, factor, resistant)
 
 
