@@ -7,6 +7,7 @@ nav:
       - criteria.md
       - models.md
       - own-density.md
+      - penalties.md
       - data.md
       - errors.md
       - comparing.md

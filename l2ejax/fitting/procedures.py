@@ -2,6 +2,8 @@
 
     fit_by(problem, source, criterion, given) -> Fit
 
+A problem with a penalty has the procedure `penalised`, whatever its criterion.
+
 A procedure may also fit many small samples at once, for `fit_many`, `simulate` and `bootstrap`:
 
     fit_batch(problem, rows, criterion) -> Estimates

@@ -155,7 +155,7 @@ class Folds:
         change = rise(self.held_out(old.point), self.held_out(new.point), limit)
         change = self.factor * change.clip(-_PROHIBITIVE, _PROHIBITIVE)
         mean = share @ change
-        return mean, math.sqrt(share**2 @ (change - mean) ** 2)
+        return mean, math.sqrt(share @ (change - mean) ** 2 / self._count)
 
     @cached_property
     def _count(self) -> float:
