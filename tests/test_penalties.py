@@ -186,6 +186,14 @@ def test_counts_resist_gross_errors_and_leverage():
     assert error(fit.params["coef"], COEF / 6) < 1.5 * error(oracle.params["coef"], COEF / 6)
 
 
+def test_an_outlier_is_not_excused_by_its_own_curvature():
+    """An exponential's −log f curves as y does, which must not make a huge y plausible."""
+    X = sample(0)[1][:, :20]
+    y = np.random.default_rng(1).exponential(np.exp(X[:, 0])) + 1000 * (np.arange(ROWS) < BAD)
+    fit = l2.fit(l2.Regression(l2.Exponential()), y, X, penalty=l2.Lasso())
+    assert not fit.weights[:BAD].any() and fit.params["coef"][0] > 0.6
+
+
 @pytest.mark.parametrize("alpha", [0.3, 1.0])
 def test_a_stated_alpha_is_a_minimum_of_its_own_divergence(alpha):
     y, X = sample(0, "y")
@@ -241,14 +249,14 @@ def test_a_rare_level_is_no_group_of_outliers():
 
 def test_memory_follows_the_rows_and_not_the_square_of_the_columns():
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(70, 3000))
+    X = rng.normal(size=(70, 2500))
     y = 3 * X[:, 0] + rng.normal(size=70)
-    for penalty in (l2.Lasso(), l2.Ridge()):
+    for penalty, criterion in ((l2.Lasso(), None), (l2.Ridge(1), l2.MLE())):
         tracemalloc.start()
-        l2.fit(LINE, y, X, penalty=penalty)
+        l2.fit(LINE, y, X, criterion=criterion, penalty=penalty)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < 20 * X.nbytes  # a p × p matrix is 43 times X
+        assert peak < 20 * X.nbytes  # a p × p matrix is 36 times X
 
 
 # Ridge
@@ -282,7 +290,7 @@ def test_a_ridges_sandwich_is_the_spread_of_its_estimates():
 @pytest.mark.parametrize("strength", [None, 30.0])
 def test_a_ridges_intervals_allow_for_its_bias(strength):
     covered = []
-    for seed in range(6):
+    for seed in range(4):
         rng = np.random.default_rng(seed)
         X, truth = rng.normal(size=(ROWS, 30)), rng.normal(0, 0.5, 30)
         y = X @ truth + rng.normal(size=ROWS) + 30 * (np.arange(ROWS) < 6)

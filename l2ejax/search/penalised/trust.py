@@ -205,9 +205,16 @@ def _level(losses: Losses, surprise: np.ndarray, used: np.ndarray) -> float:
 def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
     """Which held-out residuals are within reach of the model and of the error of its predictor."""
     space, unit, used = losses.remainder.problem.space, folds.design.unit, folds.kept
-    curvature = np.einsum("kaan->n", losses.likelihood.as_fitted(unit).curvature) / len(unit)
-    widening, surprise = 1 + curvature * folds.uncertainty(stand), _surprise(losses, unit)
-    possible, surprise = surprise < IMPOSSIBLE, surprise / widening
+    terms, variance = (
+        losses.likelihood.as_fitted(unit),
+        np.minimum(folds.uncertainty(stand), IMPOSSIBLE),
+    )
+    widening = 1 + variance * np.einsum("kaan->n", terms.curvature) / len(unit)
+    # The predictor may move towards the row, at a price. A normal's surprise falls by `widening`.
+    move, surprise = -terms.slope[0] * (variance / widening), _surprise(losses, unit)
+    nearer = _surprise(replace(losses, about=losses.about + move * unit[:, None]), unit)
+    price = -(move * terms.slope[0] / widening).sum(0) / 2
+    possible, surprise = surprise < IMPOSSIBLE, np.minimum(surprise, nearer + price)
     if space.model.discrete:  # counts have no scale to take up what the fit has yet to explain
         surprise /= _level(losses, surprise, used)
         return possible & (surprise < np.log(folds.weight.sum() / _FALSE_COUNTS))
