@@ -1,6 +1,6 @@
 """Penalised fits: their error beside the lasso on the good rows, their time, memory and intervals.
 
-python -m benchmarks.penalties [--samples 20] [--lts 3] [accuracy lts counts speed memory coverage]
+python -m benchmarks.penalties [--samples 20] [--lts 1] [accuracy lts counts speed memory coverage]
 
 An error is the sum over the samples of the coefficients' squared errors. `lts` needs R's robustHD,
 and `counts` its glmnet.
@@ -211,7 +211,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--samples", type=int, default=20)
-    parser.add_argument("--lts", type=int, default=3, help="samples for sparseLTS, which is slow")
+    parser.add_argument("--lts", type=int, default=1, help="samples for sparseLTS, which is slow")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", ConvergenceWarning)  # LassoCV's, among bad leverage rows
     for part in arguments.parts or parts:

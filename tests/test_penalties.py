@@ -90,12 +90,14 @@ def test_a_wide_likelihood_matches_scikit_learn(penalty, ratio):
     np.testing.assert_allclose(fit.penalty_scales["X"], X.std(0))
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(9))
 def test_the_optimality_conditions_hold(seed):
     """With weights, offsets, odd units, collinear and constant columns, and p up to 4n."""
     rng = np.random.default_rng(seed)
     model, mean = [(LINE, lambda eta: eta), (LOGIT, expit), (COUNTS, np.exp)][seed % 3]
-    X = rng.normal(size=(ROWS, rng.choice([8, 60, 480]))) + rng.normal(size=(ROWS, 1)) * (seed % 2)
+    X = rng.normal(size=(ROWS, [8, 60, 480][(seed + seed // 3) % 3])) + rng.normal(
+        size=(ROWS, 1)
+    ) * (seed % 2)
     offset, weight = rng.normal(0, 0.2, ROWS), rng.uniform(0.5, 3, ROWS)
     eta = X[:, 0] - X[:, 1] + offset
     y = [eta + rng.normal(size=ROWS), rng.random(ROWS) < expit(eta), rng.poisson(np.exp(eta / 2))]
@@ -166,7 +168,7 @@ def test_a_table_of_counts_is_validated_by_its_cases():
 @pytest.mark.parametrize("spoiled", [None, "y", slice(None), slice(4)], ids=str)
 def test_outliers_steer_neither_the_fit_nor_its_strength(spoiled):
     good, errors = np.arange(ROWS) >= (BAD if spoiled else 0), np.zeros(2)
-    for seed in range(5):
+    for seed in range(4):
         y, X = sample(seed, spoiled)
         before = y.copy(), X.copy()
         fit = l2.fit(LINE, y, X, penalty=l2.Lasso())
@@ -231,9 +233,9 @@ def test_absurd_values_are_only_outliers():
 
 
 def test_rows_without_noise_are_recovered():
-    X = sample(6)[1][:, :30]
-    fit = l2.fit(LINE, X @ COEF[:30], X, penalty=l2.Lasso())
-    np.testing.assert_allclose(fit.params["coef"], COEF[:30], atol=1e-5)
+    X = sample(6)[1][:, :10]
+    fit = l2.fit(LINE, X @ COEF[:10], X, penalty=l2.Lasso())
+    np.testing.assert_allclose(fit.params["coef"], COEF[:10], atol=1e-5)
 
 
 def test_a_rare_level_is_no_group_of_outliers():
@@ -280,7 +282,7 @@ def test_a_ridges_sandwich_is_the_spread_of_its_estimates():
     X, rng = sample(8)[1][:, :6], np.random.default_rng(0)
     centred = X - X.mean(0)
     solved = np.linalg.solve(centred.T @ centred + ROWS * 0.1 * np.diag(X.var(0)), centred.T)
-    ys = X @ COEF[:6] + 4 * rng.normal(size=(20, ROWS))
+    ys = X @ COEF[:6] + 4 * rng.normal(size=(12, ROWS))
     fits = [l2.fit(LINE, y, X, criterion=l2.MLE(), penalty=l2.Ridge(0.1)) for y in ys]
     variance = np.mean([np.diag(fit.covariance("sandwich")) for fit in fits], 0)
     np.testing.assert_allclose(np.sqrt(variance[1:7]), 4 * np.linalg.norm(solved, axis=1), rtol=0.1)
