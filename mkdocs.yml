@@ -8,6 +8,7 @@ nav:
       - models.md
       - own-density.md
       - censoring.md
+      - penalties.md
       - data.md
       - errors.md
       - comparing.md

@@ -2,6 +2,8 @@
 
     fit_by(problem, source, criterion, given) -> Fit
 
+A problem with a penalty has the procedure `penalised`, whatever its criterion.
+
 A procedure may also fit many small samples at once, for `fit_many`, `simulate` and `bootstrap`:
 
     fit_batch(problem, rows, criterion) -> Estimates
@@ -40,15 +42,17 @@ class Estimates(NamedTuple):
     objective: Any
 
 
-def procedure(criterion: Criterion) -> Callable[[Problem, Source, Criterion, Params], Fit]:
-    return _module(criterion).fit_by
+def procedure(
+    problem: Problem, criterion: Criterion
+) -> Callable[[Problem, Source, Criterion, Params], Fit]:
+    return _module(problem, criterion).fit_by
 
 
 def batch_estimates(problem: Problem, rows: Rows, criterion: Criterion) -> Estimates | None:
     refuse_unsuited(problem.space, criterion)
-    fit_batch = getattr(_module(criterion), "fit_batch", None)
+    fit_batch = getattr(_module(problem, criterion), "fit_batch", None)
     return fit_batch and fit_batch(problem, rows, criterion)
 
 
-def _module(criterion: Criterion) -> Any:
-    return import_module(f"l2ejax.fitting.{criterion.method}")
+def _module(problem: Problem, criterion: Criterion) -> Any:
+    return import_module(f"l2ejax.fitting.{'penalised' if problem.penalty else criterion.method}")

@@ -1,0 +1,222 @@
+"""Decide, from held-out predictions, which rows a penalised fit can trust.
+
+With more columns than rows, a fit can pass through any outlier that it sees. So a row is judged
+only by fits that left it out, and the strength is chosen on the rows that pass.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import chdtri, ndtr
+
+from l2ejax.criteria.adaptive import Adaptive
+from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.penalties import Penalty
+from l2ejax.search.default import gaps
+from l2ejax.search.default.caution import TOLERATED, first_alpha, objective_of
+from l2ejax.search.default.relaxing import STEPS, WALKED
+from l2ejax.search.default.views import IMPOSSIBLE, deviations
+from l2ejax.search.penalised.columns import Columns, Design
+from l2ejax.search.penalised.finish import loss_factor
+from l2ejax.search.penalised.folds import Folds, Stand, Walk
+from l2ejax.search.penalised.remainder import Losses, Remainder
+from l2ejax.search.samples import weighted_quantile
+
+_RARE = 0.0014
+"""The tail probability at which a held-out row is rejected: 3.2 standard deviations."""
+_FALSE_COUNTS = 0.1
+"""Of clean counts, about so many are rejected in all: a fixed share could be every rare event."""
+_REMOTE, _MOST_REMOTE = 3.5, 0.4
+"""Standard deviations beyond which predictors are remote, and the most rows that may be so."""
+_STRAGGLERS = 1 / 12
+"""For each row of a cluster of extreme predictors, so many may lie in the gap before it."""
+_TAINTED = 0.8
+"""Unless over this share of them are plausible, those that are may owe it to luck."""
+_HARMFUL = 1.5
+"""Standard errors by which the plausible ones may worsen the prediction of the rest."""
+_CORE, _NARROWER, _MOST_CONCENTRATIONS = 2.0, 0.95, 10
+"""A concentration step keeps the rows within so many standard deviations, and must bring the
+variance under this share of what it was."""
+_UNMASKED = 0.5
+"""The steps together must bring it under this share. Trimming alone narrows clean rows less, and
+would have good rows rejected for disagreeing with its errors."""
+_MOST_WALKS, _SETTLED, _FEW = 4, 0.005, 0.05
+"""The rows are judged after each walk. Its strength stands if at most these shares of them change
+sides, and are newly admitted."""
+
+
+@dataclass(frozen=True)
+class Trusted:
+    """The folds of the rows that passed."""
+
+    folds: Folds
+    ordinary: np.ndarray
+    """The rows that were not set aside for their predictors."""
+    walked: Walk | None = None
+
+    @property
+    def alpha(self) -> float:
+        """The default's. The outliers are out, so it need not be higher than that of clean rows."""
+        solution = self.folds.losses.solution
+        clean = STEPS[WALKED - 1] * first_alpha(solution.objective.space, np.inf)
+        return float(min(solution.setting.alpha, clean))
+
+    @cached_property
+    def walk(self) -> Walk:
+        return self.walked or self.folds.walk()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The rows of one penalised problem, and their folds."""
+
+    remainder: Remainder
+    columns: Columns
+    fold: np.ndarray
+    penalty: Penalty
+    remoteness: np.ndarray
+    """Of each row's predictors, in standard deviations."""
+
+    @cached_property
+    def remote(self) -> np.ndarray:
+        """The rows that have no say in a column's scale, or in the strength."""
+        return self.remoteness > max(_REMOTE, self._remoteness_of(_MOST_REMOTE))
+
+    @cached_property
+    def extreme(self) -> np.ndarray:
+        """The remote rows that lie beyond a gap. A long tail is judged row by row."""
+        distance, weight = self.remoteness.clip(0)[None], self.remainder.rows.weight[None]
+        found = gaps.edges(distance, weight, gaps.Groups(True, True), stragglers=_STRAGGLERS)
+        return self.remote & (self.remoteness > np.min(found))
+
+    def _remoteness_of(self, share: float) -> float:
+        """That which this share of the rows exceed."""
+        weight = self.remainder.rows.weight
+        return float(weighted_quantile(self.remoteness, weight, (1 - share) * weight.sum()))
+
+    def everyone(self, criterion: DPD, *, exact: bool) -> Trusted:
+        """For the likelihood. Unless the fit is `exact`, a first walk finds the family's shape."""
+        every = np.ones(len(self.fold), bool)
+        trusted = Trusted(self._folds(self._null(every, criterion), every), every)
+        if exact or not self.remainder.others:
+            return trusted
+        predictor = trusted.folds.predictor(trusted.walk.best)
+        losses = self.remainder.fitted(predictor, every, criterion)
+        return Trusted(self._folds(losses, every), every)
+
+    def screened(self) -> Trusted:
+        """Walk by Huber's loss without the remote rows, and then by likelihood without outliers.
+
+        Huber's loss is convex, so it follows a rare level or a sharp peak, which weights that fall
+        to 0 would give up before the fit came near.
+        """
+        ordinary = ~self.extreme
+        share = np.average(self.remote, weights=self.remainder.rows.weight)
+        # A remote group has stragglers, so as many rows again sit out the first walk.
+        calm = self.remoteness <= self._remoteness_of(min(2 * share, _MOST_REMOTE))
+        folds = self._folds(self._null(calm, Adaptive()), calm, resistant=True)
+        folds, stand = self._concentrated(folds, folds.walk().best)
+        walk = None
+        for _ in range(_MOST_WALKS):
+            losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
+            plausible = _plausible(losses, folds, stand)
+            if not walk and 2 * (plausible & self.remote).sum() < self.remote.sum():
+                ordinary = ~self.remote  # they disagree as a group, gap or no gap
+            settled = ((ordinary & plausible) != folds.kept).mean() <= _SETTLED
+            if walk:
+                admitted = self._admitted(folds, stand, plausible, ordinary)
+                ordinary = ordinary | admitted
+                if settled and admitted.mean() <= _FEW:
+                    return Trusted(replace(folds, kept=ordinary & plausible), ordinary, walk)
+            folds = self._folds(losses, ordinary & plausible)
+            walk = folds.walk()
+            stand = walk.best
+        return Trusted(folds, ordinary, walk)
+
+    def _concentrated(self, folds: Folds, stand: Stand) -> tuple[Folds, Stand]:
+        """Refit to the rows nearest to their held-out predictions, if that narrows them greatly.
+
+        Many outliers on one side blur Huber's fit so much that they no longer stand out.
+        """
+        losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
+
+        def seen(stand: Stand) -> tuple[np.ndarray, float]:
+            about = folds.predictor(stand) - losses.intercept
+            surprise = _surprise(replace(losses, about=about), folds.design.unit)
+            level = _level(losses, surprise, folds.kept)
+            return deviations(surprise / level, self.remainder.problem.space) < _CORE, level
+
+        (core, first), found = seen(stand), (folds, stand)
+        level = first
+        if self.remainder.problem.space.model.discrete and _UNMASKED * first < 1:
+            return found  # `_level` has a floor
+        for _ in range(_MOST_CONCENTRATIONS):
+            narrower = replace(folds, kept=folds.kept & core)
+            refitted = narrower.step(found[1], stand.strength * np.sqrt(level / first))
+            core, lower = seen(refitted)
+            if not lower < _NARROWER * level:
+                break
+            found, level = (narrower, refitted), lower
+        return found if level < _UNMASKED * first else (folds, stand)
+
+    def _admitted(
+        self, folds: Folds, stand: Stand, plausible: np.ndarray, ordinary: np.ndarray
+    ) -> np.ndarray:
+        """The extreme rows that are plausible, unless fitting them harms those that are in."""
+        rows = plausible & ~ordinary
+        if not rows.any() or plausible[~ordinary].mean() < _TAINTED:
+            return rows & False
+        refitted = replace(folds, kept=folds.kept | rows).step(stand, stand.strength)
+        excess, error = folds.excess(stand, refitted)
+        return rows & (excess <= _HARMFUL * error)
+
+    def _null(self, used: np.ndarray, criterion: DPD) -> Losses:
+        zeros = np.zeros((self.remainder.problem.space.dimension, len(used)))
+        return self.remainder.fitted(zeros, used, criterion)
+
+    def _folds(self, losses: Losses, kept: np.ndarray, *, resistant: bool = False) -> Folds:
+        weight = self.remainder.rows.weight * (kept & ~self.remote)
+        intercept = self.remainder.intercept
+        unit = self.remainder.unit(weight)
+        design = Design.of(self.columns, weight, self.penalty, unit, intercept=intercept)
+        factor = 1.0 if resistant else loss_factor(losses, unit, kept)
+        return Folds(design, losses, self.fold, kept, ~self.remote, factor, resistant)
+
+
+def _surprise(losses: Losses, unit: np.ndarray) -> np.ndarray:
+    space = losses.remainder.problem.space
+    alpha = float(first_alpha(space, np.inf))
+    return losses.under(objective_of(space), alpha).as_fitted(unit).surprise[0]
+
+
+def _median(losses: Losses, values: np.ndarray, used: np.ndarray) -> float:
+    weight = losses.remainder.rows.weight * used
+    return float(weighted_quantile(values, weight, weight.sum() / 2))
+
+
+def _level(losses: Losses, surprise: np.ndarray, used: np.ndarray) -> float:
+    """The median surprise over a normal's. Counts are never taken to vary less than they may."""
+    space = losses.remainder.problem.space
+    level = 2 * _median(losses, surprise, used) / chdtri(space.dimension, 0.5)
+    return max(level / TOLERATED, 1) if space.model.discrete else max(level, 1 / IMPOSSIBLE)
+
+
+def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
+    """Which held-out residuals are within reach of the model and of the error of its predictor."""
+    space, unit, used = losses.remainder.problem.space, folds.design.unit, folds.kept
+    terms, variance = (
+        losses.likelihood.as_fitted(unit),
+        np.minimum(folds.uncertainty(stand), IMPOSSIBLE),
+    )
+    widening = 1 + variance * np.einsum("kaan->n", terms.curvature) / len(unit)
+    # The predictor may move towards the row, at a price. A normal's surprise falls by `widening`.
+    move, surprise = -terms.slope[0] * (variance / widening), _surprise(losses, unit)
+    nearer = _surprise(replace(losses, about=losses.about + move * unit[:, None]), unit)
+    price = -(move * terms.slope[0] / widening).sum(0) / 2
+    possible, surprise = surprise < IMPOSSIBLE, np.minimum(surprise, nearer + price)
+    if space.model.discrete:  # counts have no scale to take up what the fit has yet to explain
+        surprise /= _level(losses, surprise, used)
+        return possible & (surprise < np.log(folds.weight.sum() / _FALSE_COUNTS))
+    near = 2 * ndtr(-deviations(surprise * _median(losses, widening, used), space)) > _RARE
+    return possible & (near if near.all() else near | (losses.tails() > _RARE))  # for long tails
