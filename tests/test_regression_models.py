@@ -100,7 +100,8 @@ def test_nested_declarations_reach_a_density_in_the_same_nesting():
     )
     assert model.suggest(np.zeros(3), None) == {"layers.1.b": [1, 2]}
     model.log_density({name: np.ones(entry.shape) for name, entry in model.parameters.items()}, 0.0)
-    assert seen == [{"layers": [{"w": (2, 2), "b": (2,)}] * 2, "pair": ((), (3,))}]
+    expected = {"layers": [{"w": (2, 2), "b": (2,)}] * 2, "pair": ((), (3,))}
+    assert seen and all(each == expected for each in seen)
     with pytest.raises(TypeError, match=r"parameters\['layers.1'\] must be a numpyro constraint"):
         l2.Density(lambda p, y: -y, {"layers": [layer, 0.5]})
 

@@ -15,6 +15,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
+from l2ejax.models.nesting import in_order
 from l2ejax.models.rewriting import Operation, limited, rewritten
 
 _TRANSPARENT = frozenset({"jit", "scan", "cond", "closed_call"})
@@ -52,7 +53,9 @@ class Differentiable:
         return self._by_shape[key]
 
     def _mended(self, arguments: Any) -> Callable[..., Any]:
-        traced, shapes = jax.make_jaxpr(self.function, return_shape=True)(*arguments)
+        traced, shapes = jax.make_jaxpr(
+            lambda *sorted_: self.function(*in_order(sorted_, arguments)), return_shape=True
+        )(*arguments)
         if _twice_differentiable(jaxpr_as_fun(traced), traced.in_avals):
             return self.function
         run = jaxpr_as_fun(rewritten(traced, _with_rules))

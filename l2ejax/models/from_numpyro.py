@@ -42,7 +42,10 @@ class _Part:
 
     def build(self, params: Params) -> Any:
         unchecked = "validate_args" in inspect.signature(self.factory).parameters
-        return self.factory(**params, **({"validate_args": False} if unchecked else {}))
+        inner = instance = self.factory(**params, **({"validate_args": False} if unchecked else {}))
+        while inner := getattr(inner, "base_dist", None):  # its own check would open a closed end
+            inner._validate_args = False
+        return instance
 
 
 class _LogProb(_Part):

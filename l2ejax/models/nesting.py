@@ -65,6 +65,13 @@ def flattened(nesting: Nesting, values: Mapping[str, Any]) -> Params:
     return flat
 
 
+def in_order(tree: Any, like: Any) -> Any:
+    """`tree` with its dicts in the order of those in `like`. JAX sorts the ones that it traces."""
+    if not isinstance(like, _CONTAINERS):
+        return tree
+    return _like(like, [in_order(tree[key], part) for key, part in _items(like)])
+
+
 def _items(container: Any) -> Any:
     return container.items() if isinstance(container, Mapping) else enumerate(container)
 

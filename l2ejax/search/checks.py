@@ -107,7 +107,9 @@ def refinement(
 
 def _within_tolerance(model: Model, log_mass: Any, change: Any) -> Any:
     most = model.integral_tolerance
-    return (abs(log_mass) <= max(most, _ROUNDED_CONSTANT)) & (change <= most)
+    # A fixed rule may be poor for f and good for its power, so there the mass tests the rule.
+    slack = most if model.hermite else max(most, _ROUNDED_CONSTANT)
+    return (abs(log_mass) <= slack) & (change <= most)
 
 
 def _is_numerical(problem: Problem, alpha: Any) -> bool:

@@ -38,6 +38,8 @@ _TOLL = 0.03
 """For each unit of a logarithm or logit. It keeps a pilot off the plateaus at their limits."""
 _FALL = 0.3
 """Steps stop growing this far below their best. On a plateau the toll adds up to it in 10 units."""
+_UNFELT = 1e-6
+"""But they go on while the score has changed by less, as it has far from a parameter's units."""
 _OFFERS = 8
 """The best moves of a turn, which are checked in order until one gains as a true density."""
 _LOG_STEPS = np.geomspace(0.3, 80, 53)
@@ -189,7 +191,7 @@ def _offers(space: Space, fixed: Params, member: tuple[Rows, Array], lanes: Any)
             return jnp.where(guessing & (rung > 0), guess, move)
 
         def climb(carry: Any, rung: Array) -> Any:
-            top, rising = carry
+            here, top, rising = carry
             live = moving & ~keeps[columns] & (rising | (rung >= len(steps)))
             live |= guessing & ((rung - 1) * len(columns) + across < _GUESSES)
             live |= going & (rung == 0)
@@ -198,10 +200,13 @@ def _offers(space: Space, fixed: Params, member: tuple[Rows, Array], lanes: Any)
             score = jax.lax.cond(live.any(), scored, lambda trials: trials[:, 0], trials)
             score = jnp.where(live, score, -jnp.inf)
             net = score - _TOLL * abs(trials - theta) @ unitless
+            here = jnp.where(rung == 0, score, here)
+            top = jnp.where(abs(score - here) < _UNFELT, net, top)
             rising &= net >= top - _FALL - 1e-9 * abs(top)
-            return (jnp.maximum(top, net), rising), (score, net)
+            return (here, jnp.maximum(top, net), rising), (score, net)
 
-        begin = jnp.full(len(columns), -jnp.inf), jnp.ones(len(columns), bool)
+        nothing = jnp.full(len(columns), -jnp.inf)
+        begin = nothing, nothing, jnp.ones(len(columns), bool)
         score, net = jax.lax.scan(climb, begin, jnp.arange(len(targets)))[1]
         # One step and one jump from each column, so that noise in one cannot crowd out the rest.
         rungs = jnp.append(net[: len(steps)].argmax(0), len(steps) + net[len(steps) :].argmax(0))
