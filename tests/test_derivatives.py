@@ -53,6 +53,11 @@ def test_second_derivatives_in_both_modes(function, exact, shift):
             np.testing.assert_allclose(hessian, expected, atol=1e-5)
 
 
+def test_a_mended_function_sees_its_dict_in_order():
+    mended = Differentiable(lambda p: reverse_only(*p.values()))
+    assert mended({"b": 2.0, "a": 0.5}) == pytest.approx(np.sin(1.5))
+
+
 def concentration(p, x):
     def flow(u, t):
         return jnp.array([-p["ka"] * u[0], p["ka"] * u[0] - p["ke"] * u[1]])

@@ -59,7 +59,8 @@ class Differentiable:
         if _twice_differentiable(jaxpr_as_fun(traced), traced.in_avals):
             return self.function
         run = jaxpr_as_fun(rewritten(traced, _with_rules))
-        return lambda *given: jax.tree.structure(shapes).unflatten(run(*jax.tree.leaves(given)))
+        structure = jax.tree.structure(shapes)
+        return lambda *given: jax.tree.unflatten(structure, run(*jax.tree.leaves(given)))
 
 
 def _is_real(value: Any) -> bool:

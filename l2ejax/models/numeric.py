@@ -53,7 +53,8 @@ def _ready(model: Model, params: Params) -> Params:
 def turn(model: Model, params: Params) -> tuple[Array, Array]:
     """The `bounds` of an angle: a turn that begins where f is lowest, and so splits no peak."""
     params = _ready(model, _held(params))
-    low = jnp.asarray(_CUTS)[jnp.argmin(locate.finite(_log_f(model, params)(_CUTS)))]
+    cuts = jnp.asarray(_CUTS)
+    low = cuts[jnp.argmin(locate.finite(_log_f(model, params)(cuts)))]
     return low, low + 2 * np.pi
 
 

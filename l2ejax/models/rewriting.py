@@ -61,7 +61,7 @@ def limited(
     """
     traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
     run = core.jaxpr_as_fun(rewritten(traced, partial(_counted, hold)))
-    return jax.jit(lambda *values: jax.tree.structure(results).unflatten(run(*values)))
+    return jax.jit(lambda *values: jax.tree.unflatten(jax.tree.structure(results), run(*values)))
 
 
 def _counted(hold: Hold, equation: Any, _: Operation) -> Operation | None:

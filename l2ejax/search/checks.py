@@ -117,7 +117,7 @@ def _is_numerical(problem: Problem, alpha: Any) -> bool:
     return model.constant == "numerical" or (bool(np.any(alpha)) and not model.closed_form)
 
 
-def _has_unit_mass(problem: Problem, samples: Samples, theta: np.ndarray) -> np.ndarray:
+def _has_unit_mass(problem: Problem, samples: Samples, theta: np.ndarray) -> Any:
     if problem.space.model.constant != "declared":
         return np.ones(theta.shape[:2], bool)
     return (abs(measured(problem, samples, theta).log_mass) <= _MASS_TOLERANCE).all(-1)

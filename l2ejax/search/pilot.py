@@ -184,7 +184,7 @@ def _offers(space: Space, fixed: Params, member: tuple[Rows, Array], lanes: Any)
         theta, (going, guessing, moving), picks, noise, begins, keeps = lane
         targets = jnp.vstack([theta[columns] + steps, jumps])
 
-        def trial(rung: Array, column: Array) -> Array:
+        def trial(rung: Array, column: Any) -> Array:
             pick = picks[((rung - 1) * len(columns) + column) % _GUESSES]
             guess = jnp.where(begins, theta, values[np.arange(space.size), pick] + noise)
             move = theta.at[jnp.asarray(columns)[column]].set(targets[rung, column])

@@ -5,7 +5,7 @@ score better than the truth. Too little mass is no such advantage, so it is judg
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,9 +35,9 @@ _MOST_NOISE = 1e-3
 class Measures(NamedTuple):
     """Arrays with leading member and lane axes."""
 
-    log_mass: np.ndarray
+    log_mass: Any
     """log ∫f at each of the `PROBES`, or once without x. For a numerical constant, a floor."""
-    noisy: np.ndarray
+    noisy: Any
 
     @property
     def excess(self) -> np.ndarray:
