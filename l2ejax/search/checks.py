@@ -107,7 +107,9 @@ def refinement(
 
 def _within_tolerance(model: Model, log_mass: Any, change: Any) -> Any:
     most = model.integral_tolerance
-    return (abs(log_mass) <= max(most, _ROUNDED_CONSTANT)) & (change <= most)
+    # A fixed rule may be poor for f and good for its power, so there the mass tests the rule.
+    slack = most if model.hermite else max(most, _ROUNDED_CONSTANT)
+    return (abs(log_mass) <= slack) & (change <= most)
 
 
 def _is_numerical(problem: Problem, alpha: Any) -> bool:
@@ -115,7 +117,7 @@ def _is_numerical(problem: Problem, alpha: Any) -> bool:
     return model.constant == "numerical" or (bool(np.any(alpha)) and not model.closed_form)
 
 
-def _has_unit_mass(problem: Problem, samples: Samples, theta: np.ndarray) -> np.ndarray:
+def _has_unit_mass(problem: Problem, samples: Samples, theta: np.ndarray) -> Any:
     if problem.space.model.constant != "declared":
         return np.ones(theta.shape[:2], bool)
     return (abs(measured(problem, samples, theta).log_mass) <= _MASS_TOLERANCE).all(-1)
