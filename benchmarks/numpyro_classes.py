@@ -20,6 +20,7 @@ VALUES = {
     "concentration": 2.5,
     "concentration0": 4.0,
     "concentration1": 3.0,
+    "correlation_matrix": np.array([[1.0, 0.5], [0.5, 1.0]]),
     "covariance_matrix": MATRIX,
     "df": 4.0,
     "gate": 0.3,
@@ -89,10 +90,16 @@ def truth_of(name, model):
 def outcome(name):
     try:
         model = model_of(name)
-        truth = truth_of(name, model)
+    except ValueError as refusal:
+        return "refused", refusal
+    truth = truth_of(name, model)
+    try:
         with jax.enable_x64(True):
             law = getattr(distributions, name)(**jax.tree.map(jax.numpy.asarray, truth))
             y = np.asarray(law.sample(jax.random.key(0), (ROWS,)))
+    except ImportError as lack:  # some samplers need TensorFlow Probability
+        return "not drawn", lack
+    try:
         fit = l2.fit(model, y)
     except (l2.FitError, ValueError) as refusal:
         return "refused", refusal
@@ -113,7 +120,7 @@ def main(names):
         row(name, result, detail)
         results.append(result)
         jax.clear_caches()
-    print("\n" + ", ".join(f"{results.count(k)} {k}" for k in ("fitted", "refused", "wrong")))
+    print("\n" + ", ".join(f"{results.count(k)} {k}" for k in dict.fromkeys(results)))
 
 
 if __name__ == "__main__":

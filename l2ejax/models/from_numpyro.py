@@ -181,6 +181,11 @@ def _declared(argument: inspect.Parameter, constraint: Any, dimension: int | Non
     if isinstance(constraint, type(constraints.dependent)):  # an end of the support
         whole = constraint.tree_flatten()[1][1]["_is_discrete"] is True
         return Parameter(constraints.nonnegative_integer if whole else constraints.real)
+    if name == "cov_factor":  # of a low-rank normal
+        raise ValueError(
+            "No data determine `cov_factor` as a square matrix. Use MultivariateNormal, or declare "
+            "one factor: parameters={'cov_factor': (constraints.real, (dimension, 1))}."
+        )
     if constraint.event_dim and dimension is None:
         raise ValueError(f"`{name}` is an array, so pass its length as `dimension`.")
     known = constraint.is_discrete and isinstance(argument.default, int)

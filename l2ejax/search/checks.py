@@ -30,6 +30,8 @@ _ROUNDED_CONSTANT = 1e-5
 """It allows this much, as a constant from JAX's `betaln`, say, has only six digits."""
 _ELSEWHERE = 3.0
 """A step in a logarithm that narrows a peak enough to keep it from leaking out of its support."""
+_PLAIN = np.array([[0.0], [0.5]])
+"""Values for all of θ at which few formulas are noise. Some divide by the first."""
 _MOST_DOUBT = 0.5
 """Brute force with a larger error than this in the log of the mass shows nothing."""
 _GUIDES = 128
@@ -39,7 +41,7 @@ _RINGS = 0.5 ** np.arange(1, 40)
 
 
 def refuse_unnormalised(problem: Problem, samples: Samples, theta: np.ndarray) -> None:
-    """Raise if the mass is 1 neither at any θ, of shape (members, lanes, q), nor near the first.
+    """Raise if the mass is 1 neither at any θ, of shape (members, lanes, q), nor elsewhere.
 
     This spares a density that lacks its constant the wait for a search to compile.
     """
@@ -47,7 +49,8 @@ def refuse_unnormalised(problem: Problem, samples: Samples, theta: np.ndarray) -
     if _has_unit_mass(problem, samples, theta).any():
         return
     moves = _ELSEWHERE * (np.arange(space.size) == np.flatnonzero(space.unitless)[:, None])
-    nearby = np.concatenate([0 * theta[:, :1], theta[:, :1] + np.vstack([moves, -moves])], 1)
+    plain = np.zeros_like(theta[:, :1]) + _PLAIN
+    nearby = np.concatenate([plain, theta[:, :1] + np.vstack([moves, -moves])], 1)
     if not _has_unit_mass(problem, samples, nearby).any():
         _refuse_mass(problem, samples.take([0]), theta[0, 0])
 

@@ -39,7 +39,7 @@ _TOLL = 0.03
 _FALL = 0.3
 """Steps stop growing this far below their best. On a plateau the toll adds up to it in 10 units."""
 _UNFELT = 1e-6
-"""But they go on while the score has changed by less, as it has far from a parameter's units."""
+"""A step pays no toll while the score has changed by less, as far from a parameter's units."""
 _OFFERS = 8
 """The best moves of a turn, which are checked in order until one gains as a true density."""
 _LOG_STEPS = np.geomspace(0.3, 80, 53)
@@ -191,7 +191,7 @@ def _offers(space: Space, fixed: Params, member: tuple[Rows, Array], lanes: Any)
             return jnp.where(guessing & (rung > 0), guess, move)
 
         def climb(carry: Any, rung: Array) -> Any:
-            here, top, rising = carry
+            here, unfelt, top, rising = carry
             live = moving & ~keeps[columns] & (rising | (rung >= len(steps)))
             live |= guessing & ((rung - 1) * len(columns) + across < _GUESSES)
             live |= going & (rung == 0)
@@ -199,14 +199,15 @@ def _offers(space: Space, fixed: Params, member: tuple[Rows, Array], lanes: Any)
             scored = jax.vmap(partial(_score, space, fixed, rows))
             score = jax.lax.cond(live.any(), scored, lambda trials: trials[:, 0], trials)
             score = jnp.where(live, score, -jnp.inf)
-            net = score - _TOLL * abs(trials - theta) @ unitless
+            distance = abs(trials - theta) @ unitless
             here = jnp.where(rung == 0, score, here)
-            top = jnp.where(abs(score - here) < _UNFELT, net, top)
+            unfelt = jnp.where(abs(score - here) < _UNFELT, distance, unfelt) * (rung < len(steps))
+            net = score - _TOLL * (distance - unfelt)
             rising &= net >= top - _FALL - 1e-9 * abs(top)
-            return (here, jnp.maximum(top, net), rising), (score, net)
+            return (here, unfelt, jnp.maximum(top, net), rising), (score, net)
 
         nothing = jnp.full(len(columns), -jnp.inf)
-        begin = nothing, nothing, jnp.ones(len(columns), bool)
+        begin = nothing, jnp.zeros(len(columns)), nothing, jnp.ones(len(columns), bool)
         score, net = jax.lax.scan(climb, begin, jnp.arange(len(targets)))[1]
         # One step and one jump from each column, so that noise in one cannot crowd out the rest.
         rungs = jnp.append(net[: len(steps)].argmax(0), len(steps) + net[len(steps) :].argmax(0))
