@@ -30,7 +30,7 @@ _ROUNDED_CONSTANT = 1e-5
 """It allows this much, as a constant from JAX's `betaln`, say, has only six digits."""
 _ELSEWHERE = 3.0
 """A step in a logarithm that narrows a peak enough to keep it from leaking out of its support."""
-_PLAIN = np.array([[0.0], [0.5]])
+_PLAIN = np.array([[0.0], [0.37]])
 """Values for all of θ at which few formulas are noise. Some divide by the first."""
 _MOST_DOUBT = 0.5
 """Brute force with a larger error than this in the log of the mass shows nothing."""
