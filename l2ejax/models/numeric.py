@@ -100,11 +100,13 @@ def _panels(model: Model, params: Params, power: Any = 1.0, share: Array | None 
 
 
 def _far_modes(log_g: Callable[[Array], Array], rule: Rule, discrete: bool) -> Array:
-    """On each side, the highest of many points beyond those of the rule that have mass."""
-    near = rule.pruned(log_g(rule.y)).y
+    """The rule's heaviest point, and on each side the highest of many beyond its mass."""
+    heights = locate.finite(log_g(rule.y))
+    near = rule.pruned(heights).y
     y = (near.max() + near.min()) / 2 + locate.SIDES[:, None] * jnp.ptp(near) / 2 * _AFIELD
     y = y.round() if discrete else y
-    return y[np.arange(2), locate.finite(log_g(y)).argmax(1)]
+    far = y[np.arange(2), locate.finite(log_g(y)).argmax(1)]
+    return jnp.append(far, rule.y[jnp.argmax(heights + rule.log_weight)])
 
 
 def _guesses(model: Model, params: Params) -> Array:
