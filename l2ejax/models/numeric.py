@@ -100,13 +100,15 @@ def _panels(model: Model, params: Params, power: Any = 1.0, share: Array | None 
 
 
 def _far_modes(log_g: Callable[[Array], Array], rule: Rule, discrete: bool) -> Array:
-    """The rule's heaviest point, and on each side the highest of many beyond its mass."""
+    """On each side, the rule's last high point, and the highest of many beyond its mass."""
     heights = locate.finite(log_g(rule.y))
     near = rule.pruned(heights).y
     y = (near.max() + near.min()) / 2 + locate.SIDES[:, None] * jnp.ptp(near) / 2 * _AFIELD
     y = y.round() if discrete else y
     far = y[np.arange(2), locate.finite(log_g(y)).argmax(1)]
-    return jnp.append(far, rule.y[jnp.argmax(heights + rule.log_weight)])
+    high = heights > heights.max() - locate.NEGLIGIBLE / 2
+    last = [rule.y.min(where=high, initial=np.inf), rule.y.max(where=high, initial=-np.inf)]
+    return jnp.append(far, jnp.stack(last))
 
 
 def _guesses(model: Model, params: Params) -> Array:

@@ -88,8 +88,11 @@ def _measures(space: Space, fixed: Params, rows: Rows, thetas: Array) -> Measure
 
 def _least_mass(model: Model, params: Params, y: Array) -> Array:
     """The log of the mass among the rows alone. It passes 0 if a constant's rule missed them."""
-    if model.dimension:
-        return jnp.zeros(())
+    if model.dimension:  # the boxes between rows may overlap, so only their mean is a floor
+        points = jnp.stack([y[1:], y[:-1], (y[1:] + y[:-1]) / 2])
+        log_f = jnp.vectorize(partial(model.log_density, params), signature="(d)->()")(points)
+        log_volumes = jnp.log(abs(jnp.diff(y, axis=0))).sum(1)
+        return jax.nn.logsumexp(finite(log_f).min(0) + log_volumes) - np.log(len(y))
     y = jnp.sort(wrapped(y) if model.circular else y)
     points = jnp.stack([y[1:]] if model.discrete else [y[1:], y[:-1], (y[1:] + y[:-1]) / 2])
     log_f = finite(jnp.vectorize(partial(model.log_density, params))(points)).min(0)
