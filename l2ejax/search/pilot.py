@@ -103,7 +103,10 @@ def _taken(
         if not waiting.any():
             break
         offer = np.where(waiting[..., None], offer, theta)
-        earned = claim - measured(problem, samples, offer).excess
+        excess = measured(problem, samples, offer).excess
+        if problem.space.model.constant == "numerical":  # only a floor, so the truth may be worse
+            excess = np.where(excess > 0, np.inf, 0)
+        earned = claim - excess
         gains = waiting & (earned > score + _LEAST_GAIN)
         theta, score = np.where(gains[..., None], offer, theta), np.where(gains, earned, score)
         waiting &= ~gains
