@@ -51,6 +51,7 @@ def test_a_start_in_noise_is_no_minimum_and_with_no_restarts_is_the_only_one():
     assert distance(l2.fit(model, y, criterion=l2.MLE(), start=start), truth) < MOST_ERRORS
 
 
+@pytest.mark.slow
 def test_a_faint_narrow_peak_is_found():
     rng = np.random.default_rng(1)
     background = stats.truncexpon(2, 100, 30).rvs(500, random_state=rng)
