@@ -38,6 +38,7 @@ def test_covariances():
     assert resisted >= 0.83
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outliers", [0, 4])
 def test_mixtures(outliers):
     assert defaults.mixture_rate([0.75, 0.25], [0, 3], [1, 1 / 3], outliers, 20) >= 0.8
@@ -51,6 +52,7 @@ def test_a_mixture_keeps_its_smaller_component():
     assert (abs(found - [0, 2.5]) < 0.2).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", defaults.coverage_cases())
 def test_coverage(name):
     rates = defaults.coverage(*defaults.coverage_cases()[name], 50)

@@ -118,6 +118,7 @@ def test_a_function_that_cannot_serve_is_refused(log_density, error, message):
         l2.fit(l2.Density(log_density, NORMAL), Y)
 
 
+@pytest.mark.slow
 def test_stochastic_frontier(documented):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(SIZE, 2))
@@ -136,6 +137,7 @@ def test_zero_inflated_poisson(documented, rate):
     assert params["rate"] == pytest.approx(rate, abs=0.3 * np.sqrt(rate))
 
 
+@pytest.mark.slow
 def test_autoregression_in_any_units(documented):
     rng = np.random.default_rng(0)
     series = np.full(SIZE, 5.0)

@@ -53,6 +53,7 @@ def test_truncated_counts_match_statsmodels():
     assert_allclose(fit.covariance("model"), peer.cov_params(), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_late_entry_with_censoring_matches_the_likelihood(tmp_path):
     rng = np.random.default_rng(3)
     entry = rng.uniform(0, 3, ROWS)
@@ -73,6 +74,7 @@ def test_late_entry_with_censoring_matches_the_likelihood(tmp_path):
         l2.fit(model, y, fixed={"low": np.where(np.arange(ROWS) == 7, 9, entry)})
 
 
+@pytest.mark.slow
 def test_a_truncated_normal_resists_outliers_and_describes_the_recorded_rows(tmp_path):
     y = stats.truncnorm(-1, 20, 2, 2).rvs(ROWS, random_state=4)
     good = likeliest(lambda m, s: stats.truncnorm.logpdf(y[12:], -m / s, np.inf, m, s), [2, 2])
@@ -128,6 +130,7 @@ def test_the_components_of_a_mixture_share_their_zeros():
     assert_allclose(np.delete(flat(fit.params), 1), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_density_with_an_atom():
     def unchanged_or_normal(p, y):
         moved = jnp.log1p(-p["share"]) + norm.logpdf(y, p["m"], p["s"])

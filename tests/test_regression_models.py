@@ -124,6 +124,7 @@ def test_multivariate_response():
     np.testing.assert_allclose(params["cov"], np.cov((y - design @ exact).T, ddof=0), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_multivariate_mixture_under_the_default_criterion():
     rng = np.random.default_rng(1)
     y = rng.normal(size=(SIZE, 2)) + np.outer(np.arange(SIZE) < 75, [4, 3])

@@ -35,7 +35,7 @@ def wave():
     return y, x
 
 
-@pytest.mark.parametrize("solver", ["lbfgs", ADAM])
+@pytest.mark.parametrize("solver", [pytest.param("lbfgs", marks=pytest.mark.slow), ADAM])
 def test_a_network_ignores_corrupt_targets_in_any_units(solver):
     y, x = wave()
     fit = l2.fit(NETWORK, y, x, solver=solver)

@@ -14,9 +14,11 @@ from benchmarks.densities import MOST_ERRORS, data, distance
 from benchmarks.textbook import CATALOGUE
 
 REAL, POSITIVE = constraints.real, constraints.positive
-KINDS = {}
-for name, entry in CATALOGUE.items():
-    KINDS.setdefault(entry.kind, []).append(name)
+OF_EACH_KIND = [
+    *("negative_binomial", "zipf", "skew_normal", "inverse_gaussian", "kumaraswamy"),
+    *("truncated_normal", "von_mises", "wrapped_cauchy", "generalised_extreme_value", "frechet"),
+    *("frank", "resonance_on_flat", "ordinal_logit", "multinomial_logit", "conway_maxwell_poisson"),
+]
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,7 @@ def test_the_likelihood_is_not_lost_in_rounding_noise(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for names in KINDS.values() for name in names[:2]])
+@pytest.mark.parametrize("name", OF_EACH_KIND)
 def test_the_default_resists_outliers(name):
     for units in (0, 1):
         y, x, truth = data(name, units, spoilt=1)

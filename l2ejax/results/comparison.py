@@ -133,7 +133,8 @@ def _require_comparable(fits: Sequence[Any]) -> None:
         if _with_probability(fit.model) != _with_probability(fits[0].model):
             raise ValueError(
                 f"{fits[0].model!r} and {fit.model!r} cannot be compared: one gives probabilities "
-                "where the other gives a density, which depends on the units of y."
+                "of counts or of atoms where the other gives a density, "
+                "which depends on the units of y."
             )
 
 

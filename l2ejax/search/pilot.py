@@ -176,6 +176,8 @@ def _offers(space: Space, fixed: Params, member: tuple[Rows, Array], lanes: Any)
     """
     rows, suggested = member
     unitless, columns = space.unitless, np.tile(_moved(space), 2)
+    # A function that has no derivative says so here, before anything is compiled or run.
+    jax.eval_shape(jax.grad(partial(_score, space, fixed, rows)), lanes[0][0])
     values = suggested[unitless.astype(int)]
     signs = np.repeat([1, -1], len(columns) // 2)
     steps = signs * np.where(unitless[columns], _LOG_STEPS[:, None], _REAL_STEPS[:, None])
