@@ -95,7 +95,8 @@ def outcome(name):
     truth = truth_of(name, model)
     try:
         with jax.enable_x64(True):
-            law = getattr(distributions, name)(**jax.tree.map(jax.numpy.asarray, truth))
+            given = truth | {k: v for k, v in KEYWORDS.get(name, {}).items() if k in truth}
+            law = getattr(distributions, name)(**jax.tree.map(jax.numpy.asarray, given))
             y = np.asarray(law.sample(jax.random.key(0), (ROWS,)))
     except ImportError as lack:  # some samplers need TensorFlow Probability
         return "not drawn", lack

@@ -28,6 +28,7 @@ def test_family_conforms(name):
     assert {"total mass", "integral", "derivatives", "sampler"} <= set(report.checks)
 
 
+@pytest.mark.slow
 def test_composed_models_conform():
     grouped = l2.Partial(l2.Regression(l2.Binomial(), "probit"))
     assert "linear route" in check(grouped, [-1.0], trials=30).checks

@@ -143,6 +143,7 @@ def test_rows_with_a_wrong_predictor_are_set_aside():
     assert_allclose(l2.fit(model, y, x, criterion=fit.criterion).params["coef"], fit.params["coef"])
 
 
+@pytest.mark.slow
 def test_a_batch_sets_aside_what_single_fits_do():
     model, samples = l2.Regression(l2.Binomial()), [moved_logistic(seed) for seed in (0, 2)]
     samples.append((samples[0][0], rng(0).normal(size=500)))

@@ -91,6 +91,7 @@ def test_an_equal_density_compiles_nothing(compilations):
     assert not compilations
 
 
+@pytest.mark.slow
 def test_a_density_that_is_not_one_is_refused():
     model = l2.Density(normal, NORMAL)
     with pytest.raises(ValueError, match="NaN at row"):
@@ -128,6 +129,7 @@ def test_stochastic_frontier(documented):
     assert (params["noise"], params["shortfall"]) == pytest.approx((0.2, 0.6), abs=0.13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [4, 1e5])
 def test_zero_inflated_poisson(documented, rate):
     rng = np.random.default_rng(0)
