@@ -231,7 +231,8 @@ def test_every_numpyro_class_is_a_model_or_is_refused_with_a_remedy():
             model_of(name)
         except ValueError as refusal:
             refused[name] = str(refusal)
-    assert {"Wishart", "FoldedDistribution", "Multinomial", "Delta"} <= refused.keys()
+    assert {"Wishart", "FoldedDistribution", "Multinomial", "CirculantNormal"} <= refused.keys()
+    assert "Delta" in refused
     assert refused.keys().isdisjoint({"Dirichlet", "Levy", "OrderedLogistic", "TruncatedNormal"})
     assert all(re.search(r"\. (Pass|Write|Use|Fit) ", text) for text in refused.values())
 

@@ -36,6 +36,10 @@ _BY_NAME = {
         "adding a number to all its logits changes nothing, so no data determine them",
         "Use CategoricalProbs, or a function that appends a logit of 0 to the others.",
     ),
+    "CirculantNormal": (
+        "numpyro has no map onto its valid covariances",
+        "Use MultivariateNormal, or a function that builds it from a positive spectrum.",
+    ),
     "DiscreteUniform": (
         "its parameters are whole numbers, which no gradient can move",
         "Fit Uniform() and round its ends, or fit Categorical.",
