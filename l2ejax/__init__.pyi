@@ -17,6 +17,7 @@ from l2ejax.data.censored import Censored as Censored
 from l2ejax.data.chunks import Chunks as Chunks
 from l2ejax.errors import ExactFitWarning as ExactFitWarning
 from l2ejax.errors import FitError as FitError
+from l2ejax.errors import InputError as InputError
 from l2ejax.fitting.decomposition import decompose as decompose
 from l2ejax.fitting.many import fit_many as fit_many
 from l2ejax.fitting.path import fit_path as fit_path

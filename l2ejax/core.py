@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from l2ejax.criteria.objective import Objective, Setting, evaluate, row_losses
+from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.objective import Objective, Setting, row_losses
 from l2ejax.data.rows import PREDICTORS, Layout, Rows
+from l2ejax.errors import InputError
 from l2ejax.execution.stalls import unstalled
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened, nested
@@ -144,13 +146,13 @@ def _problem(
     if jnp.result_type(float) != jnp.float64:
         raise TypeError("l2ejax.core needs float64. Call it inside `with jax.enable_x64(True):`.")
     if not model.smooth:
-        raise ValueError(f"{model!r} has kinks, which Newton's method cannot follow. Use `fit`.")
+        raise InputError(f"{model!r} has kinks, which Newton's method cannot follow. Use `fit`.")
     y = jnp.asarray(y, float)
     known = {} if X is None else {PREDICTORS: jnp.asarray(X, float).reshape(len(X), -1)}
     layout = Layout(y.shape[1:], None if X is None else known[PREDICTORS].shape[1])
     declared, given = model.declare(layout), flattened(model.nesting, fixed or {})
     if unknown := given.keys() - declared.keys():
-        raise ValueError(f"`fixed` names {min(unknown)!r}, which is not in: {', '.join(declared)}.")
+        raise InputError(f"`fixed` names {min(unknown)!r}, which is not in: {', '.join(declared)}.")
     shared = {}
     for name, parameter in declared.items():
         if (value := given.get(name, parameter.default)) is not None:
@@ -173,7 +175,7 @@ def _concentrated(space: Space, rows: Rows, fixed: Params) -> Array:
         kept = closeness >= jnp.quantile(closeness, 1 - space.model.core_share, method="lower")
         params = space.model.start(rows.y, rows.weight * kept, known)
         if params is None:
-            raise ValueError(f"{space.model!r} offers no start of its own here. Give `start`.")
+            raise InputError(f"{space.model!r} offers no start of its own here. Give `start`.")
         return space.unconstrain(params)
 
     gap = jnp.abs(rows.y - jnp.median(rows.y, axis=0)).reshape(count, -1)

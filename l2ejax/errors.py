@@ -1,6 +1,10 @@
-"""The exceptions and warnings that l2ejax defines. Bad input raises ValueError or TypeError."""
+"""The exceptions and warnings that l2ejax defines. An argument of the wrong type is a TypeError."""
 
 from typing import Any, Self
+
+
+class InputError(ValueError):
+    """The data or an option is wrong. The message names the cause, and a remedy."""
 
 
 class FitError(RuntimeError):

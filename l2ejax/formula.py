@@ -18,7 +18,7 @@ from l2ejax.data.scan import MEND_OR_DROP
 from l2ejax.data.scope import Scope, bare
 from l2ejax.data.terms import CENSORINGS, lookup, parse, written
 from l2ejax.data.variables import Frame, kind
-from l2ejax.errors import SeparationError
+from l2ejax.errors import InputError, SeparationError
 from l2ejax.fitting.single import BASES, fit
 from l2ejax.models.base import Model
 from l2ejax.models.families.normal import Normal
@@ -78,7 +78,7 @@ def fit_formula(
     sums = {name: (lookup(value),) for name, value in fixed.items() if isinstance(value, str)}
     if terms.offsets:
         if "offset" in fixed and "offset" not in sums:
-            raise ValueError("The offset is given both in `formula` and as values. Give it once.")
+            raise InputError("The offset is given both in `formula` and as values. Give it once.")
         sums["offset"] = (*sums.get("offset", ()), *terms.offsets)
     encoder = Encoder(terms, sums, missing)
     factors = [*terms.response, *terms.factors, *(f for each in sums.values() for f in each)]
@@ -99,7 +99,7 @@ def fit_formula(
     used = dict.fromkeys([*encoder.columns(factors), *roles])
     keep = table.complete(used, keep, remedy, encoder.columns(terms.ends))
     if not keep.any():
-        raise ValueError("`frame` has no rows that are complete and have weight.")
+        raise InputError("`frame` has no rows that are complete and have weight.")
     if isinstance(groups, str):
         groups = pd.factorize(table[groups])[0]
 
@@ -108,7 +108,7 @@ def fit_formula(
     paired = y.shape[1] == 2 and not terms.censoring
     if paired and family.multivariate is False and "trials" in family.declare(Layout()):
         if "trials" in fixed:
-            raise ValueError("`formula` gives successes and failures, so leave out `trials`.")
+            raise InputError("`formula` gives successes and failures, so leave out `trials`.")
         sums["trials"] = terms.response
         y, y_names = y[:, :1], y_names[:1]
     X = pd.DataFrame(encoder.predictors(scope), table.index, encoder.names, copy=False)
@@ -140,7 +140,7 @@ def fit_formula(
 def _merged(fixed: Mapping[str, Any], **shorthands: Any) -> dict[str, Any]:
     given = {name: value for name, value in shorthands.items() if value is not None}
     for name in given.keys() & fixed.keys():
-        raise ValueError(f"`{name}` is also in `fixed`. Give it once.")
+        raise InputError(f"`{name}` is also in `fixed`. Give it once.")
     return {**fixed, **given}
 
 

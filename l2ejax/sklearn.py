@@ -8,6 +8,7 @@ from scipy.special import chdtri, logsumexp, softmax
 
 import l2ejax as l2
 from l2ejax.data.tables import Table, aligned, as_numbers
+from l2ejax.errors import InputError
 
 try:
     from sklearn.base import BaseEstimator, DensityMixin, OutlierMixin, RegressorMixin
@@ -34,9 +35,9 @@ class _Robust(BaseEstimator):
         self, model: Any, y: Any, X: Any, sample_weight: Any, penalty: Any = None
     ) -> dict[str, Any]:
         if self.alpha is not None and self.criterion is not None:
-            raise ValueError("`alpha` is short for `criterion=DPD(alpha)`. Give only one of them.")
+            raise InputError("`alpha` is short for `criterion=DPD(alpha)`. Give only one of them.")
         if sample_weight is not None and not as_numbers(sample_weight, "sample_weight").any():
-            raise ValueError("`sample_weight` is zero in every row, so there is nothing to fit.")
+            raise InputError("`sample_weight` is zero in every row, so there is nothing to fit.")
         self.result_ = l2.fit(
             model,
             y,
@@ -185,9 +186,9 @@ class RobustCovariance(OutlierMixin, _Robust):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the model. `y` is ignored, and the weights are frequencies."""
         if not 0 < self.level < 1:
-            raise ValueError(f"`level` must lie between 0 and 1, not {self.level!r}.")
+            raise InputError(f"`level` must lie between 0 and 1, not {self.level!r}.")
         if self.contamination is not None and not 0 < self.contamination <= 0.5:
-            raise ValueError(f"`contamination` must lie in (0, 0.5], not {self.contamination!r}.")
+            raise InputError(f"`contamination` must lie in (0, 0.5], not {self.contamination!r}.")
         X = self._training(X, sample_weight=sample_weight)
         params = self._fit(l2.MultivariateNormal(), self._named(X), None, sample_weight)
         self.location_, self.covariance_ = np.array(params["loc"]), np.array(params["cov"])

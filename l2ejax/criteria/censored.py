@@ -19,7 +19,7 @@ from l2ejax.models.base import Params
 from l2ejax.models.within import interval, log_within
 
 
-class Terms(NamedTuple):
+class RowTerms(NamedTuple):
     """One value a row. The two derivatives have a leading axis of the rows' coordinates."""
 
     log_f: Any
@@ -78,7 +78,7 @@ class Chain(NamedTuple):
 
 def row_terms(
     objective: Any, theta: Array, rows: Rows, setting: Any
-) -> tuple[Callable[[Array], Terms], Array, Chain]:
+) -> tuple[Callable[[Array], RowTerms], Array, Chain]:
     """The rows' terms as a function of a shift in their coordinates, a shift of 0, and `Chain`."""
     space, alpha = objective.space, setting.alpha
     linear = space.model.linear(space.layout)
@@ -117,11 +117,11 @@ def row_terms(
 
         return jax.vmap(one, (-1, 0, 0))(eta, rows.y, rows.known)
 
-    def terms(shift: Array) -> Terms:
+    def terms(shift: Array) -> RowTerms:
         slopes, at = jax.vmap(partial(along, values, shift), out_axes=(0, None))(
             jnp.eye(len(shift))
         )
-        return Terms(at[0], at[1], slopes[2], slopes[1])
+        return RowTerms(at[0], at[1], slopes[2], slopes[1])
 
     return terms, zero, Chain(features, count, back)
 

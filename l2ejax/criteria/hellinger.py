@@ -3,11 +3,25 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import ClassVar
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from l2ejax.criteria.base import Criterion
+from l2ejax.criteria.objective import Objective
+from l2ejax.errors import InputError
+from l2ejax.models.base import Params
+from l2ejax.models.space import Space
+
+
+@dataclass(frozen=True)
+class Affinity(Objective):
+    """A divergence's data term alone. At α = ½, over weighted nodes, that is −∫√f√ĝ."""
+
+    def log_integral(self, function: Any, params: Params, alpha: Array) -> Array:
+        return jnp.asarray(-jnp.inf)
 
 
 @dataclass(frozen=True)
@@ -23,7 +37,6 @@ class Hellinger(Criterion):
     """
 
     bandwidth: float | None = None
-    method: ClassVar[str] = "hellinger"
 
     def __post_init__(self) -> None:
         if self.bandwidth is None:
@@ -32,8 +45,15 @@ class Hellinger(Criterion):
         if bandwidth.ndim or not isinstance(bandwidth.item(), Real):
             raise TypeError(f"`bandwidth` must be a number or None, not {self.bandwidth!r}.")
         if not 0 < bandwidth < math.inf:
-            raise ValueError(f"`bandwidth` must be positive and finite, not {bandwidth}.")
+            raise InputError(f"`bandwidth` must be positive and finite, not {bandwidth}.")
         object.__setattr__(self, "bandwidth", float(bandwidth))
+
+    @property
+    def power(self) -> float:
+        return 0.5
+
+    def objective(self, space: Space) -> Objective:
+        return Affinity(space)
 
     def describe(self) -> str:
         shown = "" if self.bandwidth is None else f", bandwidth = {self.bandwidth:.3g}"

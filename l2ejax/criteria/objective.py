@@ -1,4 +1,4 @@
-"""The sum of the rows' losses, and its exact derivatives with respect to θ.
+"""The sum of the rows' losses, which every criterion minimises in some form.
 
 With c a `level` near the typical log f, a row's loss is
 
@@ -13,31 +13,23 @@ outlier adds exactly nothing.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from l2ejax.compiling import sums
-from l2ejax.criteria import censored, jets
-from l2ejax.criteria.dpd import box_cox
-from l2ejax.data.pages import width
+from l2ejax.criteria import censored
 from l2ejax.data.rows import ENDS, PREDICTORS, Rows
-from l2ejax.models.base import Linear, Params
+from l2ejax.models.base import Params
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space
 
-# Second derivatives taken row by row cost the square of the number of coordinates.
-_MOST_APART, _MOST_ROWWISE = 2, 4
 _UNDERFLOW = -700.0
 _FAINT, _SLIGHT = -300.0, -30.0
 """A row this far down in log f, and in the log of its weight, is left out. Where a user takes the
 log of f itself, f² soon underflows, and the second derivatives are NaN."""
-_CERTAIN = -1e-12
 
 
 @dataclass(frozen=True)
@@ -132,24 +124,6 @@ class Sums(NamedTuple):
         )
 
 
-def evaluate(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
-    """Sum over `rows`: order 1 gives the gradient, 2 the Hessian too, and 3 the meat as well."""
-    space, rows = objective.space, setting.applied(rows)[0]
-    if space.layout.censored:
-        return _equation(objective, theta, rows, setting.by_row(rows), order)
-    linear = space.model.linear(space.layout)
-    if linear is not None and not linear.parameters & set(rows.known):
-        shapes = jax.eval_shape(lambda t: _reduced(space, linear, t, setting.fixed), theta)
-        others = jax.tree.leaves(shapes[1])
-        few = len(shapes[0]) + len(others) <= _MOST_ROWWISE and not any(a.shape for a in others)
-        # Features that far outnumber a row's values pay for themselves only in a Hessian.
-        if few and (order > 1 or shapes[0].shape[1] <= 8 * width(rows)):
-            return _through_predictors(objective, linear, theta, rows, setting, order)
-    if space.size <= _MOST_ROWWISE:
-        return _rowwise(objective, theta, rows, setting, order)
-    return _summed(objective, theta, rows, setting, order)
-
-
 def row_losses(
     objective: Objective, theta: Array, rows: Rows, setting: Setting
 ) -> tuple[Array, Array]:
@@ -157,7 +131,7 @@ def row_losses(
     log_f = acting_log_densities(objective, theta, rows, setting)
     log_integral = log_integrals(objective, theta, rows.known, setting)
     setting = setting.by_row(rows)
-    return _loss(normalised(log_f, log_integral, setting), log_integral, setting), log_f
+    return loss_of(normalised(log_f, log_integral, setting), log_integral, setting), log_f
 
 
 def log_densities(objective: Objective, theta: Any, rows: Rows, fixed: Params) -> Array:
@@ -186,258 +160,60 @@ def log_integrals(objective: Objective, theta: Any, known: Params, setting: Sett
 
 def normalised(log_f: Array, log_integral: Array, setting: Setting) -> Array:
     """The log f of the loss's second term."""
-    return _less(log_f, log_integral - setting.alpha * setting.level, setting)
+    return less_integral(log_f, log_integral - setting.alpha * setting.level, setting)
 
 
-def _less(of_f: Array, of_integral: Array, setting: Setting) -> Array:
+def less_integral(of_f: Array, of_integral: Array, setting: Setting) -> Array:
     return of_f - jnp.where(setting.normaliser > 0, setting.normaliser * of_integral, 0)
 
 
-def _counts(log_f: Array, setting: Setting) -> Array:
+def matters(log_f: Array, setting: Setting) -> Array:
     """Whether a row's density is large enough to affect the objective."""
     gap = log_f - setting.level
     least = jnp.where(gap > _FAINT, _UNDERFLOW, _SLIGHT)
     return jnp.isfinite(log_f) & (setting.alpha * gap > least)
 
 
-def _data_term(log_f: Array, counts: Array, setting: Setting) -> Array:
+def data_term(log_f: Array, counts: Array, setting: Setting) -> Array:
     alpha, level = setting.alpha, setting.level
     return -(1 + alpha) * jnp.where(counts, box_cox(log_f - level, alpha), -1 / alpha)
 
 
-def _integral_term(log_integral: Array, overflowed: Any, setting: Setting) -> Array:
+def integral_term(log_integral: Array, overflowed: Any, setting: Setting) -> Array:
     absent = overflowed | (setting.normaliser > 0)
     return jnp.exp(jnp.where(absent, -jnp.inf, log_integral - setting.alpha * setting.level)) - 1
 
 
-def _overflowed(log_integral: Array, counts: Array) -> Array:
+def overflows(log_integral: Array, counts: Array) -> Array:
     """Rows with so wild an x that neither term can be computed. Both are 0 in the limit."""
     return ~counts & ~jnp.isfinite(log_integral)
 
 
-def _loss(log_f: Array, log_integral: Array, setting: Setting) -> Array:
-    counts = _counts(log_f, setting)
-    integral = _integral_term(log_integral, _overflowed(log_integral, counts), setting)
-    return _data_term(log_f, counts, setting) + integral
+def loss_of(log_f: Array, log_integral: Array, setting: Setting) -> Array:
+    counts = matters(log_f, setting)
+    integral = integral_term(log_integral, overflows(log_integral, counts), setting)
+    return data_term(log_f, counts, setting) + integral
 
 
-def _certain(objective: Objective, log_f: Array) -> Any:
-    """A count with probability 1 has derivatives of rounding error, which can mimic a minimum."""
-    return objective.space.model.discrete and (log_f > _CERTAIN) & (log_f <= 0)
+@jax.custom_jvp
+def box_cox(log_ratio: Array, alpha: Array) -> Array:
+    """(exp(α·r) − 1)/α, which is r at α = 0. It is not differentiated with respect to α."""
+    x = alpha * log_ratio
+    series = 1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x / 5040)))))
+    inverse = 1 / jnp.maximum(alpha, 1e-300)
+    return jnp.where(jnp.abs(x) < 0.03, log_ratio * series, (jnp.exp(x) - 1) * inverse)
 
 
-def _totals(weight: Array, loss: Array, log_f: Array, setting: Setting) -> Any:
-    """The rows' terms in the first four fields of `Sums`, from their `normalised` log f."""
-    power = jnp.where(_counts(log_f, setting), jnp.exp(setting.alpha * (log_f - setting.level)), 0)
-    loss, outside = jnp.where(weight > 0, weight * loss, 0), ~jnp.isfinite(log_f)
-    return [weight, loss, jnp.where(weight > 0, weight * power, 0), jnp.where(outside, weight, 0)]
+@box_cox.defjvp
+def _box_cox_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    log_ratio, alpha = primals
+    return box_cox(log_ratio, alpha), jnp.exp(alpha * log_ratio) * tangents[0]
 
 
-def _loss_jet(
-    objective: Objective,
-    log_density: jets.Function,
-    log_integral: jets.Function,
-    size: int,
-    weight: Array,
-    setting: Setting,
-    order: int,
-) -> jets.Jet:
-    """The rows' `_totals`, and the derivatives of their losses, by the chain rule."""
-    alpha, level = setting.alpha, setting.level
-    f = (jets.apart if size <= _MOST_APART else jets.together)(log_density, size, order)
-    g = jets.together(log_integral, size, order)
-    live = (weight > 0) & jnp.logical_not(_certain(objective, f.value))
-    derivatives = jax.tree.map(partial(_less, setting=setting), f[1:], g[1:])
-    f = jets.Jet(normalised(f.value, g.value, setting), *derivatives)
-    counts = _counts(f.value, setting)
-    in_data = live & counts
-    in_integral = live & ~_overflowed(g.value, counts) & (setting.normaliser == 0)
-    pull, push = (1 + alpha) * jnp.exp(alpha * (f.value - level)), jnp.exp(g.value - alpha * level)
-
-    def combined(of_f: Array, of_g: Array) -> Array:
-        return jnp.where(in_integral, push * of_g, 0) - jnp.where(in_data, pull * of_f, 0)
-
-    curves = {
-        (i, j): combined(
-            alpha * f.slopes[i] * f.slopes[j] + curve, g.slopes[i] * g.slopes[j] + g.curves[i, j]
-        )
-        for (i, j), curve in f.curves.items()
-    }
-    totals = _totals(weight, _loss(f.value, g.value, setting), f.value, setting)
-    return jets.Jet(totals, list(map(combined, f.slopes, g.slopes)), curves)
-
-
-def _second_orders(jet: jets.Jet, weight: Array, order: int) -> list[dict[tuple[int, int], Array]]:
-    """The rows' terms in the Hessian and in the meat, as far as `order` asks."""
-    meat = {(i, j): jet.slopes[i] * jet.slopes[j] for i, j in jet.curves}
-    return jax.tree.map(lambda term: weight * term, [jet.curves, meat][: order - 1])
-
-
-def _added(terms: Any) -> Any:
-    leaves, structure = jax.tree.flatten(terms)
-    return jax.tree.unflatten(structure, sums(leaves))
-
-
-def _symmetric(upper: dict[tuple[int, int], Array], size: int) -> Array:
-    """A matrix from the blocks of its upper triangle."""
-    return jnp.block(
-        [[upper[i, j] if i <= j else upper[j, i].T for j in range(size)] for i in range(size)]
-    )
-
-
-def _rowwise(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
-    """Differentiate each row in every coordinate of θ."""
-    weight, size = rows.weight, len(theta)
-
-    def moved(shift: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(theta[i] + shift[i] for i in range(size))
-
-    jet = _loss_jet(
-        objective,
-        lambda shift: log_densities(objective, moved(shift), rows, setting.fixed),
-        lambda shift: log_integrals(objective, moved(shift), rows.known, setting),
-        size,
-        weight,
-        setting,
-        order,
-    )
-    slopes = [weight * slope for slope in jet.slopes]
-    totals, gradient, matrices = _added((jet.value, slopes, _second_orders(jet, weight, order)))
-    return Sums.of(totals, jnp.stack(gradient), *(_symmetric(upper, size) for upper in matrices))
-
-
-def _reduced(space: Space, linear: Linear, theta: Array, fixed: Params) -> tuple[Array, Params]:
-    """The predictors' coefficients, and everything else free that a row depends on."""
-    free = space.constrain(theta)
-    coefficients, derived = linear.reduce({**fixed, **free})
-    others = {name: value for name, value in free.items() if name not in linear.parameters}
-    return coefficients, {**others, **derived}
-
-
-def _through_predictors(
-    objective: Objective, linear: Linear, theta: Array, rows: Rows, setting: Setting, order: int
-) -> Sums:
-    """Differentiate each row in its k predictors and r other values, then apply the chain rule."""
-    space, weight = objective.space, rows.weight
-    coefficients, others = _reduced(space, linear, theta, setting.fixed)
-    scalars, structure = jax.tree.flatten(others)
-    k, size = len(coefficients), len(coefficients) + len(scalars)
-    features = jax.vmap(lambda y, known: linear.features(setting.fixed | known, y))(
-        rows.y, rows.known
-    )
-    predictors = [features @ row for row in coefficients]
-
-    def over_rows(function: Any) -> jets.Function:
-        def shifted(shift: Sequence[Array]) -> Array:
-            moved = [value + by for value, by in zip(predictors + scalars, shift, strict=True)]
-            shared = setting.fixed | jax.tree.unflatten(structure, moved[k:])
-            return jax.vmap(lambda eta, y, known: function(jnp.stack(eta), shared | known, y))(
-                moved[:k], rows.y, rows.known
-            )
-
-        return shifted
-
-    def log_density(eta: Array, params: Params, y: Array) -> Array:
-        return linear.log_density(eta, params, y) + objective.log_stretch(y)
-
-    def log_integral(eta: Array, params: Params, y: Array) -> Array:
-        return objective.log_integral(partial(linear.log_integral, eta), params, setting.alpha)
-
-    functions = over_rows(log_density), over_rows(log_integral)
-    jet = _loss_jet(objective, *functions, size, weight, setting, order)
-    slopes, seconds = [weight * slope for slope in jet.slopes], _second_orders(jet, weight, order)
-    corners = [{pair: term for pair, term in each.items() if pair[0] >= k} for each in seconds]
-    totals, rest, corners = _added((jet.value, slopes[k:], corners))
-    gradient = jnp.hstack([slope @ features for slope in slopes[:k]] + rest)
-
-    def assembled() -> list[Array]:
-        """The sums over rows, for the coordinates (coefficients, scalars), in one product."""
-        keys = [(at, i, j) for at, terms in enumerate(seconds) for i, j in terms if i < k]
-        parts = [
-            seconds[at][i, j] * (features.T if j < k else jnp.ones((1, 1))) for at, i, j in keys
-        ]
-        ends = np.cumsum([len(part) for part in parts])
-        products = jnp.split(jnp.concatenate(parts) @ features, ends[:-1])
-        for (at, i, j), product in zip(keys, products, strict=True):
-            corners[at][i, j] = product.T
-        return [_symmetric(upper, size) for upper in corners]
-
-    def pulled_back(theta: Array) -> tuple[Array, Array]:
-        local, transpose = jax.vjp(
-            lambda t: ravel_pytree(_reduced(space, linear, t, setting.fixed))[0], theta
-        )
-        return transpose(gradient)[0], local
-
-    if order == 1:
-        return Sums.of(totals, pulled_back(theta)[0])
-    bend, jacobian = jax.jacfwd(pulled_back)(theta)
-    hessian, *meat = (jacobian.T @ matrix @ jacobian for matrix in assembled())
-    return Sums.of(totals, gradient @ jacobian, hessian + bend, *meat)
-
-
-def _equation(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
-    """For a censored y. The gradient is an estimating function, and the Hessian its Jacobian."""
-    terms, zero, chain = censored.row_terms(objective, theta, rows, setting)
-    alpha, level, weight = setting.alpha, setting.level, rows.weight
-
-    def equation(shift: Array) -> tuple[Array, list[Array]]:
-        raw, log_integral, score, slope = terms(shift)
-        log_f = normalised(raw, log_integral, setting)
-        counts = _counts(log_f, setting)
-        live = (weight > 0) & jnp.logical_not(_certain(objective, raw))
-        pushes = live & ~_overflowed(log_integral, counts) & (setting.normaliser == 0)
-        pull = (1 + alpha) * jnp.exp(alpha * (log_f - level)) * _less(score, slope, setting)
-        push = jnp.exp(log_integral - alpha * level) * slope
-        own = jnp.where(pushes, push, 0) - jnp.where(live & counts, pull, 0)
-        return own, _totals(weight, _loss(log_f, log_integral, setting), log_f, setting)
-
-    if order == 1:
-        (own, totals), seconds = equation(zero), []
-    else:
-        second = jax.vmap(partial(censored.along, equation, zero), out_axes=((1, 0), None))
-        (local, _), (own, totals) = second(jnp.eye(len(zero)))
-        seconds = [local, own * own[:, None]][: order - 1]
-    matrices = [chain.matrix(each * weight) for each in seconds]
-    slipping = jnp.less(*rows.ends) & (alpha > 0)
-    slip = jnp.append(
-        jnp.where(slipping, totals[1], 0).sum(), chain.vector(own * weight * slipping)
-    )
-    return Sums.of(sums(totals), chain.vector(own * weight), *matrices)._replace(slip=slip)
-
-
-def _summed(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
-    """Reverse mode on the total. It leaks NaN through `where`, so idle rows are replaced first."""
-    weight, raw = rows.weight, log_densities(objective, theta, rows, setting.fixed)
-    log_integral = log_integrals(objective, theta, rows.known, setting)
-    log_f = normalised(raw, log_integral, setting)
-    counts = _counts(log_f, setting) & (weight > 0)
-    stand_in = jnp.argmax(counts)
-
-    def replaced(keep: Array, columns: Any) -> Any:
-        def one(column: Array) -> Array:
-            return jnp.where(keep.reshape(-1, *[1] * (column.ndim - 1)), column, column[stand_in])
-
-        return jax.tree.map(one, columns)
-
-    safe, known, overflowed = replaced(counts, rows), rows.known, jnp.array(False)
-    if known:
-        overflowed = _overflowed(log_integral, counts)
-        known = replaced(~overflowed, known)
-
-    def total(theta: Array) -> tuple[Array, Array]:
-        integral = log_integrals(objective, theta, known, setting)
-        own = normalised(log_densities(objective, theta, safe, setting.fixed), integral, setting)
-        loss = _data_term(jnp.where(counts, own, setting.level), counts, setting)
-        loss += _integral_term(integral, overflowed, setting)
-        loss = jnp.where(_certain(objective, raw), jax.lax.stop_gradient(loss), loss)
-        return jnp.sum(weight * loss), loss
-
-    if order == 1:
-        gradient, loss = jax.grad(total, has_aux=True)(theta)
-        return Sums.of(sums(_totals(weight, loss, log_f, setting)), gradient)
-    (gradient, loss), (hessian, slopes) = jax.vmap(
-        lambda direction: jax.jvp(jax.grad(total, has_aux=True), (theta,), (direction,)),
-        out_axes=(None, 0),
-    )(jnp.eye(len(theta)))
-    meat = (slopes * weight) @ slopes.T if order > 2 else None
-    return Sums.of(sums(_totals(weight, loss, log_f, setting)), gradient, hessian, meat)
+def equation_nine(mean_loss: Any, alpha: Any, level: Any) -> Any:
+    """Turn the mean of the shifted losses back into Scott's objective, or the mean of −log f."""
+    with np.errstate(all="ignore"):
+        shifted = np.exp(alpha * level) * (mean_loss - 1 / np.asarray(alpha))
+        return np.where(alpha > 0, shifted, mean_loss - level)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from l2ejax.data.inputs import as_numbers
+from l2ejax.errors import InputError
 
 _ROUNDING = 1e-8
 """Of a matrix's largest entry: less asymmetry, or a less negative eigenvalue, is rounding."""
@@ -25,7 +26,7 @@ class Penalty:
             return
         strength = _number(self.strength, "strength")
         if not 0 <= strength < math.inf:
-            raise ValueError(
+            raise InputError(
                 f"`strength` must be finite and at least 0, not {strength}. "
                 "Leave it out to have it chosen by cross-validation."
             )
@@ -80,7 +81,7 @@ class ElasticNet(Penalty):
         super().__post_init__()
         object.__setattr__(self, "l1_ratio", _number(self.l1_ratio, "l1_ratio"))
         if not 0 <= self.l1_ratio <= 1:
-            raise ValueError(
+            raise InputError(
                 f"`l1_ratio` must be from 0 (ridge) to 1 (the lasso), not {self.l1_ratio}."
             )
 
@@ -112,7 +113,7 @@ class Ridge(Penalty):
 
     def form(self, columns: int) -> np.ndarray | None:
         if self.matrix is not None and len(self.matrix) != columns:
-            raise ValueError(
+            raise InputError(
                 f"`matrix` has shape {self.matrix.shape}, but `X` has {columns} column(s), so it "
                 f"needs {(columns, columns)}. The intercept has no row; give a column that should "
                 "go unpenalised a row of zeros."
@@ -143,15 +144,15 @@ def _semidefinite(value: Any) -> np.ndarray:
     matrix = np.array(as_numbers(value.toarray() if sparse.issparse(value) else value, "matrix"))
     remedy = "To penalise the values D @ coef, pass D.T @ D."
     if matrix.ndim != 2 or not 0 < len(matrix) == len(matrix.T):
-        raise ValueError(f"`matrix` has shape {matrix.shape}, but must be square. {remedy}")
+        raise InputError(f"`matrix` has shape {matrix.shape}, but must be square. {remedy}")
     if not np.isfinite(matrix).all() or not matrix.any():
-        raise ValueError("`matrix` must be finite, and not all zeros.")
+        raise InputError("`matrix` must be finite, and not all zeros.")
     slack = _ROUNDING * np.abs(matrix).max()
     if np.abs(matrix - matrix.T).max() > slack:
-        raise ValueError(f"`matrix` must be symmetric and positive semi-definite. {remedy}")
+        raise InputError(f"`matrix` must be symmetric and positive semi-definite. {remedy}")
     matrix = matrix / 2 + matrix.T / 2
     if (least := np.linalg.eigvalsh(matrix)[0]) < -slack * len(matrix):
-        raise ValueError(
+        raise InputError(
             f"`matrix` must be positive semi-definite, but has the eigenvalue {least:.3g}. {remedy}"
         )
     matrix.flags.writeable = False

@@ -9,6 +9,7 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.data.inputs import as_numbers
+from l2ejax.errors import InputError
 
 _MOST_RANKS = 2**17
 """A function of rank is asked for no more values. Between them it counts as constant."""
@@ -44,19 +45,19 @@ class Trimming(Criterion):
     keep: int | float | None = None
     _: KW_ONLY
     scale_ratio: float = 20.0
-    method: ClassVar[str] = "trimming"
+    tuning: ClassVar[str] = "keep"
     name: ClassVar[str]
 
     def __post_init__(self) -> None:
         if not isinstance(self.scale_ratio, Real) or not self.scale_ratio > 1:
-            raise ValueError(f"`scale_ratio` must be a number above 1, not {self.scale_ratio!r}.")
+            raise InputError(f"`scale_ratio` must be a number above 1, not {self.scale_ratio!r}.")
         if self.keep is None:
             return
         keep = np.asarray(self.keep).item() if np.ndim(self.keep) == 0 else self.keep
         if isinstance(keep, bool) or not isinstance(keep, Real):
             raise TypeError(f"`keep` must be a number of rows, a share or None, not {keep!r}.")
         if not (int(keep) >= 1 if isinstance(keep, Integral) else 0 < float(keep) <= 1):
-            raise ValueError(
+            raise InputError(
                 f"`keep` must be a number of rows (an int, from 1) or a share (a float above 0 "
                 f"and at most 1), not {keep!r}."
             )
@@ -113,7 +114,7 @@ class Trimmed(Trimming):
             rank = np.linspace(1, keep, min(keep, _MOST_RANKS)).round().astype(int)
             weights = _called(self.rank_weights, rank)
         elif len(self.rank_weights) < keep:
-            raise ValueError(
+            raise InputError(
                 f"`rank_weights` has {len(self.rank_weights)} values, but `keep` is {keep} rows. "
                 "Give one weight for each kept rank, or a function of rank."
             )
@@ -160,12 +161,12 @@ def _called(function: Callable, rank: np.ndarray) -> Any:
 def _checked(weights: Any) -> np.ndarray:
     weights = np.asarray(as_numbers(weights, "rank_weights"), float)
     if weights.ndim != 1:
-        raise ValueError(f"`rank_weights` must give one number a rank, not shape {weights.shape}.")
+        raise InputError(f"`rank_weights` must give one number a rank, not shape {weights.shape}.")
     if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
-        raise ValueError(
+        raise InputError(
             f"`rank_weights` is {weights[bad][0]} at rank {bad.argmax() + 1}, "
             "but must be finite and at least 0."
         )
     if not weights.any():
-        raise ValueError("`rank_weights` must be positive at some kept rank.")
+        raise InputError("`rank_weights` must be positive at some kept rank.")
     return weights

@@ -12,6 +12,7 @@ from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import ENDS, PREDICTORS, Layout, Rows
 from l2ejax.data.source import Labels
 from l2ejax.data.tables import Table, aligned, read
+from l2ejax.errors import InputError
 
 
 class Column(NamedTuple):
@@ -105,7 +106,7 @@ def read_batch(
         like = check(empty["ys"], empty.get("X"), request)[0]
     except ValueError:
         shapes = ", ".join(f"`{argument}` {array.shape[1:]}" for argument, array in empty.items())
-        raise ValueError(
+        raise InputError(
             f"One row of a sample has the shapes: {shapes}. A row of `ys` is one value, or a "
             "vector for a multivariate model; a row of `X` is a vector; a weight is one value."
         ) from None
@@ -146,12 +147,12 @@ def _grouped(ys: Any, values: Mapping[str, Any], by: Any) -> _Read:
     import pandas as pd
 
     if np.ndim(by) != 1 or not len(by):
-        raise ValueError(
+        raise InputError(
             "`by` must be a column with one label for each row, such as frame['shop']."
         )
     codes, keys = pd.factorize(by if isinstance(by, pd.Series) else pd.Series(by), sort=True)
     if (codes < 0).any():
-        raise ValueError(f"`by` has no label at row {codes.argmin()}. Label or remove such rows.")
+        raise InputError(f"`by` has no label at row {codes.argmin()}. Label or remove such rows.")
     tables = {argument: _rows(value, argument) for argument, value in {"ys": ys, **values}.items()}
     index = aligned(
         tables | {"by": Table(codes, None, by.index if isinstance(by, pd.Series) else None)}
@@ -182,7 +183,7 @@ def _separate(ys: Any, values: Mapping[str, Any]) -> _Read:
     else:
         table = read(ys, "ys")
         if table.values.ndim < 2 or not len(table.values):
-            raise ValueError(
+            raise InputError(
                 f"`ys` has shape {table.values.shape}. Give one or more samples: as an array of "
                 "shape (samples, rows), as a list, or as one long column with labels in `by`."
             )
@@ -206,7 +207,7 @@ def _beside(value: Any, argument: str, count: np.ndarray, ys: Any) -> tuple[Tabl
             return table, np.cumsum(count) - count
         if not equal or (own != own[0]).any():
             at = int((own != count).argmax())
-            raise ValueError(
+            raise InputError(
                 f"`{argument}[{at}]` has {own[at]} rows but `ys[{at}]` has {count[at]}. "
                 "Give one for each row."
             )
@@ -224,7 +225,7 @@ def _beside(value: Any, argument: str, count: np.ndarray, ys: Any) -> tuple[Tabl
         forms = f"{count[0]} rows for all samples to share, or shape ({members}, {count[0]}, ...)"
     if constant:
         forms += f"; or shape ({members}, 1) for one value a sample"
-    raise ValueError(f"`{argument}` has shape {array.shape}. Give it {forms}.")
+    raise InputError(f"`{argument}` has shape {array.shape}. Give it {forms}.")
 
 
 def _joined(pieces: list[Any], argument: str, ys: Any = None) -> tuple[Table, np.ndarray]:
@@ -234,7 +235,7 @@ def _joined(pieces: list[Any], argument: str, ys: Any = None) -> tuple[Table, np
     for at, piece in enumerate(pieces):
         table = _rows(piece, f"{argument}[{at}]", names)
         if table.values.shape[1:] != first.values.shape[1:]:
-            raise ValueError(
+            raise InputError(
                 f"`{argument}[{at}]` has shape {table.values.shape} but `{argument}[0]` has "
                 f"{first.values.shape}. Samples may differ only in their number of rows."
             )
@@ -247,7 +248,7 @@ def _joined(pieces: list[Any], argument: str, ys: Any = None) -> tuple[Table, np
 def _rows(value: Any, argument: str, names: tuple[str, ...] | None = None) -> Table:
     table = read(value, argument, names)
     if not table.values.ndim:
-        raise ValueError(f"`{argument}` is a single value. Give one for each row.")
+        raise InputError(f"`{argument}` is a single value. Give one for each row.")
     return table
 
 

@@ -11,6 +11,7 @@ from scipy.linalg import solve_triangular
 
 from l2ejax.data.matrix import Values, built, is_categorical, names_in
 from l2ejax.data.scope import mapped, parts
+from l2ejax.errors import InputError
 
 _SHOWN = 12
 _ROUNDING = 1e-9
@@ -36,7 +37,7 @@ class Gaps(NamedTuple):
         if bad.any():
             at = int(bad.argmax())
             levels = [parts(values[name])[0].tolist()[at] for name in self.factors]
-            raise ValueError(
+            raise InputError(
                 f"Row {rows[at]} is in an empty cell: no row of the fit had "
                 f"{cell(self.factors, levels)}. Leave it out, or fit without the interaction."
             )

@@ -10,6 +10,7 @@ import numpy as np
 from l2ejax.data.rows import ENDS, OPEN
 from l2ejax.data.scan import first_fault
 from l2ejax.data.tables import Table, aligned, read
+from l2ejax.errors import InputError
 
 
 @jax.tree_util.register_pytree_node_class
@@ -64,7 +65,7 @@ class Censored:
         columns = {name: table for name, table in tables.items() if table.values.ndim}
         if not columns or len({table.values.shape[1:] for table in columns.values()}) > 1:
             shapes = " and ".join(f"`{k}` has shape {t.values.shape}" for k, t in tables.items())
-            raise ValueError(f"{shapes}. Give one value for each row.")
+            raise InputError(f"{shapes}. Give one value for each row.")
         if (index := aligned(columns)) is not None:
             import pandas as pd
 
@@ -88,7 +89,7 @@ class Censored:
                 np.where(bad, shown, np.nan), None, getattr(self._labelled, "index", None)
             )
             found = first_fault(table, np.asarray(bad.reshape(len(bad), -1).any(1)), np.isnan, 0)
-            raise ValueError(f"{subject} {found}. {remedy}")
+            raise InputError(f"{subject} {found}. {remedy}")
 
     @property
     def ndim(self) -> int:

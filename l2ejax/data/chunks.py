@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from l2ejax.errors import InputError
+
 _UNPICKLABLE = pickle.PicklingError, AttributeError, TypeError
 
 
@@ -90,7 +92,7 @@ class Chunks:
             )
         for number, item in enumerate(items):
             if isinstance(item, tuple) and not isinstance(item, Block) and not 1 <= len(item) <= 4:
-                raise ValueError(
+                raise InputError(
                     f"Block {number} is a tuple of {len(item)} items. "
                     "Give `y`, `(y, X)`, `(y, X, sample_weight)` or `(y, X, sample_weight, fixed)`."
                 )
@@ -126,7 +128,7 @@ class _NoRows(pickle.Pickler):
 
 
 def _left_behind() -> Iterable[Any]:
-    raise ValueError(
+    raise InputError(
         "The rows cannot be read again, because the `factory` of their `Chunks` held them or could "
         "not be pickled. Use a function at the top level of a module, which reads them from files."
     )

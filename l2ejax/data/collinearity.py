@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from l2ejax.errors import InputError
+
 _EPSILON = float(np.finfo(np.float64).eps)
 _TOLERANCE = 4e-8
 """Unit columns this near to dependence give a Hessian that is singular in float64."""
@@ -36,7 +38,7 @@ def dependent_columns(
         remedy = f"Drop {them}"
         if constant and argument == "X":
             remedy += ": the model has its own intercept, unless `intercept=False`"
-        raise ValueError(
+        raise InputError(
             f"{_subject([labels[j] for j in at])} of `{argument}` {verb} constant "
             f"({high[at[0]]:g} in every row). {remedy}."
         )
@@ -66,7 +68,7 @@ def dependent_columns(
             shifted = centred.any() and _smallest(*_raw(columns[group], terms[group])) > 1
             others += " and the constant term" if shifted else ""
             faults.append(f"column {labels[last]} is a linear function of {others}")
-    raise ValueError(
+    raise InputError(
         f"`{argument}` has collinear columns, which a fit cannot tell apart: {'; '.join(faults)}. "
         "Drop one column of each such set or, if they are powers of one variable, centre it first."
     )

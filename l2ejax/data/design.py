@@ -21,6 +21,7 @@ from l2ejax.data.scope import Scope, bare, mapped, parts
 from l2ejax.data.tables import as_numbers, listed, not_numbers
 from l2ejax.data.terms import Terms, mentioned, written
 from l2ejax.data.variables import Frame, kind, plain
+from l2ejax.errors import InputError
 
 _NUMERIC = ("number", "integer", "boolean")
 
@@ -151,7 +152,7 @@ class Encoder:
         for factor in faulty:
             keep = keep & ~scope.undefined(factor)
             if not keep.any():
-                raise ValueError(f"`{factor.expr}` is missing or infinite in every usable row.")
+                raise InputError(f"`{factor.expr}` is missing or infinite in every usable row.")
         return self.scope(frame, names, keep)
 
     def scope(self, frame: Frame, names: list[str], keep: np.ndarray) -> Scope:

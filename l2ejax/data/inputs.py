@@ -12,6 +12,7 @@ from l2ejax.data.rows import ENDS, PREDICTORS, Layout, Rows
 from l2ejax.data.scan import MEND_OR_DROP, Test, failing, finite, first_fault, not_negative, whole
 from l2ejax.data.source import Labels
 from l2ejax.data.tables import Table, aligned, as_numbers, read
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 
 __all__ = [
@@ -42,7 +43,7 @@ class Request:
 
     def __post_init__(self) -> None:
         if self.missing not in ("raise", "drop"):
-            raise ValueError(f'`missing` must be "raise" or "drop", not {self.missing!r}.')
+            raise InputError(f'`missing` must be "raise" or "drop", not {self.missing!r}.')
 
 
 def check(y: Any, X: Any, request: Request, *, first_row: int = 0) -> tuple[Rows, Layout, Labels]:
@@ -54,7 +55,7 @@ def check(y: Any, X: Any, request: Request, *, first_row: int = 0) -> tuple[Rows
     y, ends = unpacked(y, request.discrete)
     tables = {"y": _response(read(y, "y"), request.multivariate)}
     if ends and tables["y"].values.ndim > 1:
-        raise ValueError("A censored `y` has one value a row, and needs a model of one variable.")
+        raise InputError("A censored `y` has one value a row, and needs a model of one variable.")
     if X is not None:
         tables["X"] = _predictors(read(X, "X"))
     layout = Layout(
@@ -89,7 +90,7 @@ def check(y: Any, X: Any, request: Request, *, first_row: int = 0) -> tuple[Rows
 def new_predictors(X: Any, layout: Layout, labels: Labels) -> np.ndarray:
     """New rows of X, as an (n, p) array. A frame is matched by name if the fit had names."""
     if layout.columns is None:
-        raise ValueError("This model was fitted without `X`, so it takes none.")
+        raise InputError("This model was fitted without `X`, so it takes none.")
     return _new(X, "X", layout.columns, labels.x, labels)
 
 
@@ -105,13 +106,13 @@ def _new(
 ) -> np.ndarray:
     """A fit that left out incomplete rows accepts them here too, as rows of NaN."""
     if value is None:
-        raise ValueError(f"`{argument}` is needed, with {width} column(s) as in the fit.")
+        raise InputError(f"`{argument}` is needed, with {width} column(s) as in the fit.")
     table = read(value, argument, names)
     values = np.asarray(table.values, dtype=np.float64)
     if values.ndim < 2 and (width == 1 or values.size == width):
         values = values.reshape(-1, width)
     if values.shape[1:] != (width,):
-        raise ValueError(
+        raise InputError(
             f"`{argument}` has shape {values.shape}, but the fit had {width} column(s). "
             f"Give it shape (rows, {width})."
         )
@@ -121,7 +122,7 @@ def _new(
     if labels.dropped:
         return np.where(bad[:, None], np.nan, values)
     found = first_fault(table.holding(values), bad, finite, 0)
-    raise ValueError(f"`{argument}` has {found}. Fill in or remove such rows.")
+    raise InputError(f"`{argument}` has {found}. Fill in or remove such rows.")
 
 
 # Shapes
@@ -134,14 +135,14 @@ def _reshaped(table: Table, *shape: int) -> Table:
 
 def _with_rows(table: Table, argument: str) -> Table:
     if table.values.ndim == 0:
-        raise ValueError(f"`{argument}` is a single value. Give one for each row.")
+        raise InputError(f"`{argument}` is a single value. Give one for each row.")
     return table
 
 
 def _vector(table: Table, argument: str, remedy: str = "") -> Table:
     shape = _with_rows(table, argument).values.shape
     if shape[1:] not in ((), (1,)):
-        raise ValueError(
+        raise InputError(
             f"`{argument}` has shape {shape}, but takes one value a row. {remedy}".strip()
         )
     return _reshaped(table) if shape[1:] else table
@@ -156,14 +157,14 @@ def _response(table: Table, multivariate: bool | None) -> Table:
         )
         return _vector(table, "y", remedy)
     if len(shape) > 2 or shape[1:] == (0,):
-        raise ValueError(f"`y` has shape {shape}. Give it shape (rows, variables).")
+        raise InputError(f"`y` has shape {shape}. Give it shape (rows, variables).")
     return table if shape[1:] else _reshaped(table, 1)
 
 
 def _predictors(table: Table) -> Table:
     shape = _with_rows(table, "X").values.shape
     if len(shape) > 2:
-        raise ValueError(f"`X` has shape {shape}. Give it shape (rows, predictors).")
+        raise InputError(f"`X` has shape {shape}. Give it shape (rows, predictors).")
     return table if shape[1:] else _reshaped(table, 1)
 
 
@@ -183,7 +184,7 @@ def _usable(
     def refuse(argument: str, test: Test, remedy: str) -> None:
         if (bad := offenders(argument, test)) is not None:
             found = first_fault(tables[argument], bad, test, first_row)
-            raise ValueError(f"`{argument}` has {found}. {remedy}")
+            raise InputError(f"`{argument}` has {found}. {remedy}")
 
     if "sample_weight" in tables:
         refuse("sample_weight", not_negative, "Weights are frequencies, so none may be negative.")

@@ -9,6 +9,7 @@ import pandas as pd
 
 from l2ejax.data.tables import listed
 from l2ejax.data.variables import kind
+from l2ejax.errors import InputError
 
 
 def refuse_mistakes(code: str, values: pd.Series) -> None:
@@ -27,7 +28,7 @@ def refuse_mistakes(code: str, values: pd.Series) -> None:
     for level in filter(lambda level: isinstance(level, str), levels.tolist()):
         if (other := spellings.setdefault(_folded(level), level)) != level:
             escaped = "" if (other + level).isascii() else f" ({other!a} and {level!a})"
-            raise ValueError(
+            raise InputError(
                 f"{shown(code)} has the levels {other!r} and {level!r}{escaped}, which differ only "
                 f"in case, spaces or Unicode form. Spell them one way, or write `C({code})` if "
                 "they are different levels."
@@ -39,13 +40,13 @@ def require_codable(code: str, values: pd.Series, rows: np.ndarray) -> None:
     _require(code, values, values.notna(), rows, "is missing", "Give every row a category.")
     levels = values.drop_duplicates().tolist()
     if len(levels) == 1:
-        raise ValueError(f"{shown(code)} is {levels[0]!r} in every row. Drop it from the formula.")
+        raise InputError(f"{shown(code)} is {levels[0]!r} in every row. Drop it from the formula.")
     names: dict[str, Any] = {}
     for level in levels:
         if (other := names.setdefault(str(level), level)) is not level:
-            raise ValueError(f"{shown(code)} has both {other!r} and {level!r}. Give it one type.")
+            raise InputError(f"{shown(code)} has both {other!r} and {level!r}. Give it one type.")
         if str(level).startswith("__"):
-            raise ValueError(
+            raise InputError(
                 f"{shown(code)} has the level {level!r}, and formulaic hides names that begin with "
                 "two underscores. Rename the level."
             )
@@ -67,7 +68,7 @@ def _require(
 ) -> None:
     if not good.all():
         at = int(good.argmin())
-        raise ValueError(
+        raise InputError(
             f"{shown(code)} at row {rows[at]} {fault}: {values.tolist()[at]!r}. {remedy}"
         )
 

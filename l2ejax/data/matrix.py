@@ -14,6 +14,7 @@ from formulaic.parser.types import Factor, Term
 
 from l2ejax.data.scope import bare, parts
 from l2ejax.data.terms import Terms, is_literal, is_lookup, lookup
+from l2ejax.errors import InputError
 
 MOST_NUMBERS = 250_000_000
 """The matrix is dense. This many take 2 GB, and about three times that while it is built."""
@@ -47,7 +48,7 @@ def built(spec: ModelSpec, values: Values, count: int) -> tuple[np.ndarray, Mode
             matrix: Any = spec.get_model_matrix(pd.DataFrame(index=range(count)), values)
         except DataMismatchWarning as warning:
             extra = str(warning).partition(": ")[2].partition(". They")[0]
-            raise ValueError(f"The categories {extra} are not among `levels`. Add them.") from None
+            raise InputError(f"The categories {extra} are not among `levels`. Add them.") from None
     return np.asarray(matrix, dtype=np.float64), matrix.model_spec
 
 
@@ -84,7 +85,7 @@ def _require_room(terms: list[Term], values: Values, count: int) -> None:
         widest = [name for name in values if name in max(columns, key=columns.__getitem__)]
         many = [f"`{name}` has {levels[name]:,} levels" for name in widest if name in levels]
         cause = f"{' and '.join(many)}: merge rare levels, or drop the term" if many else ""
-        raise ValueError(
+        raise InputError(
             f"The design would have {count:,} rows and {width:,} columns "
             f"({8e-9 * width * count:,.1f} GB). The limits are {MOST_NUMBERS:,} numbers and "
             f"{MOST_COLUMNS:,} columns. {cause or 'Use fewer terms'}. For many rows, encode "

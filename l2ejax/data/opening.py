@@ -16,6 +16,7 @@ from l2ejax.data.shards import by_rows
 from l2ejax.data.source import Source
 from l2ejax.data.stream import StreamSource
 from l2ejax.data.tables import LARGE
+from l2ejax.errors import InputError
 from l2ejax.execution.place import Devices, resolve, working
 
 
@@ -31,7 +32,7 @@ def open_source(y: Any, X: Any, request: Request, *, devices: Any = None) -> Sou
     if here == chosen:
         return _local(y, X, request, chosen)
     if len({device.process_index for device in chosen}) < jax.process_count():
-        raise ValueError(
+        raise InputError(
             "`devices` leaves out some processes. Pass `jax.devices()` to fit the rows of all "
             "processes together, or `jax.local_devices()` to fit this one's alone."
         )
@@ -75,7 +76,7 @@ def _own_rows(value: Any, argument: str) -> Any:
     shards = sorted(value.addressable_shards, key=lambda shard: shard.index[0].start or 0)
     length, *rest = shards[0].data.shape
     if length * len(value.sharding.device_set) != len(value) or (*rest,) != value.shape[1:]:
-        raise ValueError(f"`{argument}` spans processes. Shard it by rows alone, over all devices.")
+        raise InputError(f"`{argument}` spans processes. Shard it by rows alone, over all devices.")
     return jax.make_array_from_single_device_arrays(
         (length * len(shards), *rest),
         by_rows([shard.device for shard in shards]),

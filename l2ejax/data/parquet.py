@@ -14,6 +14,7 @@ import pyarrow.parquet
 
 from l2ejax.data.chunks import Block
 from l2ejax.data.tables import listed
+from l2ejax.errors import InputError
 
 _BATCH_NUMBERS = 2**18
 _SPELT = {"__hive_default_partition__": "nan", "true": "1", "false": "0"}
@@ -55,7 +56,7 @@ class Parquet:
         # Each file is read with its own schema, since types and the order of columns may differ.
         dataset = pyarrow.dataset.dataset(self.path, pa.schema([]), format="parquet")
         if not dataset.files:
-            raise ValueError(f"`path` holds no Parquet file: {self.path!r}.")
+            raise InputError(f"`path` holds no Parquet file: {self.path!r}.")
         constants = {}
         for file in dataset.files:
             with _opened(file, dataset.filesystem) as reader:
@@ -85,7 +86,7 @@ def _names(value: Any, argument: str) -> tuple[str, ...]:
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f"`{argument}` takes a column name, or a list of them.")
     if repeated := [name for name in names if names.count(name) > 1]:
-        raise ValueError(f"`{argument}` names the column {repeated[0]!r} twice. Drop one.")
+        raise InputError(f"`{argument}` names the column {repeated[0]!r} twice. Drop one.")
     return names
 
 
@@ -100,7 +101,7 @@ def _opened(file: str, filesystem: Any) -> Iterator[Any]:
     except (pa.ArrowInvalid, OSError) as error:
         if isinstance(error, FileNotFoundError | PermissionError):
             raise
-        raise ValueError(
+        raise InputError(
             f"{file} is truncated, damaged or not a Parquet file. Restore it or leave it out. "
             f"pyarrow says: {error}"
         ) from error
@@ -120,7 +121,7 @@ def _checked_columns(schema: Any, names: Sequence[str], file: str) -> dict[str, 
         elif schema.names.count(name) != 1:
             fault = "more than one column" if name in schema.names else "no column"
             have = listed([*schema.names, *folders])
-            raise ValueError(f"{file} has {fault} {name!r}. It has {have}.")
+            raise InputError(f"{file} has {fault} {name!r}. It has {have}.")
         elif not any(test(schema.field(name).type) for test in _NUMERIC):
             raise _not_numbers(name, file, schema.field(name).type)
     return constants

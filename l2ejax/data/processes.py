@@ -18,6 +18,7 @@ from l2ejax.data.pages import joined
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.sampling import Picked, scrambled
 from l2ejax.data.source import Kernel, Source
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 
 _SAME_CALL = "Every process must make the same call, with the same model, options and seed."
@@ -36,7 +37,7 @@ class ProcessSource(Source):
         def describe() -> tuple[Any, ...]:
             self.local = local = open_local()
             if not local.count:
-                raise ValueError("It has no rows. Give every process some, or start fewer.")
+                raise InputError("It has no rows. Give every process some, or start fewer.")
             event, columns, censored = local.layout
             form = f"y of shape {event}, X of {columns} columns named {local.labels.x}"
             form = "censored " * censored + form
@@ -46,7 +47,7 @@ class ProcessSource(Source):
         counts, totals, forms = zip(*_shared("open", describe), strict=True)
         for process, form in enumerate(forms):
             if form != forms[0]:
-                raise ValueError(
+                raise InputError(
                     f"A row of process {process} has {form}, but one of process 0 has {forms[0]}. "
                     "Give every process the same columns, in the same order."
                 )
@@ -72,7 +73,7 @@ class ProcessSource(Source):
         parts, points = zip(*self._shared(f"sum {kernel.__name__}", local_sum), strict=True)
         for process, point in enumerate(points):
             if not all(map(_alike, point, points[0])):
-                raise ValueError(f"Process {process} is not at process 0's estimate. {_SAME_CALL}")
+                raise InputError(f"Process {process} is not at process 0's estimate. {_SAME_CALL}")
         return added(parts)
 
     def map(self, kernel: Kernel, static: Any, *args: Any) -> Iterator[Any]:
@@ -91,7 +92,7 @@ class ProcessSource(Source):
 
     def _shared(self, name: str, work: Callable[[], Any]) -> list[Any]:
         if not self._together:
-            raise ValueError("This needs the rows of all processes, which a saved copy lacks.")
+            raise InputError("This needs the rows of all processes, which a saved copy lacks.")
         self.passes += name.startswith("sum")
         return _shared(name, work)
 
@@ -113,7 +114,7 @@ def _shared(name: str, work: Callable[[], Any]) -> list[Any]:
             raise kind(f"Process {process} failed with {what}: {details[0]}")
     for process, (_, what, *details) in enumerate(messages):
         if what != name or len(details) != len(leaves):
-            raise ValueError(f"Process {process} asks for '{what}', not '{name}'. {_SAME_CALL}")
+            raise InputError(f"Process {process} asks for '{what}', not '{name}'. {_SAME_CALL}")
     return [jax.tree.unflatten(structure, details) for _, _, *details in messages]
 
 

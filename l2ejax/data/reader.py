@@ -11,6 +11,7 @@ from l2ejax.data.inputs import Request, check
 from l2ejax.data.rows import PREDICTORS, Layout, Rows
 from l2ejax.data.source import Labels
 from l2ejax.data.tables import read
+from l2ejax.errors import InputError
 
 
 class Reader:
@@ -58,7 +59,7 @@ class Reader:
         given = {f"fixed[{name!r}]": values for name, values in self._fixed.items()}
         for argument, values in {**given, "sample_weight": self._weight}.items():
             if values is not None and len(values) != count:
-                raise ValueError(
+                raise InputError(
                     f"`{argument}` has {len(values)} rows but `Chunks` gave {count}. "
                     "Give one for each row."
                 )
@@ -86,7 +87,7 @@ class Reader:
             self._form, self.layout, self.labels = form, layout, Labels(labels.y, labels.x)
             self._request = Request(request.multivariate, request.discrete, request.missing)
         if form != self._form:
-            raise ValueError(
+            raise InputError(
                 f"it has {form}, but the first block has {self._form}. "
                 "Give every block the same columns, in the same order."
             )
@@ -106,7 +107,7 @@ def _form(rows: Rows, labels: Labels) -> str:
 def _long(value: Any, argument: str) -> Any:
     values = read(value, argument).values
     if values.ndim == 0:
-        raise ValueError(f"`{argument}` is a single value. Give one for each row.")
+        raise InputError(f"`{argument}` is a single value. Give one for each row.")
     return values
 
 
@@ -115,9 +116,9 @@ def _part(whole: Any, span: slice, own: Any, argument: str) -> Any:
     if whole is None:
         return own
     if own is not None:
-        raise ValueError(f"`{argument}` is given both here and to `fit`. Drop one.")
+        raise InputError(f"`{argument}` is given both here and to `fit`. Drop one.")
     if len(whole) < span.stop:
-        raise ValueError(f"`{argument}` ends after {len(whole)} rows. Give one for each row.")
+        raise InputError(f"`{argument}` ends after {len(whole)} rows. Give one for each row.")
     return whole[span]
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from l2ejax.data.names import _ALIAS, unaliased
+from l2ejax.errors import InputError
 
 _MOVED: dict[str, str] = {}
 """From each released "module:name" that is no longer there to its present one."""
@@ -61,12 +62,12 @@ def unpickled(path: Path) -> Any:
 
         found = Renaming(*arguments).load()
     except (ImportError, AttributeError) as error:
-        raise ValueError(
+        raise InputError(
             f"{str(path)!r} needs code that is not here: {error}. Install it, or define it as it "
             "was when the fit was pickled."
         ) from error
     except Exception as error:  # damage to a pickle can raise anything
-        raise ValueError(f"{str(path)!r} is damaged ({type(error).__name__}: {error}).") from error
+        raise InputError(f"{str(path)!r} is damaged ({type(error).__name__}: {error}).") from error
     if "l2ejax" not in modules:
-        raise ValueError(f"{str(path)!r} holds a {type(found).__name__}, and no fit.")
+        raise InputError(f"{str(path)!r} holds a {type(found).__name__}, and no fit.")
     return found

@@ -16,6 +16,7 @@ from l2ejax.data.names import unmasked
 from l2ejax.data.tables import listed
 from l2ejax.data.terms import is_call, is_lookup, mentioned
 from l2ejax.data.variables import Frame, kind
+from l2ejax.errors import InputError
 
 _TRIED_TOGETHER = 200
 """How many rows are evaluated again in another order. More would only cost time."""
@@ -77,7 +78,7 @@ class Scope:
             mixed = np.random.default_rng(0).permutation(self.count)[:_TRIED_TOGETHER]
             trials = [mixed, *(np.array([row, row]) for row in rows)]
         if not all(self._repeats(factor, whole, rows) for rows in trials):
-            raise ValueError(
+            raise InputError(
                 f"The value of `{factor.expr}` in a row depends on other rows, so it would change "
                 "when rows are left out, reordered or predicted apart. Compute it as a column of "
                 "the frame first."
@@ -113,7 +114,7 @@ class Scope:
         columns = bare(value).values() if isinstance(bare(value), dict) else [bare(value)]
         for shape in map(np.shape, columns):
             if shape[:1] != (self.count,):
-                raise ValueError(
+                raise InputError(
                     f"`{factor.expr}` has shape {shape}, but needs one value for each of the "
                     f"{len(self.keep)} rows."
                 )
@@ -123,12 +124,12 @@ class Scope:
         reason = shorten(unmasked(str(error), factor.expr), 300).rstrip(".")
         message = f"`{factor.expr}` in the formula cannot be evaluated: {reason}."
         if isinstance(error, NameError) and used.get(error.name or ""):
-            return ValueError(
+            return InputError(
                 f"{message} Write NumPy's functions as `np.sqrt(x)`, and a factor as `C(x)`."
             )
         if isinstance(error, NameError | KeyError):
             columns = listed(list(self.frame.columns))
-            return ValueError(f"{message} The columns of `{self.frame.argument}` are {columns}.")
+            return InputError(f"{message} The columns of `{self.frame.argument}` are {columns}.")
         if isinstance(error, TypeError) and "^" in factor.expr:
             return TypeError(f"{message} A power is written `**`, not `^`.")
         for name in used:
@@ -136,7 +137,7 @@ class Scope:
             if content in ("text", "category", "date", "duration", "period"):
                 content = {"text": "text", "category": "categories"}.get(content, f"{content}s")
                 return TypeError(f"{message} Column {name!r} holds {content}, not numbers.")
-        return ValueError(message)
+        return InputError(message)
 
 
 def bare(value: Any) -> Any:

@@ -17,6 +17,7 @@ from l2ejax.data.rare import Spares
 from l2ejax.data.reader import Reader
 from l2ejax.data.rows import Rows, without_ends
 from l2ejax.data.sampling import Picked, Pool
+from l2ejax.errors import InputError
 from l2ejax.execution.place import Devices
 
 _UNKNOWN_COUNT = 2**62
@@ -39,7 +40,7 @@ class StreamSource(PagedSource):
         blocks = self._reader.rows()
         first = next(blocks, None)
         if first is None:
-            raise ValueError(
+            raise InputError(
                 "`Chunks` gave no rows to fit. If its factory returns an iterator that was used "
                 "before, make it return a new one at each call."
             )
@@ -88,7 +89,7 @@ class StreamSource(PagedSource):
         pieces = zip_longest(self._regrouped(self._reader.rows()), self._marks)
         for at, (rows, mark) in enumerate(pieces):
             if rows is None or _mark(rows) != mark:
-                raise ValueError(self._change(at * self._size, rows, mark))
+                raise InputError(self._change(at * self._size, rows, mark))
             yield rows
 
     def _change(self, start: int, rows: Rows | None, mark: tuple[int, int] | None) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from l2ejax.errors import InputError
+
 LARGE = 32 * 2**20
 """Arrays of more bytes than this are used where they lie. Smaller ones are copied."""
 
@@ -88,12 +90,12 @@ def pick(have: list[Any], wanted: tuple[str, ...] | None, argument: str) -> dict
     position = {name: at for at, name in enumerate(names)}
     for name in names if wanted is None else wanted:
         if name not in position:
-            raise ValueError(
+            raise InputError(
                 f"`{argument}` has no column {name!r}, which the fit used. It has {listed(names)}. "
                 "Rename the columns, or pass a plain array to match them by position."
             )
         if len(position) < len(names) and names.count(name) > 1:
-            raise ValueError(f"`{argument}` has two columns named {name!r}. Rename or drop one.")
+            raise InputError(f"`{argument}` has two columns named {name!r}. Rename or drop one.")
     return position if wanted is None else {name: position[name] for name in wanted}
 
 
@@ -118,7 +120,7 @@ def aligned(tables: Mapping[str, Table]) -> Any:
     for argument, table in others:
         if len(table.values) != len(reference.values):
             transposed = table.values.shape[1:] == (len(reference.values),)
-            raise ValueError(
+            raise InputError(
                 f"`{argument}` has {len(table.values)} rows but `{first}` has "
                 f"{len(reference.values)}. "
                 + ("Transpose it: rows come first." if transposed else "Give one for each row.")
@@ -133,7 +135,7 @@ def aligned(tables: Mapping[str, Table]) -> Any:
         # Equal labels may still differ in type, as those of a nullable index do.
         for row, (a, b) in enumerate(zip(index.tolist(), other.tolist(), strict=True)):
             if repr(a) != repr(b):
-                raise ValueError(
+                raise InputError(
                     f"The indexes of `{first}` and `{argument}` disagree, first at row {row} "
                     f"({a!r} and {b!r}). Pair the rows by label with `.loc`, "
                     f"or by position with `{argument}.to_numpy()`."
@@ -155,8 +157,8 @@ def _array(value: Any, subject: str) -> np.ndarray:
         lengths = [np.size(row) for row in value] if isinstance(value, list | tuple) else []
         row = next((at for at, length in enumerate(lengths) if length != lengths[0]), None)
         if row is None:
-            raise ValueError(f"{subject} cannot be read as an array: {error}") from None
-        raise ValueError(
+            raise InputError(f"{subject} cannot be read as an array: {error}") from None
+        raise InputError(
             f"{subject} is ragged: row 0 has {lengths[0]} values and row {row} has {lengths[row]}. "
             "Give every row the same length."
         ) from None
@@ -191,10 +193,10 @@ def _from_mapping(value: Mapping[Any, Any], argument: str, wanted: tuple[str, ..
         label = f"{argument}[{name!r}]"
         table = read(value[keys[at]], label)
         if table.values.ndim > 1:
-            raise ValueError(f"`{label}` has shape {table.values.shape}. Give it one value a row.")
+            raise InputError(f"`{label}` has shape {table.values.shape}. Give it one value a row.")
         tables[label] = table.holding(table.values.reshape(-1))
     if not tables:
-        raise ValueError(f"`{argument}` has no columns. Give it at least one.")
+        raise InputError(f"`{argument}` has no columns. Give it at least one.")
     index = aligned(tables)
     columns = [table.values for table in tables.values()]
     return Table(stacked(columns, len(columns[0])), tuple(chosen), index)

@@ -12,6 +12,7 @@ from formulaic.parser.types import ASTNode, Factor, Term
 
 from l2ejax.data.censored import Censored
 from l2ejax.data.names import alias, as_python, masked, quoted, unaliased, unmasked
+from l2ejax.errors import InputError
 
 CENSORINGS: dict[str, Callable[[Any, Any], Censored]] = {
     "Surv": Censored.right,
@@ -75,13 +76,13 @@ def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) 
     offsets = [term for term in right if any(is_call(f, "offset") for f in term.factors)]
     for term in (*left, *offsets):
         if len(term.factors) > 1 or term.degree == 0:
-            raise ValueError(
+            raise InputError(
                 f"In `formula`, {str(term)!r} cannot be a response or an offset. "
                 "Put arithmetic inside `I(...)` or `offset(...)`."
             )
     factors = [factor for term in right for factor in term.factors if not is_literal(factor)]
     for factor in set(filter(is_lookup, factors)) & {f for f in factors if not is_lookup(f)}:
-        raise ValueError(f"`{factor.expr}` is both a column and a term. Rename the column.")
+        raise InputError(f"`{factor.expr}` is both a column and a term. Rename the column.")
     response, censoring = _censored(tuple(term.factors[0] for term in left))
     return Terms(
         formula,
@@ -98,7 +99,7 @@ def _censored(response: tuple[Factor, ...]) -> tuple[tuple[Factor, ...], str | N
         return response, None
     call = ast.parse(as_python(response[0].expr), mode="eval").body
     if len(response) > 1 or not isinstance(call, ast.Call) or len(call.args) != 2 or call.keywords:
-        raise ValueError(
+        raise InputError(
             "A censored response is `Surv(time, event)`, `Censored(low, high)` or "
             "`Censored.left(value, below)`, and nothing else. For late entry, pass "
             'family=Truncated(...) and fixed={"low": "entry"}.'
@@ -123,19 +124,19 @@ def _sides(formula: str, columns: Sequence[str], dot: Sequence[str]) -> list[lis
         parsed = Formula(text, _ordering="none", _context=dict(context))
     except (FormulaicError, SyntaxError) as error:
         reason = unmasked(re.sub(r"\x1b\[[\d;]*m", "", str(error)), formula)
-        raise ValueError(
+        raise InputError(
             f"`formula` cannot be parsed: {reason}\nA name that is a number, or has spaces or "
             "symbols, goes in backticks. Arithmetic or a chain of methods goes in `I(...)`."
         ) from None
     sides: list[Any] = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
     if not (all(isinstance(side, SimpleFormula) for side in sides) and sides[0]):
-        raise ValueError(
+        raise InputError(
             f'`formula` must have the form "response ~ predictors", with no "|", not {formula!r}.'
         )
     tree: Any = DefaultFormulaParser().get_ast(text, context=dict(context))
     if any(node.operator.symbol != "+" for node in _operations(tree.args[0])):
         left = unmasked(text.partition("~")[0], formula).strip()
-        raise ValueError(f"The left side of a formula does no arithmetic. Write `I({left}) ~ ...`.")
+        raise InputError(f"The left side of a formula does no arithmetic. Write `I({left}) ~ ...`.")
     for node in _operations(tree.args[1]):
         _refuse_idle(node, context, formula, set(columns) - set(dot))
     return [[Term(_restored(f, formula) for f in term.factors) for term in side] for side in sides]
@@ -162,7 +163,7 @@ def _refuse_idle(node: Any, context: dict[str, Any], formula: str, spare: set[st
         for factor in {factor for term in second for factor in term.factors} - present:
             if not is_literal(factor) and unaliased(factor.expr) not in spare:
                 name = unmasked(factor.expr, formula)
-                raise ValueError(
+                raise InputError(
                     f"In a formula `-` removes terms, and none has `{name}`. Check its spelling "
                     "or, for a difference, write `I(a - b)`."
                 )
@@ -170,7 +171,7 @@ def _refuse_idle(node: Any, context: dict[str, Any], formula: str, spare: set[st
         base = " * ".join(unmasked(factor.expr, formula) for factor in first[0].factors)
         if isinstance(node.args[0], ASTNode):
             base = "(...)"
-        raise ValueError(
+        raise InputError(
             f"In a formula `{symbol}` crosses terms, and a term crossed with itself is unchanged. "
             f"For a power, write `I({base}**{2 if first == second else second[0]})`."
         )

@@ -13,6 +13,7 @@ from pandas.api.types import infer_dtype
 from l2ejax.data import frames
 from l2ejax.data.scan import failing, finite, first_fault
 from l2ejax.data.tables import Table, aligned, listed, numbers, pick
+from l2ejax.errors import InputError
 
 _KINDS = {
     "boolean": "boolean",
@@ -67,7 +68,7 @@ class Frame:
     def __getitem__(self, name: str) -> Any:
         """A pandas column indexed by position; or, for a matrix, an array or a frame."""
         if name not in self.columns:
-            raise ValueError(
+            raise InputError(
                 f"`{self.argument}` has no column {name!r}. It has {listed(list(self.columns))}."
             )
         if name not in self._converted:
@@ -105,7 +106,7 @@ class Frame:
             return keep
         if remedy and (bad & keep).any():
             found = first_fault(Table(marks.T, tuple(names), self.index), bad & keep, finite, 0)
-            raise ValueError(f"`{self.argument}` has {found}. {remedy}")
+            raise InputError(f"`{self.argument}` has {found}. {remedy}")
         return keep & ~bad
 
     def rows(self, name: str, keep: np.ndarray) -> Any:

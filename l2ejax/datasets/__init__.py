@@ -4,6 +4,8 @@ from importlib import resources
 
 import numpy as np
 
+from l2ejax.errors import InputError
+
 __all__ = ["NAMES", "load"]
 
 NAMES = (
@@ -23,7 +25,7 @@ NAMES = (
 def load(name: str) -> dict[str, np.ndarray]:
     """Return the columns of the data set `name`, one of `NAMES`, as float arrays."""
     if name not in NAMES:
-        raise ValueError(f"There is no data set {name!r}. Choose from: {', '.join(NAMES)}.")
+        raise InputError(f"There is no data set {name!r}. Choose from: {', '.join(NAMES)}.")
     header, *lines = resources.files(__name__).joinpath(f"{name}.csv").read_text().splitlines()
     columns = np.loadtxt(lines, delimiter=",", ndmin=2).T.copy()
     return dict(zip(header.split(","), columns, strict=True))

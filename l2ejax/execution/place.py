@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from l2ejax.errors import InputError
 from l2ejax.execution.forks import refuse_fork
 
 Devices = tuple[Any, ...]
@@ -42,7 +43,7 @@ def sharded(devices: Any) -> Iterator[None]:
     """`working`, with the members of every batch shared among the user's `devices`, if any."""
     chosen = () if devices is None else resolve(devices)
     if any(device.process_index != jax.process_index() for device in chosen):
-        raise ValueError(
+        raise InputError(
             "`devices` belong to several processes. Give each process its own samples, or its "
             "own `seed`, and `jax.local_devices()`."
         )
@@ -64,7 +65,7 @@ def resolve(devices: Any) -> Devices:
     if isinstance(devices, int) and not isinstance(devices, bool):
         local = jax.local_devices()
         if not 1 <= devices <= len(local):
-            raise ValueError(
+            raise InputError(
                 f"`devices` is {devices}, but JAX has {len(local)} local device(s). "
                 f"Give a number from 1 to {len(local)}."
             )
@@ -77,5 +78,5 @@ def resolve(devices: Any) -> Devices:
             f"`devices` is {devices!r:.60}. Give a list such as `jax.devices()`, or a number."
         )
     if len(set(chosen)) < len(chosen) or len({device.platform for device in chosen}) != 1:
-        raise ValueError("`devices` must list one or more different devices, all of one platform.")
+        raise InputError("`devices` must list one or more different devices, all of one platform.")
     return chosen

@@ -18,6 +18,7 @@ from scipy.optimize import nnls
 
 from l2ejax.data.inputs import Request
 from l2ejax.data.opening import open_source
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.results.decomposition import Decomposition, log_normal, overlaps
 
@@ -53,16 +54,16 @@ def decompose(
         `decompose(y).merged(2)`
     """
     if penalty is not None and not (isinstance(penalty, Real) and 0 <= penalty < math.inf):
-        raise ValueError(f"`penalty` must be a finite number, at least 0, not {penalty!r}.")
+        raise InputError(f"`penalty` must be a finite number, at least 0, not {penalty!r}.")
     with working():
         source = open_source(y, None, Request(missing=missing, sample_weight=sample_weight))
         rows = source.sample(_MOST_ROWS, 0)
     if source.per_row:
-        raise ValueError("`decompose` takes y alone, but the blocks of `Chunks` hold more.")
+        raise InputError("`decompose` takes y alone, but the blocks of `Chunks` hold more.")
     penalty = rows.weight.sum() ** -0.6 / 2 if penalty is None else penalty
     points, share = _distribution(rows.y, rows.weight)
     if len(points) < 2:
-        raise ValueError("`y` needs at least two different values to be decomposed.")
+        raise InputError("`y` needs at least two different values to be decomposed.")
 
     low, centre, high = points[np.searchsorted(np.cumsum(share), [0.25, 0.5, 0.75])]
     unit = high - low or np.median(np.abs(points - centre)[points != centre])

@@ -3,8 +3,8 @@
 import numpy as np
 
 from l2ejax.criteria.adaptive import normaliser
-from l2ejax.criteria.dpd import DPD, equation_nine
-from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.objective import Objective, Setting, equation_nine
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.errors import FitError

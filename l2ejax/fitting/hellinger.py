@@ -5,8 +5,8 @@ data term of a density power divergence at α = ½. So the usual descent minimis
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,15 +16,14 @@ from scipy.special import ndtri
 from l2ejax.compiling import program
 from l2ejax.criteria.hellinger import Hellinger
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.rows import Layout, Rows, bucket
+from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Source
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.fitting.procedures import Estimates
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.hellinger import hellinger_errors
-from l2ejax.models.base import Model, Parameter, Params
+from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.models.wrapper import Wrapper
 from l2ejax.results.fit import Fit
 from l2ejax.search.checks import accurate, refinement
 from l2ejax.search.descent import Lanes, descend
@@ -54,29 +53,6 @@ class HellingerFit(Fit):
         yield self.moves
 
 
-@dataclass(frozen=True)
-class _Affinity(Wrapper):
-    """A model whose ∫f^(1+α) counts as 0, which leaves only a divergence's data term."""
-
-    model: Model = field(kw_only=True)
-
-    @property
-    def inner(self) -> Model:
-        return self.model
-
-    def declare(self, layout: Layout) -> dict[str, Parameter]:
-        return self.model.declare(layout)
-
-    def log_integral(self, params: Params, alpha: Array) -> Array:
-        return jnp.asarray(-jnp.inf)
-
-    def translate(self, params: Params, y_shift: Any, x_shift: Any) -> Params:
-        return self.model.translate(params, y_shift, x_shift)
-
-    def canonical(self, params: Params) -> Params:
-        return self.model.canonical(params)
-
-
 class _Search(NamedTuple):
     estimate: Smoothed
     nodes: Samples
@@ -87,7 +63,7 @@ class _Search(NamedTuple):
 def fit_by(problem: Problem, source: Source, criterion: Hellinger, given: Params) -> HellingerFit:
     ends, space = _support(problem, source.per_row), problem.space
     if source.count > MOST_ROWS:
-        raise ValueError(
+        raise InputError(
             f"Hellinger holds a kernel estimate of all rows, so it takes at most {MOST_ROWS:,}, "
             f"and `y` has {source.count:,}. Use the default criterion, or fit a sample."
         )
@@ -95,7 +71,7 @@ def fit_by(problem: Problem, source: Source, criterion: Hellinger, given: Params
     samples = prepare(space, rows.take(None))
     bandwidth = _bandwidths(samples, criterion)
     if not bandwidth[0] > 0:
-        raise ValueError("Nearly all of `y` is one value, so no `bandwidth` suits it. Give one.")
+        raise InputError("Nearly all of `y` is one value, so no `bandwidth` suits it. Give one.")
     found = _search(problem, samples, bandwidth, ends)
     if problem.smooth and _is_stuck(problem, found.lanes)[0]:
         problem = replace(problem, smooth=False)
@@ -173,8 +149,8 @@ def _support(problem: Problem, per_row: tuple[str, ...]) -> np.ndarray:
     """The ends of the support, once the model is known to suit a kernel estimate."""
     space = problem.space
 
-    def refuse(reason: str) -> ValueError:
-        return ValueError(
+    def refuse(reason: str) -> InputError:
+        return InputError(
             f"Hellinger compares one density with a kernel estimate, so it does not suit "
             f"{space.model!r} here: {reason}. Use the default criterion, or Trimmed()."
         )
@@ -216,7 +192,7 @@ def _search(problem: Problem, samples: Samples, bandwidth: np.ndarray, ends: np.
     )
 
     theta = starts(problem, _jittered(samples, bandwidth), "all").theta
-    objective = Objective(replace(space, model=_Affinity(model=space.model)))
+    objective = Hellinger().objective(space)
     lanes = descend(problem, objective, nodes, theta, _POWER)
     with np.errstate(all="ignore"):
         affinity = mass * np.exp(_POWER * lanes.level) * (2 - lanes.value) / 3

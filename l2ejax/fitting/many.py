@@ -11,6 +11,7 @@ from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.batch import Batch, read_batch
 from l2ejax.data.inputs import Request
 from l2ejax.data.rows import ENDS, PREDICTORS, Layout
+from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.members import Members
@@ -74,7 +75,7 @@ def fit_many(
             outcomes = members.outcomes(advance)
     faults = set(outcomes.messages.values())
     if len(keys) > 1 and (outcomes.code == INVALID).all() and len(faults) == 1:
-        raise ValueError(f"Every sample has the same fault. {faults.pop()}")
+        raise InputError(f"Every sample has the same fault. {faults.pop()}")
     given = {name: value for name, value in problem.fixed.items() if name in problem.space.fixed}
     return Fits(keys, problem.space, batch.labels, outcomes, members.fit, given)
 

@@ -13,6 +13,7 @@ from l2ejax.data.batch import Batch
 from l2ejax.data.inputs import Request
 from l2ejax.data.rows import PREDICTORS, Rows, bucket
 from l2ejax.data.source import Source
+from l2ejax.errors import InputError
 from l2ejax.execution.place import current_device, working
 from l2ejax.execution.progress import Advance
 from l2ejax.execution.threads import overlapped
@@ -82,7 +83,7 @@ class Members:
         for at in np.flatnonzero(ordinary & _doubtful_columns(rows)):
             try:
                 search_sample(self.problem, self._source(members[at]))
-            except ValueError:
+            except InputError:
                 ordinary[at] = False
         buckets = _buckets(np.count_nonzero(rows.weight, axis=1))
         for size in np.unique(buckets[ordinary]):

@@ -15,6 +15,7 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.inputs import Request, as_numbers
 from l2ejax.data.rows import Layout
+from l2ejax.errors import InputError
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.nesting import flattened
 from l2ejax.models.space import Space, is_angle, limits
@@ -40,7 +41,7 @@ def checked_criterion(model: Any, criterion: Any, solver: Any = None) -> Criteri
             f"`criterion` must be one such as DPD(0.5), L2E() or Trimmed(), not {criterion!r}."
         )
     if solver is not None and not isinstance(criterion, DPD | None):
-        raise ValueError(f"{criterion!r} has a solver of its own. Leave `solver` out.")
+        raise InputError(f"{criterion!r} has a solver of its own. Leave `solver` out.")
     return Adaptive() if criterion is None else criterion
 
 
@@ -72,9 +73,9 @@ def problem_for(
     }
     space = Space(model, layout, frozenset(given))
     if not space.slots:
-        raise ValueError("`fixed` holds every parameter, so there is nothing to fit.")
+        raise InputError("`fixed` holds every parameter, so there is nothing to fit.")
     if space.size > MOST_PARAMETERS:
-        raise ValueError(
+        raise InputError(
             f"The model has {space.size:,} free parameters here, and the limit is "
             f"{MOST_PARAMETERS:,}. Check that rows run down the first axis of `y` and `X`."
         )
@@ -105,21 +106,21 @@ def with_penalty(problem: Problem, penalty: Any, criterion: Criterion, groups: A
     space.model.unpenalised(space.layout)
     penalty.form(space.layout.columns or 0)
     if space.layout.censored:
-        raise ValueError("`penalty` cannot take a censored `y`, whose rows have no residuals.")
+        raise InputError("`penalty` cannot take a censored `y`, whose rows have no residuals.")
     if "coef" in space.fixed:
-        raise ValueError("`fixed` holds `coef`, so `penalty` has no coefficients to shrink.")
+        raise InputError("`fixed` holds `coef`, so `penalty` has no coefficients to shrink.")
     if not isinstance(criterion, DPD):
-        raise ValueError(
+        raise InputError(
             f"{type(criterion).__name__} takes no `penalty`. Use the default criterion, which is "
             "robust, or DPD(alpha), L2E() or MLE()."
         )
     if problem.start or problem.restarts is not None or problem.solver is not None:
-        raise ValueError(
+        raise InputError(
             "A penalised fit walks down from coefficients of 0, with a solver of its own. "
             "Leave out `start`, `restarts` and `solver`."
         )
     if groups is not None:
-        raise ValueError(NO_GROUPS)
+        raise InputError(NO_GROUPS)
     return problem if penalty.strength == 0 else replace(problem, penalty=penalty)
 
 
@@ -138,7 +139,7 @@ def require_rows(problem: Problem, count: int, total: float) -> None:
         weights = ""
         if total < fewest <= count:
             weights = f", and its weights, which are frequencies, add up to {total:g}"
-        raise ValueError(
+        raise InputError(
             f"`y` has {count} usable row(s){weights}. "
             f"{type(problem.space.model).__name__} needs at least {fewest} here."
         )
@@ -148,7 +149,7 @@ def checked_count(value: Any, argument: str, most: int, least: int = 0) -> int:
     if not isinstance(value, Integral):
         raise TypeError(f"`{argument}` must be a whole number, not {value!r}.")
     if not least <= int(value) <= most:
-        raise ValueError(f"`{argument}` must be between {least} and {most:,}, not {value}.")
+        raise InputError(f"`{argument}` must be between {least} and {most:,}, not {value}.")
     return int(value)
 
 
@@ -163,7 +164,7 @@ def _named(model: Model, values: Any, argument: str, declared: Mapping[str, Para
             close = "".join(
                 f" Did you mean {m!r}?" for m in get_close_matches(str(name), declared, 1)
             )
-            raise ValueError(
+            raise InputError(
                 f"`{argument}` names {name!r}, but the parameters are: {', '.join(declared)}."
                 + close
             )
@@ -179,13 +180,13 @@ def _value(value: Any, argument: str, parameter: Parameter, *, per_row: bool) ->
     try:
         array = np.broadcast_to(array, shape)
     except ValueError:
-        raise ValueError(f"`{argument}` has shape {array.shape}, but needs {shape}.") from None
+        raise InputError(f"`{argument}` has shape {array.shape}, but needs {shape}.") from None
     # The input checks deal with a missing or infinite value in a row.
     bad = ~_allowed(array, parameter) & ~(rowwise & ~np.isfinite(array))
     if bad.any():
         place = f" at row {np.argwhere(bad)[0, 0]}" if rowwise else ""
         shown = array[bad][0] if parameter.constraint.event_dim == 0 else array.tolist()
-        raise ValueError(
+        raise InputError(
             f"`{argument}` is {shown}{place}, but must be finite "
             f"and satisfy {parameter.constraint}."
         )

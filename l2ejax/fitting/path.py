@@ -15,7 +15,7 @@ from l2ejax.criteria.penalties import Penalty
 from l2ejax.criteria.trimmed import Trimmed
 from l2ejax.data.opening import open_source
 from l2ejax.data.rows import Rows
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.options import checked_criterion, problem_for, request, with_penalty
@@ -74,10 +74,10 @@ def fit_path(
         criterion = MLE() if keeps is None else Trimmed()
     criterion = checked_criterion(model, criterion, solver)
     over, values, unused = "alpha", alphas, keeps
-    if hasattr(criterion, "keep"):
+    if criterion.tuning == "keep":
         over, values, unused = "keep", keeps, alphas
-    if unused is not None or not hasattr(criterion, over):
-        raise ValueError(
+    if unused is not None or criterion.tuning != over:
+        raise InputError(
             "A path takes either `alphas`, with a DPD `criterion`, or `keeps`, with a trimmed one."
         )
 
@@ -126,7 +126,7 @@ def fit_path(
 def _checked(values: Any, argument: str, tuned: Callable[[Any], Any]) -> np.ndarray:
     array = np.array(values)
     if array.ndim != 1 or not len(array) or array.dtype.kind not in "iuf":
-        raise ValueError(f"`{argument}` must be a list of one or more numbers, not {values!r:.60}.")
+        raise InputError(f"`{argument}` must be a list of one or more numbers, not {values!r:.60}.")
     for value in array.tolist():
         tuned(value)
     return array if argument == "keeps" else array.astype(float)
@@ -134,12 +134,12 @@ def _checked(values: Any, argument: str, tuned: Callable[[Any], Any]) -> np.ndar
 
 def _checked_strengths(penalty: Penalty | None, strengths: Any, others: Any) -> np.ndarray | None:
     if penalty is None or penalty.strength is not None or others is not None:
-        raise ValueError(
+        raise InputError(
             "A path of `strengths` takes a `penalty` without a strength of its own, such as "
             "Lasso(), and no `alphas` or `keeps`."
         )
     if strengths is not None and not (strengths := _checked(strengths, "strengths", Penalty)).all():
-        raise ValueError("`strengths` must be above 0. For no penalty, use `fit`.")
+        raise InputError("`strengths` must be above 0. For no penalty, use `fit`.")
     return strengths
 
 
@@ -155,7 +155,7 @@ def _jump(
         low, high = _position(left, over), _position(right, over)
         middle = None
         if high - low > (1 if over == "keep" else _NARROWEST):
-            with suppress(FitError, ValueError):
+            with suppress(FitError, InputError):
                 middle = fit_at((low + high) // 2 if over == "keep" else (low + high) / 2)
         if middle is None:
             return (low + high) / 2

@@ -9,11 +9,13 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from l2ejax.criteria.adaptive import Adaptive
-from l2ejax.criteria.dpd import DPD, equation_nine
+from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.objective import equation_nine
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import PREDICTORS
 from l2ejax.data.source import Source
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
 from l2ejax.inference.covariance import Errors
@@ -22,9 +24,9 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.results.many import Outcomes
 from l2ejax.results.penalised import PenalisedFit, StrengthPath
-from l2ejax.search.penalised.columns import Columns
+from l2ejax.search.penalised.columns import ScaledColumns
 from l2ejax.search.penalised.dealing import dealt
-from l2ejax.search.penalised.descent import Descent, Point
+from l2ejax.search.penalised.descent import PenalisedDescent, Standing
 from l2ejax.search.penalised.finish import MOST_STEPS, finished
 from l2ejax.search.penalised.folds import Stand
 from l2ejax.search.penalised.remainder import Remainder
@@ -93,17 +95,17 @@ class _Fitting:
     def of(cls, problem: Problem, source: Source, criterion: DPD, given: Params) -> "_Fitting":
         assert problem.penalty is not None
         if not isinstance(source, MemorySource):
-            raise ValueError(
+            raise InputError(
                 "A penalised fit needs its rows in the memory of one process, so it takes no "
                 "`Chunks`. Pass arrays or a frame, of a sample if need be."
             )
         rows, space = source.sample(source.count, 0), problem.space
         if min(source.count, source.total) < (fewest := _fewest_rows(space)):
-            raise ValueError(
+            raise InputError(
                 f"`y` has {source.count} usable row(s), whose frequencies add up to "
                 f"{source.total:g}. With a penalty, this model needs at least {fewest}."
             )
-        columns = Columns.of(rows.known[PREDICTORS].T, rows.weight)
+        columns = ScaledColumns.of(rows.known[PREDICTORS].T, rows.weight)
         remoteness = np.zeros(source.count)
         if robust := criterion.alpha != 0:
             remoteness = columns.remoteness(rows.weight, problem.bases, problem.seed)
@@ -149,7 +151,7 @@ class _Fitting:
         record = self.problem, solution, errors, self.source, self.source.labels, self.given
         return PenalisedFit(*record, aside=np.flatnonzero(~used[: self.source.count]))
 
-    def _solution(self, rest: Solution, descent: Descent, point: Point) -> Solution:
+    def _solution(self, rest: Solution, descent: PenalisedDescent, point: Standing) -> Solution:
         """The whole model's, from that of the other parameters."""
         space, slots = self.problem.space, rest.objective.space.slots
         intercept, coef = descent.design.natural(point.coef[0])

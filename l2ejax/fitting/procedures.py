@@ -55,4 +55,11 @@ def batch_estimates(problem: Problem, rows: Rows, criterion: Criterion) -> Estim
 
 
 def _module(problem: Problem, criterion: Criterion) -> Any:
-    return import_module(f"l2ejax.fitting.{'penalised' if problem.penalty else criterion.method}")
+    return import_module(
+        "l2ejax.fitting."
+        + (
+            "penalised"
+            if problem.penalty
+            else {"alpha": "divergence", "keep": "trimming", None: "hellinger"}[criterion.tuning]
+        )
+    )

@@ -9,6 +9,7 @@ from jax import Array
 from l2ejax.criteria.base import Criterion
 from l2ejax.data.rows import OPEN, Rows
 from l2ejax.data.source import Source
+from l2ejax.errors import InputError
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import Problem
@@ -18,7 +19,7 @@ def refuse_unsuited(space: Space, criterion: Criterion) -> None:
     """Raise for a criterion that would have to weigh a probability against a density."""
     if criterion.compares_rows and (space.layout.censored or space.model.mixed):
         what = "a censored `y`" if space.layout.censored else "a density with a point mass"
-        raise ValueError(
+        raise InputError(
             f"{type(criterion).__name__} cannot take {what}: it would compare probabilities with "
             "densities, which depend on the units of y. Use the default criterion, DPD or MLE."
         )
@@ -36,13 +37,13 @@ def require_fittable(problem: Problem, source: Source, criterion: Criterion) -> 
         marks = np.concatenate([each[0] for each in source.map(_marks, model, problem.fixed)])
         row = source.labels.position(int(marks.argmax()))
         place = f", the first at row {row}" if marks.any() else ""
-        raise ValueError(
+        raise InputError(
             f"`y` has {lost:,} row(s) outside the range of {model!r}{place}. Such rows could not "
             "have been recorded: mend them or the range. If a value at the limit stands for all "
             "beyond it, the data are not truncated but `Censored`."
         )
     if not (floored and capped):
-        raise ValueError(
+        raise InputError(
             f"Every row of `y` is censored on the {'right' if floored else 'left'}, so the data "
             "set no limit on that side, and no fit is best. Check which rows are marked as exact."
         )

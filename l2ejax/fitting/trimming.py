@@ -13,14 +13,13 @@ from l2ejax.criteria.objective import Objective
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.fitting.procedures import Estimates
 from l2ejax.inference import reweighting
 from l2ejax.inference.covariance import Errors, divergence_errors
 from l2ejax.inference.reweighting import Reweighted
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.models.wrapper import searched_exactly
 from l2ejax.results.trimmed import TrimmedFit
 from l2ejax.search.checks import accurate, refinement
 from l2ejax.search.default.single import minimise_by_default
@@ -33,7 +32,7 @@ from l2ejax.search.samples import prepare, search_sample
 from l2ejax.search.solutions import exact_solution
 from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming import verdict
-from l2ejax.search.trimming.concentration import Lanes, Task, met_kink
+from l2ejax.search.trimming.concentration import TrimmedLanes, TrimmedRows, met_kink
 from l2ejax.search.trimming.exploration import explore
 from l2ejax.search.trimming.keep import at_ends, breakdown, refuse_unsuited, resolved
 from l2ejax.search.trimming.passes import Cut
@@ -52,10 +51,10 @@ def fit_by(problem: Problem, source: Source, criterion: Trimming, given: Params)
     ends = source.sum(at_ends, space, problem.fixed) if space.model.discrete else 0.0
     keep = resolved(problem, criterion, source.total, ends)
     criterion = replace(criterion, keep=keep)
-    size = source.count if searched_exactly(space.model) else None
+    size = source.count if not space.model.normalisable else None
     samples = search_sample(problem, source, size)
     share = kept_of(samples.rows, keep / source.total, problem.fullness)
-    task = Task(problem, samples, share, criterion.ranks(keep), criterion.scale_ratio)
+    task = TrimmedRows(problem, samples, share, criterion.ranks(keep), criterion.scale_ratio)
     found, exact = _searched(task, source, criterion)
     if not exact and met_kink(found.task, found.lanes):
         kinked = replace(task, problem=replace(problem, smooth=False))
@@ -103,7 +102,9 @@ def fit_by(problem: Problem, source: Source, criterion: Trimming, given: Params)
     )
 
 
-def _searched(task: Task, source: Source, criterion: Trimming) -> tuple[Found, ExactFit | None]:
+def _searched(
+    task: TrimmedRows, source: Source, criterion: Trimming
+) -> tuple[Found, ExactFit | None]:
     """The minima over all rows, or an exact fit as soon as a stage shows one."""
     found, keep = explored(task, source), int(criterion.keep or 0)
     exact = verdict.exact(task, found.lanes, source, keep)
@@ -117,9 +118,9 @@ def _noted(solution: Solution, *notes: str) -> Solution:
     return replace(solution, notes=(*solution.notes, *filter(None, notes)))
 
 
-def _reweighted(task: Task, lanes: Lanes, source: Source) -> Reweighted | None:
+def _reweighted(task: TrimmedRows, lanes: TrimmedLanes, source: Source) -> Reweighted | None:
     """None where the equation has no regular solution, as when a parameter moves the support."""
-    if searched_exactly(task.problem.space.model):
+    if not task.problem.space.model.normalisable:
         return None
     whole = task.samples.count[0] == source.count
 
@@ -141,7 +142,7 @@ def _reweighted(task: Task, lanes: Lanes, source: Source) -> Reweighted | None:
 
 
 def _estimate(
-    task: Task, optimum: Solution, final: Reweighted | None, source: Source
+    task: TrimmedRows, optimum: Solution, final: Reweighted | None, source: Source
 ) -> tuple[Solution, Errors]:
     """The consistent estimate, with the optimum's objective and rivals, and its errors."""
     problem, (first, *others) = task.problem, optimum.minima
@@ -170,7 +171,7 @@ def _estimate(
     return _noted(solution, *optimum.notes, note, passes), errors
 
 
-def _profile(task: Task, lanes: Lanes) -> tuple[np.ndarray, np.ndarray] | None:
+def _profile(task: TrimmedRows, lanes: TrimmedLanes) -> tuple[np.ndarray, np.ndarray] | None:
     """The kept rows' losses in order, and the weights of their ranks, unless those are equal."""
     if task.ranks.flat or task.ranks.last:
         return None
@@ -183,7 +184,7 @@ def _profile(task: Task, lanes: Lanes) -> tuple[np.ndarray, np.ndarray] | None:
 
 def fit_batch(problem: Problem, rows: Rows, criterion: Trimming) -> Estimates | None:
     space, members = problem.space, len(rows.weight)
-    if searched_exactly(space.model):
+    if not space.model.normalisable:
         return None
     refuse_unsuited(problem)
     samples = prepare(space, rows)
@@ -201,7 +202,7 @@ def fit_batch(problem: Problem, rows: Rows, criterion: Trimming) -> Estimates | 
     for kind in np.unique(kinds[kinds[:, 0] > 0], axis=0):
         group, keep = np.flatnonzero((kinds == kind).all(1)), int(kind[0])
         ranks, kept = criterion.ranks(keep), np.full(len(group), float(keep))
-        task = Task(problem, samples.take(group), kept, ranks, criterion.scale_ratio)
+        task = TrimmedRows(problem, samples.take(group), kept, ranks, criterion.scale_ratio)
         step = max(_BATCH_CELLS // (budget(task) * task.length), 2)
         for part in np.array_split(np.arange(len(group)), -(-len(group) // step)):
             _fit_group(task.take(part), group[part], found)
@@ -216,7 +217,7 @@ def _keeps(problem: Problem, rows: Rows, criterion: Trimming) -> np.ndarray:
         ends = tiled(_ends, space, problem.fixed, rows, ends, rows=rows.y.shape[1], width=1)
     keeps = np.zeros(len(total), int)
     for member, each in enumerate(ends[:, 0]):
-        with suppress(ValueError, FitError):
+        with suppress(InputError, FitError):
             keeps[member] = resolved(problem, criterion, total[member], each)
     return keeps
 
@@ -225,7 +226,7 @@ def _ends(space: Space, fixed: Params, rows: Rows, _: Any) -> jax.Array:
     return at_ends(space, rows, fixed)[None]
 
 
-def _fit_group(task: Task, members: np.ndarray, into: Estimates) -> None:
+def _fit_group(task: TrimmedRows, members: np.ndarray, into: Estimates) -> None:
     lanes = explore(task, whole=True).lanes
     real = task.samples.rows.weight > 0
     ordinary = verdict.sound(lanes)[:, 0] & (np.isfinite(lanes.loss[:, 0]) | ~real).all(1)

@@ -15,12 +15,13 @@ from l2ejax.criteria.objective import Objective, log_densities
 from l2ejax.data.inputs import as_numbers, new_predictors, new_response
 from l2ejax.data.rows import PREDICTORS, Layout, Rows, bucket
 from l2ejax.data.source import Labels
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
-from l2ejax.models.wrapper import check_wrapped, searched_exactly
+from l2ejax.models.wrapper import check_wrapped
 from l2ejax.search.default.caution import objective_of
 
 _ROWS_AT_ONCE = 32
@@ -71,7 +72,7 @@ def influence(
     truth = _Truth.checked(model, params, X, fixed)
     y = new_response(y, truth.space.layout, Labels())
     if truth.known and len(y) != truth.length:
-        raise ValueError(f"`y` has {len(y)} rows, but `X` or `fixed` has {truth.length}.")
+        raise InputError(f"`y` has {len(y)} rows, but `X` or `fixed` has {truth.length}.")
     return truth.named(_over_powers(lambda power: truth.influence(power, y), alpha))
 
 
@@ -94,8 +95,8 @@ class _Truth(NamedTuple):
     @classmethod
     def checked(cls, model: Model, params: Any, X: Any, fixed: Any) -> "_Truth":
         check_wrapped(model, "model")
-        if searched_exactly(model):
-            raise ValueError(f"{model!r} has a moving support, so its estimates are not normal.")
+        if model.own_search:
+            raise InputError(f"{model!r} has a moving support, so its estimates are not normal.")
         if not isinstance(params, Mapping):
             raise TypeError("`params` must be a dict from parameter names to their true values.")
         held = flattened(model.nesting, fixed or {})
@@ -111,7 +112,7 @@ class _Truth(NamedTuple):
         } | values
         if wrong := sorted(values.keys() ^ declared.keys()):
             fault = "lacks" if wrong[0] in declared else "has the unknown"
-            raise ValueError(f"`params` {fault} {wrong[0]!r}. They are: {', '.join(declared)}.")
+            raise InputError(f"`params` {fault} {wrong[0]!r}. They are: {', '.join(declared)}.")
 
         space = Space(model, layout, frozenset(held))
         known = {} if X is None else {PREDICTORS: new_predictors(X, layout, Labels())}
@@ -119,11 +120,11 @@ class _Truth(NamedTuple):
             if name not in space.slots and values[name].ndim > len(shape):
                 known[name] = values.pop(name)
             elif values[name].size not in (1, np.prod(shape)):
-                raise ValueError(f"`{name}` has shape {values[name].shape}, but needs {shape}.")
+                raise InputError(f"`{name}` has shape {values[name].shape}, but needs {shape}.")
             else:
                 values[name] = np.resize(values[name], shape)
                 if not (np.isfinite(values[name]).all() and np.all(constraint(values[name]))):
-                    raise ValueError(f"`{name}` must be finite and satisfy {constraint}.")
+                    raise InputError(f"`{name}` must be finite and satisfy {constraint}.")
         return cls(space, {name: values.pop(name) for name in space.slots}, values, known)
 
     @property
@@ -159,7 +160,7 @@ class _Truth(NamedTuple):
             scale = np.outer(*[np.diag(found.j) ** -0.5] * 2)
             scaled = np.nan_to_num(found.j * scale, posinf=0, neginf=0)
         if np.linalg.eigvalsh(scaled)[0] < 1e-12:
-            raise ValueError(
+            raise InputError(
                 f"At alpha={alpha:g} these parameters are not determined: ∫f^(1+alpha) diverges, "
                 "or the model or the columns of `X` do not tell them apart."
             )

@@ -11,10 +11,12 @@ from jax import Array
 from scipy.linalg import block_diag
 from scipy.sparse import csr_array
 
-from l2ejax.criteria.objective import Objective, Setting, evaluate
+from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Labels, Source
 from l2ejax.data.tables import Table, aligned
+from l2ejax.errors import InputError
 from l2ejax.inference.covariance import (
     JACKKNIFE_ROWS,
     LEAST_PIVOT,
@@ -40,13 +42,13 @@ def cluster_codes(groups: Any, labels: Labels, count: int) -> np.ndarray:
     aligned({name: Table(np.empty(n, bool), index=at) for name, (n, at) in tables.items()})
     values = np.fromiter(groups, object) if isinstance(groups, list | tuple) else np.asarray(groups)
     if values.size != rows:
-        raise ValueError(f"`groups` has shape {values.shape}, but takes one label a row.")
+        raise InputError(f"`groups` has shape {values.shape}, but takes one label a row.")
     codes = pd.factorize(values.ravel() if labels.used is None else values.ravel()[labels.used])[0]
     if codes.min() < 0:
         row = labels.position(int(codes.argmin()))
-        raise ValueError(f"`groups` has no label at row {row}. Give it one, or remove the row.")
+        raise InputError(f"`groups` has no label at row {row}. Give it one, or remove the row.")
     if codes.max() == 0:
-        raise ValueError("`groups` has one cluster. Errors need several, and ideally 20 or more.")
+        raise InputError("`groups` has one cluster. Errors need several, and ideally 20 or more.")
     return codes
 
 
@@ -87,7 +89,7 @@ def cluster_sums(pieces: Iterable[Any], codes: np.ndarray) -> Any:
             total[present] += (member @ leaf.reshape(count, -1)).reshape(-1, *leaf.shape[1:])
         done += count
     if done != len(codes):
-        raise ValueError("`groups` cannot be used with rows that several processes hold.")
+        raise InputError("`groups` cannot be used with rows that several processes hold.")
     return jax.tree.unflatten(structure, totals or [])
 
 

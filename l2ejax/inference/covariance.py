@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import program
-from l2ejax.criteria.objective import Objective, Setting, Sums, evaluate
+from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Source
 from l2ejax.inference.expected import Point

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 from scipy.special import ndtr
 
-from l2ejax.criteria.objective import Objective, Setting, evaluate
+from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.rows import Rows
 from l2ejax.inference.truncation import fall, taper
 from l2ejax.models.base import Params

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from l2ejax.data.tables import listed
+from l2ejax.errors import InputError
 
 Names = Mapping[str, Sequence[int]]
 """The positions in the flat parameters for which each name stands."""
@@ -33,7 +34,7 @@ def restrictions(text: str, names: Names, size: int) -> tuple[np.ndarray, np.nda
         for *slopes, constant in [a - b for a, b in pairwise(sides)] or sides:
             used = [(slope, at) for slope, at in zip(slopes, entries, strict=True) if slope]
             if len({len(at) for _, at in used} - {1}) > 1:
-                raise ValueError(f"The names in {text!r} have different numbers of entries.")
+                raise InputError(f"The names in {text!r} have different numbers of entries.")
             rows.append(sum((slope * chosen(at, size) for slope, at in used), np.zeros((1, size))))
             constants += [-constant] * len(rows[-1])
     return np.vstack(rows), np.array(constants)
@@ -55,7 +56,7 @@ def _found(text: str, names: Names) -> Sequence[int]:
         return names[text]
     alike = [name for name in names if _key(name) == _key(text)]
     if len({tuple(names[name]) for name in alike}) > 1:
-        raise ValueError(f"{text!r} could be any of {listed(alike)}. Spell it as the fit does.")
+        raise InputError(f"{text!r} could be any of {listed(alike)}. Spell it as the fit does.")
     return names[alike[0]] if alike else ()
 
 
@@ -83,7 +84,7 @@ def _aliased(text: str, names: Names) -> tuple[str, list[Sequence[int]]]:
             close = get_close_matches(text, names, 1) or get_close_matches(name, names, 1)
             hint = "".join(f" Did you mean {match!r}?" for match in close)
             name = text if "(" in text and "=" not in text else name
-            raise ValueError(f"`hypothesis` names {name!r}, not one of {listed([*names])}.{hint}")
+            raise InputError(f"`hypothesis` names {name!r}, not one of {listed([*names])}.{hint}")
         entries.append(positions)
         return f" v{len(entries) - 1} "
 
@@ -100,7 +101,7 @@ def _side(code: str, count: int, text: str) -> np.ndarray:
         found = LinearConstraints.from_spec(code, [f"v{at}" for at in range(max(count, 1))])
         (slopes,), (value,) = found.constraint_matrix, found.constraint_values
     except (FormulaicError, RuntimeError, ValueError, ZeroDivisionError):
-        raise ValueError(
+        raise InputError(
             f'{text!r} is not a linear hypothesis such as "a = b" or "2 * a - b = 1, c = 0". '
             "For a product or a ratio of estimates, pass a function of `params`."
         ) from None

@@ -8,6 +8,7 @@ from numpyro.distributions import constraints
 from scipy.special import expit, stdtr, stdtrit
 
 from l2ejax.data.source import Labels
+from l2ejax.errors import InputError
 from l2ejax.models.base import Parameter
 from l2ejax.models.space import Space, limits
 from l2ejax.models.support import wrapped
@@ -17,7 +18,7 @@ _SIDES = np.array([-1.0, 1.0])
 
 def check_level(level: float) -> None:
     if not 0 < level < 1:
-        raise ValueError(f"`level` must be a probability between 0 and 1, not {level!r}.")
+        raise InputError(f"`level` must be a probability between 0 and 1, not {level!r}.")
 
 
 def critical_value(level: float, dof: Any) -> Any:

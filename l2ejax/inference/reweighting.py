@@ -21,12 +21,12 @@ from l2ejax.inference import truncation
 from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted
 from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import representatives
-from l2ejax.inference.truncation import Terms, block_weights, is_normal, taper, typical_cut
+from l2ejax.inference.truncation import TaperedSums, block_weights, taper, typical_cut
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.samples import weighted_quantile
 from l2ejax.search.tiles import tiled
-from l2ejax.search.trimming.concentration import Task
+from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.trimming.passes import likelihood_sums
 from l2ejax.search.trimming.stages import MOST_SORTED, resized
 from l2ejax.search.weighted import weighted_fits
@@ -53,12 +53,12 @@ class Reweighted(NamedTuple):
     drift: np.ndarray
     solved: np.ndarray
     """False where scoring failed, and the rest means nothing."""
-    terms: Terms
+    terms: TaperedSums
     shrink: np.ndarray
     """With no member axis: J⁻¹ for all of the rows is that of `terms` times this matrix."""
 
 
-def _each(kernel: Any, task: Task, *lanes: np.ndarray) -> Any:
+def _each(kernel: Any, task: TrimmedRows, *lanes: np.ndarray) -> Any:
     """Run `kernel(space, rows, θ, fixed, ...)` once for each member."""
     problem, one = task.problem, tuple(each[:, None] for each in lanes)
     static, rows = (kernel, problem.space), task.samples.rows
@@ -71,12 +71,12 @@ def _one_lane(static: tuple[Any, Space], fixed: Params, rows: Rows, lanes: Any) 
     return jax.tree.map(lambda array: array[None], kernel(space, rows, theta, fixed, *others))
 
 
-def _crowding(task: Task) -> np.ndarray:
+def _crowding(task: TrimmedRows) -> np.ndarray:
     """d/n. The larger it is, the more a fit flatters its own rows, and the wider a cut must be."""
     return task.problem.fullness / task.samples.rows.weight.sum(1)
 
 
-def _grown(task: Task, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _grown(task: TrimmedRows, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Plain fits to ever more rows, with cuts as for a normal model. Returns θ and the last cut."""
     problem, weight = task.problem, task.samples.rows.weight
     half, total = problem.space.dimension / 2, weight.sum(1)
@@ -95,11 +95,11 @@ def _grown(task: Task, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.array(theta), cut
 
 
-def reweighted(task: Task, theta: np.ndarray, *, rough: bool = False) -> Reweighted:
+def reweighted(task: TrimmedRows, theta: np.ndarray, *, rough: bool = False) -> Reweighted:
     """Solve for every member, from its bare optimum, or only `rough`ly on a mere sample."""
     space, (members, size) = task.problem.space, theta.shape
     # In standard errors. A numerical rule makes the steps dear, and is less exact itself.
-    precision = 0.09 if rough else 1e-8 if is_normal(space.model) else 1e-4
+    precision = 0.09 if rough else 1e-8 if space.model.normal else 1e-4
     (theta, cut), (drift, last) = _grown(task, theta), np.zeros((2, members, size))
     inverse, rate = np.zeros((members, size, size)), np.ones(members)
     active, solved, latest = np.arange(members), np.zeros(members, bool), None
@@ -145,7 +145,7 @@ def _length(step: np.ndarray, metric: np.ndarray) -> np.ndarray:
 
 
 def _scoring(
-    space: Space, theta: np.ndarray, pull: np.ndarray, terms: Terms
+    space: Space, theta: np.ndarray, pull: np.ndarray, terms: TaperedSums
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The step, the sign in which each coordinate has run to its limit, and J⁻¹."""
     each = terms.information / terms.weight[:, None, None]
@@ -164,7 +164,7 @@ def _scoring(
     return step * np.minimum(_LONGEST / length, 1)[:, None], drift, inverse
 
 
-def errors(task: Task, found: Reweighted, source: Source | None = None) -> Errors:
+def errors(task: TrimmedRows, found: Reweighted, source: Source | None = None) -> Errors:
     """Each member's sandwich, with what its rows' leverages take from it put back.
 
     Args:
@@ -199,7 +199,7 @@ def _tapered_sums(static: tuple[Space, bool], block: Rows, point: Any, cut: Arra
     return sums(1, 1), sums(2, 3) if second else None
 
 
-def on_all_rows(task: Task, found: Reweighted, source: Source) -> Reweighted:
+def on_all_rows(task: TrimmedRows, found: Reweighted, source: Source) -> Reweighted:
     """Go on from the solution for a sample, with one pass a step.
 
     The model's expectations cost too much to take at every row, so they come from the sample. It
@@ -223,7 +223,7 @@ def on_all_rows(task: Task, found: Reweighted, source: Source) -> Reweighted:
             with np.errstate(all="ignore"):
                 excess = np.diag(small) / np.diag(large) / share
             rarity = np.where(excess > _OVERSAMPLED, excess, 1)
-            if not is_normal(space.model):  # a normal's expectations are the same at every row
+            if not space.model.normal:  # a normal's expectations are the same at every row
                 better = _mean_centre(task, source, theta, cut)
                 offset = (better - terms.centre[0] / terms.weight[0]) * (rarity == 1)
         elif meat is None:
@@ -247,7 +247,9 @@ def on_all_rows(task: Task, found: Reweighted, source: Source) -> Reweighted:
     )
 
 
-def _mean_centre(task: Task, source: Source, theta: np.ndarray, cut: np.ndarray) -> np.ndarray:
+def _mean_centre(
+    task: TrimmedRows, source: Source, theta: np.ndarray, cut: np.ndarray
+) -> np.ndarray:
     """The mean of a over enough rows that its error is small beside the estimate's."""
     size = min(max(bucket(source.count // 16), task.length), MOST_SORTED)
     larger = resized(task, source.sample(size, task.problem.seed), 1.0)

@@ -5,7 +5,7 @@ from scipy.linalg import block_diag
 
 from l2ejax.inference.covariance import Errors, divergence_errors, inverted
 from l2ejax.models.space import Space
-from l2ejax.search.penalised.descent import Descent, Point
+from l2ejax.search.penalised.descent import PenalisedDescent, Standing
 from l2ejax.search.problem import HESSIAN_LIMIT
 
 _UNPENALISED = 1e-9
@@ -14,7 +14,7 @@ _SPAN = 1e-4
 """Of the residuals' standard deviation, for the central differences of a smooth slope."""
 
 
-def effective_freedom(descent: Descent, point: Point, strength: float) -> float:
+def effective_freedom(descent: PenalisedDescent, point: Standing, strength: float) -> float:
     """The trace of the hat matrix, over the columns in use. It takes no more memory than they."""
     design, total = descent.design, 0.0
     for coef, curvature in zip(
@@ -29,7 +29,7 @@ def effective_freedom(descent: Descent, point: Point, strength: float) -> float:
 
 
 def ridge_errors(
-    space: Space, descent: Descent, point: Point, strength: float, freedom: float
+    space: Space, descent: PenalisedDescent, point: Standing, strength: float, freedom: float
 ) -> Errors:
     """H⁻¹KH⁻¹ with K from the held-out rows, which is `sandwich`, plus the mean squared bias.
 
@@ -67,7 +67,7 @@ def ridge_errors(
     return Errors(full, sandwich, dof, method, factors=(back, middle))
 
 
-def _curvature(descent: Descent, point: Point) -> np.ndarray:
+def _curvature(descent: PenalisedDescent, point: Standing) -> np.ndarray:
     """Each row's true curvature, or across a kink a secant over n^(−1/3) standard deviations."""
     losses, unit, used = descent.losses, descent.design.unit, descent.weight[0] > 0
     deviation = np.mean(losses.likelihood.as_fitted(unit).slope[..., used] ** 2) ** -0.5
@@ -80,7 +80,7 @@ def _curvature(descent: Descent, point: Point) -> np.ndarray:
     return (found + found.swapaxes(0, 1)) / 2
 
 
-def _natural(space: Space, descent: Descent) -> tuple[np.ndarray, np.ndarray]:
+def _natural(space: Space, descent: PenalisedDescent) -> tuple[np.ndarray, np.ndarray]:
     """The map from the coefficients and the other parameters to all natural values, and the
     covariance of those others. The intercept follows them as it does when it is fitted with them.
     """

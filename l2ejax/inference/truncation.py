@@ -17,16 +17,14 @@ from jax import Array
 from l2ejax.data.pages import fitting
 from l2ejax.data.rows import Rows
 from l2ejax.models.base import Model, Params
-from l2ejax.models.links import Linkable
 from l2ejax.models.space import Origin, Space
-from l2ejax.models.wrapper import Wrapper
 
 TAPER = 3.0
 _BLOCK_NUMBERS = 2**18
 _RADII = np.polynomial.legendre.leggauss(96)
 
 
-class Terms(NamedTuple):
+class TaperedSums(NamedTuple):
     """Sums over rows."""
 
     weight: Any
@@ -66,13 +64,6 @@ def block_weights(
     return taper(falls(space, origin.centred(block), theta, fixed), cut)
 
 
-def is_normal(model: Model) -> bool:
-    """Whether each row has a normal distribution, for which the expectations have closed forms."""
-    while isinstance(model, Wrapper):
-        model = model.inner
-    return isinstance(model, Linkable) and model.least_squares and model.rigid
-
-
 class _PerRow(NamedTuple):
     """The last four have a single row where all rows share one distribution."""
 
@@ -92,7 +83,7 @@ def _per_row(space: Space, rows: Rows, theta: Array, fixed: Params, cut: Array) 
         return jax.grad(lambda t: model.log_density(fixed | space.constrain(t) | known, y))(theta)
 
     def expected(known: Params) -> tuple[Array, Array, Array, Array]:
-        rule = _normal_nodes if is_normal(model) else _nodes
+        rule = _normal_nodes if model.normal else _nodes
         y, mass, moments = rule(space, params | known, cut)
         scores = jax.vmap(score, (0, None))(y, known)
         usable = jnp.isfinite(scores).all(1) & (abs(mass) > 1e-30)
@@ -120,10 +111,10 @@ def block_moves(
 
 def terms(
     space: Space, rows: Rows, theta: Array, fixed: Params, cut: Array, inverse: Array
-) -> Terms:
+) -> TaperedSums:
     """The sums at θ. `inverse` is about J⁻¹, and serves only for the leverages."""
 
-    def block(rows: Rows) -> Terms:
+    def block(rows: Rows) -> TaperedSums:
         own, scores, centre, spread, mass, moments = _per_row(space, rows, theta, fixed, cut)
         weight, residual = rows.weight * own, (scores - centre) * own[:, None]
         pooled = weight if rows.known else weight.sum()[None]
@@ -132,7 +123,7 @@ def terms(
         def information(weight: Array) -> Array:
             return jnp.einsum("rna,rnb->ab", spread * (weight[:, None] * mass)[..., None], spread)
 
-        return Terms(
+        return TaperedSums(
             weight.sum(),
             weight @ scores,
             pooled @ centre,
@@ -143,7 +134,7 @@ def terms(
         )
 
     nodes = 4096 if space.layout.event else 128
-    nodes = len(_sphere(space.dimension)[0]) if is_normal(space.model) else nodes
+    nodes = len(_sphere(space.dimension)[0]) if space.model.normal else nodes
     size = fitting(_BLOCK_NUMBERS, nodes * space.size, 1, len(rows.weight))
     if not rows.known or size == len(rows.weight):
         return block(rows)
@@ -166,15 +157,13 @@ def _nodes(space: Space, params: Params, cut: Array) -> tuple[Array, Array, Arra
 def _normal_nodes(space: Space, params: Params, cut: Array) -> tuple[Array, Array, Array]:
     """The same, exactly: a normal score is quadratic in y, so the centre and one sphere suffice."""
     model, d = space.model, space.dimension
-    while isinstance(model, Wrapper):
-        params, model = model.conditional(params), model.inner
     fraction = (_RADII[0] + 1) / 2
     square = 2 * (cut + TAPER) * fraction**2
     log_density = np.log(_RADII[1]) + (d - 1) * np.log(fraction) - square / 2
     radial = jax.nn.softmax(log_density) * taper(square / 2, cut)
     second, fourth = radial @ square / radial.sum(), radial @ square**2 / radial.sum()
     outer, (points, shares) = second**2 / fourth, _sphere(d)
-    z, spread = jnp.sqrt(fourth / second) * points, params[str(model.spread)]
+    z, spread = jnp.sqrt(fourth / second) * points, model.spread_of(params)
     offsets = z @ jnp.linalg.cholesky(spread).T if space.layout.event else z[:, 0] * spread
     mass = jnp.append(1 - outer, outer * shares)
     return model.centre(params) + offsets, mass, jnp.asarray(np.cumprod(d / 2 + np.arange(3)))

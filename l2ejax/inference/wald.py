@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import chdtrc, fdtrc
 
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
 
@@ -102,17 +103,17 @@ def tested(derived: Derived, value: Any) -> WaldTest:
         gap = np.ravel(derived.estimate - np.broadcast_to(value, np.shape(derived.estimate)))
     except ValueError:
         shapes = np.shape(value), np.shape(derived.estimate)
-        raise ValueError("`value` has shape {}, but the hypothesis {}.".format(*shapes)) from None
+        raise InputError("`value` has shape {}, but the hypothesis {}.".format(*shapes)) from None
     error = np.ravel(derived.stderr)
     if not np.isfinite(gap).all() or not (error > 0).all() or not len(gap):
-        raise ValueError(
+        raise InputError(
             "Every restriction must be finite and have a standard error. One here does not depend "
             "on the free parameters, or depends on one that is at its limit."
         )
     values, vectors = np.linalg.eigh(derived.covariance / error / error[:, None])
     along, independent = (gap / error) @ vectors, values > _RANK
     if np.abs(along[~independent]).max(initial=0) > 1e-4 * np.linalg.norm(along):
-        raise ValueError(
+        raise InputError(
             "The restrictions cannot be tested together: they contradict one another or the "
             "model, or there are more of them than clusters."
         )

@@ -58,7 +58,7 @@ def panel_rule(length: Array) -> tuple[Array, Array]:
     return offset, jnp.where(size > ORDER, weight, offset < length[:, None])
 
 
-class Panels(NamedTuple):
+class Ranges(NamedTuple):
     """Ranges of integers that hold the mass of a summand."""
 
     starts: Array
@@ -85,14 +85,14 @@ class Panels(NamedTuple):
         return Cells.measured(starts, lengths, level, level, lengths / jnp.maximum(apart, 1))
 
 
-def panels(log_g: Curve, low: Any, high: Any, marks: Array, splits: Any, capacity: int) -> Panels:
+def panels(log_g: Curve, low: Any, high: Any, marks: Array, splits: Any, capacity: int) -> Ranges:
     """Cover the mass of g with panels that meet at its mode and the marks, then add `splits`.
 
     The terms at a finite end, where counts are often inflated, have a panel to themselves.
     """
     if not isinstance(high - low, Array) and high - low < _FEW:
         starts = jnp.arange(low, high + 1, ORDER, float)
-        return Panels(starts, jnp.minimum(high + 1 - starts, ORDER), starts[0])
+        return Ranges(starts, jnp.minimum(high + 1 - starts, ORDER), starts[0])
     eps, _ = locate.precision()
     first = jnp.maximum(jnp.asarray(low, marks.dtype), -0.25 / eps)
     last = jnp.minimum(jnp.asarray(high, marks.dtype), 0.25 / eps)
@@ -138,4 +138,4 @@ def panels(log_g: Curve, low: Any, high: Any, marks: Array, splits: Any, capacit
     starts, ends = jnp.append(first, starts), jnp.append(head, ends)
     if is_finite(high) is not False:
         starts, ends = jnp.append(starts, foot), jnp.append(ends, last + 1)
-    return Panels(starts, ends - starts, mode)
+    return Ranges(starts, ends - starts, mode)

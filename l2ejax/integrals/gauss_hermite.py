@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from l2ejax.errors import InputError
 from l2ejax.integrals import continuous, locate
 from l2ejax.integrals.chart import Chart
 from l2ejax.integrals.locate import Curve
@@ -38,7 +39,7 @@ class GaussHermite:
 
     def __post_init__(self) -> None:
         if not isinstance(self.nodes, Integral) or self.nodes < 2:
-            raise ValueError(f"`nodes` must be a whole number of 2 or more, not {self.nodes!r}.")
+            raise InputError(f"`nodes` must be a whole number of 2 or more, not {self.nodes!r}.")
 
     @classmethod
     def default(cls, dimension: int) -> "GaussHermite":

@@ -7,13 +7,14 @@ row's distribution depends on: free parameters, fixed ones, and its x under `PRE
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints, transforms
 
 from l2ejax.data.rows import Layout
+from l2ejax.errors import InputError
 from l2ejax.integrals.gauss_hermite import GaussHermite
 from l2ejax.models import numeric
 
@@ -61,6 +62,22 @@ class Unpenalised(NamedTuple):
     """The columns of X that it still reads."""
     has_units: bool
     """Whether the linear predictor has those of y."""
+
+
+class Components(Protocol):
+    """What a search asks of a mixture, to tell a component from a spike."""
+
+    @property
+    def family(self) -> "Model": ...
+
+    @property
+    def components(self) -> int: ...
+
+    def shares(self, params: Params, y: Array) -> Array: ...
+
+    def narrowness(self, params: Params) -> Array: ...
+
+    def scale_ratio(self, params: Params) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -112,6 +129,26 @@ class Model(ABC):
         return None
 
     @property
+    def mass_name(self) -> str | None:
+        """The parameter that is ∫f, in a model for only a share of the rows."""
+        return None
+
+    @property
+    def coefficients(self) -> tuple[str | None, str | None]:
+        """The parameters a and b, where a row depends on its x through a + x @ b."""
+        return None, None
+
+    @property
+    def mixture(self) -> Components | None:
+        """The mixture that this model is, or is built on."""
+        return None
+
+    @property
+    def normal(self) -> bool:
+        """Whether each row is normal, about `centre` and with `spread_of` as its spread."""
+        return False
+
+    @property
     def rigid(self) -> bool:
         """True if every member of the family is an affine image of one standard density."""
         return False
@@ -152,7 +189,12 @@ class Model(ABC):
     @property
     def normalisable(self) -> bool:
         """Whether the default's normalised loss determines every parameter by gradient steps."""
-        return type(self).minimise is Model.minimise
+        return not (self.own_search or self.mass_name)
+
+    @property
+    def own_search(self) -> bool:
+        """Whether it has its own `minimise`, because no gradient method can fit it."""
+        return type(self).minimise is not Model.minimise
 
     @abstractmethod
     def declare(self, layout: Layout) -> dict[str, Parameter]:
@@ -216,6 +258,10 @@ class Model(ABC):
     def centre(self, params: Params) -> Array:
         """The value that y takes when `spread` is 0."""
         return params[self.location] if self.location else self.mean(params)
+
+    def spread_of(self, params: Params) -> Array:
+        """This row's value of the family's `spread`."""
+        return params[str(self.spread)]
 
     def quantile(self, params: Params, probability: Array) -> Array:
         """The inverse distribution function of a univariate model."""
@@ -307,6 +353,11 @@ class Model(ABC):
         """Like `start`, given the fit to similar weights: a step of EM or of reweighting."""
         return self.start(y, weight, known)
 
+    @property
+    def refits(self) -> bool:
+        """Whether `refit` makes any use of the last fit."""
+        return type(self).refit is not Model.refit
+
     def exact_start(self, fixed: Collection[str]) -> bool:
         """Whether `start` is the weighted maximum likelihood when these parameters are fixed."""
         return False
@@ -334,7 +385,7 @@ class Model(ABC):
 
     def unpenalised(self, layout: Layout) -> Unpenalised:
         """The rest of a model whose `coef` can take a penalty. Any other raises ValueError."""
-        raise ValueError(
+        raise InputError(
             f"{self!r} has no coefficients for a `penalty` to shrink. It applies to the `coef` of "
             "a linear Regression(family), whose family may be your own `Density`."
         )
@@ -376,7 +427,7 @@ class Family(Model):
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         if layout.columns is not None:
             name = type(self).__name__
-            raise ValueError(f"{name} takes no `X`. To use predictors, fit Regression({name}()).")
+            raise InputError(f"{name} takes no `X`. To use predictors, fit Regression({name}()).")
         return {
             name: entry if isinstance(entry, Parameter) else Parameter(entry)
             for name, entry in self.parameters.items()

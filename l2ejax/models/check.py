@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.data.rows import PREDICTORS, Layout
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.integrals import brute
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
@@ -61,7 +62,7 @@ def check_model(
     if not isinstance(model, Model):
         raise TypeError(f"`model` must be a model such as Density(...) or Normal(), not {model!r}.")
     if not len(alphas) or min(alphas) < 0:
-        raise ValueError("`alphas` must hold at least one value, and none below 0.")
+        raise InputError("`alphas` must hold at least one value, and none below 0.")
     with working(), np.errstate(all="ignore"):
         space, values = _completed(model, params, x)
         tolerance = 10 * model.integral_tolerance if tolerance is None else tolerance
@@ -73,7 +74,7 @@ def _completed(model: Model, params: Mapping[str, Any], x: Any) -> tuple[Space, 
     values: Params = {name: np.asarray(value, float) for name, value in params.items()}
     row = None if x is None else np.atleast_1d(np.asarray(x, float))
     if row is not None and row.ndim > 1:
-        raise ValueError(f"`x` must be one row of predictors, but it has shape {row.shape}.")
+        raise InputError(f"`x` must be one row of predictors, but it has shape {row.shape}.")
     sizes = [model.dimension] if model.dimension else [n for v in values.values() for n in v.shape]
     events = [()] * (not model.multivariate) + [(n,) for n in sizes] * (model.multivariate != 0)
     problems = []
@@ -91,16 +92,16 @@ def _completed(model: Model, params: Mapping[str, Any], x: Any) -> tuple[Space, 
 
 def _valid(declared: Mapping[str, Any], values: Params) -> Params:
     if unknown := set(values) - set(declared):
-        raise ValueError(f"`params` has {min(unknown)!r}, but the model has {', '.join(declared)}.")
+        raise InputError(f"`params` has {min(unknown)!r}, but the model has {', '.join(declared)}.")
     completed = {}
     for name, (constraint, shape, default) in declared.items():
         if name not in values and default is None:
-            raise ValueError(f"`params` needs a value for {name!r}.")
+            raise InputError(f"`params` needs a value for {name!r}.")
         value = completed[name] = values[name] if name in values else np.full(shape, default, float)
         if value.shape != shape:
-            raise ValueError(f"params[{name!r}] must have shape {shape}, not {value.shape}.")
+            raise InputError(f"params[{name!r}] must have shape {shape}, not {value.shape}.")
         if name in values and not (is_angle(constraint) or np.all(constraint(value))):
-            raise ValueError(f"params[{name!r}] = {value} is outside its constraint, {constraint}.")
+            raise InputError(f"params[{name!r}] = {value} is outside its constraint, {constraint}.")
     return completed
 
 
@@ -172,7 +173,7 @@ def _measure(space: Space, values: Params, alphas: Array, shift: Array, seed: Ar
 
 def _require(holds: Any, message: str) -> None:
     if not np.all(holds):
-        raise ValueError(message)
+        raise InputError(message)
 
 
 def _check(space: Space, values: Params, alphas: np.ndarray, tolerance: float, seed: int) -> Report:
@@ -182,7 +183,7 @@ def _check(space: Space, values: Params, alphas: np.ndarray, tolerance: float, s
         try:
             return jax.device_get(_measure(space, values, alphas, shift, seed))
         except NotImplementedError as error:
-            raise ValueError(f"JAX cannot differentiate the model twice: {error}") from error
+            raise InputError(f"JAX cannot differentiate the model twice: {error}") from error
 
     found = measure(np.zeros(space.size))
     draws, log_f = found["draws"], partial(brute_force.log_densities, model, values)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from numpyro.distributions import constraints
 
 from l2ejax.data.rows import PREDICTORS, Layout
+from l2ejax.errors import InputError
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS, GaussHermite
 from l2ejax.models import support as supports
 from l2ejax.models.base import Nesting, Parameter, Params
@@ -82,13 +83,13 @@ class Declaration:
                 "`start` must be a dict of values, or a function of y that returns one."
             )
         if self.fullness is not None and not self.fullness == int(self.fullness) >= 1:
-            raise ValueError(f"`fullness` must be a whole number of rows, not {self.fullness!r}.")
+            raise InputError(f"`fullness` must be a whole number of rows, not {self.fullness!r}.")
         if not isinstance(self.normalize, bool):
             raise TypeError(f"`normalize` must be True or False, not {self.normalize!r}.")
         if not all(map(math.isfinite, self.atoms)):
-            raise ValueError(f"`atoms` must be finite values of y, not {list(self.atoms)}.")
+            raise InputError(f"`atoms` must be finite values of y, not {list(self.atoms)}.")
         if self.atoms and (self.location or self.kind.event_dim or self.kind.is_circular):
-            raise ValueError(
+            raise InputError(
                 "`atoms` are fixed points of a line: y is one value, with no `location`."
             )
         self.check_names("start", self.start if isinstance(self.start, dict) else ())
@@ -112,7 +113,7 @@ class Declaration:
         for name in names:
             if name is not None and name not in self.parameters:
                 known = ", ".join(self.parameters)
-                raise ValueError(f"`{argument}` names {name!r}, but the parameters are {known}.")
+                raise InputError(f"`{argument}` names {name!r}, but the parameters are {known}.")
 
     def own(self, params: Params) -> Params:
         """The declared parameters alone, as arrays."""
@@ -137,7 +138,7 @@ class Declaration:
         except (NotImplementedError, ValueError) as error:
             if not re.search("differentiation rule|gradient|jvp", str(error), re.IGNORECASE):
                 raise
-            raise ValueError(
+            raise InputError(
                 f"JAX cannot differentiate the density in its free parameters ({error}). "
                 "Write that part with other functions, give it a rule with jax.custom_jvp or "
                 "jax.custom_vjp, or hold the parameter in `fixed`."
@@ -206,14 +207,14 @@ def check_layout(given: Declaration, layout: Layout) -> None:
     """Check the user's functions against the shape of a row, without running them."""
     with_x = layout.columns is not None
     if with_x and not accepts(given.log_density, 3):
-        raise ValueError(
+        raise InputError(
             "`X` was given, but `log_density` takes (params, y). Write it as (params, y, x), or "
             "name the density's `location` and fit Regression(density)."
         )
     for name, count in [("log_density", 2), ("log_integral", 2), ("sample", 2), ("support", 1)]:
         function = getattr(given, name)
         if not with_x and function is not None and not accepts(function, count):
-            raise ValueError(f"`{name}` takes x as its last argument, but no `X` was given.")
+            raise InputError(f"`{name}` takes x as its last argument, but no `X` was given.")
     _check_event(given, layout.event)
     _check_result(given, "log_density", layout, _abstract(*layout.event), ())
     if given.log_integral:
@@ -241,7 +242,7 @@ def _check_result(
         raise
     if (shape := getattr(result, "shape", None)) != wanted:
         found = f"a {type(result).__name__}" if shape is None else f"shape {shape}"
-        raise ValueError(
+        raise InputError(
             f"`{name}` must return {f'shape {wanted}' if wanted else 'a scalar'} for one row, "
             f"but it returned {found}. It sees one row at a time: sum over a vector's entries."
         )
@@ -250,23 +251,23 @@ def _check_result(
 def _check_event(given: Declaration, event: tuple[int, ...]) -> None:
     kind = given.kind
     if kind.event_dim > 1 or (kind.event_dim and kind.is_discrete):
-        raise ValueError("`support` must describe a number, a count or a continuous vector.")
+        raise InputError("`support` must describe a number, a count or a continuous vector.")
     if kind.is_discrete and given.quadrature:
-        raise ValueError("`quadrature` is for a continuous y. Counts are summed: leave it out.")
+        raise InputError("`quadrature` is for a continuous y. Counts are summed: leave it out.")
     if given.normalize and not given.log_integral and (given.length or 1) > MOST_DIMENSIONS:
-        raise ValueError(
+        raise InputError(
             f"normalize=True finds the constant in up to {MOST_DIMENSIONS} dimensions, and y has "
             f"{given.length}. Write the constant into `log_density`, or give `log_integral`."
         )
     if event and not kind.event_dim:
-        raise ValueError(
+        raise InputError(
             f"Each row of `y` has shape {event}, but `support` is for one number. "
             "For a vector, pass support=constraints.real_vector."
         )
     if kind.event_dim and not event:
-        raise ValueError("`support` is for a vector, so `y` must have shape (rows, dimension).")
+        raise InputError("`support` is for a vector, so `y` must have shape (rows, dimension).")
     if event and event != (given.length,):
-        raise ValueError(
+        raise InputError(
             f"`y` has {event[0]} columns, but the density is taken to have {given.length}. "
             f"If `y` is right, pass dimension={event[0]} to Density."
         )

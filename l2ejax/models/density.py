@@ -124,6 +124,11 @@ class Density(WithAtoms):
         return self._given.nesting
 
     @property
+    def coefficients(self) -> tuple[str | None, str | None]:
+        """Parameters that are named as those of a `Regression` are taken to act as they do."""
+        return "intercept", "coef"
+
+    @property
     def discrete(self) -> bool:
         return self._given.kind.is_discrete
 

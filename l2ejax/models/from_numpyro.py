@@ -12,6 +12,7 @@ from jax import Array
 from numpyro import distributions
 from numpyro.distributions import biject_to, constraints
 
+from l2ejax.errors import InputError
 from l2ejax.models import support as supports
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.density import Density
@@ -100,7 +101,7 @@ def from_numpyro(
     refuse_class(distribution, arguments)
     chosen = [*(parameters or ()), *constants]
     if unknown := [name for name in chosen if name not in arguments]:
-        raise ValueError(
+        raise InputError(
             f"The distribution has no argument {unknown[0]!r}. It takes {', '.join(arguments)}."
         )
     names = _names(arguments, chosen)
@@ -115,9 +116,9 @@ def from_numpyro(
         entry = Parameter(*entry) if isinstance(entry, tuple) else Parameter(entry)
         default: Any = constants.get(name, entry.default)
         if np.ndim(default):
-            raise ValueError(f"`{name}` must be one number here. One value a row goes in `fixed`.")
+            raise InputError(f"`{name}` must be one number here. One value a row goes in `fixed`.")
         if default is None and entry.constraint.is_discrete:
-            raise ValueError(f"`{name}` is a whole number, so it is not estimated: pass {name}=...")
+            raise InputError(f"`{name}` is a whole number, so it is not estimated: pass {name}=...")
         declared[name] = entry._replace(default=None if default is None else float(default))
 
     instance = _described(distribution, declared)
@@ -173,7 +174,7 @@ def _listed_constraints(
 def _declared(argument: inspect.Parameter, constraint: Any, dimension: int | None) -> Parameter:
     name = argument.name
     if constraint is None:
-        raise ValueError(
+        raise InputError(
             f"numpyro gives no constraint for `{name}`. Declare it, as in "
             f"parameters={{{name!r}: constraints.positive}}. If it is no number to estimate, pass "
             "a function of the other arguments that returns the distribution."
@@ -182,12 +183,12 @@ def _declared(argument: inspect.Parameter, constraint: Any, dimension: int | Non
         whole = constraint.tree_flatten()[1][1]["_is_discrete"] is True
         return Parameter(constraints.nonnegative_integer if whole else constraints.real)
     if name == "cov_factor":  # of a low-rank normal
-        raise ValueError(
+        raise InputError(
             "No data determine `cov_factor` as a square matrix. Use MultivariateNormal, or declare "
             "one factor: parameters={'cov_factor': (constraints.real, (dimension, 1))}."
         )
     if constraint.event_dim and dimension is None:
-        raise ValueError(f"`{name}` is an array, so pass its length as `dimension`.")
+        raise InputError(f"`{name}` is an array, so pass its length as `dimension`.")
     known = constraint.is_discrete and isinstance(argument.default, int)
     return Parameter(
         constraint, (dimension or 1,) * constraint.event_dim, argument.default if known else None

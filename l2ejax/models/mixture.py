@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints, transforms
 
 from l2ejax.data.rows import Layout
+from l2ejax.errors import InputError
 from l2ejax.integrals import tables
 from l2ejax.models import mixture_integral as routes
 from l2ejax.models import mixture_start, numeric
@@ -21,7 +22,7 @@ from l2ejax.models.atoms import WithAtoms
 from l2ejax.models.base import Family, Model, Nesting, Parameter, Params
 from l2ejax.models.components import each, one, split
 from l2ejax.models.within import log_sum
-from l2ejax.models.wrapper import Wrapper, check_wrapped, searched_exactly
+from l2ejax.models.wrapper import Wrapper, check_wrapped
 
 _TILTED_POINTS = 512
 _TABLE_POINTS = 4096
@@ -46,9 +47,9 @@ class Mixture(WithAtoms):
         if not isinstance(self.components, Integral):
             raise TypeError(f"`components` must be a whole number, not {self.components!r}.")
         if self.components < 2:
-            raise ValueError(f"`components` must be at least 2. For one, fit {self.family!r}.")
-        if searched_exactly(self.family):
-            raise ValueError(f"{self.family!r} cannot be a component of a mixture.")
+            raise InputError(f"`components` must be at least 2. For one, fit {self.family!r}.")
+        if self.family.own_search or self.family.mass_name:
+            raise InputError(f"{self.family!r} cannot be a component of a mixture.")
 
     def __repr__(self) -> str:
         return f"Mixture({self.family!r}, {self.components})"
@@ -97,10 +98,18 @@ class Mixture(WithAtoms):
     def location(self) -> str | None:
         return self.family.location
 
+    @property
+    def coefficients(self) -> tuple[str | None, str | None]:
+        return self.family.coefficients
+
+    @property
+    def mixture(self) -> Self:
+        return self
+
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         own = self.family.declare(layout)
         if "weights" in own:
-            raise ValueError("Mixture adds `weights`, but the family has a parameter of that name.")
+            raise InputError("Mixture adds `weights`, but the family has a parameter of that name.")
         declared = {"weights": Parameter(constraints.simplex, (self.components,))}
         for name, entry in own.items():
             shared = name in self.family.shared or (entry.default is not None and not entry.shape)

@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 
 from l2ejax.data.rows import Layout
+from l2ejax.errors import InputError
 from l2ejax.models.atoms import WithAtoms
-from l2ejax.models.base import Model, Nesting, Parameter, Params
-from l2ejax.models.wrapper import check_wrapped, searched_exactly
+from l2ejax.models.base import Components, Model, Nesting, Parameter, Params
+from l2ejax.models.wrapper import check_wrapped
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,8 +23,8 @@ class Modified(WithAtoms):
 
     def __post_init__(self) -> None:
         check_wrapped(self.family, "family")
-        if self.family.multivariate or self.family.circular or searched_exactly(self.family):
-            raise ValueError(
+        if self.family.multivariate or self.family.circular or not self.family.normalisable:
+            raise InputError(
                 f"{type(self).__name__} takes a family on the line with a smooth fit, "
                 f"and not {self.family!r}."
             )
@@ -72,10 +73,18 @@ class Modified(WithAtoms):
     def core_share(self) -> float:
         return self.family.core_share
 
+    @property
+    def coefficients(self) -> tuple[str | None, str | None]:
+        return self.family.coefficients
+
+    @property
+    def mixture(self) -> Components | None:
+        return self.family.mixture
+
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         own = self.family.declare(layout)
         if clash := sorted(own.keys() & self.added.keys()):
-            raise ValueError(
+            raise InputError(
                 f"{type(self).__name__} adds `{clash[0]}`, but {self.family!r} has a parameter of "
                 "that name."
             )

@@ -11,6 +11,7 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from l2ejax.data.rows import PREDICTORS
+from l2ejax.errors import InputError
 from l2ejax.models.base import Nesting, Parameter, Params
 
 _CONTAINERS = (Mapping, list, tuple)
@@ -26,7 +27,7 @@ def declared(parameters: Any) -> tuple[dict[str, Parameter], Nesting]:
         if isinstance(entry, _CONTAINERS) and entry and not _is_pair(entry):
             return _like(entry, [walk(f"{name}.{key}", part) for key, part in _items(entry)])
         if name in flat:
-            raise ValueError(f"Two parameters have the name {name!r}. Rename one.")
+            raise InputError(f"Two parameters have the name {name!r}. Rename one.")
         flat[name] = _parameter(name, entry)
         return name
 
@@ -103,8 +104,8 @@ def _parameter(name: str, entry: Any) -> Parameter:
             f"a pair (constraint, shape), not {entry!r}. Starting values go in `start`."
         )
     if name == PREDICTORS:
-        raise ValueError(f"The name {name!r} is kept for the predictors. Rename that parameter.")
+        raise InputError(f"The name {name!r} is kept for the predictors. Rename that parameter.")
     shape = tuple(int(size) for size in np.atleast_1d(parameter.shape))
     if len(shape) < parameter.constraint.event_dim:
-        raise ValueError(f"parameters[{name!r}] needs a shape: declare it as (constraint, shape).")
+        raise InputError(f"parameters[{name!r}] needs a shape: declare it as (constraint, shape).")
     return parameter._replace(shape=shape)

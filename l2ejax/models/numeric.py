@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from l2ejax.data.rows import PREDICTORS
+from l2ejax.errors import InputError
 from l2ejax.integrals import continuous, counts, gauss_hermite, locate, tables
 from l2ejax.integrals.chart import Chart
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS, GaussHermite
@@ -175,7 +176,7 @@ def nodes(model: Model, params: Params) -> tuple[Array, Array]:
 def log_integral(model: Model, params: Params, alpha: Array) -> Array:
     """log ∫f^(1+α), or +inf where it diverges."""
     if (model.dimension or 1) > MOST_DIMENSIONS:
-        raise ValueError(
+        raise InputError(
             f"∫f^(1+α) is numerical in up to {MOST_DIMENSIONS} dimensions, and y has "
             f"{model.dimension}. Give its closed form as `log_integral`, or use MLE() or Trimmed()."
         )
@@ -272,7 +273,7 @@ def _quantile(model: Model, params: Params, probability: Array) -> Array:
 def quantile(model: Model, params: Params, probability: Array) -> Array:
     """The inverse distribution function."""
     if model.dimension:
-        raise ValueError("A vector y has no quantiles, so drawing from it needs `sample`.")
+        raise InputError("A vector y has no quantiles, so drawing from it needs `sample`.")
     return _quantile(model, _ready(model, _held(params)), _held(probability))
 
 

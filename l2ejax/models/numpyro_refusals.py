@@ -9,6 +9,7 @@ from numpyro import distributions
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
+from l2ejax.errors import InputError
 from l2ejax.models.base import Params
 
 _FUNCTION = (
@@ -50,7 +51,7 @@ _BUILT_ON = re.compile(r"(base|marginal|init|mixing)_dist")
 """numpyro's names for an argument that is a distribution."""
 
 
-class _Refusal(ValueError):
+class _Refusal(InputError):
     """One that already gives its reason and remedy."""
 
 
@@ -70,10 +71,10 @@ def attempted(
         with _NoSites():
             jax.eval_shape(use, params)
     except _Refusal as refusal:
-        raise ValueError(*refusal.args) from None
+        raise InputError(*refusal.args) from None
     except Exception as error:  # a constructor that is given numbers for objects can raise anything
         name = getattr(distribution, "__name__", "The distribution")
-        raise ValueError(
+        raise InputError(
             f"{name} has no log density when its arguments ({', '.join(params) or 'none'}) are "
             f"numbers to estimate: {error!r:.120}. It may need another distribution, a shape or a "
             f"flag, or be a model that calls numpyro.sample. {_FUNCTION}"
@@ -91,7 +92,7 @@ def refuse_class(distribution: Callable[..., Any], arguments: Iterable[str]) -> 
     elif isinstance(support, constraints.Constraint) and not constraints.is_dependent(support):
         obstacle = _MATRICES if support.event_dim > 1 else obstacle
     if obstacle:
-        raise ValueError(_message(name, *obstacle))
+        raise InputError(_message(name, *obstacle))
 
 
 def _message(name: str, reason: str, remedy: str) -> str:

@@ -10,6 +10,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.data.rows import Layout
+from l2ejax.errors import InputError
 from l2ejax.models.base import Linear, Model, Parameter, Params
 from l2ejax.models.within import log_within
 from l2ejax.models.wrapper import Wrapper, check_wrapped
@@ -36,7 +37,7 @@ class Partial(Wrapper):
     """
 
     model: Model
-    normalisable = False  # `mass` would cancel
+    mass_name = "mass"
 
     def __post_init__(self) -> None:
         check_wrapped(self.model, "model")
@@ -52,10 +53,18 @@ class Partial(Wrapper):
     def location(self) -> str | None:
         return self.model.location
 
+    @property
+    def coefficients(self) -> tuple[str | None, str | None]:
+        return self.model.coefficients
+
+    @property
+    def own_search(self) -> bool:
+        return self.model.own_search
+
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         others = self.model.declare(layout)
         if "mass" in others:
-            raise ValueError("Partial adds `mass`, but the model has a parameter of that name.")
+            raise InputError("Partial adds `mass`, but the model has a parameter of that name.")
         return {"mass": Parameter(constraints.positive), **others}
 
     def fullness(self, layout: Layout) -> int | None:
@@ -112,11 +121,6 @@ class Partial(Wrapper):
     ) -> Params | None:
         if "mass" in fixed:
             return self.model.minimise(y, weight, alpha, fixed)
-        if alpha == 0:
-            raise ValueError(
-                "The likelihood of a Partial model grows with `mass` without limit. "
-                f"Use DPD(alpha) with alpha > 0, or fit {self.model!r} itself."
-            )
         if isinstance(self.model, SearchesPartial):
             return self.model.minimise_partial(y, weight, alpha, fixed)
         return None

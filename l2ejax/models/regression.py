@@ -12,6 +12,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.data.rows import PREDICTORS, Layout
+from l2ejax.errors import InputError
 from l2ejax.models.base import Linear, Model, Nesting, Parameter, Params, Unpenalised
 from l2ejax.models.derivatives import Differentiable
 from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
@@ -19,7 +20,7 @@ from l2ejax.models.nesting import declared, nested
 from l2ejax.models.regression_start import Reweighting
 from l2ejax.models.space import is_angle, limits
 from l2ejax.models.within import log_within
-from l2ejax.models.wrapper import Wrapper, check_wrapped, searched_exactly
+from l2ejax.models.wrapper import Wrapper, check_wrapped
 
 _WILD = "wild row"
 """True where x puts a continuous density's scale beyond the floats. Such a row is left out."""
@@ -56,9 +57,9 @@ class Regression(Wrapper):
     def __post_init__(self) -> None:
         check_wrapped(self.family, "family")
         if self.link is not None and self.link not in LINKS:
-            raise ValueError(f"`link` must be one of {', '.join(LINKS)}, not {self.link!r}.")
+            raise InputError(f"`link` must be one of {', '.join(LINKS)}, not {self.link!r}.")
         if (self.function is None) != (self.parameters is None):
-            raise ValueError("`function` and its `parameters` must be given together.")
+            raise InputError("`function` and its `parameters` must be given together.")
         if self.scale_columns is False:
             object.__setattr__(self, "scale_columns", None)
         elif self.scale_columns is not None and self.scale_columns is not True:
@@ -67,17 +68,17 @@ class Regression(Wrapper):
                 raise TypeError("`scale_columns` must be True or the positions of columns of `X`.")
             object.__setattr__(self, "scale_columns", tuple(columns.tolist()))
         if isinstance(self.family.plain, Wrapper):
-            raise ValueError("`family` must be a plain family. Put Regression(...) inside Partial.")
+            raise InputError("`family` must be a plain family. Put Regression(...) inside Partial.")
         name, target = type(self.family).__name__, self._linked_parameter
-        if searched_exactly(self.family):
-            raise ValueError(f"{name} is fitted by a search of its own, so it has no regression.")
+        if self.family.own_search:
+            raise InputError(f"{name} is fitted by a search of its own, so it has no regression.")
         if target.shape and not self.inner.multivariate:
-            raise ValueError(
+            raise InputError(
                 f"A regression cannot link `{self.linked_name}` of {name}, which is a vector. "
                 "For a mixture of regressions, fit Mixture(Regression(...), components)."
             )
         if target.shape and (self.link_name != "identity" or self.scale_columns is not None):
-            raise ValueError("A multivariate regression takes no `link` and no `scale_columns`.")
+            raise InputError("A multivariate regression takes no `link` and no `scale_columns`.")
 
     def __repr__(self) -> str:
         shown = [repr(self.family)] + ([] if self.intercept else ["intercept=False"])
@@ -124,7 +125,7 @@ class Regression(Wrapper):
         family = self.inner.plain
         valid = [family.linked] if isinstance(family, Linkable) else list(self._estimated)
         if self.linked_name not in valid:
-            raise ValueError(f"`linked` must be one of {valid}, not {self.linked!r}.")
+            raise InputError(f"`linked` must be one of {valid}, not {self.linked!r}.")
         return self._estimated[self.linked_name]
 
     @cached_property
@@ -144,7 +145,7 @@ class Regression(Wrapper):
         for name, entry in self._estimated.items():
             if name != self.linked_name and tuple(limits(entry.constraint)) == (0, math.inf):
                 return name
-        raise ValueError(f"{type(self.family).__name__} has no scale for `scale_columns` to drive.")
+        raise InputError(f"{type(self.family).__name__} has no scale for `scale_columns` to drive.")
 
     @property
     def by_least_squares(self) -> bool:
@@ -161,9 +162,13 @@ class Regression(Wrapper):
     def spread(self) -> str | None:
         return self.inner.spread if self.scale_columns is None else None
 
+    @property
+    def coefficients(self) -> tuple[str | None, str | None]:
+        return (None, None) if self.function else ("intercept" if self.intercept else None, "coef")
+
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         if layout.columns is None:
-            raise ValueError(f"Regression needs `X`. Without predictors, fit {self.family!r}.")
+            raise InputError(f"Regression needs `X`. Without predictors, fit {self.family!r}.")
         others = dict(self.inner.declare(Layout(layout.event)))
         (constraint, shape, _), real = others.pop(self.linked_name), constraints.real
         level = constraint if is_angle(constraint) and self.link_name == "identity" else real
@@ -179,7 +184,7 @@ class Regression(Wrapper):
                 real, self._scale_index(layout.columns).shape
             )
         if clash := sorted(own.keys() & {*others, self.linked_name, "offset"}):
-            raise ValueError(f"The family already has a parameter called `{clash[0]}`: rename one.")
+            raise InputError(f"The family already has a parameter called `{clash[0]}`: rename one.")
         return {**own, **others, "offset": Parameter(real, default=0.0)}
 
     def fullness(self, layout: Layout) -> int | None:
@@ -198,7 +203,7 @@ class Regression(Wrapper):
     def _scale_index(self, columns: int) -> np.ndarray:
         chosen = range(columns) if self.scale_columns is True else self.scale_columns or ()
         if wrong := [column for column in chosen if not -columns <= column < columns]:
-            raise ValueError(f"`scale_columns` names column {wrong[0]}, but `X` has {columns}.")
+            raise InputError(f"`scale_columns` names column {wrong[0]}, but `X` has {columns}.")
         return np.array(chosen, int)
 
     def scale_predictors(self, known: Params) -> Array:
@@ -217,7 +222,7 @@ class Regression(Wrapper):
             )
         eta = jnp.asarray(self._function(nested(self.nesting, params), x))
         if eta.ndim != len(self._linked_parameter.shape):
-            raise ValueError(
+            raise InputError(
                 f"`function` returned shape {eta.shape} for one row of `X`. "
                 "It must return one value for each value of that row's y: index x, as in x[0]."
             )
@@ -291,6 +296,10 @@ class Regression(Wrapper):
 
     def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
         return None if self.function else Reweighting(self, y, weight, known).step(params)
+
+    @property
+    def refits(self) -> bool:
+        return isinstance(self.inner.plain, Linkable) and not self.by_least_squares
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return self.by_least_squares and self.scale_columns is None

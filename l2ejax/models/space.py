@@ -67,6 +67,16 @@ class Space:
         return max((slot.theta.stop for slot in self.slots.values()), default=0)
 
     @property
+    def intercept(self) -> Slot | None:
+        """The first of the model's `coefficients`, if it is free."""
+        return self.slots.get(self.model.coefficients[0] or "")
+
+    @property
+    def coef(self) -> Slot | None:
+        """The second, if it is free and there are columns for it."""
+        return self.slots.get(self.model.coefficients[1] or "") if self.layout.columns else None
+
+    @property
     def dimension(self) -> int:
         """d, the number of values in one y."""
         return math.prod(self.layout.event)

@@ -10,6 +10,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.data.rows import Layout
+from l2ejax.errors import InputError
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.links import inside
 from l2ejax.models.modified import Modified
@@ -47,7 +48,7 @@ class Truncated(Modified):
                 )
             object.__setattr__(self, name, float(end))
         if not self._given.get("low", -math.inf) < self._given.get("high", math.inf):
-            raise ValueError(
+            raise InputError(
                 f"`low` must be below `high`, but they are {self.low} and {self.high}."
             )
 

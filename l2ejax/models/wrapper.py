@@ -8,7 +8,7 @@ from jax import Array
 from numpyro.distributions import transforms
 
 from l2ejax.data.rows import Layout
-from l2ejax.models.base import Model, Nesting, Params
+from l2ejax.models.base import Components, Model, Nesting, Params
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,14 @@ class Wrapper(Model):
     @property
     def may_hide_kink(self) -> bool:
         return self.inner.may_hide_kink
+
+    @property
+    def mixture(self) -> Components | None:
+        return self.inner.mixture
+
+    @property
+    def normal(self) -> bool:
+        return self.inner.normal
 
     @property
     def rigid(self) -> bool:
@@ -143,6 +151,9 @@ class Wrapper(Model):
     def centre(self, params: Params) -> Array:
         return self.inner.centre(self.conditional(params))
 
+    def spread_of(self, params: Params) -> Array:
+        return self.inner.spread_of(self.conditional(params))
+
     def quantile(self, params: Params, probability: Array) -> Array:
         return self.inner.quantile(self.conditional(params), probability)
 
@@ -158,8 +169,3 @@ def check_wrapped(model: Any, argument: str) -> None:
     if not isinstance(model, Model):
         hint = f" Write {model.__name__}()." if isinstance(model, type) else ""
         raise TypeError(f"`{argument}` must be a model such as Normal(), not {model!r}.{hint}")
-
-
-def searched_exactly(model: Model) -> bool:
-    """Whether the model has its own `minimise`, because no gradient method can fit it."""
-    return type(model).minimise is not Model.minimise

@@ -11,6 +11,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.data.rows import PREDICTORS, Layout
+from l2ejax.errors import InputError
 from l2ejax.models import weighted
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.modified import Modified
@@ -57,7 +58,7 @@ class ZeroInflated(Modified):
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         declared = super().declare(layout)
         if _can_be_negative(Space(self.family, layout)):
-            raise ValueError(
+            raise InputError(
                 f"ZeroInflated takes counts or a positive family, and {self.family!r} can be "
                 "negative. Use Truncated(family, low=0) inside it, or Density(..., atoms=[0])."
             )

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from scipy.special import chdtri
 
+from l2ejax.errors import InputError
 from l2ejax.inference.intervals import check_level
 from l2ejax.models.base import Params
 from l2ejax.models.components import each
@@ -164,7 +165,7 @@ def _column(column: Any, names: tuple[str, ...], count: int) -> int:
     if column in names:
         return names.index(column)
     if column not in range(count):
-        raise ValueError(f"`columns` has {column!r}, but y has {list(names) or range(count)}.")
+        raise InputError(f"`columns` has {column!r}, but y has {list(names) or range(count)}.")
     return column
 
 

@@ -7,7 +7,7 @@ from scipy.special import chdtri, expit, logit
 
 import l2ejax
 from l2ejax.data.rows import PREDICTORS
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.models.base import Params
 from l2ejax.models.components import each
 from l2ejax.plots import canvas
@@ -139,6 +139,6 @@ def _distances(x: np.ndarray) -> tuple[np.ndarray, int]:
     try:
         design = l2ejax.fit(l2ejax.MultivariateNormal(), sample, criterion=l2ejax.Trimmed()).params
         z = np.linalg.solve(np.linalg.cholesky(design["cov"]), (z - design["loc"]).T).T
-    except (FitError, ValueError):
+    except (FitError, InputError):
         pass  # half of the rows lie on a plane, so each column is judged alone
     return np.hypot.reduce(np.abs(z), axis=1), int(varied.sum())

@@ -7,7 +7,7 @@ import numpy as np
 
 from l2ejax.data.source import Labels
 from l2ejax.data.tables import listed
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.inference import asymptotics, intervals
 from l2ejax.models.nesting import flattened
 from l2ejax.plots import canvas
@@ -190,7 +190,7 @@ def _chosen(labelled: dict[int, str], parameters: Sequence[str] | None) -> dict[
     positions = {name: position for position, name in labelled.items()}
     names = [parameters] if isinstance(parameters, str) else list(parameters)
     if not names or not positions.keys() >= set(names):
-        raise ValueError(f"`parameters` must be some of {listed(list(positions))}, not {names}.")
+        raise InputError(f"`parameters` must be some of {listed(list(positions))}, not {names}.")
     return {positions[name]: name for name in names}
 
 

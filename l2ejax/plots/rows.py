@@ -12,7 +12,7 @@ from jax import Array
 import l2ejax
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import PREDICTORS, Rows
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.execution.place import working
 from l2ejax.models.base import Model, Params
 from l2ejax.results import rowwise
@@ -35,7 +35,7 @@ class Shown:
         if not isinstance(fit, Fit):
             raise TypeError(f"`{plot}` takes a Fit, not a {type(fit).__name__}.")
         if fit.status == "exact_fit" and not exact:
-            raise ValueError(f"An exact fit has no `{plot}`, as its scale is 0. Use `fit.plot()`.")
+            raise InputError(f"An exact fit has no `{plot}`, as its scale is 0. Use `fit.plot()`.")
         require(censored or not fit.source.layout.censored, plot, "an exact y", "`survival`")
         with working():
             rows = fit._intact_source.sample(MOST_ROWS, 0)
@@ -94,7 +94,7 @@ class Shown:
         y = l2ejax.Censored(*rows.ends) if fit.source.layout.censored else rows.y
         try:
             return l2ejax.fit(model, y, rows.known.get(PREDICTORS), **options)
-        except (FitError, ValueError):
+        except (FitError, InputError):
             return None
 
 
@@ -122,4 +122,4 @@ def standardised(model: Model, params: Params, y: Array) -> Array:
 
 def require(condition: Any, plot: str, needs: str, instead: str) -> None:
     if not condition:
-        raise ValueError(f"`{plot}` needs {needs}. For this fit, use {instead}.")
+        raise InputError(f"`{plot}` needs {needs}. For this fit, use {instead}.")

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.data.rows import Rows
+from l2ejax.errors import InputError
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space
 from l2ejax.results import rowwise
@@ -96,7 +97,7 @@ def compare(*fits: Fit, trim: float = 0.12) -> Comparison:
         `compare(fit(Gamma(), y), fit(LogNormal(), y)).best`
     """
     if not (isinstance(trim, Real) and 0 <= trim <= 0.5):
-        raise ValueError(f"`trim` must be a share from 0 to 0.5, not {trim!r}.")
+        raise InputError(f"`trim` must be a share from 0 to 0.5, not {trim!r}.")
     _require_comparable(fits)
     weight, log_f = _log_densities(fits)
     sizes, kept = np.array([fit._size for fit in fits]), np.full(len(weight), True)
@@ -123,15 +124,15 @@ def _best_part(log_f: np.ndarray, weight: np.ndarray, share: float) -> float:
 
 def _require_comparable(fits: Sequence[Any]) -> None:
     if not fits:
-        raise ValueError("`compare` needs at least one fit.")
+        raise InputError("`compare` needs at least one fit.")
     for number, fit in enumerate(fits):
         if not isinstance(fit, Fit):
             hint = " Write `compare(*fits)`." if isinstance(fit, list | tuple) else ""
             raise TypeError(f"`compare` takes fits, not a {type(fit).__name__}.{hint}")
         if fit.status == "exact_fit":
-            raise ValueError(f"Fit {number} is exact, so its density is infinite and has no score.")
+            raise InputError(f"Fit {number} is exact, so its density is infinite and has no score.")
         if _with_probability(fit.model) != _with_probability(fits[0].model):
-            raise ValueError(
+            raise InputError(
                 f"{fits[0].model!r} and {fit.model!r} cannot be compared: one gives probabilities "
                 "of counts or of atoms where the other gives a density, "
                 "which depends on the units of y."
@@ -150,21 +151,21 @@ def _log_densities(fits: Sequence[Fit]) -> tuple[np.ndarray, np.ndarray]:
         pieces = zip(*fit._mapped(_scored, fit._space), strict=True)
         *rows, log_f = map(np.concatenate, pieces)
         if len(log_f) != fit.source.count:
-            raise ValueError("`compare` needs all rows in one process. Compare fits to a sample.")
+            raise InputError("`compare` needs all rows in one process. Compare fits to a sample.")
         if not found:
             y, weight = rows
         elif len(log_f) != len(y):
-            raise ValueError(
+            raise InputError(
                 f"The fits are to different rows: fit 0 has {len(y):,}, and fit {number} has "
                 f"{len(log_f):,}. If values are missing, drop the same rows before every fit."
             )
         elif not np.array_equal(rows[0], y):
-            raise ValueError(
+            raise InputError(
                 f"The fits are to different rows: fits 0 and {number} have other values of y, or "
                 "another order. In place of a fit to log y, compare one with `LogNormal()`."
             )
         elif not np.array_equal(rows[1], weight):
-            raise ValueError(
+            raise InputError(
                 f"The fits are to different rows: fits 0 and {number} differ in `sample_weight`."
             )
         found.append(log_f)

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from l2ejax.data.inputs import as_numbers
+from l2ejax.errors import InputError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +36,7 @@ class Decomposition:
         """
         parts = np.column_stack(list(self.params.values()))
         if not (isinstance(components, Integral) and 1 <= components <= len(parts)):
-            raise ValueError(
+            raise InputError(
                 f"`components` must be a whole number from 1 to {len(parts)}, not {components!r}."
             )
         while len(parts) > components:

@@ -6,6 +6,7 @@ from functools import cached_property
 from os import PathLike
 from typing import Any
 
+from l2ejax.errors import InputError
 from l2ejax.results.explained import r_squared
 from l2ejax.results.fitted import FittedRows
 from l2ejax.results.prediction import NewRows
@@ -53,7 +54,7 @@ class Fit(Uncertainty, FittedRows, NewRows):
     def _statistics(self) -> tuple[int | None, Any]:
         """What the summary takes from the rows, if it can: the count of outliers, and R²."""
         outliers = rsquared = None
-        with suppress(ValueError):  # the rows may have been overwritten, or left out of a pickle
+        with suppress(InputError):  # the rows may have been overwritten, or left out of a pickle
             if self.source.count <= _COUNT_OUTLIERS_UP_TO:
                 outliers = int(self.outliers().sum())
             if self._space.layout.columns is not None and not self._space.layout.censored:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.data.source import Labels
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.inference import intervals
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened, nested
@@ -50,13 +50,13 @@ class Outcomes(NamedTuple):
 
     def error(self, member: int) -> Exception:
         """What `fit` raises for a member that has no fit."""
-        return (FitError if self.code[member] == FAILED else ValueError)(self.messages[member])
+        return (FitError if self.code[member] == FAILED else InputError)(self.messages[member])
 
     def attempt(self, member: int, fitting: Callable[[], Fit]) -> Fit | None:
         """Record a member's fit, or the reason why it has none."""
         try:
             fit = fitting()
-        except (FitError, ValueError) as error:
+        except (FitError, InputError) as error:
             self.code[member] = FAILED if isinstance(error, FitError) else INVALID
             self.messages[member] = str(error)
             return None

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from l2ejax.errors import InputError
 from l2ejax.results.fit import Fit
 from l2ejax.results.path import Path
 
@@ -30,7 +31,7 @@ class PenalisedFit(Fit):
         yield weights
 
     def clustered(self, groups: Any) -> NoReturn:
-        raise ValueError(NO_GROUPS)
+        raise InputError(NO_GROUPS)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

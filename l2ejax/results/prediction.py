@@ -14,6 +14,7 @@ from l2ejax.data.censored import unpacked
 from l2ejax.data.inputs import as_numbers, new_predictors, new_response
 from l2ejax.data.rows import PREDICTORS, without_ends
 from l2ejax.data.tables import read
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
 from l2ejax.inference.covariance import degrees_of_freedom
@@ -55,7 +56,7 @@ class NewRows(Record):
             level: The interval's probability.
         """
         if interval not in (None, "confidence", "prediction"):
-            raise ValueError(f"`interval` must be 'confidence' or 'prediction', not {interval!r}.")
+            raise InputError(f"`interval` must be 'confidence' or 'prediction', not {interval!r}.")
         own = X is None and fixed is None and bool(self.source.per_row)
         if own:
             known = self._own_known(self.source.count, 0)
@@ -103,7 +104,7 @@ class NewRows(Record):
         """
         q = as_numbers(q, "q")
         if not ((q >= 0) & (q <= 1)).all():
-            raise ValueError("`q` must hold probabilities, from 0 to 1.")
+            raise InputError("`q` must hold probabilities, from 0 to 1.")
         return self._elementwise(rowwise.quantile, q, "q", X, fixed)
 
     def membership(
@@ -116,7 +117,7 @@ class NewRows(Record):
         like any other row, so look at `outliers()` too.
         """
         if not isinstance(_whole(self.model), Mixture):
-            raise ValueError(f"Only a Mixture has `membership`, and this is {self.model!r}.")
+            raise InputError(f"Only a Mixture has `membership`, and this is {self.model!r}.")
         if y is None and X is None and fixed is None:
             return self.labels.align(self._on_new(_shares, *self._own_rows()[:2]), np.nan)
         return self._on_new(_shares, *self._new_rows(y, X, fixed))
@@ -131,7 +132,7 @@ class NewRows(Record):
     ) -> np.ndarray:
         """`n` draws from the fitted model: one at each row of X, or at the fitted rows in turn."""
         if n is not None and not (isinstance(n, Integral) and n > 0):
-            raise ValueError(f"`n` must be a positive whole number, not {n!r:.40}.")
+            raise InputError(f"`n` must be a positive whole number, not {n!r:.40}.")
         if X is None and fixed is None and self.source.per_row:
             known = self._own_known(n or self.source.count, seed)
         else:
@@ -150,7 +151,7 @@ class NewRows(Record):
     ) -> Any:
         """Values whose last axis runs along the rows. Without X, those are the fitted rows."""
         if self._space.layout.event:
-            raise ValueError(
+            raise InputError(
                 "A vector y has no `cdf` or `quantile`. Use `sample` or `log_density`."
             )
         own = X is None and fixed is None and bool(self.source.per_row)
@@ -158,7 +159,7 @@ class NewRows(Record):
         known = {name: self.labels.align(v, np.nan) if own else v for name, v in known.items()}
         rows = np.arange(max(map(len, known.values()))) if known else np.array(0)
         if rows.size > 1 and values.shape[-1:] not in ((), (1,), rows.shape):
-            raise ValueError(
+            raise InputError(
                 f"`{argument}` has shape {values.shape}, and there are {rows.size} rows. Give one "
                 f"value, one for each row, or shape ({values.size}, 1) for each at every row."
             )
@@ -172,9 +173,9 @@ class NewRows(Record):
     ) -> Prediction:
         space, errors = self._space, self.errors
         if not errors.available:
-            raise ValueError(f"An interval needs errors, and this fit has {errors.method}.")
+            raise InputError(f"An interval needs errors, and this fit has {errors.method}.")
         if new_row and space.layout.event:
-            raise ValueError(
+            raise InputError(
                 "A vector y has no prediction interval. Use `sample` or `log_density`."
             )
         zeros = {name: np.zeros(slot.parameter.shape) for name, slot in space.slots.items()}
@@ -211,7 +212,7 @@ class NewRows(Record):
         known = {name: as_numbers(v, name) for name, v in (known | dict(fixed or {})).items()}
         declared = self.model.declare(self._space.layout)
         if unknown := set(known) - set(declared):
-            raise ValueError(
+            raise InputError(
                 f"`fixed` has no {min(unknown)!r}. Its names are: {', '.join(declared)}."
             )
         # A frame without the columns of the trials asks for probabilities.
@@ -225,7 +226,7 @@ class NewRows(Record):
             elif for_mean and name in from_columns and declared[name].default is not None:
                 known[name] = np.float64(declared[name].default)
             else:
-                raise ValueError(
+                raise InputError(
                     f"The fit had one `{name}` a row, so new rows need theirs: pass "
                     f"fixed={{{name!r}: ...}}."
                 )
@@ -239,7 +240,7 @@ class NewRows(Record):
     ) -> Any:
         for name, value in known.items():
             if len(value) not in (1, len(y)):
-                raise ValueError(f"`{name}` has {len(value)} rows, where {len(y)} are needed.")
+                raise InputError(f"`{name}` has {len(value)} rows, where {len(y)} are needed.")
         known = {n: np.broadcast_to(v, (len(y), *v.shape[1:])) for n, v in known.items()}
         return rowwise.on_new_rows(self.model, function, self._working_params, y, known, *args)
 

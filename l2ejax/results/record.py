@@ -14,6 +14,7 @@ from l2ejax.criteria.penalties import Penalty
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Labels, Source
 from l2ejax.data.tables import LARGE
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference.covariance import Errors
 from l2ejax.models.base import Model, Params
@@ -164,7 +165,7 @@ class Record:
     def _intact_source(self) -> Source:
         recorded = (self.checksums or {}).items()
         if any(_checksum(self._columns[at]) != checksum for at, checksum in recorded):
-            raise ValueError(
+            raise InputError(
                 f"The data were changed after the fit. Arrays over {LARGE >> 20} MiB are read in "
                 "place, so results for the fitted rows are no longer available; the estimates, "
                 "their errors and `predict(X)` still are. Fit again, on a copy."

@@ -11,6 +11,7 @@ from jax import Array
 from l2ejax.compiling import program
 from l2ejax.criteria.objective import Objective, Setting, acting_log_densities
 from l2ejax.data.rows import ENDS, Rows, bucket
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.models import within
 from l2ejax.models.base import Model, Params
@@ -121,7 +122,7 @@ def on_new_rows(
     """Apply a row function to NumPy rows, with natural parameters."""
     rows, parts = Rows(y, known, np.ones(len(y))), []
     if not len(y):
-        raise ValueError("There are no rows to apply the fit to.")
+        raise InputError("There are no rows to apply the fit to.")
     size = min(bucket(len(y)), _BLOCK)
     with working():
         for start in range(0, len(y), size):

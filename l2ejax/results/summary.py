@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from l2ejax.errors import InputError
 from l2ejax.inference import intervals
 from l2ejax.results.adequacy import doubts
 from l2ejax.results.explained import is_likelihood
@@ -169,7 +170,7 @@ def _rounded(value: float, error: float) -> str:
 
 def _notes(fit: "Fit", shown: dict[int, str]) -> list[str]:
     notes = [*fit.solution.notes, *getattr(fit.encoder, "notes", ())]
-    with suppress(ValueError):  # the rows may be gone
+    with suppress(InputError):  # the rows may be gone
         notes += doubts(fit)
     if fit.errors.outside:
         notes.append(

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from l2ejax.data.tables import as_numbers, listed
+from l2ejax.errors import InputError
 from l2ejax.inference import clusters, hypotheses, intervals, wald
 from l2ejax.inference.covariance import Errors
 from l2ejax.models.base import Params
@@ -38,9 +39,9 @@ class Uncertainty(Record):
         errors = self.errors
         kinds = {None: errors.covariance, "sandwich": errors.sandwich, "model": errors.model}
         if kind not in kinds:
-            raise ValueError(f"`kind` must be None, 'sandwich' or 'model', not {kind!r}.")
+            raise InputError(f"`kind` must be None, 'sandwich' or 'model', not {kind!r}.")
         if (matrix := kinds[kind]) is None:
-            raise ValueError("`kind='model'` needs a fit by MLE() that has standard errors.")
+            raise InputError("`kind='model'` needs a fit by MLE() that has standard errors.")
         known = np.where(self._at_limit, np.nan, 1.0)
         matrix = (matrix * known * known[:, None])[np.ix_(*[list(self._labelled)] * 2)]
         return self._frame(matrix, self.names) if frame else matrix
@@ -121,9 +122,9 @@ class Uncertainty(Record):
         import pandas as pd
 
         if type not in (2, 3):
-            raise ValueError(f"`type` must be 2 or 3, not {type!r}.")
+            raise InputError(f"`type` must be 2 or 3, not {type!r}.")
         if not self._terms:
-            raise ValueError(
+            raise InputError(
                 f"`anova` tests the terms of a linear predictor, and this fit of {self.model!r} "
                 "estimates none. Use `wald_test`."
             )
@@ -176,7 +177,7 @@ class Uncertainty(Record):
 
     def _row_moves(self) -> Iterator[np.ndarray]:
         """Where there is no `bread`: how far each row, with its copies, moves the estimates."""
-        raise ValueError(f"Errors by `groups` are not available for {self.criterion.describe()}.")
+        raise InputError(f"Errors by `groups` are not available for {self.criterion.describe()}.")
 
     def _derived(self, estimate: Any, slopes: np.ndarray) -> wald.Derived:
         known = np.where((slopes[:, self._at_limit] != 0).any(1), np.nan, 1.0)
@@ -193,7 +194,7 @@ class Uncertainty(Record):
             return self._combined(slopes, np.hstack([[], *(values for _, values in found)]))
         matrix = np.atleast_2d(as_numbers(hypothesis, "hypothesis"))
         if matrix.shape[1:] != (len(self.names),):
-            raise ValueError(
+            raise InputError(
                 f"`hypothesis` has shape {matrix.shape}, but needs a column for each of "
                 f"{listed(self.names)}."
             )
@@ -206,7 +207,7 @@ class Uncertainty(Record):
 
     def _require_errors(self) -> None:
         if not self.errors.available:
-            raise ValueError(f"A test needs errors, and this fit has {self.errors.method}.")
+            raise InputError(f"A test needs errors, and this fit has {self.errors.method}.")
 
     @cached_property
     def _named(self) -> hypotheses.Names:

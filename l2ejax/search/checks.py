@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.criteria.objective import Objective
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.models import brute_force
 from l2ejax.models.base import Model, Params
 from l2ejax.search.given import shown
@@ -137,10 +137,10 @@ def _refuse_mass(problem: Problem, samples: Samples, theta: np.ndarray) -> None:
         raise _unnormalised(problem, samples, theta, log_mass)
 
 
-def _unnormalised(problem: Problem, samples: Samples, theta: Any, log_mass: float) -> ValueError:
+def _unnormalised(problem: Problem, samples: Samples, theta: Any, log_mass: float) -> InputError:
     mass = math.exp(log_mass) if log_mass < 700 else math.inf
     where = shown(problem, samples, theta)
-    return ValueError(f"The density integrates to {mass:.7g}, not 1, at {where}. {NORMALISE}")
+    return InputError(f"The density integrates to {mass:.7g}, not 1, at {where}. {NORMALISE}")
 
 
 def _brute_force(problem: Problem, samples: Samples, theta: np.ndarray, probe: int) -> float:

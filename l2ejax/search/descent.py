@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import sums
-from l2ejax.criteria.dpd import box_cox
-from l2ejax.criteria.objective import Objective, Setting, Sums, evaluate, log_densities, row_losses
+from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.objective import Objective, Setting, Sums, box_cox, log_densities, row_losses
 from l2ejax.data.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space

@@ -9,7 +9,7 @@ from jax import Array
 
 from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.data.source import Source
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.checks import NORMALISE
@@ -77,7 +77,7 @@ def refuse_undefined(problem: Problem, source: Source, samples: Samples, theta: 
     log_f = _sample_log_densities(problem.space, theta, problem.fixed, rows.take(0))
     if (np.isnan(log_f) & tame & (rows.weight[0] > 0)).any():
         row = _first_row(problem, source, samples, theta, np.isnan)
-        raise ValueError(
+        raise InputError(
             f"The log density is NaN at row {row}. "
             "It must be a number inside the support and −inf outside it. Declare `support`, and "
             "check that the constraints keep every parameter where the density is defined."
@@ -93,7 +93,7 @@ def refuse_undefined_slope(
     """Raise if a row has a log density but no derivative, which stops every descent."""
     row = _first_row(problem, source, samples, theta, lambda s: ~np.isfinite(s), _block_slopes)
     if row is not None:
-        raise ValueError(
+        raise InputError(
             f"The log density is finite at row {row}, but its derivative in the parameters is not, "
             f"at {shown(problem, samples, theta)}. Common causes are 0·log 0 or √0 at an end of "
             "the support, and a jnp.where whose unused branch is NaN. Give that value a safe "
@@ -120,7 +120,7 @@ def refuse_impossible(
     if evidence and outside:
         fact += f"{evidence.outside_support()} "
         robust = "" if evidence.mostly_outside else robust
-    raise ValueError((fact + robust).strip())
+    raise InputError((fact + robust).strip())
 
 
 def failure(problem: Problem, samples: Samples, lanes: Lanes, alpha: float) -> FitError:

@@ -10,6 +10,7 @@ import numpy as np
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.source import Source
+from l2ejax.errors import InputError
 from l2ejax.models.space import Space
 from l2ejax.search.checks import refinement
 from l2ejax.search.diagnosis import (
@@ -73,6 +74,11 @@ def integrated(
 
 def _minimise(source: Source, samples: Samples, criterion: DPD, problem: Problem) -> Solution:
     alpha = float(criterion.alpha or 0)
+    if alpha == 0 and (mass := problem.space.model.mass_name) in problem.space.slots:
+        raise InputError(
+            f"The likelihood of a Partial model grows with `{mass}` without limit. "
+            "Use DPD(alpha) with alpha > 0, or fit the model inside it."
+        )
     objective = objective_for(problem.space, alpha)
     if (direct := _direct(problem, objective, source, samples, alpha)) is not None:
         minima: Minima | Solution = Minima(replace(problem, smooth=False), samples, [direct], 1)
@@ -174,7 +180,7 @@ def _direct(
     if params is None or problem.space.layout.censored:
         return None
     if source.count > _MOST_GATHERED:
-        raise ValueError(
+        raise InputError(
             f"{model!r} is fitted by a search of all the rows at once, of which there may be "
             f"{_MOST_GATHERED:,}, not {source.count:,}. Fit a random sample of them."
         )

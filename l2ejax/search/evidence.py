@@ -64,12 +64,12 @@ class Evidence:
 
     def separation(self) -> SeparationError | None:
         """The error for counts that a line in X can push to the ends of their range."""
-        if not (self.space.model.discrete and "coef" in self.space.slots):
+        if not (self.space.model.discrete and self.space.coef):
             return None
         x, y = self.rows.known[PREDICTORS], self.rows.y
         # A row that the fit cannot use is at both ends, and so stands in the way of nothing.
         lowest, highest = ends = (y == self.ends.T) | self.outside
-        names, constant = self.labels.x or range(x.shape[1]), "intercept" in self.space.slots
+        names, constant = self.labels.x or range(x.shape[1]), bool(self.space.intercept)
         among = "" if self.whole else f", among {len(y):,} rows examined"
         if ends.all(axis=1).any():
             return SeparationError(f"{self.name} is at one end of its range in every row{among}.")

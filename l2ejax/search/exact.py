@@ -16,7 +16,14 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, weighted_quantile
-from l2ejax.search.starts import Fits, beginnings, core, default_subsets, subset_fits, tightness
+from l2ejax.search.starts import (
+    SubsetFits,
+    beginnings,
+    core,
+    default_subsets,
+    subset_fits,
+    tightness,
+)
 from l2ejax.search.weighted import log_densities, weighted_fits
 
 _EXACT = 1e-9
@@ -52,7 +59,7 @@ def exact_fit(problem: Problem, source: Source, samples: Samples) -> ExactFit | 
     fits = subset_fits(problem, samples, number, beginnings(problem, samples))[0]
     for _ in range(4):
         kept = core(problem, fits, weight)
-        fits = Fits(*weighted_fits(problem, samples, kept, fits.theta, first=False))
+        fits = SubsetFits(*weighted_fits(problem, samples, kept, fits.theta, first=False))
     lane = tightness(fits, core(problem, fits, weight)).argmax()
     needed = min((source.total + problem.fullness) / 2, source.total)
     exact = through(problem, source, samples, fits.theta[0, lane], kept[0, lane] > 0, needed)

@@ -70,9 +70,9 @@ def recentred(
 
     def moved(theta: np.ndarray, shifts: np.ndarray) -> np.ndarray:
         theta, change = theta.copy(), levels @ shifts
-        theta[space.slots["coef"].theta] += change[1:].ravel()
-        if "intercept" in space.slots:
-            theta[space.slots["intercept"].theta] += change[0]
+        for slot, part in ((space.intercept, change[0]), (space.coef, change[1:])):
+            if slot:
+                theta[slot.theta] += part.ravel()
         return theta
 
     first, (near, total) = theta, source.sum(_near_weights, space, theta, *rest)
@@ -99,14 +99,14 @@ def has_lost_levels(problem: Problem, samples: Samples, theta: np.ndarray) -> np
 def _doubts(problem: Problem, samples: Samples, theta: np.ndarray, margin: float) -> dict[int, Any]:
     """The members with a doubtful level: their levels, each one's factor, a typical residual."""
     space, rows = problem.space, samples.rows
-    coef, shape = space.slots.get("coef"), (space.layout.columns, *space.layout.event)
+    coef, shape = space.coef, (space.layout.columns, *space.layout.event)
     if coef is None or coef.parameter.shape != shape or space.size > HESSIAN_LIMIT:
         return {}
     x, real = rows.known[PREDICTORS], rows.weight > 0
     coded = {
         member: found
         for member in np.flatnonzero(coding_columns(x, real).any(1)).tolist()
-        if (found := factors(x[member, real[member]], "intercept" in space.slots))
+        if (found := factors(x[member, real[member]], bool(space.intercept)))
     }
     if not coded:
         return {}

@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import program
-from l2ejax.criteria.objective import Objective, Setting, Sums, evaluate
+from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.models.space import Origin
@@ -109,7 +110,7 @@ class Descent:
         """Newton's method after a first-order one, if there is a positive definite Hessian."""
         possible = self.problem.smooth and self.problem.space.size <= HESSIAN_LIMIT
         # Unlike a network, a regression has a regular minimum past the bends of its rare levels.
-        convex_only = "coef" not in self.problem.space.slots
+        convex_only = not self.problem.space.coef
         return self._newton(start, convex_only=convex_only) if possible else None
 
     def _at(self, start: Candidate, theta: Any, order: int) -> Sums:

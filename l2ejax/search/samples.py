@@ -66,8 +66,8 @@ def search_sample(problem: Problem, source: Source, size: int | None = None) -> 
     size = size or search_size(problem)
     rows = source.sample(source.count if source.count <= 2 * size else size, problem.seed)
     space = problem.space
-    if space.layout.columns and "coef" in space.slots:
-        x, constant = rows.known[PREDICTORS], "intercept" in space.slots
+    if space.coef:
+        x, constant = rows.known[PREDICTORS], bool(space.intercept)
         dependent_columns(x, source.labels.x, constant=constant, argument="X")
     if space.layout.event and space.model.spread not in space.fixed:
         free = _free_columns(problem, rows)

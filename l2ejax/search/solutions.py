@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.criteria.dpd import DPD, equation_nine
-from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.criteria.base import Criterion
+from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.objective import Objective, Setting, equation_nine
 from l2ejax.data.source import Source
 from l2ejax.search.descent import Lanes
 from l2ejax.search.exact import ExactFit, flattened
@@ -81,7 +82,12 @@ def solution_of(
 
 
 def exact_solution(
-    problem: Problem, criterion: Any, source: Source, samples: Samples, exact: ExactFit, starts: int
+    problem: Problem,
+    criterion: Criterion,
+    source: Source,
+    samples: Samples,
+    exact: ExactFit,
+    starts: int,
 ) -> Solution:
     space, origin = problem.space, samples.take(0).origin
     params = space.unflatten(np.asarray(natural_values(space, exact.theta, problem.fixed, origin)))
@@ -99,7 +105,7 @@ def exact_solution(
     return Solution(
         criterion,
         Objective(space),
-        Setting(problem.fixed, np.float64(getattr(criterion, "alpha", 0)), np.float64(0)),
+        Setting(problem.fixed, np.float64(criterion.power), np.float64(0)),
         exact.theta,
         origin,
         (Minimum(params, -math.inf, 1, source.count),),

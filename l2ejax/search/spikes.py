@@ -8,10 +8,9 @@ from jax import Array
 
 from l2ejax.data.rows import Rows
 from l2ejax.errors import FitError
-from l2ejax.models.base import Model, Params
+from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.models.within import tail_probability
-from l2ejax.models.wrapper import Wrapper
 from l2ejax.search.descent import Lanes
 from l2ejax.search.problem import Problem, Solution
 from l2ejax.search.samples import Samples
@@ -34,12 +33,8 @@ _OUTSIDE = 1e-3
 def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: float) -> Lanes:
     """The lanes, with those marked unbounded in which a mixture's component is a spike."""
     space, rows = problem.space, samples.rows
-    mixture = _innermost(space.model)
-    if (
-        not hasattr(mixture, "narrowness")
-        or mixture.discrete
-        or mixture.family.spread in space.fixed
-    ):
+    mixture = space.model.mixture
+    if mixture is None or space.model.discrete or mixture.family.spread in space.fixed:
         return lanes
     length = rows.weight.shape[1]
     narrowness, shares = tiled(
@@ -61,12 +56,8 @@ def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: f
     return lanes._replace(status=np.where(spike, Status.UNBOUNDED, lanes.status))
 
 
-def _innermost(model: Model) -> Any:
-    return _innermost(model.inner) if isinstance(model, Wrapper) else model.plain
-
-
 def _components(space: Space, fixed: Params, rows: Rows, theta: Array) -> tuple[Array, Array]:
-    mixture = _innermost(space.model)
+    mixture: Any = space.model.mixture
 
     def one(theta: Array) -> tuple[Array, Array]:
         params = fixed | space.constrain(theta)
@@ -82,7 +73,7 @@ def explains_few(problem: Problem, samples: Samples, theta: np.ndarray, alpha: A
     A partial model may do that on purpose, and so may one with a fixed spread, which seeks a mode.
     """
     space, few = problem.space, np.zeros(len(theta), bool)
-    if not np.any(alpha) or _is_partial(space.model) or space.model.spread in space.fixed:
+    if not np.any(alpha) or space.model.mass_name or space.model.spread in space.fixed:
         return few
     weight = samples.rows.weight / samples.rows.weight.sum(1, keepdims=True)
     log_f = log_densities(problem, samples, theta[:, None])[:, 0]
@@ -95,10 +86,6 @@ def explains_few(problem: Problem, samples: Samples, theta: np.ndarray, alpha: A
         explained = (tails[:, 0] > _OUTSIDE) & np.isfinite(log_f[doubtful])
         few[doubtful] = np.vecdot(weight[doubtful], explained) < _FEWEST_EXPLAINED
     return few
-
-
-def _is_partial(model: Model) -> bool:
-    return isinstance(model.log_mass({"mass": 1.0}), Array)
 
 
 def refuse_spike(problem: Problem, samples: Samples, solution: Solution) -> None:

@@ -22,15 +22,15 @@ _DESCENT_WORK = 2.5e5  # lanes × rows × q²
 _MOST_DEAR_LANES = 12  # each costs as much as a hundred others
 
 
-class Fits(NamedTuple):
+class SubsetFits(NamedTuple):
     """Arrays with leading member and lane axes."""
 
     theta: np.ndarray
     log_f: np.ndarray
 
-    def take(self, lanes: np.ndarray) -> "Fits":
+    def take(self, lanes: np.ndarray) -> "SubsetFits":
         members = np.arange(len(lanes))[:, None]
-        return Fits(self.theta[members, lanes], self.log_f[members, lanes])
+        return SubsetFits(self.theta[members, lanes], self.log_f[members, lanes])
 
 
 class Starts(NamedTuple):
@@ -56,7 +56,7 @@ def default_subsets(problem: Problem, samples: Samples) -> int:
 
 def subset_fits(
     problem: Problem, samples: Samples, number: int | None, begin: np.ndarray
-) -> tuple[Fits, int]:
+) -> tuple[SubsetFits, int]:
     """Fits to `number` subsets, the large ones first, and how many of them are large."""
     large = large_subsets(samples)[:, :number]
     drawn = default_subsets(problem, samples) if number is None else number - large.shape[1]
@@ -64,7 +64,7 @@ def subset_fits(
     masks = with_full_rank(samples, np.concatenate([large, small], 1), problem.seed)
     theta = begin.take(range(masks.shape[1]), axis=1, mode="wrap")
     weight = masks * samples.rows.weight[:, None]
-    return Fits(*weighted_fits(problem, samples, weight, theta, first=True)), large.shape[1]
+    return SubsetFits(*weighted_fits(problem, samples, weight, theta, first=True)), large.shape[1]
 
 
 def beginnings(problem: Problem, samples: Samples) -> np.ndarray:
@@ -80,13 +80,13 @@ def core_size(problem: Problem, weight: np.ndarray) -> np.ndarray:
     return np.minimum(share * total + (1 - share) * problem.fullness, total)
 
 
-def core(problem: Problem, fits: Fits, weight: np.ndarray) -> np.ndarray:
+def core(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.ndarray:
     """The weights of each lane's best-fitted rows, and 0 for the others."""
     cut = -weighted_quantile(-fits.log_f, weight, core_size(problem, weight))
     return weight * (fits.log_f >= cut[..., None])
 
 
-def tightness(fits: Fits, kept: np.ndarray) -> np.ndarray:
+def tightness(fits: SubsetFits, kept: np.ndarray) -> np.ndarray:
     """Each lane's mean log f over its kept rows."""
     return (kept * np.maximum(fits.log_f, -1e290)).sum(-1) / kept.sum(-1)
 
@@ -137,13 +137,13 @@ def own_start(problem: Problem, samples: Samples) -> np.ndarray:
 
 
 def _screened(
-    problem: Problem, samples: Samples, fits: Fits, ranked: np.ndarray, number: int
+    problem: Problem, samples: Samples, fits: SubsetFits, ranked: np.ndarray, number: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Concentrate every fit, keep the best, and widen those to all the rows that they explain."""
     weight = (samples.rows.weight * ranked)[:, None]
     kept = core(problem, fits, weight)
     for survivors in (max(number, fits.theta.shape[1] // 4), number):
-        fits = Fits(*weighted_fits(problem, samples, kept, fits.theta, first=False))
+        fits = SubsetFits(*weighted_fits(problem, samples, kept, fits.theta, first=False))
         kept = core(problem, fits, weight)
         scores = tightness(fits, kept)
         best = _best_distinct(scores, survivors)

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import program
-from l2ejax.criteria.objective import Objective, Setting, evaluate
+from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.pages import width
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Source
@@ -21,7 +22,7 @@ from l2ejax.search.samples import Samples
 from l2ejax.search.solutions import candidate
 from l2ejax.search.starts import starts
 from l2ejax.search.units import units_of
-from l2ejax.solvers.minibatch import State
+from l2ejax.solvers.minibatch import Progress
 from l2ejax.solvers.newton import Evaluation
 from l2ejax.solvers.status import Status
 
@@ -73,8 +74,8 @@ def _optimised(
 
 @program(static_argnums=0)
 def _train(
-    static: Any, state: State, pool: Rows, fixed: Any, size: Array, steps: Array, seed: Array
-) -> State:
+    static: Any, state: Progress, pool: Rows, fixed: Any, size: Array, steps: Array, seed: Array
+) -> Progress:
     """The optimiser sees the θ of a standardised y."""
     (objective, solver), (setting, first, units) = static, fixed
 
@@ -83,7 +84,7 @@ def _train(
         now, then = (in_nats(each, setting.alpha, setting.level) for each in (value, first))
         return jnp.exp(2 * jnp.minimum(now - then, _WORST))
 
-    def advance(step: Array, state: State) -> State:
+    def advance(step: Array, state: Progress) -> Progress:
         key = jax.random.fold_in(jax.random.key(seed), step)
         batch = pool.take(jax.random.randint(key, (solver.batch_size,), 0, size))
 

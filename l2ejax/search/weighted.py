@@ -10,7 +10,7 @@ from jax import Array
 
 from l2ejax.criteria.objective import Objective
 from l2ejax.data.rows import PREDICTORS, Rows
-from l2ejax.models.base import Model, Params
+from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.descent import descend
 from l2ejax.search.problem import Problem
@@ -38,7 +38,7 @@ def weighted_fits(
         )
         theta = np.where(lanes.status[..., None] == Status.SPURIOUS, theta, lanes.theta)
         return theta, log_densities(problem, samples, theta)
-    first = first or type(space.model).refit is Model.refit
+    first = first or not space.model.refits
     return _over_lanes(_fit, (space, first), problem, samples, (theta, weight))
 
 

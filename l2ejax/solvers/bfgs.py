@@ -22,7 +22,7 @@ _PAIRS = 20
 class _Dense(NamedTuple):
     inverse: Any
 
-    def updated(self, state: "State", new: Evaluation, curved: Array) -> tuple["_Dense", Array]:
+    def updated(self, state: "BFGSState", new: Evaluation, curved: Array) -> tuple["_Dense", Array]:
         """The memory after a step, and the next direction. `curved` is false for a useless step."""
         s, y = state.trial - state.point, new.gradient - state.at_point.gradient
         first = jnp.isinf(state.at_point.value)
@@ -38,7 +38,9 @@ class _Limited(NamedTuple):
     scale: Any
     pairs: Any
 
-    def updated(self, state: "State", new: Evaluation, curved: Array) -> tuple["_Limited", Array]:
+    def updated(
+        self, state: "BFGSState", new: Evaluation, curved: Array
+    ) -> tuple["_Limited", Array]:
         gradient, point = new.gradient * self.scale, state.trial / self.scale
         ascent, pairs = _lbfgs().update(gradient, self.pairs, point)
         return _Limited(self.scale, pairs), -ascent * self.scale
@@ -50,7 +52,7 @@ def _lbfgs() -> Any:
     return optax.scale_by_lbfgs(_PAIRS)
 
 
-class State(NamedTuple):
+class BFGSState(NamedTuple):
     trial: Any
     point: Any
     at_point: Evaluation
@@ -63,19 +65,19 @@ class State(NamedTuple):
     status: Any
 
 
-def init(theta: Array, scale: Array, limited: bool = False) -> State:
+def init(theta: Array, scale: Array, limited: bool = False) -> BFGSState:
     """Start at θ. A change of `scale` in a coordinate is large."""
     zero = jnp.zeros(())
     nowhere = Evaluation(
         zero + jnp.inf, zero + 1, jnp.zeros_like(theta), None, jnp.zeros(len(theta) + 1)
     )
     memory = _Limited(scale, _lbfgs().init(theta)) if limited else _Dense(jnp.diag(scale**2))
-    return State(
+    return BFGSState(
         theta, theta, nowhere, memory, 0 * theta, zero + 1, zero, zero + jnp.inf, zero, zero
     )
 
 
-def step(state: State, new: Evaluation, floor: Array) -> State:
+def step(state: BFGSState, new: Evaluation, floor: Array) -> BFGSState:
     """Consume the value and gradient at `state.trial`. A state that has ended stays as it is."""
     old = state.at_point
     first = jnp.isinf(old.value)
@@ -94,7 +96,7 @@ def step(state: State, new: Evaluation, floor: Array) -> State:
     decrement = jnp.where(crept, 0, -(direction @ new.gradient) / new.unit)
     length = jnp.minimum(1, jax.lax.rsqrt(decrement))
     status = jnp.where(decrement > 1e-15, Status.RUNNING, Status.CONVERGED)
-    moved = State(
+    moved = BFGSState(
         state.trial + jnp.where(decrement > 0, length * direction, 0),
         state.trial,
         new,

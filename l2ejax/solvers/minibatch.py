@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from l2ejax.errors import InputError
 from l2ejax.solvers.newton import Evaluation
 
 _AVERAGED = 0.05
@@ -39,9 +40,9 @@ class Minibatch:
             )
         for name in ("batch_size", "steps"):
             if not isinstance(value := getattr(self, name), Integral) or int(value) < 1:
-                raise ValueError(f"`{name}` must be a whole number above 0, not {value!r}.")
+                raise InputError(f"`{name}` must be a whole number above 0, not {value!r}.")
 
-    def checked_start(self, point: Array) -> "State":
+    def checked_start(self, point: Array) -> "Progress":
         """The first state, once a step has been shown to be possible."""
 
         def bowl(point: Array) -> Evaluation:
@@ -49,7 +50,7 @@ class Minibatch:
 
         zero, point = jnp.zeros(()), jnp.asarray(point)
         try:
-            state = State(point, self.optimizer.init(point), zero, zero, point)
+            state = Progress(point, self.optimizer.init(point), zero, zero, point)
             after = jax.eval_shape(lambda state: self.step(state, bowl, jnp.exp), state)
         except Exception as error:
             raise TypeError(
@@ -61,10 +62,10 @@ class Minibatch:
 
     def step(
         self,
-        state: "State",
+        state: "Progress",
         evaluate: Callable[[Array], Evaluation],
         positive: Callable[[Array], Array],
-    ) -> "State":
+    ) -> "Progress":
         """One step on the batch that `evaluate` sees. One that is not finite is skipped.
 
         Args:
@@ -89,12 +90,12 @@ class Minibatch:
         finite = jnp.isfinite(change.sum() + new.unit)
         point, memory, unit = jax.tree.map(lambda a, b: jnp.where(finite, a, b), after, state[:3])
         share = 1 / jnp.maximum(state.taken - (1 - _AVERAGED) * self.steps, 1)
-        return State(
+        return Progress(
             point, memory, unit, state.taken + 1, state.mean + share * (point - state.mean)
         )
 
 
-class State(NamedTuple):
+class Progress(NamedTuple):
     point: Any
     memory: Any
     unit: Any

@@ -6,6 +6,7 @@ from typing import Any
 import l2ejax
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.penalties import Penalty
+from l2ejax.errors import InputError
 from l2ejax.models.base import Model
 from l2ejax.models.density import Density
 from l2ejax.search.problem import Shrinkage
@@ -64,9 +65,9 @@ def _entry(value: Any) -> dict[str, Any]:
 def _built(arguments: dict[str, Any], base: type) -> Any:
     name = arguments.pop("name")
     if (kind := _public(name, base)) is None:
-        raise ValueError(f"this version has no {base.__name__.lower()} {name!r}")
+        raise InputError(f"this version has no {base.__name__.lower()} {name!r}")
     return kind(**arguments)
 
 
 def _lost(*_: Any) -> Any:
-    raise ValueError("This criterion had a function, which its file does not hold. Give it again.")
+    raise InputError("This criterion had a function, which its file does not hold. Give it again.")

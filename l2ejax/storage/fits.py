@@ -16,6 +16,7 @@ from l2ejax.data import released
 from l2ejax.data.design import Encoder
 from l2ejax.data.rows import Layout
 from l2ejax.data.source import Labels
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference.covariance import Errors
 from l2ejax.models.base import Model
@@ -62,7 +63,7 @@ def load(
         check_wrapped(model, "model")
     if released.is_pickle(path):
         if not trust:
-            raise ValueError(
+            raise InputError(
                 f"{str(path)!r} looks like a pickle, and opening one can run any code. If you know "
                 "where it came from, pass trust=True, and then `save` it in the safe format."
             )
@@ -76,20 +77,20 @@ def load(
         formula, params = document["formula"], document["working"]
         untrusted = formula and formulas.untrusted_part(formula)
     if untrusted and not trust:
-        raise ValueError(
+        raise InputError(
             f"The formula in {str(path)!r} uses `{untrusted}`, which is not one of the known "
             "transforms, so predicting would run code from the file. If you know where it came "
             "from, pass trust=True."
         )
     if stored is None:
         if model is None:
-            raise ValueError(
+            raise InputError(
                 f"{str(path)!r} is a fit of your own {own['description']}, and a file holds no "
                 "code. Pass the same model as `model=`."
             )
         stored = own_models.recognised(model, own, layout, params)
     elif model is not None and repr(model) != repr(stored):
-        raise ValueError(f"`model` is {model!r}, but {str(path)!r} is a fit of {stored!r}.")
+        raise InputError(f"`model` is {model!r}, but {str(path)!r} is a fit of {stored!r}.")
     context = (capture_context(1) or {}) if context is None else context
     variables = formula and formulas.variables(formula, context)
     with _intact(path), working():
@@ -99,7 +100,7 @@ def load(
     return fit
 
 
-class _FormatError(ValueError):
+class _FormatError(InputError):
     """The file is whole, but is not one that this version reads."""
 
 
@@ -108,9 +109,9 @@ def _intact(path: Path) -> Iterator[None]:
     try:
         yield
     except _FormatError as error:
-        raise ValueError(f"{str(path)!r} {error}") from None
+        raise InputError(f"{str(path)!r} {error}") from None
     except Exception as error:  # damage can raise nearly anything, in zipfile, NumPy or here
-        raise ValueError(
+        raise InputError(
             f"{str(path)!r} is damaged, or is not a file that `Fit.save` wrote "
             f"({type(error).__name__}: {error})."
         ) from error
@@ -133,7 +134,7 @@ def _document(fit: Fit) -> dict[str, Any]:
         own = getattr(fit, "signature", None) or own_models.signature(fit)
     (outliers, rsquared), shrinkage = fit._statistics, fit.solution.shrinkage
     notes = [*fit.solution.notes, *getattr(fit.encoder, "notes", ())]
-    with suppress(ValueError):  # the rows may be gone
+    with suppress(InputError):  # the rows may be gone
         notes += doubts(fit)
     return {
         "format": FORMAT,
@@ -187,7 +188,7 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
     for params in (document["working"], *(each.params for each in minima)):
         for name, slot in space.slots.items():
             if np.shape(np.asarray(params[name], float)) != slot.parameter.shape:
-                raise ValueError(f"`{name}` must have shape {slot.parameter.shape}")
+                raise InputError(f"`{name}` must have shape {slot.parameter.shape}")
     shared = {name: v for name, v in document["working"].items() if name not in space.slots}
     criterion, zero = catalogue.built_criterion(document["criterion"]), np.float64(0)
     shrinkage = document.get("shrinkage")
@@ -225,7 +226,7 @@ def _errors(entry: dict[str, Any], space: Space, outside: float) -> Errors:
         unknown if entry[key] is None else entry[key] for key in ("covariance", "sandwich")
     )
     if not covariance.shape == sandwich.shape == unknown.shape:
-        raise ValueError(f"the covariance must have shape {unknown.shape}")
+        raise InputError(f"the covariance must have shape {unknown.shape}")
     factors = entry["factors"] and tuple(entry["factors"])
     errors = Errors(covariance, sandwich, entry["dof"], entry["method"], outside, factors=factors)
     return replace(errors, model=entry.get("model"))

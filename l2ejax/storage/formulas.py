@@ -17,6 +17,7 @@ from l2ejax.data.design import Encoder, _Module
 from l2ejax.data.names import as_python, quoted, unmasked
 from l2ejax.data.released import as_released
 from l2ejax.data.terms import Terms, lookup, mentioned
+from l2ejax.errors import InputError
 from l2ejax.storage import vetting
 from l2ejax.storage.archive import UnstorableError, encoded
 
@@ -217,7 +218,7 @@ def _value(name: str, variable: dict[str, Any], context: Mapping[str, Any]) -> A
             found = resolve_name(reference)
             return found if ":" in reference else _Module(reference)
     if name not in context:
-        raise ValueError(
+        raise InputError(
             f"The formula uses `{name}`, which the file does not hold and which cannot be "
             f"imported. Define it before `load`, or pass context={{{name!r}: ...}}."
         )

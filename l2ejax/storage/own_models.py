@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from l2ejax.data.rows import Layout
+from l2ejax.errors import InputError
 from l2ejax.models.base import Model
 from l2ejax.models.space import limits
 from l2ejax.results import rowwise
@@ -47,21 +48,21 @@ def recognised(model: Model, stored: dict[str, Any], layout: Layout, params: Any
     problem = f"`model` is not the {stored['description']} that was saved"
     declared = _declared(model, layout)
     if list(declared) != list(stored["parameters"]):
-        raise ValueError(
+        raise InputError(
             f"{problem}: its parameters are {', '.join(declared)}, and the file's are "
             f"{', '.join(stored['parameters'])}."
         )
     for name, entry in declared.items():
         for key, value in entry.items():
             if not np.array_equal(value, was := stored["parameters"][name][key]):
-                raise ValueError(f"{problem}: the `{key}` of `{name}` is {value}, and was {was}.")
+                raise InputError(f"{problem}: the `{key}` of `{name}` is {value}, and was {was}.")
     for _ in range(stored["resolution"] - model.resolution):
         model = model.refined()
     now = rowwise.on_new_rows(model, rowwise.log_density, params, stored["y"], stored["known"])
     differs = ~np.isclose(now, stored["log_density"], _TOLERANCE, _TOLERANCE)
     if differs.any():
         at = differs.argmax()
-        raise ValueError(
+        raise InputError(
             f"{problem}: at the estimate and y = {stored['y'][at]}, its log density is "
             f"{now[at]:.9g}, and was {stored['log_density'][at]:.9g}."
         )

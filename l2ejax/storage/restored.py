@@ -7,6 +7,7 @@ from typing import Any
 
 from l2ejax.data.rows import Layout, Rows
 from l2ejax.data.source import Kernel, Labels, Source
+from l2ejax.errors import InputError
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 
@@ -27,13 +28,13 @@ class NoRows(Source):
     total: float
 
     def sample(self, size: int, seed: int) -> Rows:
-        raise ValueError(_NO_ROWS)
+        raise InputError(_NO_ROWS)
 
     def sum(self, kernel: Kernel, static: Any, *args: Any) -> Any:
-        raise ValueError(_NO_ROWS)
+        raise InputError(_NO_ROWS)
 
     def map(self, kernel: Kernel, static: Any, *args: Any) -> Iterator[Any]:
-        raise ValueError(_NO_ROWS)
+        raise InputError(_NO_ROWS)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -59,7 +60,7 @@ class RestoredFit(Fit):
         return self.working
 
     def clustered(self, groups: Any) -> Any:
-        raise ValueError(_NO_ROWS)
+        raise InputError(_NO_ROWS)
 
     def _untrimmed(self, name: str, remedy: str) -> AttributeError:
         return AttributeError(f"A fit that was loaded from a file has no `{name}`: fit again.")

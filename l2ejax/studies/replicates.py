@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, ndtr, ndtri
 
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.inference import intervals
 from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
@@ -95,12 +95,12 @@ class Bootstrap:
     def _ends(self, level: float, kind: str | None) -> np.ndarray:
         intervals.check_level(level)
         if kind not in (None, *_KINDS):
-            raise ValueError(f"`kind` must be one of {', '.join(_KINDS)}, not {kind!r}.")
+            raise InputError(f"`kind` must be one of {', '.join(_KINDS)}, not {kind!r}.")
         tails = np.array([[1 - level], [1 + level]]) / 2
         if kind == "basic" or (kind is None and self.acceleration is None):
             return _quantiles(self._reflected(), tails)
         if self.acceleration is None:
-            raise ValueError(
+            raise InputError(
                 f"`kind={kind!r}` would not cover here, as the estimates are far from normal. "
                 "Leave it out, for the basic interval."
             )

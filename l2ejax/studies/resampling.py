@@ -9,6 +9,7 @@ import numpy as np
 
 from l2ejax.data.batch import Batch, Column
 from l2ejax.data.rows import Rows, bucket
+from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded, working
 from l2ejax.execution.progress import Advance, progress
 from l2ejax.fitting.members import Members, held_at_once
@@ -50,7 +51,7 @@ def bootstrap(
     method = _checked_method(fit, method, regular)
     with sharded(devices):
         rows = fit._intact_source.sample(fit.source.count, 0)
-        units = _Units.of(rows, fit.errors.clusters)
+        units = _Draws.of(rows, fit.errors.clusters)
         if method == "rows":
             resamples = _Refits(fit, partial(_resampled, rows, units, seed))
         else:
@@ -70,42 +71,42 @@ def bootstrap(
 
 def _checked_method(fit: Fit, method: str | None, regular: bool) -> str:
     if method not in (None, "rows", "parametric"):
-        raise ValueError(f"`method` must be 'rows' or 'parametric', not {method!r}.")
+        raise InputError(f"`method` must be 'rows' or 'parametric', not {method!r}.")
     if fit.penalty:
-        raise ValueError(
+        raise InputError(
             "A bootstrap repeats a penalty's bias, so its intervals would not be valid. "
             "With `Ridge`, use `fit.conf_int()`, which allows for that bias."
         )
     if not fit.converged:
-        raise ValueError(f"`fit` has the status {fit.status!r}, so there is no error to estimate.")
+        raise InputError(f"`fit` has the status {fit.status!r}, so there is no error to estimate.")
     if fit.source.count > _MOST_ROWS:
-        raise ValueError(
+        raise InputError(
             f"`fit` has {fit.source.count:,} rows, and a bootstrap holds at most {_MOST_ROWS:,}. "
             "Use `fit.conf_int()`, which is accurate at this size."
         )
     if method == "rows" and not regular:
-        raise ValueError(
+        raise InputError(
             "`method='rows'` is not valid for a fit without Wald errors. Use 'parametric'."
         )
     if method == "parametric" and fit.errors.clusters is not None:
-        raise ValueError("The model draws rows one by one, not in clusters. Use `method='rows'`.")
+        raise InputError("The model draws rows one by one, not in clusters. Use `method='rows'`.")
     method = method or ("rows" if regular else "parametric")
     if method == "parametric" and fit.source.layout.censored:
-        raise ValueError(
+        raise InputError(
             "A parametric bootstrap cannot know how new rows would be censored. "
             "Use `method='rows'`, or `simulate` with `censoring`."
         )
     with working():
         whole = fit.model.samples and not fit.model.log_mass(fit._working_params)
     if method == "parametric" and not whole:
-        raise ValueError(
+        raise InputError(
             f"{fit.model!r} cannot draw a whole sample, as a parametric bootstrap must. "
             + ("Use `method='rows'`." if regular else "Fit a model that can.")
         )
     return method
 
 
-class _Units(NamedTuple):
+class _Draws(NamedTuple):
     """What is drawn independently: a copy of a row, or a whole cluster."""
 
     copies: np.ndarray
@@ -115,7 +116,7 @@ class _Units(NamedTuple):
     """Per row, its frequency in one copy of its unit."""
 
     @classmethod
-    def of(cls, rows: Rows, clusters: np.ndarray | None) -> "_Units":
+    def of(cls, rows: Rows, clusters: np.ndarray | None) -> "_Draws":
         if clusters is None:
             return cls(rows.weight, np.arange(len(rows.weight)), 1.0)
         return cls(np.ones(clusters.max() + 1), clusters, rows.weight)
@@ -144,12 +145,12 @@ class _Refits:
         labels = replace(self.fit.labels, index=None)
         batch = replace(self.make(numbers), labels=labels)
         criterion: Any = self.fit.criterion
-        if self.fit.errors.clusters is not None and hasattr(criterion, "keep"):
+        if self.fit.errors.clusters is not None and criterion.tuning == "keep":
             criterion = replace(criterion, keep=criterion.keep / self.fit.nobs)  # sizes vary
         return Members(self.fit.problem, criterion, batch)
 
 
-def _resampled(rows: Rows, units: _Units, seed: int, numbers: np.ndarray) -> Batch:
+def _resampled(rows: Rows, units: _Draws, seed: int, numbers: np.ndarray) -> Batch:
     """Units with replacement. Frequencies stay frequencies, however large they are."""
     count, total = len(rows.weight), units.copies.sum()
     generators = [np.random.default_rng([seed, number]) for number in numbers.tolist()]
@@ -175,14 +176,14 @@ def _drawn(fit: Fit, rows: Rows, seed: int, numbers: np.ndarray) -> Batch:
 def _expanded(rows: Rows) -> Rows:
     """Each copy of a row needs a draw of its own."""
     if (rows.weight % 1).any() or rows.weight.sum() > _MOST_ROWS:
-        raise ValueError(
+        raise InputError(
             "A parametric bootstrap draws once for each unit of `sample_weight`, so the weights "
             f"must be whole numbers that add up to at most {_MOST_ROWS:,}."
         )
     return rows.take(np.repeat(np.arange(len(rows.weight)), rows.weight.astype(int)))
 
 
-def _without(rows: Rows, units: _Units, left_out: np.ndarray, numbers: np.ndarray) -> Batch:
+def _without(rows: Rows, units: _Draws, left_out: np.ndarray, numbers: np.ndarray) -> Batch:
     """The rows, less one copy of one unit."""
     removed = np.arange(len(units.copies)) == left_out[numbers, None]
     return units.taken(rows, np.maximum(units.copies - removed, 0))

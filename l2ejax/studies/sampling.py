@@ -13,6 +13,7 @@ from jax import Array
 from l2ejax.data.censored import Censored
 from l2ejax.data.rows import PREDICTORS, Layout
 from l2ejax.data.tables import as_numbers
+from l2ejax.errors import InputError
 from l2ejax.fitting.many import varying
 from l2ejax.fitting.options import checked_values
 from l2ejax.models.base import Model, Params
@@ -39,7 +40,7 @@ class Contamination:
 
     def __post_init__(self) -> None:
         if not isinstance(self.share, Real) or not 0 <= float(self.share) <= 1:
-            raise ValueError(f"`share` must be a number from 0 to 1, not {self.share!r}.")
+            raise InputError(f"`share` must be a number from 0 to 1, not {self.share!r}.")
         if not isinstance(self.params, Mapping) or not isinstance(self.model, Model | None):
             raise TypeError("Give a share, a dict and perhaps a model: Contamination(0.1, {...}).")
 
@@ -113,7 +114,7 @@ def _with_rows(value: Any, rows: int, argument: str) -> Any:
         return jax.tree.map(lambda end: _with_rows(end, rows, argument), value)
     array = jnp.asarray(value, float)
     if array.shape[:1] != (rows,):
-        raise ValueError(f"`{argument}` returned shape {array.shape}, but n is {rows} rows.")
+        raise InputError(f"`{argument}` returned shape {array.shape}, but n is {rows} rows.")
     return array
 
 
@@ -141,7 +142,7 @@ def from_model(
     for name, column in known.items():
         if len(column) != rows:
             argument = "X" if name == PREDICTORS else f"fixed[{name!r}]"
-            raise ValueError(f"`{argument}` has {len(column)} rows, but `n` is {rows}.")
+            raise InputError(f"`{argument}` has {len(column)} rows, but `n` is {rows}.")
     held = {name: value for name, value in fixed.items() if name not in per_row}
     values = checked_values(model, layout, held, "fixed") | checked_values(
         model, layout, truth, "truth"
@@ -166,11 +167,11 @@ def _event(model: Model, truth: Mapping[str, Any]) -> tuple[int, ...]:
 
 def _complete(model: Model, values: Params, argument: str, layout: Layout, known: Params) -> Params:
     if not model.samples:
-        raise ValueError(f"{model!r} cannot draw samples. Give it `sample`, or pass `sampler`.")
+        raise InputError(f"{model!r} cannot draw samples. Give it `sample`, or pass `sampler`.")
     declared = model.declare(layout)
     given = {name: entry.default for name, entry in declared.items() if name not in known} | values
     if absent := [name for name, value in given.items() if value is None]:
-        raise ValueError(f"`{argument}` needs a value for: {', '.join(absent)}.")
+        raise InputError(f"`{argument}` needs a value for: {', '.join(absent)}.")
     return {name: np.asarray(value, float) for name, value in given.items() if name in declared}
 
 

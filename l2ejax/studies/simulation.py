@@ -12,6 +12,7 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.data.batch import read_batch
 from l2ejax.data.inputs import Request
 from l2ejax.data.rows import bucket
+from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded, working
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.many import shared_problem, varying
@@ -96,7 +97,7 @@ def simulate(
     if not isinstance(contamination, Contamination | None):
         raise TypeError("`contamination` must be one such as Contamination(0.1, {'loc': 5}).")
     if sampler is not None and (X is not None or contamination is not None):
-        raise ValueError("A `sampler` draws its own X and outliers: omit `X` and `contamination`.")
+        raise InputError("A `sampler` draws its own X and outliers: omit `X` and `contamination`.")
     truth, fixed = (flattened(model.nesting, values or {}) for values in (truth, fixed))
     if n is None and X is not None and not callable(X):
         n = len(X)
@@ -119,7 +120,7 @@ def simulate(
     with sharded(devices):
         cells = [cell(setting) for setting in settings]
         if len({each.problem.space for each in cells}) > 1:
-            raise ValueError(
+            raise InputError(
                 "Every setting of `grid` must give the model the same parameter shapes."
             )
         shape = len(cells), len(labelled), replications, len(cells[0].truth)
@@ -178,9 +179,9 @@ def _labelled(model: Model, criteria: Any) -> dict[str, Criterion]:
         checked = [checked_criterion(model, each) for each in listed]
         criteria = {each.describe(): each for each in checked}
         if len(criteria) < len(checked):
-            raise ValueError("Two of `criteria` have the same description. Label them in a dict.")
+            raise InputError("Two of `criteria` have the same description. Label them in a dict.")
     if not criteria:
-        raise ValueError("`criteria` is empty. Give at least one, or None for the default.")
+        raise InputError("`criteria` is empty. Give at least one, or None for the default.")
     return {label: checked_criterion(model, each) for label, each in criteria.items()}
 
 
@@ -192,9 +193,9 @@ def _settings(grid: Any) -> tuple[dict[str, Any], ...]:
         if isinstance(values, np.ndarray | jax.Array):
             values = values.tolist()
         if isinstance(values, str) or not isinstance(values, Iterable) or not (own := list(values)):
-            raise ValueError(f"`grid[{name!r}]` must be a list of one or more values.")
+            raise InputError(f"`grid[{name!r}]` must be a list of one or more values.")
         if name in _COLUMNS:
-            raise ValueError(f"The results have their own column {name!r}. Rename it in `grid`.")
+            raise InputError(f"The results have their own column {name!r}. Rename it in `grid`.")
         lists[name] = own
     return tuple(dict(zip(lists, values, strict=True)) for values in product(*lists.values()))
 
@@ -203,7 +204,7 @@ def _contamination(base: Contamination | None, setting: dict[str, Any]) -> Conta
     """This setting's contamination. Its entries are taken out of `setting`."""
     names = [name for name in setting if name.startswith(_CONTAMINATION)]
     if names and base is None:
-        raise ValueError(f"`grid` varies {names[0]!r}, so pass `contamination=Contamination(...)`.")
+        raise InputError(f"`grid` varies {names[0]!r}, so pass `contamination=Contamination(...)`.")
     return base and base.changed({k.removeprefix(_CONTAMINATION): setting.pop(k) for k in names})
 
 

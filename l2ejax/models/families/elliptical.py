@@ -12,6 +12,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.data.rows import Layout
+from l2ejax.errors import InputError
 from l2ejax.models import weighted
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.links import Linkable
@@ -36,7 +37,7 @@ class Elliptical(Linkable):
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         others = super().declare(layout)
         if len(layout.event) != 1:
-            raise ValueError(f"{type(self).__name__} needs `y` with shape (rows, dimensions).")
+            raise InputError(f"{type(self).__name__} needs `y` with shape (rows, dimensions).")
         return {
             "loc": Parameter(constraints.real_vector, layout.event),
             self.matrix: Parameter(constraints.positive_definite, layout.event * 2),

@@ -21,6 +21,7 @@ class MultivariateNormal(Elliptical):
     matrix = "cov"
     rigid = True
     least_squares = True
+    normal = True
 
     def log_height(self, params: Params, dimension: int) -> float:
         return -dimension * HALF_LOG_2PI

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.models.base import Family, Params
 from l2ejax.models.links import inside
 
@@ -87,7 +87,7 @@ class Uniform(Family):
         self, y: np.ndarray, weight: np.ndarray, alpha: float, fixed: Params, gain: Gain
     ) -> Params:
         if any(np.ndim(end) for end in fixed.values()):
-            raise ValueError("`fixed` must give one `low` or `high` for all the rows of a Uniform.")
+            raise InputError("`fixed` must give one `low` or `high` for all the rows of a Uniform.")
         low, high = float(fixed.get("low", -np.inf)), float(fixed.get("high", np.inf))
         usable = (weight > 0) & (low <= y) & (y <= high)
         values, index = np.unique(y[usable], return_inverse=True)

@@ -12,7 +12,7 @@ from l2ejax.criteria.objective import Setting
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import PREDICTORS, bucket
 from l2ejax.data.source import Labels, Source
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.search.default.account import account
 from l2ejax.search.default.caution import Caution, caution, first_alpha, narrowest, objective_of
 from l2ejax.search.default.relaxing import STEPS, Relaxation, spent
@@ -59,7 +59,7 @@ def minimise_by_default(problem: Problem, source: Source, criterion: DPD) -> Sol
         return _noted(solution, f"{note}{now.alpha[0]:.3g}.") if halvings else solution
     try:
         solution = minimise_at(problem, source, DPD(0.0, criterion.ranking))
-    except (FitError, ValueError):
+    except (FitError, InputError):
         raise errors[0] from None
     return _noted(
         solution, "No robust fit exists: this is maximum likelihood, which outliers move."

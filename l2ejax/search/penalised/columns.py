@@ -27,7 +27,7 @@ _FLAT = 1e-7
 """A standard deviation, in typical distances, that is only rounding."""
 
 
-class Columns(NamedTuple):
+class ScaledColumns(NamedTuple):
     """Each column as `median` + `typical`·`z`, where `z` has axes (column, row)."""
 
     z: np.ndarray
@@ -38,7 +38,7 @@ class Columns(NamedTuple):
     """Which values count towards a standard deviation."""
 
     @classmethod
-    def of(cls, columns: np.ndarray, weight: np.ndarray) -> "Columns":
+    def of(cls, columns: np.ndarray, weight: np.ndarray) -> "ScaledColumns":
         """`columns` has axes (column, row)."""
         z = np.array(columns, float, order="C")
         median = weighted_quantile(z, weight, weight.sum() / 2)
@@ -53,7 +53,7 @@ class Columns(NamedTuple):
         inside = distance <= _FENCE * quartile[:, None]
         return cls(z.clip(-_LARGEST, _LARGEST, out=z), median, typical, inside)
 
-    def take(self, rows: np.ndarray) -> "Columns":
+    def take(self, rows: np.ndarray) -> "ScaledColumns":
         return self._replace(z=self.z[:, rows], inside=self.inside[:, rows])
 
     def moments(self, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -120,7 +120,7 @@ class Design:
     @classmethod
     def of(
         cls,
-        columns: Columns,
+        columns: ScaledColumns,
         weight: np.ndarray,
         penalty: Penalty,
         unit: np.ndarray,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.data.rows import Rows
-from l2ejax.search.penalised.columns import Columns
+from l2ejax.search.penalised.columns import ScaledColumns
 
 _FOLDS, _FEWER_FOLDS, _MANY_ROWS = 10, 5, 1000
 """Of many rows, a fold can spare a fifth."""
@@ -21,7 +21,7 @@ class Deal(NamedTuple):
     fold: np.ndarray
 
 
-def dealt(rows: Rows, columns: Columns, seed: int) -> Deal:
+def dealt(rows: Rows, columns: ScaledColumns, seed: int) -> Deal:
     """Every run of rows in the order of y goes out at random, so a rare class reaches all folds.
 
     A row stays whole, or a wide fit would be tested on copies of what it had seen. A table's counts

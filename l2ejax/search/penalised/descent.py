@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.search.penalised.columns import Design
-from l2ejax.search.penalised.remainder import Losses, Terms
+from l2ejax.search.penalised.remainder import Losses, RowLosses
 from l2ejax.solvers.elastic_net import combined, newton_step, product
 
 _MOST_HALVINGS = 30
@@ -18,13 +18,13 @@ _AT_A_KINK = 1e-9
 """There the slope never vanishes, and reweighting nears the minimum too slowly for more."""
 
 
-class Point(NamedTuple):
+class Standing(NamedTuple):
     """Where each member stands. Every array has a leading member axis and a last of rows."""
 
     coef: np.ndarray
     """Axes (member, output, column)."""
     eta: np.ndarray
-    terms: Terms
+    terms: RowLosses
 
 
 def limited(slope: np.ndarray, limit: float) -> np.ndarray:
@@ -32,7 +32,7 @@ def limited(slope: np.ndarray, limit: float) -> np.ndarray:
     return 1 / np.maximum(np.linalg.norm(slope, axis=-2) / limit, 1)
 
 
-def rise(old: Point, new: Point, limit: float) -> np.ndarray:
+def rise(old: Standing, new: Standing, limit: float) -> np.ndarray:
     """How much each row's loss rises, if its slope is kept within `limit`."""
     plain = new.terms.loss - old.terms.loss
     if limit == np.inf:
@@ -45,7 +45,7 @@ def rise(old: Point, new: Point, limit: float) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Descent:
+class PenalisedDescent:
     """For each member, Σ weight·loss + strength·penalty."""
 
     design: Design
@@ -55,18 +55,18 @@ class Descent:
     limit: float = np.inf
     """The largest slope that a row may have."""
 
-    def at(self, coef: np.ndarray) -> Point:
+    def at(self, coef: np.ndarray) -> Standing:
         eta = combined(coef, self.design.x)
-        return Point(coef, eta, self.losses(eta, self.design.unit))
+        return Standing(coef, eta, self.losses(eta, self.design.unit))
 
-    def slope(self, point: Point) -> np.ndarray:
+    def slope(self, point: Standing) -> np.ndarray:
         """The gradient of the losses in the coefficients."""
         return product(point.terms.slope * self._weight(point)[:, None], self.design.x.T)
 
-    def curvature(self, point: Point) -> np.ndarray:
+    def curvature(self, point: Standing) -> np.ndarray:
         return point.terms.curvature * self._weight(point)[:, None, None]
 
-    def noise(self, point: Point) -> np.ndarray:
+    def noise(self, point: Standing) -> np.ndarray:
         """Each member's residual variance, in the units of its objective."""
         if not self.losses.solution.smooth:
             return self.weight.sum(1)  # one nat, as the rows at a kink have any curvature
@@ -75,8 +75,8 @@ class Descent:
         return squares / np.maximum(np.einsum("kaan->k", self.curvature(point)), 1e-300)
 
     def __call__(
-        self, point: Point, strength: float, tolerance: float, steps: int
-    ) -> tuple[Point, bool]:
+        self, point: Standing, strength: float, tolerance: float, steps: int
+    ) -> tuple[Standing, bool]:
         """The minimum from `point`, and whether every member reached it.
 
         Args:
@@ -99,19 +99,19 @@ class Descent:
             moving &= gain > enough / 100
         return point, not moving.any()
 
-    def _weight(self, point: Point) -> np.ndarray:
+    def _weight(self, point: Standing) -> np.ndarray:
         if self.limit == np.inf:
             return self.weight
         return self.weight * limited(point.terms.slope, self.limit)
 
     def _searched(
         self,
-        point: Point,
+        point: Standing,
         target: np.ndarray,
         slope: np.ndarray,
         absolute: np.ndarray,
         ridge: np.ndarray,
-    ) -> tuple[Point, np.ndarray]:
+    ) -> tuple[Standing, np.ndarray]:
         """The first of the halved steps to lower the objective, and its size as a quadratic."""
         coef, slack = point.coef, _ROUNDING * np.vecdot(self._weight(point), abs(point.terms.loss))
         for halvings in range(_MOST_HALVINGS + 2):

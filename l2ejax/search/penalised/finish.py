@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from l2ejax.search.penalised.descent import Descent, Point
+from l2ejax.search.penalised.descent import PenalisedDescent, Standing
 from l2ejax.search.penalised.folds import Folds, Stand
 from l2ejax.search.penalised.remainder import Losses
 
@@ -24,7 +24,7 @@ def loss_factor(losses: Losses, unit: np.ndarray, used: np.ndarray) -> float:
 
 def finished(
     folds: Folds, stand: Stand, losses: Losses, used: np.ndarray
-) -> tuple[Descent, Point, bool]:
+) -> tuple[PenalisedDescent, Standing, bool]:
     """The last descent, where it ended, and whether that is a minimum.
 
     The criterion descends from the likelihood's fit to the trusted rows. Its loss is scaled so that
@@ -33,7 +33,7 @@ def finished(
     design, robust = folds.design, losses.solution.setting.alpha > 0
     plain = folds.losses if robust else losses
     weight = folds.weight * loss_factor(plain, design.unit, folds.kept) / folds.weight.sum()
-    descent = Descent(design, plain.likelihood, weight[None])
+    descent = PenalisedDescent(design, plain.likelihood, weight[None])
     start = descent.at(stand.point.coef[:1])
     start, converged = descent(start, stand.strength, _TOLERANCE, MOST_STEPS)
     if not robust:
@@ -43,5 +43,5 @@ def finished(
     score, slope = (np.linalg.norm(each.terms.slope[0], axis=0) for each in (start, point))
     wanted, found = weight @ score**2, folds.weight @ (score * slope)
     factor = wanted / found if found > 0 else 1 / folds.weight.sum()
-    descent = Descent(design, losses, (factor * losses.remainder.rows.weight * used)[None])
+    descent = PenalisedDescent(design, losses, (factor * losses.remainder.rows.weight * used)[None])
     return descent, *descent(point, stand.strength, _TOLERANCE, MOST_STEPS)

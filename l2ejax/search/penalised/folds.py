@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.search.penalised.columns import Design
-from l2ejax.search.penalised.descent import Descent, Point, rise
-from l2ejax.search.penalised.remainder import Losses, Terms
+from l2ejax.search.penalised.descent import PenalisedDescent, Standing, rise
+from l2ejax.search.penalised.remainder import Losses, RowLosses
 from l2ejax.search.samples import weighted_quantile
 
 _LASSO_STEP, _RIDGE_STEP, _ROUGH_STEP = 0.85, 0.6, 0.7
@@ -40,7 +40,7 @@ class Stand(NamedTuple):
     """The folds' fits at one strength."""
 
     strength: float
-    point: Point
+    point: Standing
 
 
 class Walk(NamedTuple):
@@ -126,9 +126,9 @@ class Folds:
             stand = self.step(stand, stand.strength * _RIDGE_STEP)
         return self.step(stand, strength, tolerance)
 
-    def held_out(self, point: Point) -> Point:
+    def held_out(self, point: Standing) -> Standing:
         """Each row as the fold that left it out sees it. The member axis is gone."""
-        return Point(point.coef, self._own(point.eta), Terms(*map(self._own, point.terms)))
+        return Standing(point.coef, self._own(point.eta), RowLosses(*map(self._own, point.terms)))
 
     def _own(self, values: np.ndarray) -> np.ndarray:
         return values[self.fold, ..., np.arange(len(self.fold))].T
@@ -162,12 +162,12 @@ class Folds:
         return max(self.kept.sum(), self.weight.sum())
 
     @cached_property
-    def _descent(self) -> Descent:
+    def _descent(self) -> PenalisedDescent:
         weight = self.weight * (self.fold != np.arange(self.fold.max() + 1)[:, None])
         weight *= self.factor / np.maximum(weight.sum(1, keepdims=True), 1e-300)
-        return Descent(self.design, self.losses.likelihood, weight)
+        return PenalisedDescent(self.design, self.losses.likelihood, weight)
 
-    def _limited(self, point: Point) -> Descent:
+    def _limited(self, point: Standing) -> PenalisedDescent:
         """With Huber's limit at the median held-out slope. A count may always be off by one."""
         if not self.resistant:
             return self._descent
@@ -187,14 +187,14 @@ class Folds:
         crowded = now > _CROWDED * self.kept.sum()
         return (clearly or crowded) and now > min(_MORE * before + _SPARE, self.kept.sum() * 0.75)
 
-    def _variance(self, point: Point) -> float:
+    def _variance(self, point: Standing) -> float:
         """That of the held-out residuals, in the units of the scores."""
         descent, own = self._limited(point), self.held_out(point)
-        alone = Point(point.coef, own.eta[None], Terms(*(each[None] for each in own.terms)))
+        alone = Standing(point.coef, own.eta[None], RowLosses(*(each[None] for each in own.terms)))
         weight = self.factor * self.weight / self.weight.sum()
         return max(float(replace(descent, weight=weight[None]).noise(alone)[0]), 1e-300)
 
-    def _moved(self, old: Point, new: Point) -> float:
+    def _moved(self, old: Standing, new: Standing) -> float:
         """The largest change of a fold's fit, in the units of the scores."""
         move = new.eta - old.eta
         return np.einsum("kan,kabn,kbn->k", move, self._limited(new).curvature(new), move).max()

@@ -31,7 +31,7 @@ from l2ejax.models.space import Space
 from l2ejax.search.default.single import minimise_by_default
 from l2ejax.search.default.views import surprises
 from l2ejax.search.divergence import minimise_at
-from l2ejax.search.penalised.columns import Columns
+from l2ejax.search.penalised.columns import ScaledColumns
 from l2ejax.search.problem import Problem, Solution
 
 _LARGEST = 1e100
@@ -40,7 +40,7 @@ _NEAREST = 1e-7
 """In standardised units. A row that is nearer to a kink is given the curvature at this distance."""
 
 
-class Terms(NamedTuple):
+class RowLosses(NamedTuple):
     """What each row adds. The axes are the member, an output for each derivative, and the row."""
 
     loss: Any
@@ -62,7 +62,7 @@ class Remainder:
     """Whether the whole model has a free one."""
     shift: Any
     """What was taken from y, so that a far origin costs no digits."""
-    response: Columns | None
+    response: ScaledColumns | None
     """y on the scale of the predictor, if that has units."""
 
     @classmethod
@@ -75,7 +75,7 @@ class Remainder:
         known["offset"] = (offset.T + known.get("offset", 0)).T + known.pop("intercept", 0)
         shift, response, intercept = np.zeros(event), None, "intercept" in space.slots
         if space.model.movable(space.fixed, space.layout)[0]:
-            y = Columns.of(np.atleast_2d(rows.y.T), rows.weight)
+            y = ScaledColumns.of(np.atleast_2d(rows.y.T), rows.weight)
             shift = (y.median + y.typical * y.moments(rows.weight)[0]).reshape(event)
         if not intercept and space.slots.keys() - {"coef"}:
             fixed["intercept"] = np.zeros(event)  # otherwise it is all that there is to fit
@@ -87,7 +87,9 @@ class Remainder:
         if has_units:
             guess = np.asarray(_guesses(space, fixed, rows.padded(bucket(len(rows.y)))))
             guess = guess[: len(rows.y)].reshape(len(rows.y), -1)
-            response = Columns.of(np.nan_to_num(guess.T), rows.weight * np.isfinite(guess).all(1))
+            response = ScaledColumns.of(
+                np.nan_to_num(guess.T), rows.weight * np.isfinite(guess).all(1)
+            )
         return cls(problem, rows, replace(labels, x=None), intercept, shift, response)
 
     @property
@@ -144,15 +146,15 @@ class Losses:
         setting = Setting(self.solution.setting.fixed, np.float64(alpha), np.float64(0))
         return replace(self, solution=replace(self.solution, objective=objective, setting=setting))
 
-    def __call__(self, eta: np.ndarray, unit: np.ndarray) -> Terms:
+    def __call__(self, eta: np.ndarray, unit: np.ndarray) -> RowLosses:
         """At the predictors `unit`·`eta`, of axes (member, output, row)."""
         solution, count = self.solution, eta.shape[-1]
         padded = np.zeros((*eta.shape[:-1], bucket(count)))
         padded[..., :count] = eta - self.intercept / unit[:, None]
         found = _terms(solution.objective, solution.smooth, *self._held, padded, unit)
-        return Terms(*(np.asarray(each)[..., :count] for each in found))
+        return RowLosses(*(np.asarray(each)[..., :count] for each in found))
 
-    def as_fitted(self, unit: np.ndarray) -> Terms:
+    def as_fitted(self, unit: np.ndarray) -> RowLosses:
         """At the predictors of the fit of the other parameters, as a batch of one."""
         return self(((self.about + self.intercept) / unit[:, None])[None], unit)
 
@@ -197,10 +199,10 @@ def _terms(
     rows: Rows,
     etas: Array,
     unit: Array,
-) -> Terms:
+) -> RowLosses:
     space, zero = objective.space, jnp.zeros(len(unit))
 
-    def member(eta: Array) -> Terms:
+    def member(eta: Array) -> RowLosses:
         def moved(shift: Array) -> Rows:
             offset = rows.known["offset"] + (unit * (eta.T + shift)).reshape(rows.y.shape)
             return rows._replace(known=rows.known | {"offset": offset})
@@ -223,7 +225,7 @@ def _terms(
             usable = jnp.isfinite(loss) & ~jnp.isnan(values)
             return jnp.where(usable, values.clip(-_LARGEST, _LARGEST), 0)
 
-        return Terms(
+        return RowLosses(
             jnp.fmin(loss, _LARGEST**2),
             bounded(slope.T),
             bounded(pull * curvature.T),

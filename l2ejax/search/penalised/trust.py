@@ -17,7 +17,7 @@ from l2ejax.search.default import gaps
 from l2ejax.search.default.caution import TOLERATED, first_alpha, objective_of
 from l2ejax.search.default.relaxing import STEPS, WALKED
 from l2ejax.search.default.views import IMPOSSIBLE, deviations
-from l2ejax.search.penalised.columns import Columns, Design
+from l2ejax.search.penalised.columns import Design, ScaledColumns
 from l2ejax.search.penalised.finish import loss_factor
 from l2ejax.search.penalised.folds import Folds, Stand, Walk
 from l2ejax.search.penalised.remainder import Losses, Remainder
@@ -72,7 +72,7 @@ class Trial:
     """The rows of one penalised problem, and their folds."""
 
     remainder: Remainder
-    columns: Columns
+    columns: ScaledColumns
     fold: np.ndarray
     penalty: Penalty
     remoteness: np.ndarray

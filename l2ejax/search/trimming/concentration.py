@@ -36,7 +36,7 @@ _FEWEST_LANES = 16
 
 
 @dataclass(frozen=True)
-class Task:
+class TrimmedRows:
     """The rows of a batch, and how they are trimmed."""
 
     problem: Problem
@@ -46,7 +46,7 @@ class Task:
     ranks: Ranks
     scale_ratio: float
 
-    def take(self, members: np.ndarray) -> "Task":
+    def take(self, members: np.ndarray) -> "TrimmedRows":
         if len(members) == len(self.keep):
             return self
         return replace(self, samples=self.samples.take(members), keep=self.keep[members])
@@ -73,7 +73,7 @@ class Task:
             kept[over] -= np.clip(excess[over][:, None] - later, 0, tied)
         return kept
 
-    def judged(self, theta: np.ndarray, log_f: np.ndarray) -> "Lanes":
+    def judged(self, theta: np.ndarray, log_f: np.ndarray) -> "TrimmedLanes":
         """The lanes at θ, where the rows have these log densities."""
         loss = -log_f
         weight = kept = self.kept(loss)
@@ -91,17 +91,21 @@ class Task:
         value = np.where(value < 1e270, value, np.inf)
         status = np.full(value.shape, Status.CONVERGED)
         weight = kept if self.ranks.rising else weight
-        return Lanes(theta, loss, weight, value, status, np.ones_like(status), np.zeros_like(theta))
+        return TrimmedLanes(
+            theta, loss, weight, value, status, np.ones_like(status), np.zeros_like(theta)
+        )
 
-    def at(self, theta: np.ndarray) -> "Lanes":
+    def at(self, theta: np.ndarray) -> "TrimmedLanes":
         return self.judged(theta, log_densities(self.problem, self.samples, theta))
 
-    def fitted(self, weight: np.ndarray, theta: np.ndarray, *, first: bool = False) -> "Lanes":
+    def fitted(
+        self, weight: np.ndarray, theta: np.ndarray, *, first: bool = False
+    ) -> "TrimmedLanes":
         """Quick fits to these weights."""
         return self.judged(*weighted_fits(self.problem, self.samples, weight, theta, first=first))
 
 
-class Lanes(NamedTuple):
+class TrimmedLanes(NamedTuple):
     """Every array has leading member and lane axes."""
 
     theta: Any
@@ -117,19 +121,19 @@ class Lanes(NamedTuple):
     """How many starts the lane stands for."""
     drift: Any
 
-    def take(self, lanes: np.ndarray, members: Any = None) -> "Lanes":
+    def take(self, lanes: np.ndarray, members: Any = None) -> "TrimmedLanes":
         members = np.arange(len(lanes)) if members is None else members
-        return Lanes(*(array[members[:, None], lanes] for array in self))
+        return TrimmedLanes(*(array[members[:, None], lanes] for array in self))
 
 
-def joined(*parts: Lanes) -> Lanes:
+def joined(*parts: TrimmedLanes) -> TrimmedLanes:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), *parts)
 
 
-def best(task: Task, lanes: Lanes, number: int) -> Lanes:
+def best(task: TrimmedRows, lanes: TrimmedLanes, number: int) -> TrimmedLanes:
     """The lanes of lowest objective. Repeats come last, and give their hits to the first."""
     space = task.problem.space
-    if hasattr(space.model, "scale_ratio"):
+    if space.model.mixture:
         # A mixture's likelihood grows without limit along a spike.
         fixed = task.problem.fixed
         ratio = tiled(_scale_ratios, space, fixed, task.keep, lanes.theta, rows=32, width=32)
@@ -147,18 +151,18 @@ def best(task: Task, lanes: Lanes, number: int) -> Lanes:
 
 
 def _scale_ratios(space: Space, fixed: Params, _: Any, theta: Array) -> Array:
-    model: Any = space.model
-    return jax.vmap(lambda theta: model.scale_ratio(fixed | space.constrain(theta)))(theta)
+    mixture: Any = space.model.mixture
+    return jax.vmap(lambda theta: mixture.scale_ratio(fixed | space.constrain(theta)))(theta)
 
 
-def concentrated(task: Task, lanes: Lanes, steps: int) -> Lanes:
+def concentrated(task: TrimmedRows, lanes: TrimmedLanes, steps: int) -> TrimmedLanes:
     """Quick steps, for as long as they help."""
     return _repeated(_quick_step, task, lanes, np.ones_like(lanes.value, bool), steps)
 
 
-def settled(task: Task, lanes: Lanes) -> Lanes:
+def settled(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     """Exact steps, to a checked minimum or to a status that says why there is none."""
-    first = Lanes(*map(np.array, exact_step(task, lanes)._replace(hits=lanes.hits)))
+    first = TrimmedLanes(*map(np.array, exact_step(task, lanes)._replace(hits=lanes.hits)))
     # Only rounding makes a step go uphill: that of an exact fit's residuals, over a scale near 0.
     uphill = first.value > lanes.value + 1
     for array, old in zip(first[:4], lanes[:4], strict=True):
@@ -171,14 +175,16 @@ def settled(task: Task, lanes: Lanes) -> Lanes:
     return lanes._replace(drift=far)
 
 
-def _unfinished(task: Task, old: Lanes, new: Lanes) -> np.ndarray:
+def _unfinished(task: TrimmedRows, old: TrimmedLanes, new: TrimmedLanes) -> np.ndarray:
     moved = (new.weight != old.weight).any(-1) | task.ranks.rising
     return moved & (new.status == Status.CONVERGED)
 
 
-def _repeated(step: Any, task: Task, lanes: Lanes, active: np.ndarray, steps: int) -> Lanes:
+def _repeated(
+    step: Any, task: TrimmedRows, lanes: TrimmedLanes, active: np.ndarray, steps: int
+) -> TrimmedLanes:
     """Step the active lanes for as long as they improve. No lane depends on another."""
-    lanes, active = Lanes(*map(np.array, lanes)), active & (lanes.hits > 0)
+    lanes, active = TrimmedLanes(*map(np.array, lanes)), active & (lanes.hits > 0)
     for _ in range(steps):
         members = np.flatnonzero(active.any(1))
         if not len(members):
@@ -195,18 +201,18 @@ def _repeated(step: Any, task: Task, lanes: Lanes, active: np.ndarray, steps: in
     return lanes
 
 
-def _quick_step(task: Task, lanes: Lanes) -> Lanes:
+def _quick_step(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     if task.ranks.rising:
         return _lowered(task, lanes, 1)
     return task.fitted(lanes.weight, lanes.theta)
 
 
-def _lowered(task: Task, lanes: Lanes, effort: int) -> Lanes:
+def _lowered(task: TrimmedRows, lanes: TrimmedLanes, effort: int) -> TrimmedLanes:
     arguments = task.problem, task.samples, task.ranks, lanes.theta, lanes.weight, effort
     return task.at(lowered(*arguments))
 
 
-def exact_step(task: Task, lanes: Lanes) -> Lanes:
+def exact_step(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     """Minimise the objective over each lane's kept rows."""
     problem, weight = task.problem, lanes.weight
     if task.ranks.rising:
@@ -223,12 +229,12 @@ def exact_step(task: Task, lanes: Lanes) -> Lanes:
     )
 
 
-def _descended(task: Task, theta: np.ndarray, weight: np.ndarray) -> Any:
+def _descended(task: TrimmedRows, theta: np.ndarray, weight: np.ndarray) -> Any:
     objective = Objective.likelihood(task.problem.space)
     return descend(task.problem, objective, task.samples, theta, 0.0, weight=weight)
 
 
-def met_kink(task: Task, lanes: Lanes) -> bool:
+def met_kink(task: TrimmedRows, lanes: TrimmedLanes) -> bool:
     """Whether a single member's Newton steps stalled at a kink that the model did not declare."""
     if not task.problem.newton or lanes.status[0, 0] not in (Status.STALLED, Status.RUNNING):
         return False

@@ -8,8 +8,8 @@ import numpy as np
 from l2ejax.search.given import placed
 from l2ejax.search.starts import beginnings, own_start
 from l2ejax.search.trimming.concentration import (
-    Lanes,
-    Task,
+    TrimmedLanes,
+    TrimmedRows,
     best,
     concentrated,
     exact_step,
@@ -24,14 +24,14 @@ _PATIENCE = 4
 
 
 class Explored(NamedTuple):
-    lanes: Lanes
+    lanes: TrimmedLanes
     """The best distinct minima, in order. A lane without hits repeats another."""
     starts: np.ndarray
     """Per member, how many were tried."""
     note: str
 
 
-def explore(task: Task, *, whole: bool) -> Explored:
+def explore(task: TrimmedRows, *, whole: bool) -> Explored:
     """Search members that have equal counts and keep as many rows.
 
     Args:
@@ -53,7 +53,7 @@ def explore(task: Task, *, whole: bool) -> Explored:
     return Explored(best(task, settled(task, lanes), FINALISTS), starts, subsets.note)
 
 
-def _begun(task: Task, subsets: Subsets) -> Lanes:
+def _begun(task: TrimmedRows, subsets: Subsets) -> TrimmedLanes:
     """A fit to each subset, after the user's own start."""
     problem, samples = task.problem, task.samples
     theta = beginnings(problem, samples).take(range(subsets.masks.shape[1]), axis=1, mode="wrap")
@@ -68,7 +68,7 @@ def _begun(task: Task, subsets: Subsets) -> Lanes:
     )
 
 
-def _screened(task: Task, lanes: Lanes) -> Lanes:
+def _screened(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     """Two steps from every start, the second for the better half only."""
     if not task.ranks.rising:
         lanes = concentrated(task, lanes, 1)
@@ -79,7 +79,7 @@ def _screened(task: Task, lanes: Lanes) -> Lanes:
     return concentrated(task, best(task, lanes, _hops(task)), 1)
 
 
-def _hops(task: Task) -> int:
+def _hops(task: TrimmedRows) -> int:
     """Lanes in a round of hops. Nearby minima matter less the more rows there are."""
     share = 1 if task.closed_form else 2
     if task.ranks.rising:
@@ -87,17 +87,17 @@ def _hops(task: Task) -> int:
     return FINALISTS * max(min(budget(task) // 32, 2**11 // task.samples.length + 2) // share, 1)
 
 
-def _hopped(task: Task, lanes: Lanes) -> tuple[Lanes, np.ndarray]:
+def _hopped(task: TrimmedRows, lanes: TrimmedLanes) -> tuple[TrimmedLanes, np.ndarray]:
     """Concentrate from the best minima, with their rows' ranks shaken. Keep whatever is better."""
     rng, count = np.random.default_rng(task.problem.seed), int(task.samples.count[0])
     number, (idle, tried) = _hops(task), np.zeros((2, len(task.keep)), int)
-    lanes = Lanes(*map(np.array, lanes))
+    lanes = TrimmedLanes(*map(np.array, lanes))
     patience = _PATIENCE if task.samples.length <= 128 else 1
     for _ in range(3 * patience):
         members = np.flatnonzero(idle < patience)
         if not len(members):
             break
-        part, old = task.take(members), Lanes(*(array[members] for array in lanes))
+        part, old = task.take(members), TrimmedLanes(*(array[members] for array in lanes))
         index = np.arange(number) % old.value.shape[1]
         loss = np.where(part.samples.rows.weight[:, None] > 0, old.loss, np.inf)
         rank = np.argsort(np.argsort(loss, kind="stable"))[:, index]

@@ -10,7 +10,7 @@ from jax import Array
 
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.rows import Layout, Rows
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
@@ -41,7 +41,7 @@ def resolved(problem: Problem, criterion: Trimming, total: float, ends: Any) -> 
     elif isinstance(keep, float):
         keep = min(math.floor(keep * total + 0.5), rows)
     if not fewest <= keep <= rows:
-        raise ValueError(
+        raise InputError(
             f"`keep` is {keep} row(s), but must be between {fewest}, the fewest that determine "
             f"this model, and {rows}, all of them."
         )
@@ -77,13 +77,13 @@ def breakdown(problem: Problem, keep: int, total: float) -> str:
 def refuse_unsuited(problem: Problem) -> None:
     """Raise for the few problems that no k suits."""
     space = problem.space
-    if "mass" in space.slots and isinstance(space.model.log_mass({"mass": 1.0}), Array):
-        raise ValueError(
+    if space.model.mass_name in space.slots:
+        raise InputError(
             "A likelihood grows with a Partial model's `mass` without limit, and trimming already "
             f"sets a part of the rows aside. Fit the model inside Partial(...), or {USE_DPD}"
         )
     if problem.solver is not None or space.size > HESSIAN_LIMIT:
-        raise ValueError(
+        raise InputError(
             f"A trimmed criterion takes no `solver`, and at most {HESSIAN_LIMIT:,} free parameters "
             f"(this model has {space.size:,}). Otherwise {USE_DPD}"
         )

@@ -12,14 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.criteria.objective import Objective, Setting, Sums, evaluate
+from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.criteria.trimmed import Ranks
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.samples import weighted_quantile
-from l2ejax.search.trimming.concentration import Task
+from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.weighted import log_densities
 
 _BINS = 1024
@@ -84,7 +85,7 @@ def _ranked_sums(
 class Passes:
     """The objective over a source. `guide` and `sample` hold the same few of its rows."""
 
-    guide: Task
+    guide: TrimmedRows
     sample: Source
     source: Source
     keep: float

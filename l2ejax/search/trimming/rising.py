@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.criteria.objective import Objective, Setting, evaluate
+from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Ranks
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.models.space import Space

@@ -16,8 +16,8 @@ from l2ejax.search.passes import Candidate
 from l2ejax.search.samples import weighted_quantile
 from l2ejax.search.trimming.concentration import (
     SAME_BASIN,
-    Lanes,
-    Task,
+    TrimmedLanes,
+    TrimmedRows,
     best,
     concentrated,
     settled,
@@ -37,16 +37,16 @@ _MOST_SLIDES = 10
 class Found(NamedTuple):
     """The minima of one member, best first."""
 
-    task: Task
+    task: TrimmedRows
     """On all of the rows if they are few, and otherwise on `GUIDE_ROWS` of them."""
-    lanes: Lanes
+    lanes: TrimmedLanes
     """Its `value`, `theta`, `status` and `drift` are for all of the rows."""
     cuts: list[Cut]
     starts: int
     note: str
 
 
-def resized(task: Task, rows: Rows, share: float) -> Task:
+def resized(task: TrimmedRows, rows: Rows, share: float) -> TrimmedRows:
     """A single member's task on other rows, which keeps this share of them."""
     origin = task.samples.take(0).origin
     rows = origin.centred(rows).padded(bucket(len(rows.weight))).take(None)
@@ -59,7 +59,7 @@ def kept_of(rows: Rows, share: float, fullness: int) -> np.ndarray:
     return np.minimum(np.maximum(np.round(share * total), fullness), total)
 
 
-def cuts_of(task: Task, lanes: Lanes) -> list[Cut]:
+def cuts_of(task: TrimmedRows, lanes: TrimmedLanes) -> list[Cut]:
     """The boundary of the rows that each lane of a single member keeps."""
     loss, weight, keep = lanes.loss[0], task.samples.rows.weight[0], task.keep[0]
     level = np.minimum(weighted_quantile(loss, weight, keep), 1e300)
@@ -68,7 +68,7 @@ def cuts_of(task: Task, lanes: Lanes) -> list[Cut]:
     return list(map(Cut, level, slack, ties))
 
 
-def explored(task: Task, source: Source) -> Found:
+def explored(task: TrimmedRows, source: Source) -> Found:
     """The minima of `task`, which holds all of the source or a sample."""
     lanes, starts, note = explore(task, whole=task.samples.count[0] == source.count)
     return Found(task, lanes, cuts_of(task, lanes), int(starts[0]), note)
@@ -87,7 +87,7 @@ def extended(found: Found, source: Source, keep: int) -> Found:
     return found._replace(task=task, lanes=lanes, cuts=cuts)
 
 
-def along_edges(task: Task, lanes: Lanes) -> Lanes:
+def along_edges(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     """Finish the best lane, which gradients leave stuck where a moving support meets a row."""
     if task.closed_form or not task.ranks.flat:
         return lanes
@@ -109,14 +109,14 @@ def along_edges(task: Task, lanes: Lanes) -> Lanes:
     return lanes
 
 
-def _carried(task: Task, lanes: Lanes, *, exact: bool) -> Lanes:
+def _carried(task: TrimmedRows, lanes: TrimmedLanes, *, exact: bool) -> TrimmedLanes:
     """Concentrate on other rows from where these lanes are."""
     lanes = concentrated(task, task.at(lanes.theta)._replace(hits=lanes.hits), 12)
     lanes = best(task, lanes, FINALISTS)
     return best(task, settled(task, lanes), FINALISTS) if exact else lanes
 
 
-def _rivals(task: Task, lanes: Lanes) -> Lanes:
+def _rivals(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     """The best lane, and those that keep quite other rows and could win on more."""
     chosen: list[int] = []
     hits, kept = lanes.hits.copy(), lanes.weight[0] > 0
@@ -131,7 +131,7 @@ def _rivals(task: Task, lanes: Lanes) -> Lanes:
     return lanes._replace(hits=hits).take(np.array([chosen[:_MOST_RIVALS]]))
 
 
-def _on_all_rows(passes: Passes, lanes: Lanes) -> tuple[Lanes, list[Cut]]:
+def _on_all_rows(passes: Passes, lanes: TrimmedLanes) -> tuple[TrimmedLanes, list[Cut]]:
     guide, source, keep = passes.guide, passes.source, passes.keep
     theta, share = lanes.theta[0], keep / source.total
     stages = [passes]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.search.subsets import large_subsets, random_subsets, with_full_rank
-from l2ejax.search.trimming.concentration import Task
+from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.weighted import has_start
 
 _MOST, _FEWEST, _WITHOUT_START = 512, 96, 48
@@ -26,7 +26,7 @@ class Subsets(NamedTuple):
     """Whether they are runs of sorted values, which is what a density with one mode keeps."""
 
 
-def budget(task: Task) -> int:
+def budget(task: TrimmedRows) -> int:
     """How many random subsets to try."""
     problem = task.problem
     if problem.restarts is not None:
@@ -37,7 +37,7 @@ def budget(task: Task) -> int:
     return int(np.clip(_SCREENING_WORK / work, _FEWEST, _MOST))
 
 
-def subsets_for(task: Task, *, whole: bool) -> Subsets:
+def subsets_for(task: TrimmedRows, *, whole: bool) -> Subsets:
     """`whole` says that the task has all of the rows, and not a sample."""
     problem, samples, number = task.problem, task.samples, budget(task)
     count, keep = int(samples.count[0]), int(task.keep[0])
@@ -73,7 +73,7 @@ def _at_most(count: int, size: int, limit: int) -> bool:
     return min(size, count - size) < 20 and math.comb(count, size) <= limit
 
 
-def _runs(task: Task, number: int, whole: bool) -> Subsets:
+def _runs(task: TrimmedRows, number: int, whole: bool) -> Subsets:
     """Runs of the sorted rows that hold `keep`: all, or else the shortest."""
     rows, keep = task.samples.rows, task.keep[:, None]
     after = np.cumsum(rows.weight, 1)

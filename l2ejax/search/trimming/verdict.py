@@ -15,7 +15,7 @@ from l2ejax.models.space import Origin, Space
 from l2ejax.search.exact import ExactFit, can_fit_exactly, through
 from l2ejax.search.problem import Minimum, Solution
 from l2ejax.search.tiles import tiled
-from l2ejax.search.trimming.concentration import SAME_BASIN, Lanes, Task
+from l2ejax.search.trimming.concentration import SAME_BASIN, TrimmedLanes, TrimmedRows
 from l2ejax.search.trimming.keep import USE_DPD
 from l2ejax.solvers.status import Status
 
@@ -25,12 +25,12 @@ _PERFECT = 1e-3
 """Counts with a smaller objective are predicted with certainty."""
 
 
-def sound(lanes: Lanes) -> np.ndarray:
+def sound(lanes: TrimmedLanes) -> np.ndarray:
     """Which lanes are distinct, checked minima."""
     return (lanes.status == Status.CONVERGED) & np.isfinite(lanes.value) & (lanes.hits > 0)
 
 
-def suspect(task: Task, lanes: Lanes) -> np.ndarray:
+def suspect(task: TrimmedRows, lanes: TrimmedLanes) -> np.ndarray:
     """Per member, whether the best lane fits its rows so well that it may be degenerate."""
     space, rows = task.problem.space, task.samples.rows
     if space.model.discrete:
@@ -42,7 +42,7 @@ def suspect(task: Task, lanes: Lanes) -> np.ndarray:
     return np.isfinite(least) & ((least < spread - _TIGHT) | np.isneginf(spread))
 
 
-def exact(task: Task, lanes: Lanes, source: Source, keep: int) -> ExactFit | None:
+def exact(task: TrimmedRows, lanes: TrimmedLanes, source: Source, keep: int) -> ExactFit | None:
     """The exact fit, if the best lane passes through all of its rows and has a scale to make 0."""
     if not (can_fit_exactly(task.problem.space) and suspect(task, lanes)[0]):
         return None
@@ -50,7 +50,7 @@ def exact(task: Task, lanes: Lanes, source: Source, keep: int) -> ExactFit | Non
     return through(task.problem, source, task.samples, lanes.theta[0, 0], kept, keep)
 
 
-def degenerate(task: Task, lanes: Lanes, keep: int) -> FitError | None:
+def degenerate(task: TrimmedRows, lanes: TrimmedLanes, keep: int) -> FitError | None:
     """The error for kept rows that a density can close in on without limit."""
     space, rows = task.problem.space, task.samples.rows.take((0, lanes.weight[0, 0] > 0))
     if space.model.discrete:
@@ -90,10 +90,10 @@ def _separated(keep: int) -> FitError:
     )
 
 
-def failure(task: Task, lanes: Lanes, keep: int) -> FitError | None:
+def failure(task: TrimmedRows, lanes: TrimmedLanes, keep: int) -> FitError | None:
     """Why the search has no answer, if it has none."""
     model = task.problem.space.model
-    mixture = hasattr(model, "scale_ratio")
+    mixture = model.mixture
     separable = model.discrete and PREDICTORS in task.samples.rows.known and not mixture
     if separable and np.isfinite(lanes.value[0, 0]) and not sound(lanes)[0, 0]:
         return _separated(keep)
@@ -117,7 +117,7 @@ def failure(task: Task, lanes: Lanes, keep: int) -> FitError | None:
     )
 
 
-def natural_values(task: Task, theta: np.ndarray) -> np.ndarray:
+def natural_values(task: TrimmedRows, theta: np.ndarray) -> np.ndarray:
     """The flat parameters in the data's units, for θ of shape (members, lanes, q)."""
     problem = task.problem
     return tiled(
@@ -129,7 +129,9 @@ def _natural(space: Space, fixed: Params, origin: Origin, theta: Any) -> Any:
     return jax.vmap(space.natural, (0, None, None))(theta, fixed, origin)
 
 
-def solution(task: Task, lanes: Lanes, criterion: Trimming, starts: int, rows: int) -> Solution:
+def solution(
+    task: TrimmedRows, lanes: TrimmedLanes, criterion: Trimming, starts: int, rows: int
+) -> Solution:
     """Sound lanes of a single member, as the bare optimum and its rivals."""
     problem, kept = task.problem, lanes.weight[0] > 0
     natural = natural_values(task, lanes.theta + 1e3 * lanes.drift)[0]
