@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose
 import l2ejax as l2
 from l2ejax.data.opening import open_source
 from l2ejax.fitting.options import problem_for, request
+from l2ejax.search.cohort import Cohort
 from l2ejax.search.factors import factors
 from l2ejax.search.levels import has_lost_levels, recentred
-from l2ejax.search.samples import search_sample
 
 LINE = l2.Regression(l2.Normal())
 LEVELS = 20
@@ -53,7 +53,7 @@ def test_the_cells_of_an_interaction_are_levels():
 def opened(y, X):
     source = open_source(y, X, request(LINE, None, None, "raise"))
     problem = problem_for(LINE, source.layout, None, None, None, 0)[0]
-    return problem, source, search_sample(problem, source)
+    return problem, source, Cohort.of(problem, source).samples
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -16,10 +16,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import l2ejax as l2
 from l2ejax.execution import progress
 from l2ejax.execution.stalls import may_stall
-from l2ejax.fitting import divergence as procedure
-from l2ejax.fitting import members
-from l2ejax.search import divergence
+from l2ejax.results.many import Outcomes
+from l2ejax.search import divergence, starts
 from l2ejax.search.tiles import tiled
+from l2ejax.search.trimming import subsets
 
 NORMAL, LINE = l2.Normal(), l2.Regression(l2.Normal())
 
@@ -39,23 +39,35 @@ def lines(count, rows=21, seed=0):
     return ys, X
 
 
-def assert_members(fits, singles):
+def assert_members(fits, singles, rtol=1e-6):
     assert len(fits) == len(singles)
     assert fits.status.tolist() == [fit.status for fit in singles]
-    assert_allclose(fits.objective, [fit.objective for fit in singles], rtol=1e-6)
+    assert_allclose(fits.objective, [fit.objective for fit in singles], rtol=rtol)
     assert_allclose(fits.nobs, [fit.nobs for fit in singles])
     for name in singles[0].stderr:
-        assert_allclose(fits.params[name], [fit.params[name] for fit in singles], rtol=1e-6)
-        assert_allclose(fits.stderr[name], [fit.stderr[name] for fit in singles], rtol=1e-6)
+        assert_allclose(fits.params[name], [fit.params[name] for fit in singles], rtol=rtol)
+        assert_allclose(fits.stderr[name], [fit.stderr[name] for fit in singles], rtol=rtol)
         expected = [fit.conf_int(0.9)[name] for fit in singles]
-        assert_allclose(fits.conf_int(0.9)[name], expected, rtol=1e-6)
+        assert_allclose(fits.conf_int(0.9)[name], expected, rtol=rtol)
 
 
 @pytest.fixture
 def alone(monkeypatch):
-    """The members that went through the single fit."""
-    seen, fit = [], members.Members.fit
-    monkeypatch.setattr(members.Members, "fit", lambda self, i: seen.append(i) or fit(self, i))
+    """The members that were finished one at a time."""
+    seen, attempt = [], Outcomes.attempt
+    monkeypatch.setattr(
+        Outcomes, "attempt", lambda self, i, f: seen.append(i) or attempt(self, i, f)
+    )
+    return seen
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """The number of members in each search, under any criterion. All begin with subsets."""
+    seen, grow = [], starts.with_full_rank
+    for module in (starts, subsets):
+        spy = lambda samples, masks, seed: seen.append(len(masks)) or grow(samples, masks, seed)  # noqa: E731
+        monkeypatch.setattr(module, "with_full_rank", spy)
     return seen
 
 
@@ -75,9 +87,8 @@ def test_likelihood_gives_the_mean_and_standard_deviation():
 
 
 def test_members_have_the_starts_of_their_fits(monkeypatch):
-    seen, starts = [], divergence.starts
-    for module in (divergence, procedure):
-        monkeypatch.setattr(module, "starts", lambda *args: seen.append(starts(*args)) or seen[-1])
+    seen = []
+    monkeypatch.setattr(divergence, "starts", lambda *a: seen.append(starts.starts(*a)) or seen[-1])
     ys, X = lines(6)
     fits = l2.fit_many(LINE, ys, X, criterion=l2.L2E(), seed=1)
     pairs = zip(ys, X, strict=True)
@@ -198,10 +209,68 @@ def test_fixed_values_by_row_and_by_sample():
     assert list(fits.messages) == [2] and "-1.0 at row 5" in fits.messages[2]
 
 
-def test_clusters_within_samples():
-    ys, plots = normals(3), np.repeat(list("abcdefghij"), 10)
-    singles = [l2.fit(NORMAL, y, groups=plots) for y in ys]
-    assert_members(l2.fit_many(NORMAL, ys, groups=plots), singles)
+@pytest.mark.parametrize(
+    ("model", "rows", "options", "finished"),
+    [
+        (NORMAL, 100, {}, 0),
+        (NORMAL, 100, {"groups": np.repeat(list("abcdefghij"), 10)}, 4),
+        (NORMAL, 100, {"criterion": l2.Trimmed()}, 0),
+        (NORMAL, 100, {"criterion": l2.Hellinger()}, 0),
+        (NORMAL, 3000, {}, 0),
+        (NORMAL, 3000, {"criterion": l2.L2E()}, 0),
+        (NORMAL, 5000, {}, 4),
+        (l2.Laplace(), 100, {"criterion": l2.DPD(0.3)}, 0),
+        pytest.param(l2.Laplace(), 100, {}, 0, marks=pytest.mark.slow),
+        pytest.param(NORMAL, 3000, {"criterion": l2.Trimmed()}, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_a_batch_searches_once(model, rows, options, finished, searches, alone):
+    ys = normals(4, rows)
+    fits = l2.fit_many(model, ys, **options)
+    entries, weights, outliers = list(fits), fits.weights, fits.outliers(0.95)
+    assert searches == [4] and len(alone) == finished
+    singles = [l2.fit(model, y, **options) for y in ys]
+    # On a kink, rounding decides the sign of one row's score, which moves the errors a little.
+    tolerance = 1e-6 if model.smooth else 1e-2
+    assert_allclose(fits.params["loc"], [fit.params["loc"] for fit in singles], rtol=1e-6)
+    assert_members(fits, singles, tolerance)
+    assert_members(fits, entries, tolerance)
+    assert [len(fit.minima) for fit in entries] == [len(fit.minima) for fit in singles]
+    assert_allclose(weights, [fit.weights for fit in singles], atol=1e-5)
+    assert_array_equal(outliers, [fit.outliers(0.95) for fit in singles])
+
+
+def test_the_values_of_the_rows_have_the_form_of_the_input():
+    ys, X = lines(4, rows=30)
+    ys[0, 9], X[1, :2, 0], ys[2] = np.nan, 40, np.nan
+    fits = l2.fit_many(LINE, ys, X, missing="drop")
+    weights, outliers = fits.weights, fits.outliers()
+    assert weights.shape == outliers.shape == ys.shape and outliers.dtype == bool
+    assert np.isnan(weights[2]).all() and not outliers[2].any()
+    assert weights[0, 9] == 0 and weights[1, :2].max() < 1e-9 and outliers[[0, 3], :3].all()
+    for at in (0, 1, 3):
+        assert_allclose(weights[at], l2.fit(LINE, ys[at], X[at], missing="drop").weights, atol=1e-6)
+
+    ragged = {"b": (ys[1], X[1]), "a": (ys[3, :25], X[3, :25])}
+    named = l2.fit_many(LINE, *({key: both[k] for key, both in ragged.items()} for k in (0, 1)))
+    listed = l2.fit_many(LINE, *(list(each) for each in zip(*ragged.values(), strict=True)))
+    assert list(named.outliers()) == ["b", "a"] and [len(w) for w in listed.weights] == [30, 25]
+    assert_allclose(named.weights["a"], l2.fit(LINE, *ragged["a"]).weights, atol=1e-6)
+    order = np.random.default_rng(0).permutation(55)
+    y, x = (np.concatenate(each)[order] for each in zip(*ragged.values(), strict=True))
+    long = l2.fit_many(LINE, y, x, by=np.repeat(["b", "a"], [30, 25])[order])
+    assert_allclose(long.weights, np.concatenate(listed.weights)[order], atol=1e-6)
+
+
+def test_a_bug_is_not_taken_for_bad_input(monkeypatch):
+    def broken(*arguments):
+        raise ValueError("operands could not be broadcast")
+
+    monkeypatch.setattr(divergence, "exact_fit", broken)
+    ys = normals(3)
+    ys[1] = 2.0
+    with pytest.raises(ValueError, match="broadcast"):
+        l2.fit_many(NORMAL, ys)
 
 
 def test_an_entry_is_a_whole_fit_and_survives_pickling():

@@ -42,12 +42,27 @@ class Batch:
     weight: Column | None = None
     labels: Labels = field(default_factory=Labels)
     clusters: Column | None = None
+    form: Any = np.ndarray
+    """The type of the user's `ys`: an array, a list or a dict; or each row's place in a column."""
 
     @property
     def layout(self) -> Layout:
         x = self.known.get(PREDICTORS)
         columns = None if x is None else x.values.shape[1]
         return Layout(self.y.values.shape[1:], columns, ENDS[0] in self.known)
+
+    def own(self, column: Column, member: int) -> np.ndarray:
+        """One sample's part of a column."""
+        return column.values[column.start[member] :][: self.count[member]]
+
+    def shaped(self, flat: np.ndarray, keys: np.ndarray) -> Any:
+        """A value for each row, sample after sample, in the form of the user's `ys`."""
+        if isinstance(self.form, np.ndarray):
+            return flat[np.argsort(self.form)]
+        if self.form is np.ndarray:
+            return flat.reshape(len(self.count), -1)
+        pieces = np.split(flat, np.cumsum(self.count)[:-1])
+        return pieces if self.form is list else dict(zip(keys.tolist(), pieces, strict=True))
 
     def padded(self, members: np.ndarray, length: int) -> Rows:
         """These samples as float64 rows, padded with weightless copies of their first."""
@@ -63,14 +78,13 @@ class Batch:
 
     def source(self, member: int, request: Request) -> MemorySource:
         """One sample, checked as `fit` would check it."""
-        count = self.count[member]
-        y, known, weight = self.padded(np.array([member]), count).take(0)
+        y, known = self.own(self.y, member), {k: self.own(c, member) for k, c in self.known.items()}
         x = known.pop(PREDICTORS, None)
-        weight = None if self.weight is None else weight
+        weight = self.weight and self.own(self.weight, member)
         request = replace(request, sample_weight=weight, per_row=lambda _: known)
         rows, layout, labels = check(y, x, request)
         index, start = self.labels.index, self.y.start[member]
-        index = None if index is None else index[start : start + count]
+        index = None if index is None else index[start : start + len(y)]
         labels = replace(labels, y=self.labels.y, x=self.labels.x, index=index)
         return MemorySource(rows, layout, labels)
 
@@ -92,7 +106,9 @@ def read_batch(
     values = dict(zip(known, [*per_row.values(), X], strict=True))
     values |= {"sample_weight": weight, "groups": None if groups is None else _numbered(groups)}
     values = {argument: value for argument, value in values.items() if value is not None}
-    keys, count, tables, starts = _separate(ys, values) if by is None else _grouped(ys, values, by)
+    keys, count, tables, starts, form = (
+        _separate(ys, values) if by is None else _grouped(ys, values, by)
+    )
 
     def shaped(argument: str, *shape: int) -> Column:
         array = np.asarray(tables[argument].values)
@@ -123,7 +139,7 @@ def read_batch(
         tables["ys"].names, None if X is None else tables["X"].names, tables["ys"].index
     )
     clusters = None if groups is None else shaped("groups")
-    return Batch(y, columns, count, weights, labels, clusters), keys
+    return Batch(y, columns, count, weights, labels, clusters, form), keys
 
 
 def _numbered(labels: Any) -> Any:
@@ -139,7 +155,7 @@ def _numbered(labels: Any) -> Any:
     return pd.Series(numbers, labels.index) if isinstance(labels, pd.Series) else numbers
 
 
-_Read = tuple[np.ndarray, np.ndarray, dict[str, Table], dict[str, np.ndarray]]
+_Read = tuple[np.ndarray, np.ndarray, dict[str, Table], dict[str, np.ndarray], Any]
 
 
 def _grouped(ys: Any, values: Mapping[str, Any], by: Any) -> _Read:
@@ -162,12 +178,13 @@ def _grouped(ys: Any, values: Mapping[str, Any], by: Any) -> _Read:
     tables = {
         name: Table(np.asarray(t.values)[order], t.names, index) for name, t in tables.items()
     }
-    return np.asarray(keys), count, tables, dict.fromkeys(tables, np.cumsum(count) - count)
+    return np.asarray(keys), count, tables, dict.fromkeys(tables, np.cumsum(count) - count), order
 
 
 def _separate(ys: Any, values: Mapping[str, Any]) -> _Read:
     """Samples as the rows of an array, or as the entries of a list or a dict."""
     keys = None
+    form: type = dict if isinstance(ys, Mapping) else list
     if isinstance(ys, Mapping):
         keys = np.fromiter(ys, object)
         values = {
@@ -190,11 +207,11 @@ def _separate(ys: Any, values: Mapping[str, Any]) -> _Read:
         keys = None if table.index is None else np.asarray(table.index)
         count = np.full(len(table.values), table.values.shape[1])
         flat, start = Column.stacked(np.asarray(table.values))
-        table = Table(flat)
+        table, form = Table(flat), np.ndarray
     tables, starts = {"ys": table}, {"ys": start}
     for argument, value in values.items():
         tables[argument], starts[argument] = _beside(value, argument, count, ys)
-    return np.arange(len(count)) if keys is None else keys, count, tables, starts
+    return np.arange(len(count)) if keys is None else keys, count, tables, starts, form
 
 
 def _beside(value: Any, argument: str, count: np.ndarray, ys: Any) -> tuple[Table, np.ndarray]:

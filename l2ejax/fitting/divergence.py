@@ -1,105 +1,63 @@
-"""The procedure for a density power divergence, and for the default."""
+"""The estimator for a density power divergence, and for the default."""
 
 import numpy as np
 
-from l2ejax.criteria.adaptive import normaliser
 from l2ejax.criteria.dpd import DPD
-from l2ejax.criteria.objective import Objective, Setting, equation_nine
-from l2ejax.data.rows import Rows
-from l2ejax.data.source import Source
-from l2ejax.errors import FitError
-from l2ejax.fitting.procedures import Estimates
-from l2ejax.inference.covariance import divergence_errors, jackknife_errors, suits_jackknife
+from l2ejax.criteria.objective import Setting, equation_nine
+from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
+from l2ejax.inference.covariance import divergence_errors, suits_jackknife, summed_errors
+from l2ejax.inference.expected import Point
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.search.checks import accurate
-from l2ejax.search.default.caution import caution, first_alpha, narrowest, objective_of
-from l2ejax.search.default.relaxing import Relaxation, spent
-from l2ejax.search.default.single import minimise_by_default
-from l2ejax.search.descent import Lanes
-from l2ejax.search.divergence import SUSPICIOUS_GAIN, minimise_at, objective_for
-from l2ejax.search.kinks import stuck_at_kink
-from l2ejax.search.levels import has_lost_levels
-from l2ejax.search.minima import chosen, explore, valid
-from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, prepare
+from l2ejax.search.cohort import Cohort
+from l2ejax.search.default.minimising import Searched, minimised, relaxed_together, searched
+from l2ejax.search.descent import sample_means
+from l2ejax.search.divergence import are_ordinary, are_regular, has_starts
+from l2ejax.search.samples import taken
 from l2ejax.search.spikes import explains_few
-from l2ejax.search.starts import Starts, starts
-from l2ejax.solvers.status import Status
 
 
-def fit_by(problem: Problem, source: Source, criterion: DPD, given: Params) -> Fit:
-    minimise = minimise_by_default if criterion.adapts else minimise_at
-    solution = minimise(problem, source, criterion)
-    return Fit(problem, solution, divergence_errors(solution, source), source, source.labels, given)
+class DivergenceEstimator(Estimator[DPD, Searched | None]):
+    def kinds(self, cohort: Cohort) -> np.ndarray:
+        together = has_starts(self.problem) and not self.problem.limited
+        return np.full(len(cohort.count), 0 if together else ALONE)
 
+    def search(self, cohort: Cohort) -> Searched | None:
+        return searched(self.problem, cohort, self.criterion)
 
-def fit_batch(problem: Problem, rows: Rows, criterion: DPD) -> Estimates | None:
-    """The members whose best minimum is smooth, interior and free of any doubt."""
-    space, model, total = problem.space, problem.space.model, rows.weight.sum(1)
-    alpha = first_alpha(space, total)
-    if criterion.alpha is not None:
-        alpha = np.full(len(total), criterion.alpha)
-    if not problem.newton or _has_own_search(problem, rows, alpha[0]):
-        return None
-    samples = prepare(space, rows)
-    begun = starts(problem, samples, str(criterion.ranking))
-    if criterion.adapts and model.normalisable:
-        objective = objective_of(space)
-        best, setting, settled = _relax(problem, samples, begun, criterion.alpha)
-    else:
-        objective = objective_for(space, alpha)
-        _, best, settled = _search(problem, objective, samples, begun, alpha)
-        setting = Setting(problem.fixed, alpha, best.level, 0 * alpha)
-        settled &= ~explains_few(problem, samples, best.theta, alpha)
-    settled &= accurate(problem, objective, samples, best.theta, setting.alpha)
-    jackknifed = np.array([suits_jackknife(space, count) for count in range(len(rows.y[0]) + 1)])
-    settled &= jackknifed[samples.count]
+    def finish(self, cohort: Cohort, found: Searched | None, given: Params) -> Fit:
+        solution, source = minimised(self.problem, cohort, self.criterion, found), cohort.source
+        errors = divergence_errors(solution, source)
+        return Fit(self.problem, solution, errors, source, source.labels, given)
 
-    rows, setting = setting.applied(samples.rows)
-    at = best.theta, setting[1:], np.zeros(best.theta.shape, bool)
-    errors = jackknife_errors(objective, problem.fixed, rows, samples.origin, *at)
-    value = equation_nine(best.value, setting.alpha, setting.base)
-    return Estimates(settled, best.natural, errors.covariance, errors.dof, value)
+    def estimates(self, cohort: Cohort, found: Searched | None) -> Estimates | None:
+        assert found is not None
+        problem, objective = self.problem, self.criterion.objective(self.problem.space)
+        ordinary, means = are_ordinary(problem, objective, cohort, found.endings)
+        if not len(members := np.flatnonzero(ordinary)):
+            return None
+        cohort, (found, means) = cohort.take(members), taken((found.brief(), means), members)
+        lane, alpha = taken(found.endings.minima, np.s_[:, 0]), found.endings.alpha
+        setting = Setting(problem.fixed, alpha, lane.level, 0 * alpha)
+        if self.criterion.adapts and problem.space.model.normalisable:
+            relaxed, sound = relaxed_together(problem, cohort, self.criterion, found)
+            found = found._replace(relaxed=relaxed)
+            lane, setting = relaxed.lane, relaxed.setting(problem, cohort.total)
+            settled, means = are_regular(problem, objective, cohort.pool, lane, setting)
+            settled &= sound
+        else:
+            settled = ~explains_few(problem, cohort.samples, lane.theta, alpha)
+        if not cohort.pooled_whole:
+            return Estimates(members, found)
 
-
-def _has_own_search(problem: Problem, rows: Rows, alpha: float) -> bool:
-    y, _, weight = rows.take(0)
-    try:
-        return problem.space.model.minimise(y, weight, alpha, problem.fixed) is not None
-    except FitError:
-        return True
-
-
-def _search(
-    problem: Problem, objective: Objective, samples: Samples, begun: Starts, alpha: np.ndarray
-) -> tuple[Lanes, Lanes, np.ndarray]:
-    """All lanes, each member's chosen one, and whether a single fit would take it as it is."""
-    lanes = explore(problem, objective, samples, alpha, begun)
-    best = lanes.at(chosen(problem, lanes, samples))
-    ordinary = _is_ordinary(problem, samples, best, alpha) & ~stuck_at_kink(problem, samples, lanes)
-    ordinary &= ~(lanes.undefined & valid(problem, lanes)).any(1)
-    with np.errstate(invalid="ignore"):
-        ordinary &= ~((alpha > 0) & (begun.tightest + best.score > SUSPICIOUS_GAIN))
-    return lanes, best, ordinary
-
-
-def _is_ordinary(problem: Problem, samples: Samples, best: Lanes, alpha: np.ndarray) -> np.ndarray:
-    converged = (best.status == Status.CONVERGED) & np.isfinite(best.score)
-    return converged & ~((alpha > 0) & has_lost_levels(problem, samples, best.theta))
-
-
-def _relax(
-    problem: Problem, samples: Samples, begun: Starts, pinned: float | None
-) -> tuple[Lanes, Setting, np.ndarray]:
-    space, total = problem.space, samples.rows.weight.sum(1)
-    first = caution(problem, samples, begun.theta, total)
-    lanes, best, settled = _search(problem, objective_of(space), samples, begun, first.alpha)
-    share = np.where(valid(problem, lanes), lanes.share, 0)
-    narrow = lanes.at(narrowest(lanes.signature[..., -1], share, first.alpha[:, None]))
-    other = np.where((share > 0.5).any(1, keepdims=True), narrow.theta, best.theta)
-    relaxed = Relaxation(problem, samples, first, total)(np.stack([best.theta, other], 1), pinned)
-    lane, alpha = relaxed.lane, relaxed.alpha
-    settled &= first.sound(best.share) & _is_ordinary(problem, samples, lane, alpha)
-    power = normaliser(alpha, spent(space, total))
-    return lane, Setting(problem.fixed, alpha, lane.level, power, relaxed.fences), settled
+        settled &= accurate(problem, objective, cohort.samples, lane.theta, setting.alpha)
+        rows, plain = setting.applied(cohort.pool.rows)
+        at = lane.theta, cohort.samples.origin, np.zeros(lane.theta.shape, bool)
+        point = Point(objective, problem.fixed, plain[1:], *at)
+        if means is None and not suits_jackknife(problem.space, int(cohort.count.max())):
+            means = taken(sample_means(objective, rows, plain, lane.theta[:, None], 3), np.s_[:, 0])
+        errors = summed_errors(point, rows, cohort.total, means, smooth=problem.smooth)
+        value = equation_nine(lane.value, setting.alpha, setting.base)
+        point = point._replace(tuning=setting[1:])
+        return Estimates(members, found, settled, lane.natural, value, errors, point)

@@ -1,4 +1,4 @@
-"""The procedure for a minimum Hellinger distance.
+"""The estimator for a minimum Hellinger distance.
 
 The distance is 2 − 2∫√f√ĝ. On a rule's nodes the integral is a weighted sum of √f, which is the
 data term of a density power divergence at α = ½. So the usual descent minimises it.
@@ -14,30 +14,32 @@ from jax import Array
 from scipy.special import ndtri
 
 from l2ejax.compiling import program
+from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.hellinger import Hellinger
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.rows import Rows, bucket
+from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.errors import FitError, InputError
-from l2ejax.fitting.procedures import Estimates
+from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.inference.covariance import Errors
+from l2ejax.inference.expected import Point
 from l2ejax.inference.hellinger import hellinger_errors
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
 from l2ejax.search.checks import accurate, refinement
+from l2ejax.search.cohort import Cohort
 from l2ejax.search.descent import Lanes, descend
 from l2ejax.search.diagnosis import endings
-from l2ejax.search.given import natural_values
-from l2ejax.search.minima import SOUND_SHARE, chosen, distinct, drift, valid
-from l2ejax.search.problem import Minimum, Problem, Solution
-from l2ejax.search.samples import Samples, prepare
+from l2ejax.search.minima import SOUND_SHARE, merged, valid
+from l2ejax.search.problem import Problem
+from l2ejax.search.samples import Samples, taken
 from l2ejax.search.smoothing import Smoothed, default_bandwidth, smoothed
+from l2ejax.search.solutions import candidates, solution_of
 from l2ejax.search.starts import starts
 from l2ejax.solvers.status import Status
 
 MOST_ROWS = 100_000
-_POWER = 0.5
 _FINENESS, _KINK_FINENESS = 3, 48
 _GOLDEN = (5**0.5 - 1) / 2
 _BIAS = "The estimates and their intervals describe the data smoothed by the kernel."
@@ -55,88 +57,88 @@ class HellingerFit(Fit):
 
 class _Search(NamedTuple):
     estimate: Smoothed
-    nodes: Samples
     lanes: Lanes
     """Their `value` is the distance, and their `share` the squared affinity."""
 
 
-def fit_by(problem: Problem, source: Source, criterion: Hellinger, given: Params) -> HellingerFit:
-    ends, space = _support(problem, source.per_row), problem.space
-    if source.count > MOST_ROWS:
-        raise InputError(
-            f"Hellinger holds a kernel estimate of all rows, so it takes at most {MOST_ROWS:,}, "
-            f"and `y` has {source.count:,}. Use the default criterion, or fit a sample."
+class HellingerEstimator(Estimator[Hellinger, _Search]):
+    def size(self, source: Source) -> int:
+        _support(self.problem, source.per_row)
+        if source.count > MOST_ROWS:
+            raise InputError(
+                f"Hellinger holds a kernel estimate of all rows, so it takes at most "
+                f"{MOST_ROWS:,}, and `y` has {source.count:,}. Use the default criterion, or "
+                "fit a sample."
+            )
+        return source.count
+
+    def kinds(self, cohort: Cohort) -> np.ndarray:
+        return np.where(_bandwidths(cohort.samples, self.criterion) > 0, 0, ALONE)
+
+    def search(self, cohort: Cohort) -> _Search:
+        ends = _support(self.problem, tuple(cohort.samples.rows.known))
+        bandwidth = _bandwidths(cohort.samples, self.criterion)
+        if not (bandwidth > 0).all():
+            raise InputError(
+                "Nearly all of `y` is one value, so no `bandwidth` suits it. Give one."
+            )
+        return _search(self.problem, self.criterion, cohort.samples, bandwidth, ends)
+
+    def estimates(self, cohort: Cohort, found: _Search) -> Estimates:
+        problem, samples, lanes = self.problem, cohort.samples, found.lanes
+        best = taken(merged(problem, lanes, samples, valid(problem, lanes)), np.s_[:, 0])
+        settled = (best.status == Status.CONVERGED) & (best.hits > 0)
+        settled &= ~(problem.smooth & _is_stuck(problem, lanes))
+        settled &= accurate(problem, Objective(problem.space), samples, best.theta, 0.0)
+        held, errors, zeros = np.zeros(best.theta.shape, bool), None, np.zeros(len(settled))
+        if problem.smooth:
+            errors = hellinger_errors(problem, samples, found.estimate, best.theta, held)[0]
+        tuning = zeros + self.criterion.power, best.level, zeros
+        point = Point(
+            Objective(problem.space), problem.fixed, tuning, best.theta, samples.origin, held
         )
-    rows = source.sample(source.count, problem.seed).padded(bucket(source.count))
-    samples = prepare(space, rows.take(None))
-    bandwidth = _bandwidths(samples, criterion)
-    if not bandwidth[0] > 0:
-        raise InputError("Nearly all of `y` is one value, so no `bandwidth` suits it. Give one.")
-    found = _search(problem, samples, bandwidth, ends)
-    if problem.smooth and _is_stuck(problem, found.lanes)[0]:
-        problem = replace(problem, smooth=False)
-        found = _search(problem, samples, bandwidth, ends)
-    minima = distinct(problem, found.lanes, found.nodes, valid(problem, found.lanes))
-    origin = samples.take(0).origin
-    if not minima:
-        raise FitError(
-            f"The Hellinger distance has no minimum at bandwidth {bandwidth[0]:.3g}. Check that "
-            "`y` lies in the model's support, or try another `bandwidth` or a simpler model. "
-            + endings(problem, samples, found.lanes.status, found.lanes.theta, found.lanes.score)
+        members = np.arange(len(settled))
+        return Estimates(members, found, settled, best.natural, best.value, errors, point)
+
+    def finish(self, cohort: Cohort, found: _Search, given: Params) -> Fit:
+        problem, samples, source, (estimate, lanes) = (
+            self.problem,
+            cohort.samples,
+            cohort.source,
+            found,
         )
-
-    def minimum(lane: Lanes, twins: np.ndarray) -> Minimum:
-        natural, running = lane.natural, drift(problem, lane.status, lane.step)
-        if running.any():
-            natural = natural_values(space, lane.theta + 1e3 * running, problem.fixed, origin)
-        params = space.unflatten(np.asarray(natural))
-        hits = int(twins.sum())
-        return Minimum(params, float(lane.value), hits, source.count, lane.share > SOUND_SHARE)
-
-    best = minima[0][0]
-    running = drift(problem, best.status, best.step)
-    solution = Solution(
-        replace(criterion, bandwidth=bandwidth[0]),
-        Objective(space),
-        Setting(problem.fixed, np.float64(_POWER), best.level),
-        best.theta,
-        origin,
-        tuple(minimum(*each) for each in minima),
-        found.lanes.status.size,
-        "boundary" if running.any() else "converged",
-        running,
-        problem.smooth,
-        notes=(_BIAS,),
-    )
-    if finer := refinement(problem, samples, solution):
-        return fit_by(finer, source, criterion, given)
-    errors, moves = (
-        Errors.unavailable(space, "as the density has a kink: use `bootstrap`"),
-        np.empty(0),
-    )
-    if problem.smooth:
-        point = best.theta[None], running[None] != 0
-        errors, moves = hellinger_errors(problem, samples, found.estimate, *point)
-        errors, moves = errors.member(0), moves[0, np.argsort(samples.order[0])[: source.count]]
-    return HellingerFit(problem, solution, errors, source, source.labels, given, moves=moves)
-
-
-def fit_batch(problem: Problem, rows: Rows, criterion: Hellinger) -> Estimates | None:
-    """The members whose best minimum is smooth and interior."""
-    ends, samples = _support(problem, tuple(rows.known)), prepare(problem.space, rows)
-    if not problem.newton:
-        return None
-    bandwidth = _bandwidths(samples, criterion)
-    usable = bandwidth > 0
-    estimate, nodes, lanes = _search(problem, samples, np.where(usable, bandwidth, 1), ends)
-    lane = chosen(problem, lanes, nodes)
-    best = Lanes(*(array[np.arange(len(lane)), lane] for array in lanes))
-    settled = usable & (best.status == Status.CONVERGED) & np.isfinite(best.score)
-    held = np.zeros(best.theta.shape, bool)
-    errors, _ = hellinger_errors(problem, samples, estimate, best.theta, held)
-    settled &= ~_is_stuck(problem, lanes)
-    settled &= accurate(problem, Objective(problem.space), samples, best.theta, 0.0)
-    return Estimates(settled, best.natural, errors.covariance, errors.dof, best.value)
+        if problem.smooth and _is_stuck(problem, lanes)[0]:
+            return replace(self, problem=replace(problem, smooth=False)).fit(cohort, given)
+        minima, bandwidth = (
+            merged(problem, lanes, samples, valid(problem, lanes)),
+            estimate.bandwidth[0],
+        )
+        if not minima.hits.any():
+            raise FitError(
+                f"The Hellinger distance has no minimum at bandwidth {bandwidth:.3g}. Check that "
+                "`y` lies in the model's support, or try another `bandwidth` or a simpler model. "
+                + endings(problem, samples, lanes.status, lanes.theta, lanes.score)
+            )
+        setting = Setting(problem.fixed, np.float64(self.criterion.power), 0.0)
+        ends = candidates(problem, minima, setting, source.count)
+        criterion = replace(self.criterion, bandwidth=bandwidth)
+        solution = solution_of(
+            problem, Objective(problem.space), criterion, samples, ends, lanes.hits.size
+        )
+        distances = tuple(
+            each._replace(objective=end.value, sound=end.share > SOUND_SHARE)
+            for each, end in zip(solution.minima, ends, strict=True)
+        )
+        solution = replace(solution, minima=distances).noted(_BIAS)
+        if finer := refinement(problem, samples, solution):
+            return replace(self, problem=finer).fit(cohort, given)
+        errors = Errors.unavailable(problem.space, "as the density has a kink: use `bootstrap`")
+        moves = np.empty(0)
+        if problem.smooth:
+            point = solution.theta[None], solution.drift[None] != 0
+            errors, moves = hellinger_errors(problem, samples, estimate, *point)
+            errors, moves = errors.member(0), moves[0, np.argsort(samples.order[0])[: source.count]]
+        return HellingerFit(problem, solution, errors, source, source.labels, given, moves=moves)
 
 
 def _bandwidths(samples: Samples, criterion: Hellinger) -> np.ndarray:
@@ -178,7 +180,13 @@ def _outline(space: Space, fixed: Params) -> Array:
     return jnp.array([[*space.model.bounds(each), space.model.log_mass(each)] for each in both])
 
 
-def _search(problem: Problem, samples: Samples, bandwidth: np.ndarray, ends: np.ndarray) -> _Search:
+def _search(
+    problem: Problem,
+    criterion: Hellinger,
+    samples: Samples,
+    bandwidth: np.ndarray,
+    ends: np.ndarray,
+) -> _Search:
     rows, space = samples.rows, problem.space
     fineness = _FINENESS if problem.smooth else _KINK_FINENESS
     estimate = smoothed(rows, bandwidth, ends - samples.origin.y[:, None], fineness)
@@ -191,16 +199,13 @@ def _search(problem: Problem, samples: Samples, bandwidth: np.ndarray, ends: np.
         rows=Rows(estimate.nodes * bandwidth[:, None], {}, weight), ordinary=every
     )
 
-    theta = starts(problem, _jittered(samples, bandwidth), "all").theta
-    objective = Hellinger().objective(space)
-    lanes = descend(problem, objective, nodes, theta, _POWER)
+    theta = starts(problem, _jittered(samples, bandwidth), DPD(criterion.power)).theta
+    lanes = descend(problem, criterion.objective(space), nodes, theta, criterion.power)
     with np.errstate(all="ignore"):
-        affinity = mass * np.exp(_POWER * lanes.level) * (2 - lanes.value) / 3
+        affinity = mass * np.exp(criterion.power * lanes.level) * (2 - lanes.value) / 3
         # A density that has shrunk onto one node is no longer integrated by the rule.
         score = np.where(affinity < 1 + 1e-3, -2 * np.log(affinity), np.nan)
-    return _Search(
-        estimate, nodes, lanes._replace(score=score, value=2 - 2 * affinity, share=affinity**2)
-    )
+    return _Search(estimate, lanes._replace(score=score, value=2 - 2 * affinity, share=affinity**2))
 
 
 def _jittered(samples: Samples, bandwidth: np.ndarray) -> Samples:

@@ -59,7 +59,7 @@ def fit_many(
     The other arguments are those of `fit`.
 
     Raises:
-        ValueError: A shape or an option is wrong, or every sample has the same fault.
+        InputError: A shape or an option is wrong, or every sample has the same fault.
     """
     criterion = checked_criterion(model, criterion, solver)
     request = Request(model.multivariate, model.discrete, missing)
@@ -77,7 +77,7 @@ def fit_many(
     if len(keys) > 1 and (outcomes.code == INVALID).all() and len(faults) == 1:
         raise InputError(f"Every sample has the same fault. {faults.pop()}")
     given = {name: value for name, value in problem.fixed.items() if name in problem.space.fixed}
-    return Fits(keys, problem.space, batch.labels, outcomes, members.fit, given)
+    return Fits(keys, problem.space, batch.labels, outcomes, members.fit, given, members)
 
 
 def varying(model: Model, layout: Layout, fixed: Any) -> dict[str, Any]:

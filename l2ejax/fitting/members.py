@@ -1,30 +1,34 @@
-"""Fit every sample of a batch: the ordinary ones together, and the others one at a time."""
+"""Fit every sample of a batch: search them in cohorts, and finish alone only those that need it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.data.batch import Batch
 from l2ejax.data.inputs import Request
-from l2ejax.data.rows import PREDICTORS, Rows, bucket
+from l2ejax.data.rows import ENDS, PREDICTORS, bucket
 from l2ejax.data.source import Source
 from l2ejax.errors import InputError
 from l2ejax.execution.place import current_device, working
 from l2ejax.execution.progress import Advance
 from l2ejax.execution.threads import overlapped
+from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.options import problem_for
-from l2ejax.fitting.procedures import batch_estimates
-from l2ejax.fitting.ranges import are_fittable
-from l2ejax.fitting.single import fit_source
+from l2ejax.fitting.ranges import refuse_unsuited, require_fittable
+from l2ejax.fitting.screening import doubtful_columns, screened
+from l2ejax.fitting.single import estimator_for, explaining, fit_source
+from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
-from l2ejax.results.many import CONVERGED, Outcomes
+from l2ejax.results.many import CONVERGED, Outcomes, RowValue
+from l2ejax.search.cohort import POOL, Cohort
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import search_sample, search_size
+from l2ejax.search.samples import rows_to_search, search_size, taken
 
 _HOST_NUMBERS = 2**21
 """Members × starts × rows in one step. The search holds a few arrays of this size."""
@@ -34,98 +38,170 @@ _SPARE_ROWS = 2**19
 
 @dataclass(frozen=True)
 class Members:
-    """A batch, and how to fit it."""
+    """A batch, how to fit it, and what its searches have found."""
 
     problem: Problem
     criterion: Criterion
     batch: Batch
     missing: str = "raise"
-
-    def fit(self, member: int) -> Fit:
-        """One member, as `l2ejax.fit` would fit it."""
-        problem, space = self.problem, self.problem.space
-        fixed = {name: value for name, value in problem.fixed.items() if name in space.fixed}
-        fixed |= self.batch.padded(np.array([member]), self.batch.count[member]).take(0).fixed
-        with working():
-            given = problem_for(space.model, space.layout, fixed, None, None, 0)[1]
-            fit = fit_source(problem, self._source(member), self.criterion, given)
-        if self.batch.clusters is None:
-            return fit
-        labels, start = self.batch.clusters
-        return fit.clustered(labels[start[member] :][: self.batch.count[member]])
+    settled: list[Estimates] = field(default_factory=list, init=False)
+    """Here their `members` are positions in the batch."""
+    finished: dict[int, Fit] = field(default_factory=dict, init=False)
+    """The fits of the others, less their copies of the rows."""
 
     def outcomes(self, advance: Advance) -> Outcomes:
         """Fit them all. Call it under `working()`."""
-        count = self.batch.count
-        outcomes = Outcomes.blank(self.problem.space, len(count))
-        small = (count > 0) & (count <= 2 * search_size(self.problem))
-        small &= self.batch.clusters is None and self.problem.penalty is None
+        problem, count = self.problem, self.batch.count
+        refuse_unsuited(problem.space, self.criterion)
+        outcomes = Outcomes.blank(problem.space, len(count))
+        shared = np.flatnonzero((count > 0) & (problem.penalty is None))
         steps = [
-            partial(self._together, members[start : start + size], length, outcomes)
-            for members, length in _lengths(count, np.flatnonzero(small))
-            for size in [_step_size(self.problem, length)]
+            partial(self._step, members[start : start + size], length, outcomes)
+            for members, length in _lengths(count, shared, 2 * search_size(problem))
+            for size in [_step_size(problem, length)]
             for start in range(0, len(members), size)
         ]
-        for settled in overlapped(steps):
-            advance(settled)
-        for member in np.flatnonzero(outcomes.code != CONVERGED).tolist():
-            outcomes.attempt(member, partial(self.fit, member))
+        left = np.ones(len(count), bool)
+        for done in overlapped(steps):
+            left[done] = False
+            advance(len(done))
+        for member in np.flatnonzero(left).tolist():
+            self._attempt(member, partial(self.fit, member), outcomes)
             advance(1)
         return outcomes
+
+    def fit(self, member: int) -> Fit:
+        """One member, as `l2ejax.fit` would fit it. It is searched only if it has not been."""
+        with working():
+            given, source = self._given(member), self._source(member)
+            if member in self.finished:
+                return replace(self.finished[member], source=source, checksums=None)
+            for members, found, *_ in self.settled:
+                if len(at := np.flatnonzero(members == member)):
+                    cohort = Cohort.of(self.problem, source, self._estimator.size(source))
+                    return self._finish(member, cohort, taken(found, at))
+            return self._clustered(member, fit_source(self.problem, source, self.criterion, given))
+
+    def by_row(self, value: RowValue) -> np.ndarray:
+        """A value for each row of the batch, member after member. It is NaN without a fit."""
+        count = self.batch.count
+        first, flat = np.cumsum(count) - count, np.full(count.sum(), np.nan)
+        for member in self.finished:
+            flat[first[member] :][: count[member]] = value.of_fit(self.fit(member))
+
+        def fill(members: np.ndarray, point: Any) -> None:
+            length = bucket(int(count[members].max()))
+            rows, used, _ = screened(self.problem, self.batch.padded(members, length), self.missing)
+            values = np.full(used.shape, value.left_out)
+            values[used] = value.of_members(point, rows)[rows.weight > 0]
+            real = np.arange(length) < count[members, None]
+            flat[(first[members, None] + np.arange(length))[real]] = values[real]
+
+        with working():
+            list(overlapped([partial(fill, each.members, each.point) for each in self.settled]))
+        return flat
+
+    @cached_property
+    def _estimator(self) -> Estimator:
+        return estimator_for(self.problem, self.criterion)
+
+    def _step(self, members: np.ndarray, length: int, outcomes: Outcomes) -> list[int]:
+        """Record the members that can share a search, and return them."""
+        short, done = length <= 2 * search_size(self.problem), []
+        for own, cohort in self._short(members, length) if short else self._long(members):
+            kinds = self._estimator.kinds(cohort)
+            for kind in np.unique(kinds[kinds != ALONE]):
+                alike = np.flatnonzero(kinds == kind)
+                self._together(own[alike], cohort.take(alike), outcomes)
+                done += own[alike].tolist()
+        return done
+
+    def _short(self, members: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, Cohort]]:
+        """Cohorts of the members that pass the checks, each with one `bucket` of usable rows."""
+        rows, used, passed = screened(
+            self.problem, self.batch.padded(members, length), self.missing
+        )
+        for at in np.flatnonzero(passed & doubtful_columns(rows)):
+            try:
+                rows_to_search(self.problem, self._source(members[at]))
+            except InputError:
+                passed[at] = False
+        buckets = _buckets(used.sum(1))
+        for size in np.unique(buckets[passed]):
+            alike = passed & (buckets == size)
+            own, numbers = rows if alike.all() else rows.take(alike), members[alike]
+            yield numbers, Cohort.short(self.problem, own, numbers, self._source)
+
+    def _long(self, members: np.ndarray) -> Iterator[tuple[np.ndarray, Cohort]]:
+        """The same for members that are checked and sampled one by one."""
+        alike = defaultdict(list)
+        for member in members.tolist():
+            with suppress(InputError):  # alone, the member will raise it again
+                source, _ = self._source(member), self._given(member)
+                require_fittable(self.problem, source, self.criterion)
+                rows = rows_to_search(self.problem, source, self._estimator.size(source))
+                lengths = (
+                    len(rows.weight),
+                    bucket(min(source.count, 2 * max(POOL, len(rows.weight)))),
+                )
+                alike[lengths].append((member, source, rows))
+        for each in alike.values():
+            own, sources, samples = zip(*each, strict=True)
+            yield np.array(own), Cohort.sampled(self.problem, sources, samples)
+
+    def _together(self, members: np.ndarray, cohort: Cohort, outcomes: Outcomes) -> None:
+        found = self._estimator.search(cohort)
+        states = {at: (found, at) for at in range(len(members))}
+        if (ordinary := self._estimator.estimates(cohort, found)) is not None:
+            states |= {
+                at: (ordinary.found, own) for own, at in enumerate(ordinary.members.tolist())
+            }
+            if self.batch.clusters is None and len(at := np.flatnonzero(ordinary.settled)):
+                self._record(members, cohort, ordinary, at, outcomes)
+                for each in ordinary.members[at].tolist():
+                    del states[each]
+        for position, (state, own) in states.items():
+            member, one = int(members[position]), cohort.take(np.array([position]))
+            self._attempt(member, partial(self._finish, member, one, taken(state, [own])), outcomes)
+
+    def _record(
+        self, members: np.ndarray, cohort: Cohort, found: Estimates, at: np.ndarray, into: Outcomes
+    ) -> None:
+        """Keep the estimates that are settled, which are those `at` some positions."""
+        assert found.point is not None
+        done = members[found.members[at]]
+        into.natural[done], into.objective[done] = found.natural[at], found.objective[at]
+        into.nobs[done], into.code[done] = cohort.total[found.members[at]], CONVERGED
+        into.dof[done] = np.inf
+        if (errors := found.errors) is not None:
+            variance = np.diagonal(errors.covariance, axis1=1, axis2=2)
+            into.stderr[done], into.dof[done] = np.sqrt(np.abs(variance[at])), errors.dof[at]
+        self.settled.append(Estimates(done, taken(found.found, at), point=found.point.take(at)))
+
+    def _attempt(self, member: int, fitting: Callable[[], Fit], outcomes: Outcomes) -> None:
+        if (fit := outcomes.attempt(member, fitting)) is not None:
+            self.finished[member] = replace(fit, source=None, checksums={})  # type: ignore[arg-type]
+
+    def _finish(self, member: int, cohort: Cohort, found: Any) -> Fit:
+        with explaining(self.problem, cohort.source):
+            fit = self._estimator.finish(cohort, found, self._given(member))
+        return self._clustered(member, fit)
+
+    def _clustered(self, member: int, fit: Fit) -> Fit:
+        clusters = self.batch.clusters
+        return fit if clusters is None else fit.clustered(self.batch.own(clusters, member))
+
+    def _given(self, member: int) -> Params:
+        """Its fixed values, which are checked."""
+        space, known = self.problem.space, self.batch.known
+        fixed = {name: value for name, value in self.problem.fixed.items() if name in space.fixed}
+        for name in known.keys() - {PREDICTORS, *ENDS}:
+            fixed[name] = self.batch.own(known[name], member)
+        return problem_for(space.model, space.layout, fixed, None, None, 0)[1]
 
     def _source(self, member: int) -> Source:
         model = self.problem.space.model
         return self.batch.source(member, Request(model.multivariate, model.discrete, self.missing))
-
-    def _together(self, members: np.ndarray, length: int, outcomes: Outcomes) -> int:
-        """Record the members that the batch route settles, and return their number."""
-        rows, ordinary = self._checked(self.batch.padded(members, length))
-        for at in np.flatnonzero(ordinary & _doubtful_columns(rows)):
-            try:
-                search_sample(self.problem, self._source(members[at]))
-            except InputError:
-                ordinary[at] = False
-        buckets = _buckets(np.count_nonzero(rows.weight, axis=1))
-        for size in np.unique(buckets[ordinary]):
-            alike = ordinary & (buckets == size)
-            own = rows if alike.all() else rows.take(alike)
-            found = batch_estimates(self.problem, own, self.criterion)
-            if found is None:
-                continue
-            settled = found.settled
-            done = members[alike][settled]
-            outcomes.natural[done], outcomes.code[done] = found.natural[settled], CONVERGED
-            variance = np.diagonal(found.covariance, axis1=1, axis2=2)
-            outcomes.stderr[done] = np.sqrt(np.abs(variance[settled]))
-            outcomes.dof[done] = np.broadcast_to(found.dof, len(settled))[settled]
-            outcomes.objective[done] = found.objective[settled]
-            outcomes.nobs[done] = own.weight.sum(1)[settled]
-        return int((outcomes.code[members] == CONVERGED).sum())
-
-    def _checked(self, rows: Rows) -> tuple[Rows, np.ndarray]:
-        """The rows to use, moved to the front, and which members surely pass a fit's checks."""
-        space, weight = self.problem.space, rows.weight
-
-        def by_row(passed: Any) -> Any:
-            return np.reshape(passed, (*weight.shape, -1)).all(-1)
-
-        complete = np.logical_and.reduce([by_row(np.isfinite(a)) for a in jax.tree.leaves(rows)])
-        used = (weight != 0) & (complete | (self.missing == "raise"))
-        bad = used & ~complete | (weight < 0)
-        if space.model.discrete:
-            bad |= used & ~by_row(rows.y == np.floor(rows.y))
-        declared = space.model.declare(space.layout)
-        for name, values in rows.fixed.items():
-            allowed = by_row(np.asarray(declared[name].constraint(np.nan_to_num(values))))
-            bad |= ~(allowed & by_row(np.isfinite(values))) & ~by_row(np.isnan(values))
-        count = used.sum(1)
-        real = np.arange(used.shape[1]) < count[:, None]
-        if (used != real).any() or not complete.all():
-            order = np.argsort(~used, axis=1, kind="stable")
-            rows = rows.take((np.arange(len(used))[:, None], np.where(real, order, order[:, :1])))
-            rows = rows._replace(weight=np.where(real, rows.weight, 0))
-        enough = np.minimum(count, rows.weight.sum(1)) >= self.problem.fullness
-        return rows, enough & ~bad.any(1) & are_fittable(self.problem, rows)
 
 
 def held_at_once(problem: Problem, length: int) -> int:
@@ -146,28 +222,13 @@ def _buckets(count: np.ndarray) -> np.ndarray:
     return np.array([bucket(each) for each in counts.tolist()], int)[which]
 
 
-def _lengths(count: np.ndarray, members: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
-    """The members by padded length. A small group takes the length of a longer one."""
+def _lengths(
+    count: np.ndarray, members: np.ndarray, short: int
+) -> Iterator[tuple[np.ndarray, int]]:
+    """The members by padded length. A small group takes that of a longer one that is `short`."""
     buckets, length = _buckets(count[members]), 0
     for size in np.unique(buckets)[::-1].tolist():
         group = members[buckets == size]
-        if not length or len(group) * (length - size) > _SPARE_ROWS:
+        if not 0 < length <= short or len(group) * (length - size) > _SPARE_ROWS:
             length = size
         yield group, length
-
-
-def _doubtful_columns(rows: Rows) -> np.ndarray:
-    """Which members have columns, in X or in y, that are anywhere near dependent."""
-    doubtful = np.zeros(len(rows.weight), bool)
-    real = (rows.weight > 0)[..., None]
-    for columns in (rows.known.get(PREDICTORS), rows.y):
-        if columns is None or columns.ndim < 3 or not columns.size:
-            continue
-        with np.errstate(all="ignore"):
-            mean = (columns * real).sum(1, keepdims=True) / real.sum(1, keepdims=True)
-            centred = (columns - mean) * real
-            norm = np.sqrt((centred**2).sum(1, keepdims=True))
-            unit = np.where(norm > 1e-6 * np.abs(mean), centred / norm, 0)
-        correlation = np.nan_to_num(unit.swapaxes(1, 2) @ unit, posinf=0, neginf=0)
-        doubtful |= np.linalg.eigvalsh(correlation)[:, 0] < 1e-6
-    return doubtful

@@ -40,7 +40,7 @@ _FOLD_TOLERANCE = 1e-12
 _SELECTED = "as the penalty has selected the columns"
 
 
-def fit_by(problem: Problem, source: Source, criterion: DPD, given: Params) -> PenalisedFit:
+def fit_penalised(problem: Problem, source: Source, criterion: Any, given: Params) -> PenalisedFit:
     fitting = _Fitting.of(problem, source, criterion, given)
     if fitting.penalty.strength is not None:
         return fitting.at(fitting.penalty.strength)

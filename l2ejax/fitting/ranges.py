@@ -10,6 +10,7 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.data.rows import OPEN, Rows
 from l2ejax.data.source import Source
 from l2ejax.errors import InputError
+from l2ejax.fitting.options import require_rows
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import Problem
@@ -26,8 +27,9 @@ def refuse_unsuited(space: Space, criterion: Criterion) -> None:
 
 
 def require_fittable(problem: Problem, source: Source, criterion: Criterion) -> None:
-    """Raise for a row that truncation excludes, or if every row is open on the same side."""
+    """Raise for too few rows, one that truncation excludes, or all open on the same side."""
     space, model = problem.space, problem.space.model
+    require_rows(problem, source.count, source.total)
     refuse_unsuited(space, criterion)
     unknown = dict.fromkeys(model.declare(space.layout), np.nan)
     if not space.layout.censored and model.recordable(unknown, np.nan, np.nan):  # then any row is

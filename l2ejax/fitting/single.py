@@ -1,32 +1,45 @@
 """One fit."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from l2ejax.criteria.base import Criterion
+from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.hellinger import Hellinger
 from l2ejax.criteria.penalties import Penalty
+from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.opening import open_source
 from l2ejax.data.source import Source
 from l2ejax.errors import ExactFitWarning, FitError
 from l2ejax.execution.place import working
+from l2ejax.fitting.divergence import DivergenceEstimator
+from l2ejax.fitting.estimator import Estimator
+from l2ejax.fitting.hellinger import HellingerEstimator
 from l2ejax.fitting.options import (
     checked_criterion,
     problem_for,
     request,
-    require_rows,
     with_penalty,
 )
-from l2ejax.fitting.procedures import procedure
+from l2ejax.fitting.penalised import fit_penalised
 from l2ejax.fitting.ranges import require_fittable
+from l2ejax.fitting.trimming import TrimmedEstimator
 from l2ejax.models.base import Model, Params
 from l2ejax.results.fit import Fit
+from l2ejax.search.cohort import Cohort
 from l2ejax.search.evidence import explained
 from l2ejax.search.problem import Problem
 
 BASES = "l2ejax.bases"
 """The key in a pandas frame's `attrs` under which a formula leaves `Problem.bases`."""
+_ESTIMATORS: dict[type, type[Estimator]] = {
+    DPD: DivergenceEstimator,
+    Trimming: TrimmedEstimator,
+    Hellinger: HellingerEstimator,
+}
 
 
 def fit(
@@ -71,7 +84,7 @@ def fit(
             The default is Newton's method up to 150 free parameters, and L-BFGS beyond.
 
     Raises:
-        ValueError: The input or an option is wrong.
+        InputError: The input or an option is wrong.
         FitError: The criterion has no valid minimum for these data.
     """
     criterion = checked_criterion(model, criterion, solver)
@@ -88,10 +101,26 @@ def fit(
 
 def fit_source(problem: Problem, source: Source, criterion: Criterion, given: Params) -> Fit:
     """Fit rows that have been checked. Call it under `working()`."""
-    require_rows(problem, source.count, source.total)
+    with explaining(problem, source):
+        require_fittable(problem, source, criterion)
+        if problem.penalty:
+            return fit_penalised(problem, source, criterion, given)
+        estimator = estimator_for(problem, criterion)
+        return estimator.fit(Cohort.of(problem, source, estimator.size(source)), given)
+
+
+def estimator_for(problem: Problem, criterion: Criterion) -> Estimator:
+    for kind, estimator in _ESTIMATORS.items():
+        if isinstance(criterion, kind):
+            return estimator(problem, criterion)
+    raise TypeError(f"`criterion` must be one such as DPD(0.5) or Trimmed(), not {criterion!r}.")
+
+
+@contextmanager
+def explaining(problem: Problem, source: Source) -> Iterator[None]:
+    """Work where the rows are, and add to any failure what the rows say of its cause."""
     try:
         with working(source.devices):
-            require_fittable(problem, source, criterion)
-            return procedure(problem, criterion)(problem, source, criterion, given)
+            yield
     except FitError as error:
         raise explained(error, problem, source) from None

@@ -1,42 +1,43 @@
-"""The procedure for a trimmed likelihood: search, then reweight."""
+"""The estimator for a trimmed likelihood: search, then reweight."""
 
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
-from l2ejax.criteria.objective import Objective
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.errors import FitError, InputError
-from l2ejax.fitting.procedures import Estimates
+from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.inference import reweighting
 from l2ejax.inference.covariance import Errors, divergence_errors
 from l2ejax.inference.reweighting import Reweighted
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
+from l2ejax.results.fit import Fit
 from l2ejax.results.trimmed import TrimmedFit
 from l2ejax.search.checks import accurate, refinement
-from l2ejax.search.default.single import minimise_by_default
+from l2ejax.search.cohort import Cohort
+from l2ejax.search.default.minimising import minimised
 from l2ejax.search.diagnosis import endings, refuse_undefined, refuse_undefined_slope
 from l2ejax.search.exact import ExactFit, is_rounding
 from l2ejax.search.levels import has_lost_levels, recentred, retried
 from l2ejax.search.limits import FAR
-from l2ejax.search.problem import Problem, Solution
-from l2ejax.search.samples import prepare, search_sample
+from l2ejax.search.problem import Solution
+from l2ejax.search.samples import taken
 from l2ejax.search.solutions import exact_solution
 from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming import verdict
 from l2ejax.search.trimming.concentration import TrimmedLanes, TrimmedRows, met_kink
-from l2ejax.search.trimming.exploration import explore
+from l2ejax.search.trimming.exploration import Explored, explore
 from l2ejax.search.trimming.keep import at_ends, breakdown, refuse_unsuited, resolved
 from l2ejax.search.trimming.passes import Cut
-from l2ejax.search.trimming.stages import Found, along_edges, cuts_of, explored, extended, kept_of
+from l2ejax.search.trimming.stages import Found, along_edges, cuts_of, extended, kept_of
 from l2ejax.search.trimming.subsets import budget
 from l2ejax.solvers.status import Status
 
@@ -45,77 +46,145 @@ _SLOW = "as a least quantile converges more slowly than √n, and has no Wald er
 _ROUNDED = "The values of y are rounded, and the kept rows all round to their fitted value."
 
 
-def fit_by(problem: Problem, source: Source, criterion: Trimming, given: Params) -> TrimmedFit:
-    refuse_unsuited(problem)
-    space = problem.space
-    ends = source.sum(at_ends, space, problem.fixed) if space.model.discrete else 0.0
-    keep = resolved(problem, criterion, source.total, ends)
-    criterion = replace(criterion, keep=keep)
-    size = source.count if not space.model.normalisable else None
-    samples = search_sample(problem, source, size)
-    share = kept_of(samples.rows, keep / source.total, problem.fullness)
-    task = TrimmedRows(problem, samples, share, criterion.ranks(keep), criterion.scale_ratio)
-    found, exact = _searched(task, source, criterion)
-    if not exact and met_kink(found.task, found.lanes):
-        kinked = replace(task, problem=replace(problem, smooth=False))
-        found, exact = _searched(kinked, source, criterion)
+class _Search(NamedTuple):
+    """Every array has a leading member axis."""
 
-    task, lanes = found.task, found.lanes
-    record = partial(TrimmedFit, problem, source=source, labels=source.labels, given=given)
-    if exact:
-        kept = task.samples.rows.take((0, lanes.weight[0, 0] > 0)).take(None)
-        on_plane = task.samples._replace(rows=kept)
-        optimum = exact_solution(problem, criterion, source, on_plane, exact, found.starts)
-        estimate = optimum, Errors.unavailable(space, "as the scale is 0")
-        if is_rounding(problem, task.samples, exact):
-            rounded = replace(optimum, notes=(_ROUNDED,))
-            with suppress(FitError):
-                estimate = _estimate(replace(task, problem=problem), rounded, None, source)
-        return record(*estimate, optimum=optimum, cut=Cut(0.0, 0.5, keep))
-    if verdict.suspect(task, lanes)[0] and (error := verdict.degenerate(task, lanes, keep)):
-        raise error
-    if not np.isfinite(lanes.loss[0, 0]).all():
-        refuse_undefined(problem, source, samples, lanes.theta[0, 0])
-    if error := verdict.failure(task, lanes, keep):
-        if (lanes.status == Status.INVALID).any():
-            refuse_undefined_slope(problem, source, samples, lanes.theta[0, 0])
-        raise FitError(
-            f"{error} {endings(problem, samples, lanes.status, lanes.theta, lanes.value)}"
+    keep: np.ndarray
+    explored: Explored
+
+
+class TrimmedEstimator(Estimator[Trimming, _Search]):
+    def size(self, source: Source) -> int | None:
+        refuse_unsuited(self.problem)
+        return None if self.problem.space.model.normalisable else source.count
+
+    def kinds(self, cohort: Cohort) -> np.ndarray:
+        """Members that agree in k and in their counts are given the same subsets."""
+        refuse_unsuited(self.problem)
+        keeps, weight = np.zeros(len(cohort.total), int), cohort.samples.rows.weight
+        for member, ends in enumerate(self._ends(cohort)):
+            with suppress(InputError, FitError):  # alone, the member will raise it again
+                keep = resolved(self.problem, self.criterion, cohort.total[member], ends)
+                keeps[member] = self.criterion.ranks(keep) and keep
+        shares = kept_of(cohort.samples.rows, keeps / cohort.total, self.problem.fullness)
+        plain = ((weight == 0) | (weight == 1)).all(1)
+        step = np.arange(len(keeps)) // max(
+            _BATCH_CELLS // (budget(self.problem, cohort.samples) * weight.shape[1]), 2
+        )
+        traits = np.column_stack([keeps, shares, cohort.samples.count, plain, step])
+        return np.where(keeps > 0, np.unique(traits, axis=0, return_inverse=True)[1], ALONE)
+
+    def search(self, cohort: Cohort) -> _Search:
+        ends = self._ends(cohort.take(np.arange(1)))[0]
+        keep = resolved(self.problem, self.criterion, cohort.total[0], ends)
+        keeps = np.full(len(cohort.total), keep)
+        return _Search(keeps, explore(self._task(cohort, keeps), whole=cohort.whole))
+
+    def estimates(self, cohort: Cohort, found: _Search) -> Estimates | None:
+        problem, task, lanes = self.problem, self._task(cohort, found.keep), found.explored.lanes
+        if not (cohort.whole and problem.space.model.normalisable):
+            return None
+        real = cohort.samples.rows.weight > 0
+        ordinary = verdict.sound(lanes)[:, 0] & (np.isfinite(lanes.loss[:, 0]) | ~real).all(1)
+        if not len(members := np.flatnonzero(ordinary & ~verdict.suspect(task, lanes))):
+            return None
+        task, lanes = task.take(members), taken(lanes._replace(loss=None, weight=None), members)
+        final = reweighting.reweighted(task, lanes.theta[:, 0])
+        point = reweighting.point_of(task, final)
+        settled = (
+            final.solved & ~final.drift.any(1) & (lanes.drift[:, 0] * final.theta <= FAR).all(1)
+        )
+        settled &= ~has_lost_levels(problem, task.samples, final.theta)
+        settled &= accurate(problem, point.objective, task.samples, final.theta, 0.0)
+        natural = verdict.natural_values(task, final.theta[:, None])[:, 0]
+        errors = None if task.ranks.last else reweighting.errors(task, final)
+        brief = _Search(found.keep[members], Explored(lanes, *taken(found.explored[1:], members)))
+        return Estimates(members, brief, settled, natural, lanes.value[:, 0], errors, point)
+
+    def finish(self, cohort: Cohort, found: _Search, given: Params) -> Fit:
+        problem, samples, source = self.problem, cohort.samples, cohort.source
+        space, keep = problem.space, int(found.keep[0])
+        criterion = replace(self.criterion, keep=keep)
+        minima, exact = self._minima(cohort, found)
+        if not exact and met_kink(minima.task, minima.lanes):
+            kinked = replace(self, problem=replace(problem, smooth=False))
+            minima, exact = kinked._minima(cohort, kinked.search(cohort))
+
+        task, lanes = minima.task, minima.lanes
+        record = partial(TrimmedFit, problem, source=source, labels=source.labels, given=given)
+        if exact:
+            kept = task.samples.rows.take((0, lanes.weight[0, 0] > 0)).take(None)
+            on_plane = task.samples._replace(rows=kept)
+            optimum = exact_solution(problem, criterion, source, on_plane, exact, minima.starts)
+            estimate = optimum, Errors.unavailable(space, "as the scale is 0")
+            if is_rounding(problem, task.samples, exact):
+                rounded = replace(optimum, notes=(_ROUNDED,))
+                with suppress(FitError):
+                    estimate = _estimate(replace(task, problem=problem), rounded, None, source)
+            return record(*estimate, optimum=optimum, cut=Cut(0.0, 0.5, keep))
+        if verdict.suspect(task, lanes)[0] and (error := verdict.degenerate(task, lanes, keep)):
+            raise error
+        if not np.isfinite(lanes.loss[0, 0]).all():
+            refuse_undefined(problem, source, samples, lanes.theta[0, 0])
+        if error := verdict.failure(task, lanes, keep):
+            if (lanes.status == Status.INVALID).any():
+                refuse_undefined_slope(problem, source, samples, lanes.theta[0, 0])
+            raise FitError(
+                f"{error} {endings(problem, samples, lanes.status, lanes.theta, lanes.value)}"
+            )
+
+        sound = np.flatnonzero(verdict.sound(lanes))
+        lanes, cut = lanes.take(sound[None]), minima.cuts[sound[0]]
+        final = _reweighted(task, lanes, source)
+        if final is None and task.samples.count[0] == source.count:
+            lanes = along_edges(task, lanes)
+            cut = cuts_of(task, lanes)[0]
+        optimum = verdict.solution(task, lanes, criterion, minima.starts, source.count)
+        if finer := refinement(problem, samples, optimum):
+            return replace(self, problem=finer).fit(cohort, given)
+        optimum = optimum.noted(breakdown(problem, keep, source.total), minima.note)
+        return record(
+            *_estimate(task, optimum, final, source),
+            optimum=optimum,
+            cut=cut,
+            profile=_profile(task, lanes),
+            taper=None if final is None else float(final.cut[0]),
         )
 
-    sound = np.flatnonzero(verdict.sound(lanes))
-    lanes, cut = lanes.take(sound[None]), found.cuts[sound[0]]
-    final = _reweighted(task, lanes, source)
-    if final is None and task.samples.count[0] == source.count:
-        lanes = along_edges(task, lanes)
-        cut = cuts_of(task, lanes)[0]
-    optimum = verdict.solution(task, lanes, criterion, found.starts, source.count)
-    if finer := refinement(problem, samples, optimum):
-        return fit_by(finer, source, criterion, given)
-    optimum = _noted(optimum, breakdown(problem, keep, source.total), found.note)
-    return record(
-        *_estimate(task, optimum, final, source),
-        optimum=optimum,
-        cut=cut,
-        profile=_profile(task, lanes),
-        taper=None if final is None else float(final.cut[0]),
-    )
+    def _ends(self, cohort: Cohort) -> np.ndarray:
+        """Per member, the weight of the counts at either end of their range."""
+        space, fixed, rows = self.problem.space, self.problem.fixed, cohort.samples.rows
+        lanes = np.zeros((len(cohort.total), 1))
+        if not space.model.discrete:
+            return lanes
+        if not cohort.whole:
+            return np.array([source.sum(at_ends, space, fixed) for source in cohort.sources])
+        return tiled(_ends, space, fixed, rows, lanes, rows=rows.y.shape[1], width=1)[:, 0]
+
+    def _task(self, cohort: Cohort, keep: np.ndarray) -> TrimmedRows:
+        problem, samples, criterion = self.problem, cohort.samples, self.criterion
+        share = kept_of(samples.rows, keep / cohort.total, problem.fullness)
+        return TrimmedRows(
+            problem, samples, share, criterion.ranks(int(keep[0])), criterion.scale_ratio
+        )
+
+    def _minima(self, cohort: Cohort, found: _Search) -> tuple[Found, ExactFit | None]:
+        """One member's minima over all rows, or an exact fit as soon as a stage shows one."""
+        task, source, keep = self._task(cohort, found.keep), cohort.source, int(found.keep[0])
+        lanes, starts, note = found.explored
+        if lanes.loss is None:
+            rows = task.at(lanes.theta)
+            lanes = lanes._replace(loss=rows.loss, weight=rows.weight)
+        minima = Found(task, lanes, cuts_of(task, lanes), int(starts[0]), str(note[0]))
+        exact = verdict.exact(task, lanes, source, keep)
+        if exact or cohort.whole:
+            return minima, exact
+        minima = extended(minima, source, keep)
+        return minima, verdict.exact(minima.task, minima.lanes, source, keep)
 
 
-def _searched(
-    task: TrimmedRows, source: Source, criterion: Trimming
-) -> tuple[Found, ExactFit | None]:
-    """The minima over all rows, or an exact fit as soon as a stage shows one."""
-    found, keep = explored(task, source), int(criterion.keep or 0)
-    exact = verdict.exact(task, found.lanes, source, keep)
-    if exact or task.samples.count[0] == source.count:
-        return found, exact
-    found = extended(found, source, keep)
-    return found, verdict.exact(found.task, found.lanes, source, keep)
-
-
-def _noted(solution: Solution, *notes: str) -> Solution:
-    return replace(solution, notes=(*solution.notes, *filter(None, notes)))
+def _ends(space: Space, fixed: Params, rows: Rows, _: Any) -> jax.Array:
+    return at_ends(space, rows, fixed)[None]
 
 
 def _reweighted(task: TrimmedRows, lanes: TrimmedLanes, source: Source) -> Reweighted | None:
@@ -149,7 +218,7 @@ def _estimate(
     if final is None:
         start = {name: v for name, v in first.params.items() if np.isfinite(v).all()}
         start = {} if optimum.status == "exact_fit" else start
-        own = minimise_by_default(replace(problem, start=start), source, DPD())
+        own = minimised(replace(problem, start=start), Cohort.of(problem, source), DPD())
         params, errors = own.minima[0].params, divergence_errors(own, source)
         note = f"The estimate minimises a {own.criterion.describe()}, as reweighting has no "
         note += "regular solution here. `raw` is the bare optimum."
@@ -168,7 +237,7 @@ def _estimate(
     minima = (first._replace(params=params), *others)
     solution = replace(own, criterion=optimum.criterion, minima=minima, starts=optimum.starts)
     errors = Errors.unavailable(problem.space, _SLOW) if task.ranks.last else errors
-    return _noted(solution, *optimum.notes, note, passes), errors
+    return solution.noted(*optimum.notes, note, passes), errors
 
 
 def _profile(task: TrimmedRows, lanes: TrimmedLanes) -> tuple[np.ndarray, np.ndarray] | None:
@@ -180,68 +249,3 @@ def _profile(task: TrimmedRows, lanes: TrimmedLanes) -> tuple[np.ndarray, np.nda
     loss, kept = lanes.loss[0, 0, order][kept > 0], kept[kept > 0]
     density = task.ranks.between(np.cumsum(kept) / kept.sum()) / kept
     return loss, density / density.max()
-
-
-def fit_batch(problem: Problem, rows: Rows, criterion: Trimming) -> Estimates | None:
-    space, members = problem.space, len(rows.weight)
-    if not space.model.normalisable:
-        return None
-    refuse_unsuited(problem)
-    samples = prepare(space, rows)
-    size = max(slot.flat.stop for slot in space.slots.values())
-    found = Estimates(
-        np.zeros(members, bool),
-        np.full((members, size), np.nan),
-        np.full((members, size, size), np.nan),
-        np.full(members, np.inf),
-        np.full(members, np.nan),
-    )
-    # Members that agree in these are given the same subsets.
-    plain = ((rows.weight == 0) | (rows.weight == 1)).all(1)
-    kinds = np.column_stack([_keeps(problem, rows, criterion), samples.count, plain])
-    for kind in np.unique(kinds[kinds[:, 0] > 0], axis=0):
-        group, keep = np.flatnonzero((kinds == kind).all(1)), int(kind[0])
-        ranks, kept = criterion.ranks(keep), np.full(len(group), float(keep))
-        task = TrimmedRows(problem, samples.take(group), kept, ranks, criterion.scale_ratio)
-        step = max(_BATCH_CELLS // (budget(task) * task.length), 2)
-        for part in np.array_split(np.arange(len(group)), -(-len(group) // step)):
-            _fit_group(task.take(part), group[part], found)
-    return found
-
-
-def _keeps(problem: Problem, rows: Rows, criterion: Trimming) -> np.ndarray:
-    """Each member's k, or 0 where it is an error."""
-    space, total = problem.space, rows.weight.sum(1)
-    ends = np.zeros((len(total), 1, 2))
-    if space.model.discrete:
-        ends = tiled(_ends, space, problem.fixed, rows, ends, rows=rows.y.shape[1], width=1)
-    keeps = np.zeros(len(total), int)
-    for member, each in enumerate(ends[:, 0]):
-        with suppress(InputError, FitError):
-            keeps[member] = resolved(problem, criterion, total[member], each)
-    return keeps
-
-
-def _ends(space: Space, fixed: Params, rows: Rows, _: Any) -> jax.Array:
-    return at_ends(space, rows, fixed)[None]
-
-
-def _fit_group(task: TrimmedRows, members: np.ndarray, into: Estimates) -> None:
-    lanes = explore(task, whole=True).lanes
-    real = task.samples.rows.weight > 0
-    ordinary = verdict.sound(lanes)[:, 0] & (np.isfinite(lanes.loss[:, 0]) | ~real).all(1)
-    chosen = np.flatnonzero(ordinary & ~verdict.suspect(task, lanes))
-    if not len(chosen):
-        return
-    task, members = task.take(chosen), members[chosen]
-    final = reweighting.reweighted(task, lanes.theta[chosen, 0])
-    lost = has_lost_levels(task.problem, task.samples, final.theta)
-    far = (lanes.drift[chosen, 0] * final.theta > FAR).any(1)
-    into.settled[members] = final.solved & ~final.drift.any(1) & ~lost & ~far
-    objective = Objective.likelihood(task.problem.space)
-    into.settled[members] &= accurate(task.problem, objective, task.samples, final.theta, 0.0)
-    into.natural[members] = verdict.natural_values(task, final.theta[:, None])[:, 0]
-    into.objective[members] = lanes.value[chosen, 0]
-    if not task.ranks.last:
-        errors = reweighting.errors(task, final)
-        into.covariance[members], into.dof[members] = errors.covariance, errors.dof

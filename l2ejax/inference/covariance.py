@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.compiling import program
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.data.rows import Rows, bucket
@@ -20,6 +19,7 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.passes import block_sums
 from l2ejax.search.problem import Solution
+from l2ejax.search.samples import taken
 from l2ejax.search.tiles import tiled
 
 JACKKNIFE_ROWS = SMALL_SAMPLE
@@ -138,29 +138,61 @@ def divergence_errors(solution: Solution, source: Source) -> Errors:
     held = np.zeros(space.size, bool) if solution.drift is None else solution.drift != 0
     rows, plain = setting.applied(origin.centred(representatives(source)))
     if solution.smooth and suits_jackknife(space, source.count):
-        member = _batched(rows.padded(bucket(source.count)), origin, theta, plain[1:], held)
-        errors = jackknife_errors(objective, setting.fixed, *member).member(0)
-        assert errors.bread is not None
-        return replace(errors, bread=source.total / rows.weight.sum() * errors.bread)
-    means = solution.sums or source.sum(block_sums, (objective, 3), theta, setting, origin).mean()
-    skew = np.where(held | held[:, None], 0, means.hessian - means.hessian.T) / 2
-    inverse, dof = inverted(means.hessian - skew, held), degrees_of_freedom(space, means.weight)
-    if space.layout.censored and np.isfinite(inverse).all():
-        unit = np.sqrt(np.diag(inverse))[:, None] + held[:, None]
-        turn = np.eye(space.size) + inverse @ skew / unit * unit.T
-        inverse = unit * np.linalg.solve(turn, inverse / unit)
-    jacobian = _jacobian(space, theta, setting.fixed, origin)
-    meat = np.where(held | held[:, None], 0, means.meat)
-    whole = inverse * source.total / means.weight  # as if the rows beyond the fences added zeros
-    spread = Spread(jacobian, inverse, meat / dof, meat / means.weight, means.outside, whole)
-    point = Point(objective, setting.fixed, *_batched(plain[1:], theta, origin, held))
-    method = "sandwich" if solution.smooth else "sandwich with a secant Hessian"
-    rows, spread = _batched(rows, spread)
-    return errors_of(point, rows, spread, method).member(0)
+        rows, means = rows.padded(bucket(source.count)), None
+    else:
+        means = (
+            solution.sums or source.sum(block_sums, (objective, 3), theta, setting, origin).mean()
+        )
+    own = plain[1:], theta, origin, held, rows, source.total, means
+    *point, rows, total, means = jax.tree.map(lambda array: np.asarray(array)[None], own)
+    point = Point(objective, setting.fixed, *point)
+    return summed_errors(point, rows, total, means, smooth=solution.smooth).member(0)
 
 
-def _batched(*trees: Any) -> Any:
-    return jax.tree.map(lambda array: np.asarray(array)[None], trees)
+def summed_errors(
+    point: Point, rows: Rows, total: np.ndarray, means: Sums | None, *, smooth: bool
+) -> Errors:
+    """The errors of a batch whose objectives are sums: from their `means`, or else by jackknife.
+
+    Args:
+        rows: As for `errors_of`, with no weight on those beyond the fences.
+        total: The weight of all of a member's rows.
+    """
+    objective, fixed, tuning, theta, origin, held, _ = point
+    space, length = objective.space, rows.weight.shape[1]
+    if means is None:
+        members, lanes = (rows, origin, tuning, held), theta[:, None]
+        spread = tiled(_jackknife, objective, fixed, members, lanes, rows=length, width=1)
+        spread, used, method = taken(spread, np.s_[:, 0]), rows.weight.sum(1), "one-step jackknife"
+    else:
+        idle, used = held[:, None] | held[..., None], means.weight
+        skew, meat = (
+            np.where(idle, 0, each) for each in (means.hessian - means.hessian.mT, means.meat)
+        )
+        inverse = inverted(means.hessian - skew / 2, held)
+        if space.layout.censored:  # the Hessian is then a Jacobian, and not symmetric
+            at = np.isfinite(inverse).all((1, 2))
+            unit = (
+                np.sqrt(np.diagonal(inverse[at], axis1=1, axis2=2))[..., None] + held[at, :, None]
+            )
+            turn = np.eye(space.size) + inverse[at] @ skew[at] / 2 / unit * unit.mT
+            inverse[at] = unit * np.linalg.solve(turn, inverse[at] / unit)
+        middle, meat = (meat / n[:, None, None] for n in (degrees_of_freedom(space, used), used))
+        spread = Spread(jacobians(point), inverse, middle, meat, means.outside, inverse)
+        method = "sandwich" if smooth else "sandwich with a secant Hessian"
+    # As if the rows beyond the fences added zeros.
+    spread = spread._replace(inverse=spread.inverse * (total / used)[:, None, None])
+    return errors_of(point, rows, spread, method)
+
+
+def jacobians(point: Point) -> np.ndarray:
+    """From each member's θ to its natural parameters."""
+    space, lanes = point.objective.space, point.theta[:, None]
+    return tiled(_jacobian, space, point.fixed, point.origin, lanes, rows=32, width=1)[:, 0]
+
+
+def _jacobian(space: Space, fixed: Params, origin: Origin, theta: Array) -> Array:
+    return jax.jacfwd(space.natural)(theta[0], fixed, origin)[None]
 
 
 def suits_jackknife(space: Space, count: int) -> bool:
@@ -182,27 +214,6 @@ def inverted(matrix: np.ndarray, held: np.ndarray) -> np.ndarray:
         values, vectors = np.linalg.eigh(np.nan_to_num(matrix * scale, posinf=0, neginf=0))
         values = np.where(values > 1e-13, values, np.nan)
         return free * scale * ((vectors / values[..., None, :]) @ vectors.swapaxes(-1, -2))
-
-
-_jacobian = program(jax.jacfwd(Space.natural, argnums=1), static_argnums=0)
-
-
-def jackknife_errors(
-    objective: Objective,
-    fixed: Params,
-    rows: Any,
-    origin: Origin,
-    theta: Any,
-    tuning: Any,
-    held: Any,
-) -> Errors:
-    """The jackknife for a batch of centred, padded samples. `tuning` is their `Setting[1:]`."""
-    members = rows, origin, tuning, held
-    length = rows.weight.shape[1]
-    found = tiled(_jackknife, objective, fixed, members, theta[:, None], rows=length, width=1)
-    spread = jax.tree.map(lambda array: array[:, 0], found)
-    point = Point(objective, fixed, tuning, theta, origin, held)
-    return errors_of(point, rows, spread, "one-step jackknife")
 
 
 def _jackknife(objective: Objective, fixed: Params, member: Any, lanes: Array) -> Spread:

@@ -14,6 +14,7 @@ from l2ejax.data.rows import Rows
 from l2ejax.inference.truncation import fall, taper
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
+from l2ejax.search.samples import taken
 from l2ejax.search.tiles import tiled
 
 _NORMAL_SCORES = np.linspace(-4.6, 4.6, 24)
@@ -37,6 +38,9 @@ class Point(NamedTuple):
     """Which coordinates are at a limit, and have no error."""
     cut: Any = None
     """Where the weights of a trimmed fit begin to fall."""
+
+    def take(self, members: np.ndarray) -> "Point":
+        return Point(*self[:2], *taken(self[2:], members))
 
 
 class Expected(NamedTuple):

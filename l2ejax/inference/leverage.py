@@ -9,7 +9,6 @@ more of the variance in that direction is the model's, times a dispersion that a
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from scipy.special import chdtrc
 
@@ -18,7 +17,7 @@ from l2ejax.data.rows import PREDICTORS, Rows, without_ends
 from l2ejax.data.source import Source
 from l2ejax.inference.expected import Expected, Point, expected, located
 from l2ejax.models.space import Space
-from l2ejax.search.samples import is_telling, weighted_quantile
+from l2ejax.search.samples import is_telling, taken, weighted_quantile
 
 SMALL_SAMPLE = 1024
 """Up to so many rows have a jackknife, which needs the model later than the sandwich does."""
@@ -94,10 +93,8 @@ def blend(point: Point, rows: Rows) -> Blend | None:
     members = np.flatnonzero(_thin(space, rows, np.where(counts, _COUNTS[0], start)))
     if not len(members):
         return None
-    own, rows, start, known, counts = jax.tree.map(
-        lambda array: array[members], (point[2:], rows, start[:, None], known, counts)
-    )
-    point = Point(*point[:2], *own)
+    point = point.take(members)
+    rows, start, known, counts = taken((rows, start[:, None], known, counts), members)
     free = ~point.held[:, index]
     each = expected(point, rows)
     used = rows.weight * each.belief
@@ -139,7 +136,7 @@ def blend(point: Point, rows: Rows) -> Blend | None:
         1 - trust * np.sort(share)[np.arange(len(members)), -free.sum(1)].round(9),
     )
     changed = share.any(1)
-    return jax.tree.map(lambda array: array[changed], found) if changed.any() else None
+    return taken(found, changed) if changed.any() else None
 
 
 def _thin(space: Space, rows: Rows, start: np.ndarray) -> np.ndarray:

@@ -18,12 +18,12 @@ from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Labels, Source
 from l2ejax.inference import truncation
-from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted
+from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted, jacobians
 from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import representatives
 from l2ejax.inference.truncation import TaperedSums, block_weights, taper, typical_cut
 from l2ejax.models.base import Params
-from l2ejax.models.space import Origin, Space
+from l2ejax.models.space import Space
 from l2ejax.search.samples import weighted_quantile
 from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming.concentration import TrimmedRows
@@ -164,27 +164,28 @@ def _scoring(
     return step * np.minimum(_LONGEST / length, 1)[:, None], drift, inverse
 
 
+def point_of(task: TrimmedRows, found: Reweighted) -> Point:
+    problem, zeros = task.problem, np.zeros(len(found.theta))
+    tuning = jax.tree.map(lambda value: value + zeros, Setting(problem.fixed, 0.0, 0.0)[1:])
+    at = found.theta, task.samples.origin, found.drift != 0, found.cut
+    return Point(Objective.likelihood(problem.space), problem.fixed, tuning, *at)
+
+
 def errors(task: TrimmedRows, found: Reweighted, source: Source | None = None) -> Errors:
     """Each member's sandwich, with what its rows' leverages take from it put back.
 
     Args:
         source: All the rows of a single member, of which the task may hold only a sample.
     """
-    problem, terms, rows = task.problem, found.terms, task.samples.rows
-    origin, theta, held = task.samples.origin, found.theta, found.drift != 0
+    point, terms, rows = point_of(task, found), found.terms, task.samples.rows
     if source is not None:
         rows = task.samples.take(0).origin.centred(representatives(source)).take(None)
-    space, fixed, zeros = problem.space, problem.fixed, np.zeros(len(theta))
-    jacobian = tiled(_jacobian, space, fixed, origin, theta[:, None], rows=32, width=1)[:, 0]
-    inverse = inverted(terms.information, held) @ found.shrink
-    spread = Spread(jacobian, inverse, terms.meat + terms.absorbed, terms.meat, zeros)
-    tuning = jax.tree.map(lambda value: value + zeros, Setting(fixed, 0.0, 0.0)[1:])
-    point = Point(Objective.likelihood(space), fixed, tuning, theta, origin, held, found.cut)
+    inverse, middle = (
+        inverted(terms.information, point.held) @ found.shrink,
+        terms.meat + terms.absorbed,
+    )
+    spread = Spread(jacobians(point), inverse, middle, terms.meat, np.zeros(len(inverse)))
     return errors_of(point, rows, spread, "sandwich of the reweighted fit")
-
-
-def _jacobian(space: Space, fixed: Params, origin: Origin, theta: Array) -> Array:
-    return jax.jacfwd(space.natural)(theta[0], fixed, origin)[None]
 
 
 def _tapered_sums(static: tuple[Space, bool], block: Rows, point: Any, cut: Array) -> Any:

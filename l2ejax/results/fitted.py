@@ -38,7 +38,7 @@ class FittedRows(Record):
         import pandas as pd
 
         intervals.check_level(level)
-        tail = self._aligned(self._iter_tails(), np.nan)
+        tail = self._tails()
         columns = {"weight": self.weights, "tail_probability": tail, "outlier": tail < 1 - level}
         if not self._space.layout.event:
             columns = {"fitted": self._fitted(), "residual": self.residuals, **columns}
@@ -74,6 +74,9 @@ class FittedRows(Record):
             f"Only a fit by Trimmed or LeastQuantile has `{name}`. This one is by "
             f"{self.criterion.describe()}, and trims nothing: {remedy}."
         )
+
+    def _tails(self) -> np.ndarray:
+        return self._aligned(self._iter_tails(), np.nan)
 
     def _iter_tails(self) -> Iterator[np.ndarray]:
         if self.status == "exact_fit":

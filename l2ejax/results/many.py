@@ -4,16 +4,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import index
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from l2ejax.data.batch import Batch
+from l2ejax.data.rows import Rows
 from l2ejax.data.source import Labels
 from l2ejax.errors import FitError, InputError
 from l2ejax.inference import intervals
+from l2ejax.inference.expected import Point
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
+from l2ejax.results import rowwise
 from l2ejax.results.fit import Fit
 
 STATUSES = np.array(["converged", "boundary", "exact_fit", "stopped", "failed", "invalid"], object)
@@ -75,6 +79,29 @@ class Outcomes(NamedTuple):
         return intervals.around(space, self.natural, margin)
 
 
+class RowValue(NamedTuple):
+    """A number that a fit gives to each of its rows."""
+
+    of_fit: Callable[[Fit], np.ndarray]
+    of_members: Callable[[Point, Rows], np.ndarray]
+    left_out: float
+    """That of a row which the fit did not use."""
+
+
+_WEIGHT = RowValue(lambda fit: fit.weights, rowwise.members_weights, 0.0)
+_TAIL = RowValue(lambda fit: fit._tails(), rowwise.members_tails, np.nan)
+
+
+class Fitted(Protocol):
+    """The samples behind a batch."""
+
+    @property
+    def batch(self) -> Batch: ...
+
+    def by_row(self, value: RowValue) -> np.ndarray:
+        """For each row, member after member."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Fits:
     """Many fits, as arrays with a leading axis. `l2ejax.fit_many` makes one.
@@ -90,6 +117,8 @@ class Fits:
     member: Callable[[int], Any]
     given: Params = field(default_factory=dict)
     """The fixed values that all rows share."""
+    samples: Fitted | None = None
+    """Without them, the values of the rows come from one `member` at a time."""
 
     @property
     def model(self) -> Model:
@@ -140,6 +169,25 @@ class Fits:
     def names(self) -> list[str]:
         """The labels of the free values, as in `Fit.names`."""
         return list(intervals.labelled(self.space, self.labels).values())
+
+    @property
+    def weights(self) -> Any:
+        """Each member's `Fit.weights`, in the form of `ys`. They are NaN for one without a fit."""
+        return self._by_row(_WEIGHT, lambda weights: weights)
+
+    def outliers(self, level: float = 0.99) -> Any:
+        """Each member's `Fit.outliers`, in the form of `ys`. One without a fit has none."""
+        intervals.check_level(level)
+        return self._by_row(_TAIL, lambda tails: tails < 1 - level)
+
+    def _by_row(self, value: RowValue, shown: Callable[[np.ndarray], np.ndarray]) -> Any:
+        if self.samples is not None:
+            return self.samples.batch.shaped(shown(self.samples.by_row(value)), self.keys)
+        fitted = np.flatnonzero(self.outcomes.code < FAILED)
+        rows = np.stack([value.of_fit(self[member]) for member in fitted.tolist()])
+        every = np.full((len(self), rows.shape[1]), np.nan)
+        every[fitted] = rows
+        return shown(every)
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas frame with one row for each member and free value."""

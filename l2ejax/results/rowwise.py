@@ -13,11 +13,14 @@ from l2ejax.criteria.objective import Objective, Setting, acting_log_densities
 from l2ejax.data.rows import ENDS, Rows, bucket
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
+from l2ejax.inference.expected import Point
+from l2ejax.inference.truncation import block_weights
 from l2ejax.models import within
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprises
+from l2ejax.search.tiles import tiled
 
 RowFunction = Callable[..., Any]
 """(model, the row's params, y, *args) → anything."""
@@ -105,6 +108,34 @@ def on_fitted_rows(
     space, function = static
     rows = origin.centred(block)
     return _apply(space.model, function, fixed | space.constrain(theta), rows.y, rows.known, args)
+
+
+def members_weights(point: Point, rows: Rows) -> np.ndarray:
+    """`Fit.weights` for a batch of padded samples."""
+    return _over_members(_weights_of_one, point, rows)
+
+
+def members_tails(point: Point, rows: Rows) -> np.ndarray:
+    """Their tail probabilities."""
+    return _over_members(_tails_of_one, point, rows)
+
+
+def _over_members(kernel: Callable, point: Point, rows: Rows) -> np.ndarray:
+    member, lanes = (rows, point.origin, point.tuning, point.cut), point.theta[:, None]
+    length = rows.weight.shape[1]
+    return tiled(kernel, point.objective, point.fixed, member, lanes, rows=length, width=1)[:, 0]
+
+
+def _weights_of_one(objective: Objective, fixed: Params, member: Any, theta: Array) -> Array:
+    rows, origin, tuning, cut = member
+    if cut is None:
+        return weights(objective, rows, theta[0], fixed, origin, tuning)[None]
+    return block_weights(objective.space, rows, theta[0], fixed, origin, cut)[None]
+
+
+def _tails_of_one(objective: Objective, fixed: Params, member: Any, theta: Array) -> Array:
+    static, (rows, origin, *_) = (objective.space, tail_probability), member
+    return on_fitted_rows(static, rows, theta[0], fixed, origin)[None]
 
 
 def _apply(

@@ -1,5 +1,6 @@
 """Carry many starts to their local minima at once, and judge where they end."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +13,13 @@ from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums, box_cox, log_densities, row_losses
 from l2ejax.data.rows import Rows
 from l2ejax.models.base import Params
-from l2ejax.models.space import Origin, Space
+from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.spurious import is_spurious
 from l2ejax.search.tiles import tiled
 from l2ejax.solvers import bfgs, newton
+from l2ejax.solvers.loop import iterated
 from l2ejax.solvers.status import Status
 
 ITERATIONS = 60
@@ -48,10 +50,8 @@ class Lanes(NamedTuple):
     """The step that the solver would take next."""
     undefined: Any
     """Whether some row's log density is NaN."""
-
-    def at(self, lane: np.ndarray) -> "Lanes":
-        """One lane of each member."""
-        return Lanes(*(array[np.arange(len(lane)), lane] for array in self))
+    hits: Any = None
+    """How many starts the lane stands for. One with none is padding."""
 
 
 def as_evaluation(totals: Sums) -> newton.Evaluation:
@@ -101,8 +101,6 @@ def descend(
     length = rows.weight.shape[1]
     work = length * problem.space.size**2
     width = 8 if work < 2**17 else 4 if work < 2**23 else 1
-    if work < 2**11 and problem.subset_size > 2:  # many starts, and a call costs more than they do
-        width = 24
     if problem.dear and (objective.integral or problem.space.model.constant == "numerical"):
         width = 1
     lanes = tiled(
@@ -115,14 +113,29 @@ def descend(
         width=width,
     )
     spurious = is_spurious(problem, samples, lanes.theta)
-    return lanes._replace(status=np.where(spurious, Status.SPURIOUS, lanes.status))
+    status = np.where(spurious, Status.SPURIOUS, lanes.status)
+    return lanes._replace(status=status, hits=np.ones(status.shape, int))
+
+
+def sample_means(
+    objective: Objective, rows: Rows, setting: Setting, theta: np.ndarray, order: int
+) -> Sums:
+    """The means over each member's centred rows, at θ of shape (members, lanes, q)."""
+    member, length = (rows, setting[1:]), rows.weight.shape[1]
+    width = min(theta.shape[1], 8)
+    return tiled(_means, (objective, order), setting.fixed, member, theta, rows=length, width=width)
+
+
+def _means(static: tuple[Objective, int], fixed: Params, member: Any, theta: Array) -> Sums:
+    (objective, order), (rows, tuning) = static, member
+    setting = Setting(fixed, *tuning)
+    return jax.vmap(lambda theta: evaluate(objective, theta, rows, setting, order).mean())(theta)
 
 
 def _descend(
     static: tuple[Objective, bool, bool], shared: tuple[Params, Any], member: Any, lanes: Any
 ) -> Lanes:
     objective, use_newton, limited = static
-    space = objective.space
     fixed, (iterations, gain) = shared
     rows, origin, ranked = member
     theta, weight, (alpha, normaliser) = lanes
@@ -137,19 +150,12 @@ def _descend(
         return bfgs.init(theta, scale, limited)
 
     def advance(state: Any, weight: Array | None, tuning: Any) -> Any:
-        setting = Setting(fixed, *tuning)
-        floor = _floor(space, setting.alpha, gain)
-        new = as_evaluation(evaluate(objective, state.trial, own(weight), setting, 1 + use_newton))
-        if use_newton:
-            return newton.step(state, new, space.unitless, floor)
-        return bfgs.step(state, new, floor)
+        return _advanced(objective, own(weight), Setting(fixed, *tuning), gain, state)
 
     level = jax.vmap(lambda t, weight: top_level(objective, t, fixed, own(weight)))(theta, weight)
     each = weight, (alpha, level, normaliser)
-    _, state = jax.lax.while_loop(
-        lambda carry: (carry[0] < iterations) & (carry[1].status == Status.RUNNING).any(),
-        lambda carry: (carry[0] + 1, jax.vmap(advance)(carry[1], *each)),
-        (0, jax.vmap(begin)(theta, *each)),
+    state = iterated(
+        lambda state: jax.vmap(advance)(state, *each), jax.vmap(begin)(theta, *each), iterations
     )
 
     def end(state: Any, weight: Array | None, tuning: Any) -> Lanes:
@@ -163,29 +169,25 @@ def newton_descent(
     objective: Objective, theta: Array, rows: Rows, setting: Setting, iterations: int
 ) -> tuple[Array, Array]:
     """Where one lane ends, and its status. Traceable."""
-    floor = _floor(objective.space, setting.alpha, 4 * GAIN)
-
-    def advance(carry: tuple[Array, newton.State]) -> tuple[Array, newton.State]:
-        count, state = carry
-        new = as_evaluation(evaluate(objective, state.trial, rows, setting, 2))
-        return count + 1, newton.step(state, new, objective.space.unitless, floor)
-
-    _, state = jax.lax.while_loop(
-        lambda carry: (carry[0] < iterations) & (carry[1].status == Status.RUNNING),
-        advance,
-        (jnp.zeros((), int), newton.init(theta)),
-    )
+    advance = partial(_advanced, objective, rows, setting, 4 * GAIN)
+    state = iterated(advance, newton.init(theta), iterations)
     return _answer(state), state.status
+
+
+def _advanced(objective: Objective, rows: Rows, setting: Setting, gain: Any, state: Any) -> Any:
+    """One step, of the solver whose state this is."""
+    space, second = objective.space, isinstance(state, newton.State)
+    floor = -(1 + setting.alpha) * box_cox(jnp.asarray(gain * space.dimension), setting.alpha)
+    new = as_evaluation(evaluate(objective, state.trial, rows, setting, 1 + second))
+    return (
+        newton.step(state, new, space.unitless, floor) if second else bfgs.step(state, new, floor)
+    )
 
 
 def top_level(objective: Objective, theta: Array, fixed: Params, rows: Rows) -> Array:
     """The highest log density of any row."""
     log_f = log_densities(objective, theta, rows, fixed)
     return jnp.max(log_f, where=(rows.weight > 0) & jnp.isfinite(log_f), initial=-jnp.inf)
-
-
-def _floor(space: Space, alpha: Array, gain: Any) -> Array:
-    return -(1 + alpha) * box_cox(jnp.asarray(gain * space.dimension), alpha)
 
 
 def _answer(state: Any) -> Array:

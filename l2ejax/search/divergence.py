@@ -1,4 +1,4 @@
-"""The search for the minimum of a divergence at one α."""
+"""The search for the minimum of a divergence at one α, and the checks on it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
-from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.data.source import Source
 from l2ejax.errors import InputError
-from l2ejax.models.space import Space
 from l2ejax.search.checks import refinement
+from l2ejax.search.cohort import Cohort
+from l2ejax.search.descent import Lanes, sample_means
 from l2ejax.search.diagnosis import (
     failure,
     refuse_impossible,
@@ -22,124 +23,197 @@ from l2ejax.search.diagnosis import (
 from l2ejax.search.edges import slid
 from l2ejax.search.exact import contradicts, exact_fit
 from l2ejax.search.given import placed
-from l2ejax.search.kinks import stuck_at_kink, with_secant_hessian
-from l2ejax.search.levels import recentred, retried
-from l2ejax.search.limits import at_limits, short_of_limits
-from l2ejax.search.minima import distinct, explore, valid
+from l2ejax.search.kinks import secant_hessians, stuck_at_kink, with_secant_hessian
+from l2ejax.search.levels import has_lost_levels, recentred, retried
+from l2ejax.search.limits import at_limits, running_off, short_of_limits
+from l2ejax.search.minima import explore, merged, valid
 from l2ejax.search.passes import Candidate, Descent, block_sums
 from l2ejax.search.problem import Problem, Solution
-from l2ejax.search.samples import Samples, search_sample, search_size
-from l2ejax.search.solutions import candidate, exact_solution, solution_of
+from l2ejax.search.samples import Samples, search_size, taken
+from l2ejax.search.solutions import candidates, exact_solution, solution_of
 from l2ejax.search.spikes import refuse_spike
-from l2ejax.search.stages import refined
+from l2ejax.search.stages import on_pool, refined
 from l2ejax.search.starts import Starts, starts
 from l2ejax.search.training import trained
 from l2ejax.solvers.minibatch import Minibatch
 from l2ejax.solvers.status import Status
 
-SUSPICIOUS_GAIN = 8.0
+_SUSPICIOUS_GAIN = 8.0
 """Half of the rows fitted this many nats better than by the minimum suggest an exact fit."""
 _MOST_GATHERED = 20_000_000
 
 
+class Endings(NamedTuple):
+    """Where the starts of a cohort ended. Every array has a leading member axis."""
+
+    alpha: Any
+    lanes: Lanes
+    minima: Lanes
+    """The distinct ones, best first."""
+    rows: Any
+    """On how many rows those are minima: the sample's, or the pool's."""
+    starts: Any
+    tightest: Any
+    """As in `Starts`."""
+    kinked: Any
+    """Whether Newton's method has met a kink that the model did not declare."""
+
+
 class Minima(NamedTuple):
-    """What a search found, best first, with the problem and the rows that it ended on."""
+    """What one member's search found, best first, with the problem and rows that it ended on."""
 
     problem: Problem
-    samples: Samples
+    cohort: Cohort
     found: list[Candidate]
     starts: int
 
 
-def objective_for(space: Space, alpha: Any) -> Objective:
-    return Objective(space) if np.any(alpha) else Objective.likelihood(space)
+def has_starts(problem: Problem) -> bool:
+    """False for a model with its own search, and for an optimiser on minibatches."""
+    direct = problem.space.model.own_search and not problem.space.layout.censored
+    return not (direct or isinstance(problem.solver, Minibatch))
 
 
-def minimise_at(problem: Problem, source: Source, criterion: DPD) -> Solution:
-    """Solve at the criterion's own α."""
-    samples = search_sample(problem, source)
-    solution = integrated(problem, samples, partial(_minimise, source, samples, criterion))
-    refuse_spike(problem, samples, solution)
+def ended(
+    problem: Problem, cohort: Cohort, criterion: DPD, alpha: np.ndarray, begun: Starts | None = None
+) -> Endings:
+    """Descend on the samples, and then on the pool if that is needed or has all of the rows."""
+    _refuse_free_mass(problem, criterion)
+    samples, objective = cohort.samples, criterion.objective(problem.space)
+    begun, rows = begun or starts(problem, samples, criterion), samples.count
+    lanes = explore(problem, objective, samples, alpha, begun, rows / cohort.count)
+    among = valid(problem, lanes)
+    if not cohort.whole:  # what separates a sample may not separate all the rows
+        among |= (lanes.status == Status.DRIFTED) & np.isfinite(lanes.score)
+    minima = merged(problem, lanes, samples, among)
+    kinked = problem.newton & stuck_at_kink(problem, samples, lanes)
+    pooling = problem.newton and not cohort.whole and (criterion.adapts or cohort.pooled_whole)
+    if pooling and (among.any(1) & ~kinked).any():
+        ranked = cohort.pool.ordinary | (criterion.ranking == "all")
+        minima, carried = on_pool(problem, objective, cohort.pool, minima, alpha, ranked)
+        rows = np.where(carried, cohort.pool.count, rows)
+    return Endings(alpha, lanes, minima, rows, lanes.hits.sum(1), begun.tightest, kinked)
+
+
+def minimise_at(
+    problem: Problem, cohort: Cohort, criterion: DPD, endings: Endings | None = None
+) -> Solution:
+    """Solve for one member at the criterion's own α, from its `endings` if it has been searched."""
+    solution = integrated(problem, cohort.samples, partial(_minimise, cohort, criterion), endings)
+    refuse_spike(problem, cohort.samples, solution)
     return solution
 
 
 def integrated(
-    problem: Problem, samples: Samples, solve: Callable[[Problem], Solution]
+    problem: Problem, samples: Samples, solve: Callable[[Problem, Any], Solution], found: Any
 ) -> Solution:
-    """Solve, with a numerical integral refined until it holds at the solution."""
-    solution = solve(problem)
+    """Solve from what was `found`, and then afresh until the numerical integral holds."""
+    solution = solve(problem, found)
     finer = refinement(problem, samples, solution, solution.setting.alpha)
-    return solution if finer is None else integrated(finer, samples, solve)
+    return solution if finer is None else integrated(finer, samples, solve, None)
 
 
-def _minimise(source: Source, samples: Samples, criterion: DPD, problem: Problem) -> Solution:
-    alpha = float(criterion.alpha or 0)
-    if alpha == 0 and (mass := problem.space.model.mass_name) in problem.space.slots:
+def _refuse_free_mass(problem: Problem, criterion: DPD) -> None:
+    if criterion.alpha == 0 and (mass := problem.space.model.mass_name) in problem.space.slots:
         raise InputError(
             f"The likelihood of a Partial model grows with `{mass}` without limit. "
             "Use DPD(alpha) with alpha > 0, or fit the model inside it."
         )
-    objective = objective_for(problem.space, alpha)
-    if (direct := _direct(problem, objective, source, samples, alpha)) is not None:
-        minima: Minima | Solution = Minima(replace(problem, smooth=False), samples, [direct], 1)
+
+
+def _minimise(
+    cohort: Cohort, criterion: DPD, problem: Problem, endings: Endings | None
+) -> Solution:
+    _refuse_free_mass(problem, criterion)
+    objective, alpha = criterion.objective(problem.space), criterion.power
+    where = problem, objective, cohort.source, cohort.samples, alpha
+    if (direct := _direct(*where)) is not None:
+        minima: Minima | Solution = Minima(replace(problem, smooth=False), cohort, [direct], 1)
     elif isinstance(problem.solver, Minibatch):
-        minima = Minima(problem, samples, [trained(problem, objective, source, samples, alpha)], 1)
+        minima = Minima(problem, cohort, [trained(*where)], 1)
     else:
-        minima = minima_at(problem, objective, source, samples, criterion, source)
+        endings = endings or ended(problem, cohort, criterion, np.array([alpha]))
+        minima = minima_at(problem, cohort, criterion, endings)
     if not isinstance(minima, Minima):
         return minima
-    return solution_of(minima.problem, objective, criterion, *minima[1:])
+    return solution_of(minima.problem, objective, criterion, minima.cohort.samples, *minima[2:])
 
 
 def minima_at(
-    problem: Problem,
-    objective: Objective,
-    source: Source,
-    samples: Samples,
-    criterion: DPD,
-    pool: Source,
-    begun: Starts | None = None,
+    problem: Problem, cohort: Cohort, criterion: DPD, endings: Endings
 ) -> Minima | Solution:
-    """Search the samples, and refine the minima on the `pool`. An exact fit is a whole solution."""
-    alpha, ranking = float(criterion.alpha or 0), str(criterion.ranking)
-    count, begun = int(samples.count[0]), begun or starts(problem, samples, ranking)
-    lanes = explore(problem, objective, samples, alpha, begun, count / source.count)
-    if problem.newton and stuck_at_kink(problem, samples, lanes)[0]:
-        problem = replace(problem, smooth=False)
-        return minima_at(problem, objective, source, samples, criterion, pool)
-    among, part = valid(problem, lanes), count < source.count
-    if part:  # what separates a sample may not separate all the rows
-        among |= (lanes.status == Status.DRIFTED) & np.isfinite(lanes.score)
+    """Check one member's minima: on its pool for the default, and otherwise on all of its rows.
+
+    An exact fit is a whole solution.
+    """
+
+    def again(problem: Problem, cohort: Cohort) -> Minima | Solution:
+        found = ended(problem, cohort, criterion, endings.alpha)
+        return minima_at(problem, cohort, criterion, found)
+
+    if endings.kinked[0]:
+        return again(replace(problem, smooth=False), cohort)
+    source, samples, lanes = cohort.source, cohort.samples, endings.lanes
+    alpha, ranking, count = float(endings.alpha[0]), criterion.ranking, int(endings.starts[0])
+    objective = criterion.objective(problem.space)
+    pool = cohort.pool_source if criterion.adapts else source
     setting = Setting(problem.fixed, np.float64(alpha), 0.0)
-    rough = [
-        candidate(problem, lane, int(twins.sum()), setting, count)
-        for lane, twins in distinct(problem, lanes, samples, among)
-    ]
+    rough = candidates(problem, endings.minima, setting, endings.rows[0])
     if rough and problem.limited and alpha > 0:  # lost levels would keep Newton's method out
         theta = recentred(problem, pool, samples, rough[0].theta)
         rough[0] = rough[0] if theta is None else replace(rough[0], theta=theta)
-    found = finished(problem, objective, pool, samples, rough, ranking)
+    found = finished(problem, objective, pool, samples, rough, str(ranking))
     if not found and pool is not source:
-        found = finished(problem, objective, source, samples, rough, ranking)
+        found = finished(problem, objective, source, samples, rough, str(ranking))
 
-    if not found or (alpha > 0 and begun.tightest[0] + found[0].score > SUSPICIOUS_GAIN):
+    if not found or (alpha > 0 and endings.tightest[0] + found[0].score > _SUSPICIOUS_GAIN):
         exact = exact_fit(problem, source, samples)
         if exact and (not found or contradicts(problem, samples, exact, found[0].theta)):
-            return exact_solution(problem, criterion, source, samples, exact, lanes.status.size)
+            return exact_solution(problem, DPD(alpha, ranking), source, samples, exact, count)
     theta = found[0].theta if found else lanes.theta[0, 0]
     if lanes.undefined.all() or (found and lanes.undefined[valid(problem, lanes)].any()):
         refuse_undefined(problem, source, samples, theta)
     if found:
-        return Minima(problem, samples, found, lanes.status.size)
+        return Minima(problem, cohort, found, count)
     if alpha == 0 and np.isfinite(theta).all():
         refuse_impossible(problem, source, samples, theta, lanes)
     if rough or (lanes.status == Status.INVALID).any():
         refuse_undefined_slope(problem, source, samples, rough[0].theta if rough else theta)
-    if count < min(source.count, 8 * search_size(problem)):
+    if samples.count[0] < min(source.count, 8 * search_size(problem)):
         # Rare events may be missing from a small sample.
-        larger = search_sample(problem, source, 8 * search_size(problem))
-        return minima_at(problem, objective, source, larger, criterion, pool)
+        return again(problem, Cohort.of(problem, source, 8 * search_size(problem)))
     raise failure(problem, samples, lanes, alpha)
+
+
+def are_ordinary(
+    problem: Problem, objective: Objective, cohort: Cohort, endings: Endings
+) -> tuple[np.ndarray, Sums | None]:
+    """Which members `minima_at` would leave as they are, and the means of `are_regular`."""
+    alpha, lanes = endings.alpha, endings.lanes
+    ordinary = ~endings.kinked & (cohort.whole | (endings.rows > cohort.samples.count))
+    ordinary &= ~(lanes.undefined & valid(problem, lanes)).any(1)
+    best = taken(endings.minima, np.s_[:, 0])
+    with np.errstate(invalid="ignore"):
+        ordinary &= ~((alpha > 0) & (endings.tightest + best.score > _SUSPICIOUS_GAIN))
+    if not ordinary.any():
+        return ordinary, None
+    setting = Setting(problem.fixed, alpha, best.level, 0 * alpha)
+    regular, means = are_regular(problem, objective, cohort.pool, best, setting)
+    return ordinary & regular, means
+
+
+def are_regular(
+    problem: Problem, objective: Objective, samples: Samples, lane: Lanes, setting: Setting
+) -> tuple[np.ndarray, Sums | None]:
+    """Which members' lane `finished` would leave as it is; and at a kink, the means there."""
+    regular = (lane.status == Status.CONVERGED) & np.isfinite(lane.score) & (lane.hits > 0)
+    regular &= ~((setting.alpha > 0) & has_lost_levels(problem, samples, lane.theta))
+    if problem.smooth:
+        return regular, None
+    means = partial(sample_means, objective, *setting.applied(samples.rows))
+    far = running_off(problem.space, lane.theta[:, None], lambda theta: means(theta, 1).value)
+    secant = secant_hessians(means, lane.theta, samples.rows.weight.sum(1))
+    return regular & secant.curved & ~far.any((1, 2)), secant.means
 
 
 def finished(
@@ -175,9 +249,10 @@ def _direct(
 ) -> Candidate | None:
     """The model's own exact minimiser, if it has one."""
     model, origin = problem.space.model, samples.take(0).origin
+    if not model.own_search or problem.space.layout.censored:
+        return None
     rows = samples.rows.take((0, slice(samples.count[0])))
-    params = model.minimise(rows.y, rows.weight, alpha, problem.fixed)
-    if params is None or problem.space.layout.censored:
+    if (params := model.minimise(rows.y, rows.weight, alpha, problem.fixed)) is None:
         return None
     if source.count > _MOST_GATHERED:
         raise InputError(

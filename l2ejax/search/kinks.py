@@ -1,20 +1,22 @@
 """Objectives with kinks: noticing one, and measuring the curvature that autodiff misses there."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from l2ejax.criteria.objective import Objective
+from l2ejax.criteria.objective import Objective, Sums
 from l2ejax.data.source import Source
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.descent import Lanes
 from l2ejax.search.minima import SOUND_SHARE, valid
 from l2ejax.search.passes import Candidate, block_sums
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples
+from l2ejax.search.samples import Samples, taken
 from l2ejax.solvers.status import Status
 
 _BRANCHING = frozenset({"abs", "max", "min", "sign", "clamp", "lt", "le", "gt", "ge"})
@@ -54,32 +56,60 @@ def _branches(jaxpr: Any, inputs: list[int]) -> bool:
     return False
 
 
+class Secants(NamedTuple):
+    """Every array has a leading member axis."""
+
+    means: Sums
+    """With the secant Hessian, where the objective is `curved`."""
+    curved: Any
+    """Whether it curves upwards."""
+    edge: Any
+    """Whether the edge of the support moves across rows instead, so that no Wald errors exist."""
+
+
+def secant_hessians(means: Callable[[Any, int], Sums], theta: np.ndarray, total: Any) -> Secants:
+    """Check points by differences of the gradient, over a span that many rows' kinks fall in.
+
+    The span is n^(−1/3) standard deviations of a row's score, the rate of Hall and Sheather (1988).
+
+    Args:
+        means: From θ of shape (members, lanes, q), and an order, to the means over the rows.
+    """
+    centre = taken(means(theta[:, None], 3), np.s_[:, 0])
+    variance = np.diagonal(centre.meat, axis1=1, axis2=2)[..., None]
+    pending = np.isfinite(centre.meat).all((1, 2)) & (variance >= 0).all((1, 2))
+    (curved, edge), hessian = np.zeros((2, len(theta)), bool), np.array(centre.hessian)
+    with np.errstate(all="ignore"):
+        scale = 1 / np.sqrt(variance + 1e-300)
+        values, vectors = np.linalg.eigh(np.nan_to_num(centre.meat * scale * scale.mT))
+        lengths = centre.mass[:, None, None] / np.sqrt(np.maximum(values, 1e-6))[:, None]
+        axes, inverse = scale * vectors * lengths, (vectors / lengths / scale).mT
+        for span in np.multiply.outer([1, 2, 4], total ** (-1 / 3))[..., None, None]:
+            if not pending.any():
+                break
+            ends = means(theta[:, None] + span * np.hstack([axes.mT, -axes.mT]), 1)
+            edge |= pending & (ends.outside != centre.outside[:, None]).any(1)
+            secant = np.subtract(*np.split(ends.gradient, 2, 1)) @ axes / (2 * span)
+            secant = (secant + secant.mT) / 2
+            usable = pending & ~edge & np.isfinite(secant).all((1, 2))
+            usable[usable] = np.linalg.eigvalsh(secant[usable])[:, 0] > 0.02 * centre.mass[usable]
+            hessian[usable] = (inverse.mT @ secant @ inverse)[usable]
+            curved |= usable
+            pending &= ~(edge | usable)
+    return Secants(centre._replace(hessian=hessian), curved, edge)
+
+
 def with_secant_hessian(
     objective: Objective, source: Source, origin: Origin, found: Candidate
 ) -> Candidate | None:
-    """Check a point by differences of the gradient, over a span that many rows' kinks fall in.
+    """The same check by passes. None if the point is no minimum, and no sums at an edge."""
 
-    The span is n^(−1/3) standard deviations of a row's score, the rate of Hall and Sheather (1988).
-    Returns None where the objective does not curve upwards, and no sums where the support's edge
-    moves across rows, since Wald errors then do not exist.
-    """
+    def means(theta: np.ndarray, order: int) -> Sums:
+        kernel = partial(source.sum, block_sums, (objective, order))
+        each = [kernel(one, found.setting, origin).mean() for one in theta[0]]
+        return jax.tree.map(lambda *values: np.array([values]), *each)
 
-    def at(theta: np.ndarray, order: int) -> Any:
-        return source.sum(block_sums, (objective, order), theta, found.setting, origin).mean()
-
-    centre = at(found.theta, 3)
-    if not (np.isfinite(centre.meat).all() and np.diag(centre.meat).min() >= 0):
-        return None
-    scale = 1 / np.sqrt(np.diag(centre.meat) + 1e-300)
-    values, vectors = np.linalg.eigh(np.nan_to_num(centre.meat * scale * scale[:, None]))
-    axes = scale[:, None] * vectors / np.sqrt(np.maximum(values, 1e-6)) * centre.mass
-    for span in np.array([1, 2, 4]) * source.total ** (-1 / 3):
-        ends = [[at(found.theta + side * axis, 1) for side in (span, -span)] for axis in axes.T]
-        if any(end.outside != centre.outside for pair in ends for end in pair):
-            return None if source.layout.event else replace(found, sums=None)
-        secant = np.array([up.gradient - down.gradient for up, down in ends]) @ axes / (2 * span)
-        secant = (secant + secant.T) / 2
-        if np.isfinite(secant).all() and np.linalg.eigvalsh(secant)[0] > 0.02 * centre.mass:
-            inverse = np.linalg.inv(axes / scale[:, None]) / scale
-            return replace(found, sums=centre._replace(hessian=inverse.T @ secant @ inverse))
-    return None
+    secant = taken(secant_hessians(means, found.theta[None], np.array([source.total])), 0)
+    if secant.edge and not source.layout.event:
+        return replace(found, sums=None)
+    return replace(found, sums=secant.means) if secant.curved else None

@@ -10,7 +10,7 @@ from l2ejax.search.descent import ITERATIONS, Lanes, descend
 from l2ejax.search.peaks import at_peak, may_have_peaks
 from l2ejax.search.problem import Problem
 from l2ejax.search.roots import best_roots
-from l2ejax.search.samples import Samples
+from l2ejax.search.samples import Samples, picked
 from l2ejax.search.spikes import without_spikes
 from l2ejax.search.starts import Starts
 from l2ejax.solvers.status import Status
@@ -29,12 +29,12 @@ def explore(
     samples: Samples,
     alpha: Any,
     starts: Starts,
-    coverage: float = 1,
+    coverage: np.ndarray,
 ) -> Lanes:
     """Descend from every start of every member.
 
     Args:
-        coverage: The share of all rows that `samples` holds.
+        coverage: For each member, the share of all rows that `samples` holds.
     """
     ranked = starts.ranked
     alpha = np.full(len(ranked), alpha, float)[:, None]
@@ -99,7 +99,7 @@ def _hopped(
     ranked: np.ndarray,
 ) -> Lanes:
     """Kinks make a cluster of shallow minima. Restart between and beyond those found."""
-    best = chosen(problem, lanes, samples)
+    best = _chosen(problem, lanes, samples, valid(problem, lanes))
     members = np.arange(len(best))[:, None]
     near = valid(problem, lanes) & same(problem, lanes, best, samples)
     others = np.where(near[..., None], lanes.theta - lanes.theta[members, best[:, None]], 0)
@@ -122,7 +122,7 @@ def valid(problem: Problem, lanes: Lanes) -> np.ndarray:
     ended = (lanes.status == Status.CONVERGED) | drift(problem, lanes.status, lanes.step).any(-1)
     if problem.limited:  # a network never quite stops, and is judged where it has got to
         ended |= lanes.status == Status.RUNNING
-    return ended & np.isfinite(lanes.score)
+    return ended & np.isfinite(lanes.score) & (lanes.hits > 0)
 
 
 def same(problem: Problem, lanes: Lanes, lane: np.ndarray, samples: Samples) -> np.ndarray:
@@ -135,25 +135,24 @@ def same(problem: Problem, lanes: Lanes, lane: np.ndarray, samples: Samples) -> 
     return np.abs(gap).max(-1) < tolerance[:, None]
 
 
-def chosen(
-    problem: Problem, lanes: Lanes, samples: Samples, among: np.ndarray | None = None
-) -> np.ndarray:
-    """Each member's valid lane with the best score or, among its twins, the lowest objective."""
-    among = valid(problem, lanes) if among is None else among
+def _chosen(problem: Problem, lanes: Lanes, samples: Samples, among: np.ndarray) -> np.ndarray:
+    """Each member's lane with the best score or, among its twins, the lowest objective."""
     best = np.where(among, lanes.score, np.inf).argmin(1)
     twins = among & same(problem, lanes, best, samples)
-    return np.where(twins, lanes.signature[..., -1], np.inf).argmin(1)
+    return np.where(twins.any(1), np.where(twins, lanes.signature[..., -1], np.inf).argmin(1), best)
 
 
-def distinct(
-    problem: Problem, lanes: Lanes, samples: Samples, among: np.ndarray
-) -> list[tuple[Lanes, np.ndarray]]:
-    """The end points of a single member, best first, each with the lanes that reached it."""
-    left, found = among.copy(), []
-    while left.any():
-        best = chosen(problem, lanes, samples, left)
-        twins = left & same(problem, lanes, best, samples)
-        twins[0, best] = True
-        found.append((Lanes(*(array[0, best[0]] for array in lanes)), twins[0]))
+def merged(problem: Problem, lanes: Lanes, samples: Samples, among: np.ndarray) -> Lanes:
+    """The distinct minima `among` the lanes, best first, each with the hits of all its twins."""
+    left, index = among.copy(), np.arange(among.shape[1])
+    columns: list[tuple[Any, ...]] = []
+    while not columns or left.any():
+        best = _chosen(problem, lanes, samples, left)
+        twins = left & (same(problem, lanes, best, samples) | (index == best[:, None]))
+        best = np.where(twins.any(1), best, columns[0][0] if columns else best)
+        columns.append(
+            (best, np.vecdot(twins, lanes.hits), lanes.share.max(1, where=twins, initial=0))
+        )
         left &= ~twins
-    return found
+    order, hits, share = (np.stack(each, 1) for each in zip(*columns, strict=True))
+    return picked(lanes, order)._replace(hits=hits, share=share)

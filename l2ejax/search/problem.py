@@ -1,7 +1,7 @@
 """What a search is asked, and what it answers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -127,3 +127,7 @@ class Solution:
     obstacle: str = ""
     """Why there are no standard errors, if the search knows that there are none."""
     shrinkage: Shrinkage | None = None
+
+    def noted(self, *notes: str) -> "Solution":
+        """With those of these sentences that are not empty."""
+        return replace(self, notes=(*self.notes, *filter(None, notes)))

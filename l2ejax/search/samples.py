@@ -1,6 +1,6 @@
 """The rows that a search works on: sorted by y, centred and padded, for a batch of members."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +15,8 @@ from l2ejax.search.problem import Problem
 _FENCE = 6.0  # standard deviations
 _MOST_COPIES = 4096
 TYPICAL_ROWS = 48
+
+_Tree = TypeVar("_Tree")
 
 
 class Samples(NamedTuple):
@@ -49,7 +51,17 @@ class Samples(NamedTuple):
         return self.rows.take((np.arange(len(index))[:, None], index))
 
     def take(self, members: Any) -> "Samples":
-        return jax.tree.map(lambda array: array[members], self)
+        return taken(self, members)
+
+
+def taken(arrays: _Tree, index: Any) -> _Tree:
+    """Index the leading axes of every array in a tree."""
+    return jax.tree.map(lambda array: array[index], arrays)
+
+
+def picked(arrays: _Tree, lanes: np.ndarray) -> _Tree:
+    """From arrays with member and lane axes, each member's own lane, or its own several."""
+    return taken(arrays, (np.arange(len(lanes)).reshape(-1, *[1] * (lanes.ndim - 1)), lanes))
 
 
 def search_size(problem: Problem) -> int:
@@ -61,8 +73,8 @@ def search_size(problem: Problem) -> int:
     return bucket(max(512, min(each * size, 2**15), 2 * size))
 
 
-def search_sample(problem: Problem, source: Source, size: int | None = None) -> Samples:
-    """The rows to search, after a check that their columns can determine a fit."""
+def rows_to_search(problem: Problem, source: Source, size: int | None = None) -> Rows:
+    """They are padded, after a check that their columns can determine a fit."""
     size = size or search_size(problem)
     rows = source.sample(source.count if source.count <= 2 * size else size, problem.seed)
     space = problem.space
@@ -73,7 +85,7 @@ def search_sample(problem: Problem, source: Source, size: int | None = None) -> 
         free = _free_columns(problem, rows)
         names = source.labels.y and source.labels.y[:free]
         dependent_columns(rows.y[:, :free], names, constant=True, argument="y")
-    return prepare(space, rows.padded(bucket(len(rows.weight))).take(None))
+    return rows.padded(bucket(len(rows.weight)))
 
 
 def _free_columns(problem: Problem, rows: Rows) -> int:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting, equation_nine
 from l2ejax.data.source import Source
 from l2ejax.search.descent import Lanes
@@ -15,29 +14,33 @@ from l2ejax.search.given import natural_values
 from l2ejax.search.minima import SOUND_SHARE, drift
 from l2ejax.search.passes import Candidate
 from l2ejax.search.problem import HESSIAN_LIMIT, Minimum, Problem, Solution
-from l2ejax.search.samples import Samples
+from l2ejax.search.samples import Samples, taken
 from l2ejax.solvers.status import Status
 
 _CLOSE = 2.0
 """A rival scores within about two standard errors of the best: this many nats over √n."""
 
 
-def candidate(problem: Problem, lane: Lanes, hits: int, setting: Setting, rows: int) -> Candidate:
-    return Candidate(
-        lane.theta,
-        setting._replace(level=lane.level),
-        float(lane.value),
-        float(lane.score),
-        float(lane.handicap) * rows,
-        float(lane.share),
-        hits,
-        rows,
-        drift(problem, lane.status, lane.step),
-        lane.natural,
-        checked=bool(
-            lane.status == Status.CONVERGED or drift(problem, lane.status, lane.step).any()
-        ),
-    )
+def candidates(problem: Problem, minima: Lanes, setting: Setting, rows: Any) -> list[Candidate]:
+    """One member's lanes that have hits, which are minima on so many rows."""
+    running = drift(problem, minima.status, minima.step)[0]
+    return [
+        Candidate(
+            lane.theta,
+            setting._replace(level=lane.level),
+            float(lane.value),
+            float(lane.score),
+            float(lane.handicap * rows),
+            float(lane.share),
+            int(lane.hits),
+            int(rows),
+            running[at],
+            lane.natural,
+            checked=bool(lane.status == Status.CONVERGED or running[at].any()),
+        )
+        for at in np.flatnonzero(minima.hits[0])
+        for lane in [taken(minima, (0, at))]
+    ]
 
 
 def minimum(problem: Problem, found: Candidate, best: Candidate, origin: Any) -> Minimum:
@@ -54,7 +57,7 @@ def minimum(problem: Problem, found: Candidate, best: Candidate, origin: Any) ->
 def solution_of(
     problem: Problem,
     objective: Objective,
-    criterion: DPD,
+    criterion: Criterion,
     samples: Samples,
     found: list[Candidate],
     starts: int,

@@ -30,7 +30,7 @@ _OUTSIDE = 1e-3
 """The tail probability under which a row is not explained."""
 
 
-def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: float) -> Lanes:
+def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: np.ndarray) -> Lanes:
     """The lanes, with those marked unbounded in which a mixture's component is a spike."""
     space, rows = problem.space, samples.rows
     mixture = space.model.mixture
@@ -52,7 +52,9 @@ def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: f
         for lane, k in np.argwhere(narrow[member]):
             # Ties determine no more than one row does, so they are left out together.
             held = np.sort(np.bincount(value, own.weight * shares[member, lane, :, k]))
-            spike[member, lane] |= held[:-fullness].sum() < (fullness + _SPARE_ROWS) * coverage
+            spike[member, lane] |= (
+                held[:-fullness].sum() < (fullness + _SPARE_ROWS) * coverage[member]
+            )
     return lanes._replace(status=np.where(spike, Status.UNBOUNDED, lanes.status))
 
 

@@ -12,13 +12,37 @@ from l2ejax.criteria.objective import Objective, Setting, row_losses
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.data.source import Labels, Source
-from l2ejax.search.descent import in_nats
+from l2ejax.search.cohort import POOL
+from l2ejax.search.descent import Lanes, descend, in_nats
+from l2ejax.search.minima import merged, valid
 from l2ejax.search.passes import Candidate, Descent
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, within
+from l2ejax.search.samples import Samples, taken, within
 
-STAGES = (4096, 32768)
+_STAGES = (POOL, 32768)
 _MOST_CANDIDATES = 6
+
+
+def on_pool(
+    problem: Problem,
+    objective: Objective,
+    pool: Samples,
+    minima: Lanes,
+    alpha: np.ndarray,
+    ranked: np.ndarray,
+) -> tuple[Lanes, np.ndarray]:
+    """A cohort's best minima, carried to its pool; and which members had any that survived.
+
+    The others keep their own, since a rare event may be missing from the pool.
+    """
+    minima = taken(minima, np.s_[:, :_MOST_CANDIDATES])
+    moved = descend(problem, objective, pool, minima.theta, alpha[:, None], ranked=ranked)
+    moved = moved._replace(hits=minima.hits)
+    moved = moved._replace(hits=moved.hits * valid(problem, moved))
+    carried = moved.hits.any(1)
+    for new, old in zip(moved, minima, strict=True):
+        new[~carried] = old[~carried]
+    return merged(problem, moved, pool, moved.hits > 0), carried
 
 
 def refined(
@@ -39,12 +63,12 @@ def refined(
     if problem.limited:
         contenders, losers = contenders[:1], contenders[1:] + losers
     for stage in stages:
-        descend = Descent(problem, objective, stage, sample, stage is source, len(contenders) > 1)
-        survivors = _merged([moved for moved in map(descend, contenders) if moved])
+        move = Descent(problem, objective, stage, sample, stage is source, len(contenders) > 1)
+        survivors = _merged([moved for moved in map(move, contenders) if moved])
         if not survivors and stage is not source:
             continue  # a rare event may be missing from this sample
         while losers and not survivors:
-            survivors = [moved for moved in [descend(losers.pop(0))] if moved]
+            survivors = [moved for moved in [move(losers.pop(0))] if moved]
         if len(survivors) > 1:
             reach = sample.reach if ranking == "ordinary" else np.full_like(sample.reach, np.inf)
             fence = sample.origin, sample.middle, reach
@@ -55,7 +79,7 @@ def refined(
 
 
 def _stages(source: Source, seed: int, searched: int) -> Iterator[Source]:
-    for size in STAGES:
+    for size in _STAGES:
         if 2 * searched <= size < source.count / 2:
             yield MemorySource(source.sample(size, seed), source.layout, Labels())
     yield source

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from l2ejax.criteria.dpd import DPD
 from l2ejax.search.checks import refuse_unnormalised
 from l2ejax.search.given import placed
 from l2ejax.search.pilot import pilots
@@ -91,9 +92,9 @@ def tightness(fits: SubsetFits, kept: np.ndarray) -> np.ndarray:
     return (kept * np.maximum(fits.log_f, -1e290)).sum(-1) / kept.sum(-1)
 
 
-def starts(problem: Problem, samples: Samples, ranking: str) -> Starts:
+def starts(problem: Problem, samples: Samples, criterion: DPD) -> Starts:
     """The points to descend from. The user's own comes first."""
-    ranked = samples.ordinary | (ranking == "all")
+    ranked = samples.ordinary | (criterion.ranking == "all")
     number = None if problem.restarts is None else max(problem.restarts, 1)
     tightest = np.full(len(ranked), -np.inf)
     if problem.only_start:

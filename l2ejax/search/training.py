@@ -10,16 +10,17 @@ from jax import Array
 
 from l2ejax.compiling import program
 from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.pages import width
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Source
-from l2ejax.search.descent import Lanes, as_evaluation, descend, in_nats
+from l2ejax.search.descent import as_evaluation, descend, in_nats
 from l2ejax.search.diagnosis import failure
 from l2ejax.search.passes import Candidate, Descent
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples
-from l2ejax.search.solutions import candidate
+from l2ejax.search.samples import Samples, picked
+from l2ejax.search.solutions import candidates
 from l2ejax.search.starts import starts
 from l2ejax.search.units import units_of
 from l2ejax.solvers.minibatch import Progress
@@ -38,13 +39,13 @@ def trained(
     """Train from the user's start, or else from the best automatic one."""
     ranked, sample = samples.ordinary, samples.take(0)
     own = replace(problem, restarts=0) if problem.start else problem
-    theta = starts(own, samples, "ordinary").theta
+    theta = starts(own, samples, DPD(alpha, "ordinary")).theta
     lanes = descend(problem, objective, samples, theta, alpha, ranked=ranked, iterations=0)
     if not np.isfinite(lanes.score).any():
         raise failure(problem, samples, lanes._replace(status=lanes.status + Status.INVALID), alpha)
-    best = Lanes(*(array[0, np.nanargmin(lanes.score)] for array in lanes))
-    first = candidate(
-        problem, best, 1, Setting(problem.fixed, np.float64(alpha), 0.0), source.count
+    best = picked(lanes, np.nanargmin(lanes.score, 1)[:, None])
+    (first,) = candidates(
+        problem, best, Setting(problem.fixed, np.float64(alpha), 0.0), source.count
     )
     last = _optimised(problem, objective, source, sample, first)
     found = Descent(problem, objective, source, sample, final=True)(replace(first, theta=last))

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.objective import Objective
 from l2ejax.models.space import Space
 from l2ejax.search.default.views import viewed
 from l2ejax.search.minima import SOUND_SHARE
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, weighted_quantile
+from l2ejax.search.samples import Samples, picked, weighted_quantile
 from l2ejax.search.weighted import log_densities
 
 _MEDIAN_SURPRISE = 0.2275
@@ -39,7 +40,7 @@ class Caution(NamedTuple):
 
 
 def objective_of(space: Space) -> Objective:
-    return Objective(space, stretched=space.model.stretchable is not None)
+    return Adaptive().objective(space)
 
 
 def first_alpha(space: Space, total: Any) -> Any:
@@ -63,11 +64,17 @@ def caution(problem: Problem, samples: Samples, starts: np.ndarray, total: np.nd
     return Caution(alpha / excess, excess, inside.sum((1, 2)) / weight.sum((1, 2)))
 
 
-def narrowest(nats: np.ndarray, share: np.ndarray, alpha: Any) -> np.ndarray:
-    """Along the last axis, the minimum with the highest peak of those that explain half the rows.
+def rivals(
+    first: Caution, theta: np.ndarray, nats: np.ndarray, share: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of each member's minima, in order, the best sound one and the narrowest; and if it has any.
 
-    The divergence is −log ∫f^(1+α)/α less a term in the share, and this takes that term back.
+    The narrowest has the highest peak of those that explain half of the rows. The divergence is
+    −log ∫f^(1+α)/α less a term in the share, and that term is taken back.
     """
+    alpha, sound = first.alpha[:, None], first.sound(share.T).T
     with np.errstate(all="ignore"):
         height = -nats - np.log((1 + alpha) * share - alpha) / alpha
-    return np.where(share > 0.5, height, -np.inf).argmax(-1)
+    best, narrow = sound.argmax(1), np.where(share > 0.5, height, -np.inf).argmax(1)
+    pair = np.stack([best, np.where((share > 0.5).any(1), narrow, best)], 1)
+    return picked(theta, pair), sound.any(1)

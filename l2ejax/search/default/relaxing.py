@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from l2ejax.criteria.adaptive import normaliser
@@ -17,7 +16,7 @@ from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, 
 from l2ejax.search.descent import Lanes, descend
 from l2ejax.search.minima import valid
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples
+from l2ejax.search.samples import Samples, picked, taken
 from l2ejax.search.spikes import without_spikes
 from l2ejax.search.weighted import weighted_fits
 
@@ -60,6 +59,14 @@ class Relaxed(NamedTuple):
     nearer: Any
     """Whether α fell further than the cautious fit agreed to, as that fit was far from its rows."""
 
+    def setting(self, problem: Problem, total: Any) -> Setting:
+        """That of the objective which `lane` minimises, for rows of this total weight."""
+        power = normaliser(self.alpha, spent(problem.space, total))
+        fenced = self.fences is not None and np.isfinite(self.fences[0]).any()
+        return Setting(
+            problem.fixed, self.alpha, self.lane.level, power, self.fences if fenced else None
+        )
+
 
 def spent(space: Space, total: Any) -> Any:
     """The share of the rows that coefficients use up, at the expense of a fitted scale."""
@@ -100,7 +107,7 @@ class Relaxation:
         rungs = self.descend(starts, ladder, inner)
         usable, view = valid(self.problem, rungs), self._view(rungs.theta)
 
-        first = _at(usable.argmax(1), view)
+        first = picked(view, usable.argmax(1))
         believed = self._weight * inner * np.exp(-self.caution.alpha[:, None] * first.surprise)
         believed /= self.caution.dispersion[:, None] ** 2
         pulls = self._pulls(view, ladder, apart)
@@ -108,23 +115,23 @@ class Relaxation:
         walked = _walked(usable, still & ((pulls * inner[:, None]).sum(-1) < _MOST_PULL))
         allowed = usable & (np.arange(len(STEPS)) >= walked[:, None])
         step = self._nearest(view, jury, apart, allowed)
-        alpha = _at(step, ladder)
+        alpha = picked(ladder, step)
         if pinned is not None:
             closest = np.where(usable, np.abs(np.log(ladder / pinned)), np.inf).argmin(1)
             step, alpha = np.where(alpha == pinned, step, closest), np.full_like(alpha, pinned)
-        lane = _at(step, rungs)
-        if len(moved := np.flatnonzero(alpha != _at(step, ladder))):
+        lane = picked(rungs, step)
+        if len(moved := np.flatnonzero(alpha != picked(ladder, step))):
             _update(lane, moved, self.take(moved).settle(lane, alpha, moved, inner[moved]))
 
         # Rows that were set aside come back if they change nothing that matters.
         aside = (self._weight * ~inner).any(1)
-        harmless = (_at(step, pulls) * ~inner).sum(-1) < _MOST_PULL
+        harmless = (picked(pulls, step) * ~inner).sum(-1) < _MOST_PULL
         if len(some := np.flatnonzero(aside & harmless)):
             part = self.take(some)
             every = part.settle(lane, alpha, some, True)
-            log_f = part._view(every.theta[:, None]).log_f[:, 0], _at(step, view.log_f)[some]
+            log_f = part._view(every.theta[:, None]).log_f[:, 0], picked(view.log_f, step)[some]
             agree = valid(self.problem, every) & part._within(_AGREEING, believed[some], *log_f)
-            _update(lane, some[agree], Lanes(*(array[agree] for array in every)))
+            _update(lane, some[agree], taken(every, agree))
             aside[some[agree]] = False
         fences = _only(aside, fences)
         return Relaxed(lane, valid(self.problem, lane), alpha, fences, step, step > walked)
@@ -137,12 +144,12 @@ class Relaxation:
         power = normaliser(alpha, spent(problem.space, self.total)[:, None])
         options: Any = {"normaliser": power, "ranked": samples.ordinary}
         lanes = descend(problem, self._objective, samples, theta, alpha, **options)
-        return without_spikes(problem, samples, lanes, self._weight.sum() / self.total.sum())
+        return without_spikes(problem, samples, lanes, self._weight.sum(1) / self.total)
 
     def settle(self, lane: Lanes, alpha: np.ndarray, members: np.ndarray, inner: Any) -> Lanes:
         """Descend from one lane of each of these `members`, which are all that `self` holds."""
         lanes = self.descend(lane.theta[members, None], alpha[members, None], inner)
-        return Lanes(*(array[:, 0] for array in lanes))
+        return taken(lanes, np.s_[:, 0])
 
     def take(self, members: np.ndarray) -> "Relaxation":
         caution = Caution(*(array[members] for array in self.caution))
@@ -193,7 +200,7 @@ class Relaxation:
         gain = np.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])
         with np.errstate(divide="ignore", invalid="ignore"):
             wins &= gain / kept.sum(1) > np.log((count - best) / (count - narrow)) + _SHARPER
-        return _at(wins.astype(int), (pair, z, view, apart))
+        return picked((pair, z, view, apart), wins.astype(int))
 
     def _top(self, seen: View, apart: np.ndarray) -> np.ndarray:
         """The first α. Few rows keep the search's low, perhaps too low for those that are apart."""
@@ -258,11 +265,6 @@ def _walked(usable: np.ndarray, still: np.ndarray) -> np.ndarray:
     step = np.arange(len(STEPS))
     onward = still & (step < WALKED) | ~usable | (step <= usable.argmax(1)[:, None])
     return np.where(usable & np.logical_and.accumulate(onward, 1), step, 0).max(1)
-
-
-def _at(lane: np.ndarray, arrays: Any) -> Any:
-    """Each member's own lane."""
-    return jax.tree.map(lambda array: array[np.arange(len(lane)), lane], arrays)
 
 
 def _update(lane: Lanes, members: np.ndarray, new: Lanes) -> None:

@@ -28,9 +28,9 @@ from l2ejax.data.rows import PREDICTORS, Layout, Rows, bucket
 from l2ejax.data.source import Labels
 from l2ejax.errors import FitError
 from l2ejax.models.space import Space
-from l2ejax.search.default.single import minimise_by_default
+from l2ejax.search.cohort import Cohort
+from l2ejax.search.default.minimising import minimised
 from l2ejax.search.default.views import surprises
-from l2ejax.search.divergence import minimise_at
 from l2ejax.search.penalised.columns import ScaledColumns
 from l2ejax.search.problem import Problem, Solution
 
@@ -108,10 +108,10 @@ class Remainder:
         offset = self.rows.known["offset"] + predictor.T.reshape(self.rows.y.shape)
         rows = self.rows._replace(known=self.rows.known | {"offset": offset}).take(used)
         source = MemorySource(rows, self.problem.space.layout, self.labels)
-        minimise = minimise_by_default if criterion.adapts else minimise_at
-        solution = minimise(self.problem, source, criterion)
+        cohort = Cohort.of(self.problem, source)
+        solution = minimised(self.problem, cohort, criterion)
         if solution.status == "exact_fit" and criterion.adapts:  # most of y may be one value
-            solution = minimise_at(self.problem, source, MLE())
+            solution = minimised(self.problem, cohort, MLE())
         if solution.status == "exact_fit":
             raise FitError(
                 "`y` is constant, or is exactly fitted in most rows. The scale is then 0, and no "

@@ -28,7 +28,7 @@ class Explored(NamedTuple):
     """The best distinct minima, in order. A lane without hits repeats another."""
     starts: np.ndarray
     """Per member, how many were tried."""
-    note: str
+    note: np.ndarray
 
 
 def explore(task: TrimmedRows, *, whole: bool) -> Explored:
@@ -41,16 +41,17 @@ def explore(task: TrimmedRows, *, whole: bool) -> Explored:
     subsets = subsets_for(task, whole=whole)
     lanes = task.at(own_start(problem, samples)) if problem.only_start else _begun(task, subsets)
     starts = np.full(len(task.keep), lanes.value.shape[1])
+    notes = np.full(len(starts), subsets.note, object)
 
     if not subsets.complete:
         lanes = _screened(task, lanes)
     lanes = best(task, concentrated(task, best(task, lanes, 4 * FINALISTS), 30), FINALISTS)
     if not whole:
-        return Explored(lanes, starts, subsets.note)
+        return Explored(lanes, starts, notes)
     if problem.restarts != 0 and not subsets.complete and (task.ranks.rising or not subsets.runs):
         lanes, hops = _hopped(task, lanes)
         starts += hops
-    return Explored(best(task, settled(task, lanes), FINALISTS), starts, subsets.note)
+    return Explored(best(task, settled(task, lanes), FINALISTS), starts, notes)
 
 
 def _begun(task: TrimmedRows, subsets: Subsets) -> TrimmedLanes:
@@ -84,7 +85,9 @@ def _hops(task: TrimmedRows) -> int:
     share = 1 if task.closed_form else 2
     if task.ranks.rising:
         share *= 2 * math.ceil(task.problem.space.size / 8) ** 2
-    return FINALISTS * max(min(budget(task) // 32, 2**11 // task.samples.length + 2) // share, 1)
+    return FINALISTS * max(
+        min(budget(task.problem, task.samples) // 32, 2**11 // task.samples.length + 2) // share, 1
+    )
 
 
 def _hopped(task: TrimmedRows, lanes: TrimmedLanes) -> tuple[TrimmedLanes, np.ndarray]:

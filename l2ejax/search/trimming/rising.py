@@ -22,7 +22,7 @@ from l2ejax.search.samples import Samples
 from l2ejax.search.spurious import is_spurious
 from l2ejax.search.tiles import tiled
 from l2ejax.solvers import bfgs
-from l2ejax.solvers.status import Status
+from l2ejax.solvers.loop import iterated
 
 _EVALUATIONS = 15
 """For each parameter, in a rough descent."""
@@ -64,20 +64,14 @@ def _lower(static: tuple[Space, bool], shared: Any, rows: Rows, lanes: Any) -> A
         return rows._replace(weight=kept.at[order].set(jnp.diff(mass, prepend=0.0)))
 
     def one(theta: Array, kept: Array) -> Array:
-        def advance(carry: Any) -> Any:
-            count, state = carry
+        def advance(state: Any) -> Any:
             sums = evaluate(objective, state.trial, weighed(state.trial, kept), setting, 1)
-            return count + 1, bfgs.step(state, as_evaluation(sums), jnp.array(-jnp.inf))
+            return bfgs.step(state, as_evaluation(sums), jnp.array(-jnp.inf))
 
         spaced = (np.arange(_SCALED_ROWS) + 0.5) / _SCALED_ROWS * kept.sum()
         some = rows.take(jnp.searchsorted(jnp.cumsum(kept), spaced, method="compare_all"))
         level = space.log_densities(theta, fixed, some).max()
         scale = gradient_scale(objective, theta, some, setting._replace(level=level))
-        _, state = jax.lax.while_loop(
-            lambda carry: (carry[0] < evaluations) & (carry[1].status == Status.RUNNING),
-            advance,
-            (0, bfgs.init(theta, 0.3 * scale)),
-        )
-        return state.point
+        return iterated(advance, bfgs.init(theta, 0.3 * scale), evaluations).point
 
     return jax.vmap(one)(*lanes)

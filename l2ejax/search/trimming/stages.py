@@ -1,7 +1,7 @@
 """The whole trimmed search: explore a sample, then carry its best minima to all of the rows."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from l2ejax.search.trimming.concentration import (
     concentrated,
     settled,
 )
-from l2ejax.search.trimming.exploration import FINALISTS, explore
+from l2ejax.search.trimming.exploration import FINALISTS
 from l2ejax.search.trimming.passes import Cut, Passes
 from l2ejax.solvers.status import Status
 
@@ -54,7 +54,7 @@ def resized(task: TrimmedRows, rows: Rows, share: float) -> TrimmedRows:
     return replace(task, samples=samples, keep=kept_of(rows, share, task.problem.fullness))
 
 
-def kept_of(rows: Rows, share: float, fullness: int) -> np.ndarray:
+def kept_of(rows: Rows, share: Any, fullness: int) -> np.ndarray:
     total = rows.weight.sum(1)
     return np.minimum(np.maximum(np.round(share * total), fullness), total)
 
@@ -66,12 +66,6 @@ def cuts_of(task: TrimmedRows, lanes: TrimmedLanes) -> list[Cut]:
     slack = 1e-7 * (1 + np.abs(level))  # another kernel may round the same loss differently
     ties = keep - (loss < (level - slack)[:, None]) @ weight
     return list(map(Cut, level, slack, ties))
-
-
-def explored(task: TrimmedRows, source: Source) -> Found:
-    """The minima of `task`, which holds all of the source or a sample."""
-    lanes, starts, note = explore(task, whole=task.samples.count[0] == source.count)
-    return Found(task, lanes, cuts_of(task, lanes), int(starts[0]), note)
 
 
 def extended(found: Found, source: Source, keep: int) -> Found:

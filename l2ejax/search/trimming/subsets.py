@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from l2ejax.search.problem import Problem
+from l2ejax.search.samples import Samples
 from l2ejax.search.subsets import large_subsets, random_subsets, with_full_rank
 from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.weighted import has_start
@@ -26,20 +28,19 @@ class Subsets(NamedTuple):
     """Whether they are runs of sorted values, which is what a density with one mode keeps."""
 
 
-def budget(task: TrimmedRows) -> int:
+def budget(problem: Problem, samples: Samples) -> int:
     """How many random subsets to try."""
-    problem = task.problem
     if problem.restarts is not None:
         return max(problem.restarts, 1)
-    if not has_start(problem, task.samples):
+    if not has_start(problem, samples):
         return _WITHOUT_START
-    work = task.samples.length * problem.subset_size**2
+    work = samples.length * problem.subset_size**2
     return int(np.clip(_SCREENING_WORK / work, _FEWEST, _MOST))
 
 
 def subsets_for(task: TrimmedRows, *, whole: bool) -> Subsets:
     """`whole` says that the task has all of the rows, and not a sample."""
-    problem, samples, number = task.problem, task.samples, budget(task)
+    problem, samples, number = task.problem, task.samples, budget(task.problem, task.samples)
     count, keep = int(samples.count[0]), int(task.keep[0])
     size = min(problem.subset_size, count)
     few = whole * (4 * number if problem.restarts is None else number)
