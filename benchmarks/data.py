@@ -39,6 +39,22 @@ def mixture(n):
     return {"y": np.where(rng.random(n) < 0.02, rng.uniform(20, 60, n), y)}, loc
 
 
+def separated(n, components):
+    """Standard normals of equal weight, 8 apart, and 2% of the values far beyond the last."""
+    rng = np.random.default_rng(0)
+    loc = 8.0 * np.arange(components)
+    y = rng.normal(rng.choice(loc, n))
+    return {"y": np.where(rng.random(n) < 0.02, rng.uniform(3, 30, n) * loc[-1], y)}, loc
+
+
+def factor(n, levels):
+    """The dummies of a factor with standard normal effects, and 50 added to 5% of y."""
+    rng = np.random.default_rng(0)
+    level, effect = rng.integers(levels, size=n), rng.standard_normal(levels)
+    y = effect[level] + rng.standard_normal(n) + 50 * (rng.random(n) < 0.05)
+    return {"y": y, "X": 1.0 * (level[:, None] == np.arange(1, levels))}, effect[1:] - effect[0]
+
+
 def poisson(n, p):
     """A log-linear rate, with 50 added to 5% of the counts."""
     rng = np.random.default_rng(0)

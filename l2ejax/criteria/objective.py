@@ -180,8 +180,10 @@ def data_term(log_f: Array, counts: Array, setting: Setting) -> Array:
 
 
 def integral_term(log_integral: Array, overflowed: Any, setting: Setting) -> Array:
-    absent = overflowed | (setting.normaliser > 0)
-    return jnp.exp(jnp.where(absent, -jnp.inf, log_integral - setting.alpha * setting.level)) - 1
+    shifted = jnp.where(
+        setting.normaliser > 0, -jnp.inf, log_integral - setting.alpha * setting.level
+    )
+    return jnp.where(overflowed, 0, jnp.exp(shifted)) - 1  # rows that share it share one exp
 
 
 def overflows(log_integral: Array, counts: Array) -> Array:

@@ -6,6 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import cho_factor, cho_solve
 
+_MOST_PRODUCTS = 2**17
+"""So many products of columns stay in cache, and give all starts their equations in one step."""
+
 
 def average(values: Any, weight: Array) -> Array:
     """The weighted mean over the first axis, or 0 if no row has weight."""
@@ -47,7 +50,12 @@ def mean_count(y: Array, weight: Array) -> Array:
 
 def least_squares(design: Array, target: Array, weight: Array) -> Array:
     """Weighted least squares. A column that the weighted rows leave empty gets 0."""
-    weighted = design.T * weight
-    gram = weighted @ design
+    rows, columns = design.shape
+    if rows * columns**2 <= _MOST_PRODUCTS:
+        gram = jnp.tensordot(
+            weight, jnp.clip(design[:, :, None] * design[:, None], -1e300, 1e300), 1
+        )
+    else:
+        gram = (design.T * weight) @ design
     ridge = jnp.diag(1e-14 * jnp.diag(gram) + 1e-290)
-    return cho_solve(cho_factor(gram + ridge, lower=True), weighted @ target)
+    return cho_solve(cho_factor(gram + ridge, lower=True), design.T @ (target.T * weight).T)

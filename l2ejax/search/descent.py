@@ -100,7 +100,7 @@ def descend(
     limits = (iterations * each, float(gain))
     length = rows.weight.shape[1]
     work = length * problem.space.size**2
-    width = 8 if work < 2**17 else 4 if work < 2**23 else 1
+    width = 8 if work < 2**17 else 4 if length < 2**11 and work < 2**23 else 1
     if problem.dear and (objective.integral or problem.space.model.constant == "numerical"):
         width = 1
     lanes = tiled(

@@ -10,7 +10,7 @@ from l2ejax.search.checks import refuse_unnormalised
 from l2ejax.search.given import placed
 from l2ejax.search.pilot import pilots
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, is_telling, weighted_quantile
+from l2ejax.search.samples import Samples, is_telling, picked, weighted_quantile
 from l2ejax.search.subsets import large_subsets, random_subsets, with_full_rank
 from l2ejax.search.units import standard_pilots
 from l2ejax.search.weighted import has_start, weighted_fits
@@ -21,6 +21,10 @@ _SCREENING_WORK = 2.5e7  # subsets × rows × subset size²
 _HOPELESS_WORK = 1e9  # for one subset: so large a one is never clean
 _DESCENT_WORK = 2.5e5  # lanes × rows × q²
 _MOST_DEAR_LANES = 12  # each costs as much as a hundred others
+_RAW, _FINALISTS = 2, 6
+"""The default's lanes where screening is exact: large subsets as they are, and screened ones."""
+_ALIKE = 0.8
+"""Starts that share this much of the rows that they explain lead to the same minimum."""
 
 
 class SubsetFits(NamedTuple):
@@ -28,10 +32,6 @@ class SubsetFits(NamedTuple):
 
     theta: np.ndarray
     log_f: np.ndarray
-
-    def take(self, lanes: np.ndarray) -> "SubsetFits":
-        members = np.arange(len(lanes))[:, None]
-        return SubsetFits(self.theta[members, lanes], self.log_f[members, lanes])
 
 
 class Starts(NamedTuple):
@@ -114,8 +114,15 @@ def starts(problem: Problem, samples: Samples, criterion: DPD) -> Starts:
             telling = ranked & is_telling(problem.space, samples.rows)
             enough = np.vecdot(samples.rows.weight, telling) > 2 * problem.subset_size
             judges = np.where(enough[:, None], telling, ranked)
-            best, tightest = _screened(problem, samples, fits, judges, promising)
-            theta = np.concatenate([theta[:, : lanes - promising], best], 1)
+            # Exact concentration steps find every group that is a majority, as in FAST-LTS.
+            few = (
+                criterion.adapts
+                and number is None
+                and problem.space.model.exact_start(problem.space.fixed)
+            )
+            raw, finalists = (_RAW, _FINALISTS) if few else (lanes - promising, promising)
+            best, tightest = _screened(problem, samples, fits, judges, promising, finalists)
+            theta = np.concatenate([theta[:, :raw], best], 1)
         if number is None and not has_start(problem, samples):
             # Every subset has a sharp edge, which a flexible density may have followed to a limit.
             theta = np.concatenate([theta, begin], 1)
@@ -138,7 +145,12 @@ def own_start(problem: Problem, samples: Samples) -> np.ndarray:
 
 
 def _screened(
-    problem: Problem, samples: Samples, fits: SubsetFits, ranked: np.ndarray, number: int
+    problem: Problem,
+    samples: Samples,
+    fits: SubsetFits,
+    ranked: np.ndarray,
+    number: int,
+    finalists: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Concentrate every fit, keep the best, and widen those to all the rows that they explain."""
     weight = (samples.rows.weight * ranked)[:, None]
@@ -148,7 +160,7 @@ def _screened(
         kept = core(problem, fits, weight)
         scores = tightness(fits, kept)
         best = _best_distinct(scores, survivors)
-        fits, kept = fits.take(best), np.take_along_axis(kept, best[..., None], 1)
+        fits, kept = picked((fits, kept), best)
 
     # For a normal in d dimensions this cut is near the 99% contour.
     half = (weight.sum(-1) + problem.fullness) / 2
@@ -156,7 +168,22 @@ def _screened(
     with np.errstate(invalid="ignore", over="ignore"):
         cut = median - (4 + 13 / problem.space.dimension) * (quartile - median)
     wide = np.maximum(kept, samples.rows.weight[:, None] * (fits.log_f >= cut[..., None]))
-    return weighted_fits(problem, samples, wide, fits.theta, first=False)[0], scores.max(1)
+    theta = fits.theta
+    if finalists < number:
+        theta, wide = picked((theta, wide), _varied(wide > 0, finalists))
+    return weighted_fits(problem, samples, wide, theta, first=False)[0], scores.max(1)
+
+
+def _varied(rows: np.ndarray, number: int) -> np.ndarray:
+    """Of lanes in order of merit, the first with rows of their own, and then the least alike."""
+    rows = rows.astype(np.float32)
+    shared, size = rows @ rows.mT, rows.sum(-1)
+    overlap = shared / (size[:, None] + size[..., None] - shared)
+    chosen, nearest = np.zeros((len(rows), number), int), overlap[:, 0]
+    for at in range(1, number):
+        chosen[:, at] = np.maximum(nearest, _ALIKE).argmin(1)
+        nearest = np.maximum(nearest, picked(overlap, chosen[:, at]))
+    return chosen
 
 
 def _best_distinct(scores: np.ndarray, number: int) -> np.ndarray:

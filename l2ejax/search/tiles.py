@@ -93,43 +93,49 @@ def tiled(
         rows: The padded length of a member.
         width: Lanes in a tile of a single member on a CPU.
     """
-    count, lane_count = jax.tree.leaves(lanes)[0].shape[:2]
+    (own, of_members), (each, of_lanes) = jax.tree.flatten(members), jax.tree.flatten(lanes)
+    count, lane_count = each[0].shape[:2]
     mesh, device = batch_mesh.get(), current_device()
     shares = mesh.size if mesh and count > 1 else 1
     if device.platform == "cpu":
         depth, height, width = _in_cache(count, lane_count, rows, width)
     else:
-        depth, each = 1, _footprint(kernel, static, *_shapes(shared, members, lanes))
+        depth, needs = 1, _footprint(kernel, static, *_shapes(shared, members, lanes))
         wanted = -(-count // shares), min(lane_count, _WIDER * width)
-        height, width = memory.tile(*wanted, each, memory.budget(device))
+        height, width = memory.tile(*wanted, needs, memory.budget(device))
     height *= shares
     span = depth * height
 
-    def run(corner: tuple[int, int]) -> Any:
-        top, left = corner
-        member = jax.tree.map(lambda array: _window(array, 0, top, span), members)
-        tile = jax.tree.map(lambda a: _window(_window(a, 0, top, span), 1, left, width), lanes)
-        with working():
-            if count == 1:
-                result = _one(kernel, static, shared, *_entry((member, tile), 0))
-                return jax.tree.map(lambda array: np.asarray(array)[None], result)
-            tiles = np.arange(top, top + span) < count, member, tile
-            tiles = jax.tree.map(lambda a: a.reshape(depth, height, *a.shape[1:]), tiles)
-            result = _many(kernel, static, mesh, shared, tiles)
-        return jax.tree.map(lambda a: np.asarray(a).reshape(span, *a.shape[2:]), result)
+    def stacked(array: np.ndarray, top: int) -> np.ndarray:
+        if count == 1:
+            return array[0]
+        return _window(array, 0, top, span).reshape(depth, height, *array.shape[1:])
+
+    def run(top: int, left: int) -> tuple[list[np.ndarray], Any]:
+        member = jax.tree.unflatten(of_members, [stacked(array, top) for array in own])
+        cut = [stacked(_window(a[top : top + span], 1, left, width), 0) for a in each]
+        tile = jax.tree.unflatten(of_lanes, cut)
+        if count == 1:
+            result = _one(kernel, static, shared, member, tile)
+        else:
+            real = (np.arange(top, top + span) < count).reshape(depth, height)
+            result = _many(kernel, static, mesh, shared, (real, member, tile))
+        parts, structure = jax.tree.flatten(result)
+        return [
+            np.asarray(a).reshape(span, *a.shape[0 if count == 1 else 2 :]) for a in parts
+        ], structure
 
     corners = [(top, left) for top in range(0, count, span) for left in range(0, lane_count, width)]
-    jobs = [partial(run, corner) for corner in corners]
+    jobs = [partial(run, *corner) for corner in corners]
     brief = (len(jobs) - 1) * span * width * rows < _CELLS
-    results = [job() for job in jobs] if brief else list(overlapped(jobs))
-
-    def joined(*parts: np.ndarray) -> np.ndarray:
-        whole = np.empty((count, lane_count, *parts[0].shape[2:]), parts[0].dtype)
-        for (top, left), part in zip(corners, parts, strict=True):
-            whole[top : top + span, left : left + width] = part[: count - top, : lane_count - left]
-        return whole
-
-    return jax.tree.map(joined, *results)
+    with working():
+        results = [job() for job in jobs] if brief else list(overlapped(jobs))
+    first, structure = results[0]
+    whole = [np.empty((count, lane_count, *part.shape[2:]), part.dtype) for part in first]
+    for (top, left), (parts, _) in zip(corners, results, strict=True):
+        for array, part in zip(whole, parts, strict=True):
+            array[top : top + span, left : left + width] = part[: count - top, : lane_count - left]
+    return structure.unflatten(whole)
 
 
 def _in_cache(count: int, lane_count: int, rows: int, width: int) -> tuple[int, int, int]:
