@@ -18,11 +18,38 @@ from benchmarks.measure import in_new_process, measure, save
 from benchmarks.tables import header, row
 from benchmarks.workloads import WORKLOADS
 
-FIRST_FIT = """
-import l2ejax as l2
-stars = l2.datasets.load("stars")
-l2.fit(l2.Regression(l2.Normal()), stars["log_light"], stars["log_Te"]).summary()
-"""
+_STARS = "stars = l2.datasets.load('stars'); y, x = stars['log_light'], stars['log_Te']\n"
+FIRST_FITS = {
+    "the stars' summary": (2.5, _STARS + "fit = l2.fit(l2.Regression(l2.Normal()), y, x)"),
+    "that of a `Density`": (
+        6,
+        _STARS
+        + """
+import jax.numpy as jnp
+from numpyro.distributions import constraints
+def log_density(p, y):
+    return -((y - p["loc"]) / p["scale"]) ** 2 / 2 - jnp.log(p["scale"] * (2 * jnp.pi) ** 0.5)
+fit = l2.fit(l2.Density(log_density, {"loc": constraints.real, "scale": constraints.positive}), y)
+""",
+    ),
+    "that of a negative binomial regression": (
+        6,
+        """
+rng = np.random.default_rng(0)
+X = rng.standard_normal((200, 2))
+y = rng.negative_binomial(3, 3 / (3 + np.exp(1 + X @ [0.5, -0.3])))
+fit = l2.fit(l2.Regression(l2.NegativeBinomial()), y, X)
+""",
+    ),
+    "that of a mixture on iris": (
+        6,
+        """
+from sklearn.datasets import load_iris
+fit = l2.fit(l2.Mixture(l2.MultivariateNormal(), 3), load_iris().data)
+""",
+    ),
+}
+"""Each has its target, and the code that makes `fit`."""
 FIRST_ADDITION = "import jax; jax.jit(lambda a: a + 1)(1.0).block_until_ready()"
 
 
@@ -60,9 +87,21 @@ def new_process():
         subprocess.run([sys.executable, "-c", program], check=True)
         return time.perf_counter() - start
 
-    ours, peer = np.median([[wall(FIRST_FIT), wall(FIRST_ADDITION)] for _ in range(5)], axis=0)
-    row("**New process, to the stars' summary**", "l2ejax", "", seconds(ours), "", "", "")
-    row("", "JAX, one addition", "", seconds(peer), "", "", f"{ours / peer:.3g} (target 5)")
+    for title, (target, code) in FIRST_FITS.items():
+        program = (
+            f"import numpy as np, l2ejax as l2\n{code}\nassert fit.converged and fit.summary()"
+        )
+        ours, peer = np.median([[wall(program), wall(FIRST_ADDITION)] for _ in range(3)], axis=0)
+        row(f"**New process, to {title}**", "l2ejax", "", seconds(ours), "", "", "")
+        row(
+            "",
+            "JAX, one addition",
+            "",
+            seconds(peer),
+            "",
+            "",
+            f"{ours / peer:.3g} (target {target})",
+        )
 
 
 def plot(ratios, path):

@@ -64,6 +64,10 @@ def mixture(y):
     return _ready(l2.fit(l2.Mixture(l2.Normal(), 3), y), "loc")
 
 
+def many_components(y):
+    return _ready(l2.fit(l2.Mixture(l2.Normal(), 20), y), "loc")
+
+
 def poisson(y, X):
     return _ready(l2.fit(l2.Regression(l2.Poisson()), y, X), "coef")
 
@@ -101,6 +105,10 @@ def streamed(y, X):
 
 def lstsq(y, X):
     return np.linalg.lstsq(X, y)[0]
+
+
+def lstsq_with_constant(y, X):
+    return lstsq(y, np.column_stack([np.ones(len(X)), X]))[1:]
 
 
 def median_and_mad(y):
@@ -149,10 +157,15 @@ def min_cov_det(y):
     return MinCovDet(random_state=0).fit(y).location_
 
 
-def gaussian_mixture(y):
+def gaussian_mixture(y, components=3, **options):
     from sklearn.mixture import GaussianMixture
 
-    return np.sort(GaussianMixture(3, random_state=0).fit(y[:, None]).means_.ravel())
+    fitted = GaussianMixture(components, random_state=0, **options).fit(y[:, None])
+    return np.sort(fitted.means_.ravel())
+
+
+def gaussian_mixtures(y):
+    return gaussian_mixture(y, 20, n_init=10)
 
 
 cov_mcd = "covMcd(y)$center"

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import l2ejax as l2
-from l2ejax.search.passes import block_sums
+from l2ejax.search.passes import pass_sums
 
 
 def best_time(function):
@@ -42,10 +42,10 @@ def resident(rows, columns=20):
     model = l2.Regression(l2.Normal())
     fit = l2.fit(model, y, X)
     found = fit.solution
-    point = (found.objective, 1), found.theta, found.setting, found.origin
+    point = found.objective, 1, found.theta, found.setting, found.origin
     for name, seconds in (
         ("one read of X", best_time(X.sum)),
-        ("a gradient pass", best_time(lambda: fit.source.sum(block_sums, *point))),
+        ("a gradient pass", best_time(lambda: pass_sums(fit.source, *point))),
     ):
         print(f"{name}: {seconds:.4f} s, {X.nbytes / seconds / 1e9:.0f} GB/s")
     seconds = best_time(lambda: l2.fit(model, y, X).stderr)

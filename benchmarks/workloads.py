@@ -23,9 +23,9 @@ WORKLOADS = {
         MAIN,
         "regression",
         {**LSTSQ, "one read of X": "read", "scikit-learn Huber": "huber", "statsmodels RLM": "rlm"},
-        0.75,
+        0.4,
     ),
-    "wide": Workload("Regression, 1e5 × 50", ("regression", 10**5, 50), "regression", LSTSQ, 1.5),
+    "wide": Workload("Regression, 1e5 × 50", ("regression", 10**5, 50), "regression", LSTSQ, 1.2),
     "long": Workload("Regression, 1e7 × 5", ("regression", 10**7, 5), "regression", LSTSQ, 1.5),
     "large": Workload("Regression, 1e7 × 20", ("regression", 10**7, 20), "regression", LSTSQ),
     "small": Workload(
@@ -33,6 +33,14 @@ WORKLOADS = {
         ("regression", 10**4, 10),
         "regression",
         {**LSTSQ, "R lmrob": "lmrob"},
+        15,
+    ),
+    "factor": Workload(
+        "A factor of 300 levels, 1e5 rows",
+        ("factor", 10**5, 300),
+        "regression",
+        {"NumPy lstsq": "lstsq_with_constant"},
+        3,
     ),
     "density": Workload(
         "Regression as a `Density`, 1e6 × 20", MAIN, "own_density", {"built-in": "regression"}, 4
@@ -54,6 +62,20 @@ WORKLOADS = {
         {"R covMcd": "cov_mcd"},
         1 / 3,
     ),
+    "multivariate-wide": Workload(
+        "Multivariate normal, 20,000 × 50",
+        ("multivariate", 20_000, 50),
+        "multivariate",
+        {"R covMcd": "cov_mcd"},
+        1,
+    ),
+    "mixture-many": Workload(
+        "Mixture of 20 normals, n = 20,000",
+        ("separated", 20_000, 20),
+        "many_components",
+        {"GaussianMixture(n_init=10)": "gaussian_mixtures"},
+        3,
+    ),
     "mixture": Workload(
         "Mixture of three normals, n = 1e6",
         ("mixture", 10**6),
@@ -68,10 +90,10 @@ WORKLOADS = {
         {"statsmodels GLM": "glm"},
         1,
     ),
-    "stars": Workload("The 47 stars", ("stars",), "regression", {"statsmodels RLM": "rlm"}, 1),
+    "stars": Workload("The 47 stars", ("stars",), "regression", {"statsmodels RLM": "rlm"}, 1.5),
     "lts": Workload("LTS, 1e6 × 20", MAIN, "lts", LSTSQ, 10),
     "lts-small": Workload(
-        "LTS, 1e4 × 10", ("regression", 10**4, 10), "lts", {"R ltsReg": "lts_reg"}
+        "LTS, 1e4 × 10", ("regression", 10**4, 10), "lts", {"R ltsReg": "lts_reg"}, 1
     ),
     "mcd": Workload(
         "MCD, 1e6 × 10", ("multivariate", 10**6, 10), "mcd", {"R covMcd": "cov_mcd"}, 1 / 3
@@ -88,7 +110,7 @@ WORKLOADS = {
         ("samples", 10**4, 100),
         "many_normals",
         {"SciPy loop": "scipy_loop"},
-        1 / 20,
+        0.03,
     ),
     "batch-once": Workload(
         "The same, with one start",
@@ -102,6 +124,7 @@ WORKLOADS = {
         ("regressions", 10**4, 100, 4),
         "many_regressions",
         {"statsmodels RLM loop": "rlm_loop", "R lmrob loop": "lmrob_loop"},
+        0.2,
     ),
     "stream": Workload("Streamed regression, 1e8 × 10", ("regression", 10**6, 10), "streamed", {}),
 }

@@ -36,8 +36,40 @@ _MOST_APART, _MOST_ROWWISE = 2, 4
 _CERTAIN = -1e-12
 
 
+class PredictorSums(Sums):
+    """Sums whose derivatives are still in a `Linear` model's coefficients and other scalars."""
+
+
 def evaluate(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
     """Sum over `rows`: order 1 gives the gradient, 2 the Hessian too, and 3 the meat as well."""
+    totals = accumulate(objective, theta, rows, setting, order)
+    if isinstance(totals, PredictorSums):
+        return in_theta(objective.space, theta, setting.fixed, totals)
+    return totals
+
+
+def in_theta(space: Space, theta: Array, fixed: Params, totals: PredictorSums) -> Sums:
+    """The chain rule. It costs q³, so a pass takes it once, and not for each block."""
+    linear = space.model.linear(space.layout)
+    assert linear is not None
+
+    def pulled_back(theta: Array) -> tuple[Array, Array]:
+        local, transpose = jax.vjp(
+            lambda t: ravel_pytree(_reduced(space, linear, t, fixed))[0], theta
+        )
+        return transpose(totals.gradient)[0], local
+
+    if totals.hessian is None:
+        return Sums.of(totals[:4], pulled_back(theta)[0])
+    bend, jacobian = jax.jacfwd(pulled_back)(theta)
+    hessian, meat = jax.tree.map(lambda m: jacobian.T @ m @ jacobian, (totals.hessian, totals.meat))
+    return Sums.of(totals[:4], totals.gradient @ jacobian, hessian + bend, meat)
+
+
+def accumulate(
+    objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int
+) -> Sums:
+    """The part of `evaluate` that reads the rows. It may give `PredictorSums`."""
     space, rows = objective.space, setting.applied(rows)[0]
     if space.layout.censored:
         return _equation(objective, theta, rows, setting.by_row(rows), order)
@@ -150,7 +182,7 @@ def _reduced(space: Space, linear: Linear, theta: Array, fixed: Params) -> tuple
 def _through_predictors(
     objective: Objective, linear: Linear, theta: Array, rows: Rows, setting: Setting, order: int
 ) -> Sums:
-    """Differentiate each row in its k predictors and r other values, then apply the chain rule."""
+    """Differentiate each row in its k predictors and r other values."""
     space, weight = objective.space, rows.weight
     coefficients, others = _reduced(space, linear, theta, setting.fixed)
     scalars, structure = jax.tree.flatten(others)
@@ -195,17 +227,7 @@ def _through_predictors(
             corners[at][i, j] = product.T
         return [_symmetric(upper, size) for upper in corners]
 
-    def pulled_back(theta: Array) -> tuple[Array, Array]:
-        local, transpose = jax.vjp(
-            lambda t: ravel_pytree(_reduced(space, linear, t, setting.fixed))[0], theta
-        )
-        return transpose(gradient)[0], local
-
-    if order == 1:
-        return Sums.of(totals, pulled_back(theta)[0])
-    bend, jacobian = jax.jacfwd(pulled_back)(theta)
-    hessian, *meat = (jacobian.T @ matrix @ jacobian for matrix in assembled())
-    return Sums.of(totals, gradient @ jacobian, hessian + bend, *meat)
+    return PredictorSums.of(totals, gradient, *(assembled() if order > 1 else ()))
 
 
 def _equation(objective: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
@@ -257,13 +279,25 @@ def _summed(objective: Objective, theta: Array, rows: Rows, setting: Setting, or
         overflowed = overflows(log_integral, counts)
         known = replaced(~overflowed, known)
 
+    space, near = objective.space, None
+    if order > 1 and not known:
+        near = space.model.expansion(setting.fixed | space.constrain(theta), safe.y)
+
     def total(theta: Array) -> tuple[Array, Array]:
-        integral = log_integrals(objective, theta, known, setting)
-        own = normalised(log_densities(objective, theta, safe, setting.fixed), integral, setting)
+        if near is None:
+            own, bend = log_densities(objective, theta, safe, setting.fixed), jnp.zeros(())
+            integral = log_integrals(objective, theta, known, setting)
+        else:  # each log f is taken as linear, and what that leaves out of the total is added
+            params = setting.fixed | space.constrain(theta)
+            step, power = near.change(params), _totals(weight, raw, log_f, setting)[2]
+            own = raw + step @ near.slopes
+            bend = -(1 + setting.alpha) * (step @ near.curvature(power) @ step) / 2
+            integral = objective.log_integral(near.log_integral, params, setting.alpha)
+        own = normalised(own, integral, setting)
         loss = data_term(jnp.where(counts, own, setting.level), counts, setting)
         loss += integral_term(integral, overflowed, setting)
         loss = jnp.where(_certain(objective, raw), jax.lax.stop_gradient(loss), loss)
-        return jnp.sum(weight * loss), loss
+        return jnp.sum(weight * loss) + bend, loss
 
     if order == 1:
         gradient, loss = jax.grad(total, has_aux=True)(theta)

@@ -48,7 +48,7 @@ class DivergenceEstimator(Estimator[DPD, Searched | None]):
             settled &= sound
         else:
             settled = ~explains_few(problem, cohort.samples, lane.theta, alpha)
-        if not cohort.pooled_whole:
+        if not cohort.pooled_whole:  # the passes over all rows are each member's own
             return Estimates(members, found)
 
         settled &= accurate(problem, objective, cohort.samples, lane.theta, setting.alpha)

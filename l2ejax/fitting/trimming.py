@@ -36,6 +36,7 @@ from l2ejax.search.trimming import verdict
 from l2ejax.search.trimming.concentration import TrimmedLanes, TrimmedRows, met_kink
 from l2ejax.search.trimming.exploration import Explored, explore
 from l2ejax.search.trimming.keep import at_ends, breakdown, refuse_unsuited, resolved
+from l2ejax.search.trimming.leverage import is_captured, uncaptured
 from l2ejax.search.trimming.passes import Cut
 from l2ejax.search.trimming.stages import Found, along_edges, cuts_of, extended, kept_of
 from l2ejax.search.trimming.subsets import budget
@@ -86,7 +87,8 @@ class TrimmedEstimator(Estimator[Trimming, _Search]):
             return None
         real = cohort.samples.rows.weight > 0
         ordinary = verdict.sound(lanes)[:, 0] & (np.isfinite(lanes.loss[:, 0]) | ~real).all(1)
-        if not len(members := np.flatnonzero(ordinary & ~verdict.suspect(task, lanes))):
+        ordinary &= ~verdict.suspect(task, lanes) & ~is_captured(task, lanes.theta[:, 0])
+        if not len(members := np.flatnonzero(ordinary)):
             return None
         task, lanes = task.take(members), taken(lanes._replace(loss=None, weight=None), members)
         final = reweighting.reweighted(task, lanes.theta[:, 0])
@@ -135,7 +137,8 @@ class TrimmedEstimator(Estimator[Trimming, _Search]):
 
         sound = np.flatnonzero(verdict.sound(lanes))
         lanes, cut = lanes.take(sound[None]), minima.cuts[sound[0]]
-        final = _reweighted(task, lanes, source)
+        first = uncaptured(self._task(cohort, found.keep), lanes.theta[0, 0])
+        final = _reweighted(task, first, source)
         if final is None and task.samples.count[0] == source.count:
             lanes = along_edges(task, lanes)
             cut = cuts_of(task, lanes)[0]
@@ -187,7 +190,7 @@ def _ends(space: Space, fixed: Params, rows: Rows, _: Any) -> jax.Array:
     return at_ends(space, rows, fixed)[None]
 
 
-def _reweighted(task: TrimmedRows, lanes: TrimmedLanes, source: Source) -> Reweighted | None:
+def _reweighted(task: TrimmedRows, first: np.ndarray, source: Source) -> Reweighted | None:
     """None where the equation has no regular solution, as when a parameter moves the support."""
     if not task.problem.space.model.normalisable:
         return None
@@ -203,7 +206,7 @@ def _reweighted(task: TrimmedRows, lanes: TrimmedLanes, source: Source) -> Rewei
         moved = tried(theta) if whole else reweighting.on_all_rows(task, moved, source)
         return moved if moved.solved[0] else None
 
-    where, final = (task.problem, source, task.samples), tried(lanes.theta[0, 0])
+    where, final = (task.problem, source, task.samples), tried(first)
     # The optimum may have trimmed a whole level, and left it far from all of its rows.
     if not final.solved[0] and (theta := recentred(*where, final.theta[0])) is not None:
         final = tried(theta)

@@ -17,7 +17,7 @@ from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import SMALL_SAMPLE, blend, representatives
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
-from l2ejax.search.passes import block_sums
+from l2ejax.search.passes import pass_sums
 from l2ejax.search.problem import Solution
 from l2ejax.search.samples import taken
 from l2ejax.search.tiles import tiled
@@ -140,9 +140,7 @@ def divergence_errors(solution: Solution, source: Source) -> Errors:
     if solution.smooth and suits_jackknife(space, source.count):
         rows, means = rows.padded(bucket(source.count)), None
     else:
-        means = (
-            solution.sums or source.sum(block_sums, (objective, 3), theta, setting, origin).mean()
-        )
+        means = solution.sums or pass_sums(source, objective, 3, theta, setting, origin).mean()
     own = plain[1:], theta, origin, held, rows, source.total, means
     *point, rows, total, means = jax.tree.map(lambda array: np.asarray(array)[None], own)
     point = Point(objective, setting.fixed, *point)

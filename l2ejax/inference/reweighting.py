@@ -34,6 +34,8 @@ from l2ejax.search.weighted import weighted_fits
 _FIRST, _LATER, _FINAL = 6.0, 4.0, 2.0
 """Times d/n, how much wider each stage's cut is in a small sample."""
 _GROWTHS = 4
+_THINNING = 16
+"""The model's expectations are averaged over one row in so many."""
 _MOST_STEPS = 80
 _MOST_PASSES = 12
 _OVERSAMPLED = 1.5
@@ -252,7 +254,19 @@ def _mean_centre(
     task: TrimmedRows, source: Source, theta: np.ndarray, cut: np.ndarray
 ) -> np.ndarray:
     """The mean of a over enough rows that its error is small beside the estimate's."""
-    size = min(max(bucket(source.count // 16), task.length), MOST_SORTED)
+    size = max(bucket(source.count // _THINNING), task.length)
+    if size > MOST_SORTED:
+        point = theta, task.problem.fixed, task.samples.take(0).origin
+        centre, weight = source.sum(_thinned_centre, task.problem.space, point, cut[0])
+        return centre / weight
     larger = resized(task, source.sample(size, task.problem.seed), 1.0)
     terms = _each(truncation.terms, larger, theta[None], cut, np.zeros((1, *theta.shape * 2)))
     return terms.centre[0] / terms.weight[0]
+
+
+def _thinned_centre(space: Space, block: Rows, point: Any, cut: Array) -> tuple[Array, Array]:
+    """Σ wa and Σ w over some of a block. An odd stride keeps in step with no periodic design."""
+    (theta, fixed, origin), length = point, len(block.weight)
+    rows = origin.centred(block.take(np.arange(length // _THINNING) * (_THINNING + 1) % length))
+    terms = truncation.terms(space, rows, theta, fixed, cut, np.zeros(2 * theta.shape))
+    return terms.centre, terms.weight

@@ -53,6 +53,18 @@ class Linear(NamedTuple):
     """(eta, the other parameters, low, high, α) → as `Model.log_within`, for a censored y."""
 
 
+class Expansion(NamedTuple):
+    """A model to second order about one point, for rows that share their distribution."""
+
+    change: Callable[[Params], Array]
+    """params → the coordinates of the next two, which are 0 at the point."""
+    slopes: Array
+    """The derivatives of log f, with the axes (coordinate, row)."""
+    curvature: Callable[[Array], Array]
+    """A weight for each row → the weighted sum of the Hessians of log f."""
+    log_integral: Callable[[Params, Array], Array]
+
+
 class Unpenalised(NamedTuple):
     """A model apart from the term x @ `coef`, which can be passed to it in `offset`."""
 
@@ -381,6 +393,10 @@ class Model(ABC):
 
     def linear(self, layout: Layout) -> Linear | None:
         """The model through linear predictors, if it has that faster route."""
+        return None
+
+    def expansion(self, params: Params, y: Array) -> Expansion | None:
+        """The model about `params` at these rows, if it has a faster route to a Hessian."""
         return None
 
     def unpenalised(self, layout: Layout) -> Unpenalised:

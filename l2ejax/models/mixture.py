@@ -19,8 +19,9 @@ from l2ejax.integrals import tables
 from l2ejax.models import mixture_integral as routes
 from l2ejax.models import mixture_start, numeric
 from l2ejax.models.atoms import WithAtoms
-from l2ejax.models.base import Family, Model, Nesting, Parameter, Params
+from l2ejax.models.base import Expansion, Family, Model, Nesting, Parameter, Params
 from l2ejax.models.components import each, one, split
+from l2ejax.models.mixture_expansion import expanded
 from l2ejax.models.within import log_sum
 from l2ejax.models.wrapper import Wrapper, check_wrapped
 
@@ -292,6 +293,10 @@ class Mixture(WithAtoms):
 
     def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
         return mixture_start.em_step(self.family, params, y, weight, known)
+
+    def expansion(self, params: Params, y: Array) -> Expansion | None:
+        many = isinstance(self.family, routes.Panelled) and self.components > _MOST_UNROLLED
+        return expanded(self, self.family, params, y) if many else None
 
     def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
         order = np.argsort(y.reshape(len(y), -1)[:, 0])

@@ -11,6 +11,10 @@ from l2ejax.models.components import split
 from l2ejax.models.mixture_integral import log_terms
 
 _STEPS = 3
+_COMPONENTS_A_TRIAL = 3
+"""Many clusters are rarely all hit by luck, so each seed is the best of several draws."""
+_FAR = 100.0
+"""Times the median squared distance from a seed."""
 
 
 def clustered(family: Model, count: int, y: Array, weight: Array, known: Params) -> Params | None:
@@ -18,19 +22,22 @@ def clustered(family: Model, count: int, y: Array, weight: Array, known: Params)
     points = jnp.column_stack([y, known[PREDICTORS]] if PREDICTORS in known else [y])
     points = jnp.where(weight[:, None] > 0, points - weighted.average(points, weight), 0.0)
     points /= weighted.positive(weighted.average(jnp.abs(points), weight))
-    draws = (
-        (jnp.sqrt(jnp.arange(2.0, len(y) + 2)) @ (weight > 0))
-        * jnp.sqrt(jnp.arange(count) + 1.5)
-        % 1
-    )
+    trials = max(count // _COMPONENTS_A_TRIAL, 1)
+    key = jnp.sqrt(jnp.arange(2.0, len(y) + 2)) @ (weight > 0)
+    draws = (key * jnp.sqrt(jnp.arange(count * trials) + 1.5) % 1).reshape(count, trials)
 
-    def seed(nearest: Array, draw: Array) -> tuple[Array, Array]:
+    def seed(nearest: Array, draws: Array) -> tuple[Array, Array]:
         chance = jnp.cumsum(weight * (nearest + 1e-30))
-        distance = jnp.sum((points - points[jnp.argmax(chance > draw * chance[-1])]) ** 2, axis=1)
+        tried = points[jnp.argmax(chance > draws[:, None] * chance[-1], 1)]
+        distances = jnp.sum((points - tried[:, None]) ** 2, axis=-1)
+        distance = distances[jnp.argmin(jnp.minimum(nearest, distances) @ weight)]
         return jnp.minimum(nearest, distance), distance
 
     # The cap on the distance keeps a wild row from being a sure choice.
-    distances = jax.lax.scan(seed, jnp.full(len(y), 4.0 * points.shape[1]), draws)[1]
+    cap = 4.0 * points.shape[1] / trials**2
+    nearest, distances = jax.lax.scan(seed, jnp.full(len(y), cap), draws)
+    if trials > 1:  # among many clusters, the one that took the wild rows would be lost
+        weight = weight * (distances.min(0) <= _FAR * weighted.median(nearest, weight) + 1e-4 * cap)
     shares = (distances == distances.min(0)).T
     params = _maximised(family, None, shares / shares.sum(1, keepdims=True), y, weight, known)
     if params is None:

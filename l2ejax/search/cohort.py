@@ -59,7 +59,7 @@ class Cohort:
             return self
         own = (each[members] for each in (self.count, self.total, self.numbers))
         part = type(self)(self.problem, self.samples.take(members), *own, self.opened)  # type: ignore[call-arg, arg-type]
-        if "pool" in vars(self) and not self.whole:
+        if "pool" in vars(self) and self.pool is not self.samples:
             vars(part)["pool"] = self.pool.take(members)
         return part
 
@@ -71,17 +71,20 @@ class Cohort:
     @property
     def pooled_whole(self) -> bool:
         """Whether `pool` has."""
-        return self.whole or bool(self.count.max() <= self._pool_size)
+        return bool((self.pool_count == self.count).all())
+
+    @property
+    def pool_count(self) -> np.ndarray:
+        return np.minimum(self.count, self._pool_size)
 
     @cached_property
     def pool(self) -> Samples:
         """More rows, in no order, about the origin of `samples`."""
-        samples, size = self.samples, self._pool_size
-        if self.whole:
+        samples = self.samples
+        if (samples.count == self.pool_count).all():
             return samples
-        length = bucket(min(int(self.count.max()), size))
-        drawn = (source.sample(size, self.problem.seed) for source in self.sources)
-        rows = _stacked([each.padded(length) for each in drawn])
+        length = bucket(int(self.pool_count.max()))
+        rows = _stacked([each.padded(length) for each in self._drawn])
         rows = Origin(*(each[:, None] for each in samples.origin)).centred(rows)
         x = rows.known.get(PREDICTORS, np.zeros((*rows.weight.shape, 0)))
         ordinary = within(x, samples.middle[:, None], samples.reach[:, None])
@@ -102,8 +105,11 @@ class Cohort:
         """The rows of its `pool`, for passes."""
         if self.pooled_whole:
             return self.source
-        rows = self.source.sample(self._pool_size, self.problem.seed)
-        return MemorySource(rows, self.source.layout, Labels())
+        return MemorySource(self._drawn[0], self.source.layout, Labels())
+
+    @cached_property
+    def _drawn(self) -> list[Rows]:
+        return [source.sample(self._pool_size, self.problem.seed) for source in self.sources]
 
     @property
     def _pool_size(self) -> int:

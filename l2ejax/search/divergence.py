@@ -27,7 +27,7 @@ from l2ejax.search.kinks import secant_hessians, stuck_at_kink, with_secant_hess
 from l2ejax.search.levels import has_lost_levels, recentred, retried
 from l2ejax.search.limits import at_limits, running_off, short_of_limits
 from l2ejax.search.minima import explore, merged, valid
-from l2ejax.search.passes import Candidate, Descent, block_sums
+from l2ejax.search.passes import Candidate, Descent, pass_sums
 from l2ejax.search.problem import Problem, Solution
 from l2ejax.search.samples import Samples, search_size, taken
 from l2ejax.search.solutions import candidates, exact_solution, solution_of
@@ -87,8 +87,8 @@ def ended(
         among |= (lanes.status == Status.DRIFTED) & np.isfinite(lanes.score)
     minima = merged(problem, lanes, samples, among)
     kinked = problem.newton & stuck_at_kink(problem, samples, lanes)
-    pooling = problem.newton and not cohort.whole and (criterion.adapts or cohort.pooled_whole)
-    if pooling and (among.any(1) & ~kinked).any():
+    needed = problem.newton and (criterion.adapts or cohort.pooled_whole)
+    if needed and cohort.pool is not samples and (among.any(1) & ~kinked).any():
         ranked = cohort.pool.ordinary | (criterion.ranking == "all")
         minima, carried = on_pool(problem, objective, cohort.pool, minima, alpha, ranked)
         rows = np.where(carried, cohort.pool.count, rows)
@@ -162,7 +162,7 @@ def minima_at(
     if rough and problem.limited and alpha > 0:  # lost levels would keep Newton's method out
         theta = recentred(problem, pool, samples, rough[0].theta)
         rough[0] = rough[0] if theta is None else replace(rough[0], theta=theta)
-    found = finished(problem, objective, pool, samples, rough, str(ranking))
+    found = finished(problem, objective, pool, samples, rough, str(ranking), final=pool is source)
     if not found and pool is not source:
         found = finished(problem, objective, source, samples, rough, str(ranking))
 
@@ -190,7 +190,7 @@ def are_ordinary(
 ) -> tuple[np.ndarray, Sums | None]:
     """Which members `minima_at` would leave as they are, and the means of `are_regular`."""
     alpha, lanes = endings.alpha, endings.lanes
-    ordinary = ~endings.kinked & (cohort.whole | (endings.rows > cohort.samples.count))
+    ordinary = ~endings.kinked & (endings.rows == cohort.pool_count)
     ordinary &= ~(lanes.undefined & valid(problem, lanes)).any(1)
     best = taken(endings.minima, np.s_[:, 0])
     with np.errstate(invalid="ignore"):
@@ -223,14 +223,20 @@ def finished(
     samples: Samples,
     found: list[Candidate],
     ranking: str,
+    *,
+    final: bool = True,
 ) -> list[Candidate]:
-    """The minima of some rows, with the best first and checked on all of them; none if it fails."""
+    """The minima of some rows, with the best first and checked on all of them; none if it fails.
+
+    Args:
+        final: Whether `source` has the last word, and is not a pool from a larger one.
+    """
     origin, found = samples.take(0).origin, list(found)
     part = any(each.rows < source.count for each in found)
     if part and not problem.smooth:
         found = [short_of_limits(objective, samples, each) for each in found]
     if found and (part or problem.limited or not found[0].checked):
-        found = refined(problem, objective, source, samples, found, ranking)
+        found = refined(problem, objective, source, samples, found, ranking, final=final)
     if found and found[0].setting.alpha > 0:
         descend = Descent(problem, objective, source, samples.take(0), final=True)
         found[0] = retried(problem, source, samples, found[0], descend.from_elsewhere)
@@ -265,5 +271,5 @@ def _direct(
     params = model.translate(problem.fixed | params, *origin)
     theta = placed(problem, samples, np.zeros((1, problem.space.size)), params)[0]
     setting = Setting(problem.fixed, np.float64(alpha), np.float64(0))
-    means = source.sum(block_sums, (objective, 1), theta, setting, origin).mean()
+    means = pass_sums(source, objective, 1, theta, setting, origin).mean()
     return Candidate(theta, setting, float(means.value), 0, 0, 1, 1, source.count, 0 * theta)

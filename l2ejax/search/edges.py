@@ -19,7 +19,7 @@ from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.passes import Candidate, block_sums
+from l2ejax.search.passes import Candidate, pass_sums
 from l2ejax.search.samples import Samples
 
 _ROUNDS = 12
@@ -31,7 +31,7 @@ def slid(objective: Objective, source: Source, samples: Samples, found: Candidat
     sample, theta, value = samples.take(0), found.theta, found.value
 
     def at(theta: np.ndarray) -> tuple[float, np.ndarray]:
-        sums = source.sum(block_sums, (objective, 1), theta, found.setting, sample.origin).mean()
+        sums = pass_sums(source, objective, 1, theta, found.setting, sample.origin).mean()
         return float(np.nan_to_num(sums.value, nan=np.inf)), np.asarray(sums.gradient)
 
     for _ in range(_ROUNDS):

@@ -14,7 +14,7 @@ from l2ejax.data.source import Source
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.descent import Lanes
 from l2ejax.search.minima import SOUND_SHARE, valid
-from l2ejax.search.passes import Candidate, block_sums
+from l2ejax.search.passes import Candidate, pass_sums
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, taken
 from l2ejax.solvers.status import Status
@@ -105,7 +105,7 @@ def with_secant_hessian(
     """The same check by passes. None if the point is no minimum, and no sums at an edge."""
 
     def means(theta: np.ndarray, order: int) -> Sums:
-        kernel = partial(source.sum, block_sums, (objective, order))
+        kernel = partial(pass_sums, source, objective, order)
         each = [kernel(one, found.setting, origin).mean() for one in theta[0]]
         return jax.tree.map(lambda *values: np.array([values]), *each)
 

@@ -11,7 +11,7 @@ from l2ejax.criteria.objective import Objective
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.source import Labels, Source
 from l2ejax.models.space import Origin, Space
-from l2ejax.search.passes import Candidate, block_sums
+from l2ejax.search.passes import Candidate, pass_sums
 from l2ejax.search.samples import Samples
 
 FAR = 8.0
@@ -36,7 +36,7 @@ def at_limits(objective: Objective, source: Source, origin: Origin, found: Candi
     """`found`, with the coordinates that have run off marked in its `drift`."""
 
     def value(theta: np.ndarray) -> Any:
-        return source.sum(block_sums, (objective, 1), theta, found.setting, origin).mean().value
+        return pass_sums(source, objective, 1, theta, found.setting, origin).mean().value
 
     far = running_off(objective.space, found.theta, value)
     return replace(found, drift=np.where(far != 0, far, found.drift))

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import program
-from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.derivatives import PredictorSums, accumulate, evaluate, in_theta
 from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
@@ -26,6 +26,8 @@ _MOST_BFGS_PASSES = 1000
 _PROBING_PASSES, _NEGLIGIBLE = 40, 0.005
 """The passes that test a first-order solver's answer, and a gain, in nats a row, of no account."""
 _FAR = 10.0
+_DEAR_HESSIAN = 500
+"""Past so many parameters one Hessian costs more than a whole descent by L-BFGS."""
 _BORROWING_ROWS = 32768
 """From here on, passes without a Hessian save more than the extra ones cost."""
 
@@ -55,14 +57,25 @@ class Candidate:
         return in_nats(np.float64(self.value), self.setting.alpha, self.setting.base)
 
 
-def block_sums(
+def pass_sums(
+    source: Source, objective: Objective, order: int, theta: Any, setting: Setting, origin: Origin
+) -> Sums:
+    """`evaluate`, over all of a source's rows."""
+    totals = source.sum(_block_sums, (objective, order), np.asarray(theta), setting, origin)
+    if isinstance(totals, PredictorSums):
+        return jax.tree.map(np.asarray, _in_theta(objective.space, theta, setting.fixed, totals))
+    return totals
+
+
+def _block_sums(
     static: tuple[Objective, int], block: Rows, theta: Array, setting: Setting, origin: Origin
 ) -> Sums:
-    """The kernel of a pass."""
     objective, order = static
-    return evaluate(objective, theta, origin.centred(block), setting, order)
+    summed = evaluate if order == 1 else accumulate
+    return summed(objective, theta, origin.centred(block), setting, order)
 
 
+_in_theta = program(in_theta, static_argnums=0)
 _newton_step = program(newton.step)
 _bfgs_step = program(bfgs.step)
 _gradient_scale = program(gradient_scale, static_argnums=0)
@@ -86,13 +99,16 @@ class Descent:
         problem = self.problem
         if not problem.limited:
             return self._newton(start) if problem.smooth else self._bfgs(start)
-        if finished := self._finished(start):
+        trained, dear = isinstance(problem.solver, Minibatch), problem.space.size > _DEAR_HESSIAN
+        if (trained or not dear) and (finished := self._finished(start)):
             return finished
-        if isinstance(problem.solver, Minibatch):
+        if trained:
             sums = self._at(start, start.theta, 1)
             return self._judged(self._moved(start, start.theta, sums, checked=False))
         moved = self._bfgs(start)
-        return moved and (self._finished(moved) or self._judged(moved))
+        if moved is None or (dear and not self.final):
+            return moved
+        return self._finished(moved) or self._judged(moved)
 
     def _judged(self, found: Candidate) -> Candidate:
         """A point with no Hessian is finished if L-BFGS gains no more from it than noise would."""
@@ -114,8 +130,9 @@ class Descent:
         return self._newton(start, convex_only=convex_only) if possible else None
 
     def _at(self, start: Candidate, theta: Any, order: int) -> Sums:
-        arguments = np.asarray(theta), start.setting, self.sample.origin
-        return self.source.sum(block_sums, (self.objective, order), *arguments)
+        return pass_sums(
+            self.source, self.objective, order, theta, start.setting, self.sample.origin
+        )
 
     def _moved(self, start: Candidate, theta: Any, sums: Sums, **changes: Any) -> Candidate:
         means = jax.tree.map(np.asarray, sums.mean())

@@ -52,6 +52,8 @@ def refined(
     samples: Samples,
     candidates: list[Candidate],
     ranking: str,
+    *,
+    final: bool,
 ) -> list[Candidate]:
     """The minima that survive, with the best first and exact over all rows; none if it fails."""
     sample = samples.take(0)
@@ -63,7 +65,9 @@ def refined(
     if problem.limited:
         contenders, losers = contenders[:1], contenders[1:] + losers
     for stage in stages:
-        move = Descent(problem, objective, stage, sample, stage is source, len(contenders) > 1)
+        move = Descent(
+            problem, objective, stage, sample, final and stage is source, len(contenders) > 1
+        )
         survivors = _merged([moved for moved in map(move, contenders) if moved])
         if not survivors and stage is not source:
             continue  # a rare event may be missing from this sample

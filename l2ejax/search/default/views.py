@@ -32,7 +32,7 @@ class View(NamedTuple):
 
 def predicts(space: Space) -> bool:
     """Whether this is a regression of one variable on a line, with one fitted value a row."""
-    single = space.model.core_share >= 0.5 and not space.model.circular  # not a mixture
+    single = not (space.model.mixture or space.model.circular)
     return space.layout.columns is not None and not space.layout.event and single
 
 

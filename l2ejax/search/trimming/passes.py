@@ -5,9 +5,11 @@ the weights of those ranks. Concentration steps would need dozens of such pairs,
 only a seventh of the gap at k = n/2, so quasi-Newton steps take their place.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -67,8 +69,21 @@ def _bins(loss: Array, low: Array, width: Array) -> Array:
 def _histogram(space: Space, block: Rows, point: Any, low: Array, width: Array) -> Array:
     loss = block_losses(space, block, *point)
     both = jnp.stack([block.weight, block.weight * jnp.minimum(loss, 1e280)], 1)
-    empty = jnp.zeros((_BINS + 2, 2))
-    return empty.at[_bins(loss, low, width)].add(both, mode="promise_in_bounds")
+    at = _bins(loss, low, width)
+    return jax.lax.platform_dependent(at, both, cpu=_scattered, default=_multiplied)
+
+
+def _scattered(at: Array, values: Array) -> Array:
+    return jnp.zeros((_BINS + 2, 2)).at[at].add(values, mode="promise_in_bounds")
+
+
+def _multiplied(at: Array, values: Array) -> Array:
+    """The same sums in a fixed order, which a GPU's scatter does not keep."""
+    side = math.isqrt(_BINS + 2) + 1
+    high, low = (jax.nn.one_hot(digit, side) for digit in jnp.divmod(at, side))
+    return jnp.einsum("nak,nb->abk", high[..., None] * values[:, None], low).reshape(-1, 2)[
+        : _BINS + 2
+    ]
 
 
 def _ranked_sums(
