@@ -46,6 +46,22 @@ def test_a_fit_is_the_same_in_any_turn_and_its_intervals_wrap(tmp_path):
     assert list(l2.load(tmp_path / "angles.npz").conf_int()["loc"]) == [low, high]
 
 
+def test_a_test_goes_the_short_way_round():
+    fit = l2.fit(l2.VonMises(), Y, criterion=l2.MLE())
+    loc, error = fit.params["loc"], fit.stderr["loc"]
+    for null in (np.pi, -np.pi, 3 * np.pi, -3.0, 0.5):
+        tests = [
+            fit.wald_test("loc", null),
+            fit.wald_test(f"2 * loc = {2 * null}"),
+            fit.wald_test(lambda p: jnp.degrees(p["loc"]), np.degrees(null)),
+        ]
+        assert [t.statistic for t in tests] == pytest.approx([(gap(loc, null) / error) ** 2] * 3)
+    expected = 2 * stats.t.sf(abs(gap(loc, np.pi)) / error, fit.errors.dof)
+    assert fit.delta(f"loc + {np.pi}").pvalue == pytest.approx(expected)
+    cosine = fit.wald_test(lambda p: jnp.cos(p["loc"]), 0.0)
+    assert cosine.statistic == pytest.approx((error * np.tan(loc)) ** -2)
+
+
 @pytest.mark.slow
 def test_a_bootstrap_across_the_cut():
     fit = l2.fit(l2.VonMises(), Y, criterion=l2.MLE())

@@ -26,6 +26,8 @@ class Derived:
     """Of the flattened estimate."""
     dof: float
     """Of the t quantiles."""
+    period: Any = 0.0
+    """How far each flattened value moves with a whole turn of an angle, or 0. Tests ignore that."""
 
     @property
     def stderr(self) -> Any:
@@ -36,12 +38,20 @@ class Derived:
     def pvalue(self) -> Any:
         """Two-sided, for each value being 0."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            return intervals.p_value(self.estimate / self.stderr, self.dof)
+            return intervals.p_value(self._beyond(0.0) / self.stderr, self.dof)
 
     def conf_int(self, level: float = 0.95) -> np.ndarray:
         """Symmetric confidence intervals, with a last axis (low, high)."""
         margin = intervals.critical_value(level, self.dof) * self.stderr
         return np.stack([self.estimate - margin, self.estimate + margin], -1)
+
+    def _beyond(self, value: Any) -> Any:
+        """The estimate less `value`, the short way round."""
+        shape = np.shape(self.estimate)
+        gap = np.ravel(self.estimate - np.broadcast_to(value, shape))
+        with np.errstate(all="ignore"):
+            turns = np.where(self.period > 0, np.round(gap / self.period) * self.period, 0)
+        return (gap - turns).reshape(shape)[()]
 
     def __repr__(self) -> str:
         estimate, error = (np.array2string(a, precision=5) for a in (self.estimate, self.stderr))
@@ -97,10 +107,17 @@ def linearised(function: Callable[[Any], Any], flat: np.ndarray) -> tuple[Any, n
     return np.array(value)[()], np.array(slopes).reshape(-1, len(flat))
 
 
+def periods(slopes: np.ndarray) -> np.ndarray:
+    """Of linear functions with these slopes in the angles: 0 unless whole turns have one."""
+    least = np.abs(slopes).min(1, where=slopes != 0, initial=np.inf, keepdims=True)
+    whole = np.isclose(slopes / least, np.round(slopes / least)).all(1) & slopes.any(1)
+    return np.where(whole, 2 * np.pi * least[:, 0], 0)
+
+
 def tested(derived: Derived, value: Any) -> WaldTest:
     """Test that a function of the parameters equals `value`."""
     try:
-        gap = np.ravel(derived.estimate - np.broadcast_to(value, np.shape(derived.estimate)))
+        gap = np.ravel(derived._beyond(value))
     except ValueError:
         shapes = np.shape(value), np.shape(derived.estimate)
         raise InputError("`value` has shape {}, but the hypothesis {}.".format(*shapes)) from None

@@ -89,7 +89,14 @@ class Uncertainty(Record):
         def of_flat(flat: Any) -> Any:
             return function(self._complete(self._space.unflatten(flat)))
 
-        return self._derived(*wald.linearised(of_flat, self._flat))
+        value, slopes = wald.linearised(of_flat, self._flat)
+        found = self._derived(value, slopes)
+        for at in np.flatnonzero(self._space.angles):  # a sine, say, has no turns to ignore
+            turn = 2 * np.pi * (np.arange(len(self._flat)) == at)
+            moved = wald.linearised(of_flat, self._flat + turn)[0] - value
+            linear = np.isclose(np.ravel(moved), slopes @ turn, atol=0)
+            found = replace(found, period=found.period * linear)
+        return found
 
     def wald_test(self, hypothesis: Any, value: Any = 0.0) -> wald.WaldTest:
         """Test jointly that some functions of the parameters equal `value`.
@@ -182,7 +189,10 @@ class Uncertainty(Record):
     def _derived(self, estimate: Any, slopes: np.ndarray) -> wald.Derived:
         known = np.where((slopes[:, self._at_limit] != 0).any(1), np.nan, 1.0)
         covariance = self.errors.propagated(np.where(self._at_limit, 0, slopes))
-        return wald.Derived(estimate, covariance * known * known[:, None], float(self.errors.dof))
+        period = wald.periods(slopes[:, self._space.angles])
+        return wald.Derived(
+            estimate, covariance * known * known[:, None], float(self.errors.dof), period
+        )
 
     def _linear(self, hypothesis: Any) -> wald.Derived:
         """The left sides of a linear hypothesis, less any right sides that its text gives."""
@@ -223,7 +233,7 @@ class Uncertainty(Record):
     @cached_property
     def _terms(self) -> dict[str, tuple[frozenset[str], list[int]]]:
         """Each term's factors and flat positions. Without a formula, a term is a column of X."""
-        slot, layout = self._space.slots.get("coef"), self._space.layout
+        slot, layout = self._space.coef, self._space.layout
         if slot is None or layout.columns is None:
             return {}
         shape = slot.parameter.shape
