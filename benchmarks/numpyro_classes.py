@@ -48,6 +48,8 @@ KEYWORDS = {
     **{f"Binomial{form}": {"total_count": 12} for form in ("", "Logits", "Probs")},
     **{f"Truncated{base}": {"low": 0.5} for base in ("Cauchy", "Gamma", "Normal")},
     "BetaBinomial": {"total_count": 12},
+    "BetaNegativeBinomial": {"n": 1.5},
+    "DoublyTruncatedPowerLaw": {"high": 9.0},
     "OrderedLogistic": {"dimension": 2, "predictor": 0.0},
     "ZeroInflatedNegativeBinomial2": {"parameters": ["gate"]},
 }

@@ -245,6 +245,10 @@ def test_numpyro_misuse():
         l2.from_numpyro(model)
     with pytest.raises(TypeError, match="not an instance"):
         l2.from_numpyro(dist.Normal())
+    with pytest.raises(l2.InputError, match=r"tell them apart. Pass n=... or concentration1="):
+        l2.from_numpyro(dist.BetaNegativeBinomial, concentration0=4)
+    with pytest.raises(l2.InputError, match="Pass high="):
+        l2.from_numpyro(dist.DoublyTruncatedPowerLaw)
     with pytest.raises(ValueError, match="pass total_count="):
         l2.from_numpyro(
             dist.BinomialProbs, parameters={"total_count": constraints.integer_interval(1, 9)}

@@ -98,7 +98,7 @@ def from_numpyro(
         )
     arguments = dict(inspect.signature(distribution).parameters)
     arguments.pop("validate_args", None)
-    refuse_class(distribution, arguments)
+    refuse_class(distribution, arguments, constants)
     chosen = [*(parameters or ()), *constants]
     if unknown := [name for name in chosen if name not in arguments]:
         raise InputError(

@@ -1,7 +1,7 @@
 """Why something from numpyro cannot be fitted, and what to do in its place."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -47,6 +47,17 @@ _BY_NAME = {
     ),
 }
 """Not every version of numpyro has each."""
+_TO_BE_GIVEN = {
+    "BetaNegativeBinomial": (
+        ("n", "concentration1"),
+        "swapping `n` and `concentration1` changes nothing, so no data tell them apart",
+    ),
+    "DoublyTruncatedPowerLaw": (
+        ("high",),
+        "a robust fit discounts the few rows that show where `high` is",
+    ),
+}
+"""Classes that fit once any one of these arguments is known."""
 _BUILT_ON = re.compile(r"(base|marginal|init|mixing)_dist")
 """numpyro's names for an argument that is a distribution."""
 
@@ -81,7 +92,9 @@ def attempted(
         ) from error
 
 
-def refuse_class(distribution: Callable[..., Any], arguments: Iterable[str]) -> None:
+def refuse_class(
+    distribution: Callable[..., Any], arguments: Iterable[str], given: Collection[str]
+) -> None:
     """Raise if one of numpyro's own shows, before it has an instance, that it cannot be fitted."""
     name = getattr(distribution, "__name__", "")
     if getattr(distributions, name, None) is not distribution:
@@ -91,6 +104,9 @@ def refuse_class(distribution: Callable[..., Any], arguments: Iterable[str]) -> 
         obstacle = f"its `{inner}` is another distribution", _FUNCTION
     elif isinstance(support, constraints.Constraint) and not constraints.is_dependent(support):
         obstacle = _MATRICES if support.event_dim > 1 else obstacle
+    needed, reason = _TO_BE_GIVEN.get(name, ((), ""))
+    if needed and set(needed).isdisjoint(given):
+        obstacle = reason, f"Pass {' or '.join(f'{each}=...' for each in needed)} to from_numpyro."
     if obstacle:
         raise InputError(_message(name, *obstacle))
 
