@@ -1,7 +1,6 @@
 """The scikit-learn estimators: its own checks, its tools, and known truths."""
 
 import importlib
-import os
 import sys
 
 import numpy as np
@@ -18,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import (
     check_outliers_fit_predict,
     check_outliers_train,
-    parametrize_with_checks,
+    estimator_checks_generator,
 )
 
 import l2ejax as l2
@@ -35,27 +34,26 @@ OWN_SHAPES = {
 }
 
 
-def expected_failures(estimator):
+def checks():
+    """Those with shapes of their own are slow where they compile a multivariate fit."""
     wide = "It fits 30 columns to 15 rows, which only a regularised estimator can."
     clean = "It wants rows flagged in data that have no outliers. With `contamination` it passes."
-    return {
+    failures = {
         "check_sample_weight_equivalence_on_dense_data": wide,
         "check_outliers_train": clean,
         "check_outliers_fit_predict": clean,
     }
+    for kind in (RobustRegressor, RobustCovariance, RobustMixture):
+        for estimator, check in estimator_checks_generator(kind()):
+            name = check.func.__name__
+            marks = [pytest.mark.xfail(reason=failures[name])] if name in failures else []
+            marks += [pytest.mark.slow] * (name in OWN_SHAPES and kind is not RobustRegressor)
+            yield pytest.param(estimator, check, id=f"{kind.__name__}-{name}", marks=marks)
 
 
 @pytest.mark.filterwarnings("ignore::l2ejax.errors.ExactFitWarning")
-@parametrize_with_checks(
-    [RobustRegressor(), RobustCovariance(), RobustMixture()],
-    expected_failed_checks=expected_failures,
-)
+@pytest.mark.parametrize(("estimator", "check"), list(checks()))
 def test_estimator_checks(estimator, check):
-    dear = getattr(check, "func", check).__name__ in OWN_SHAPES and not isinstance(
-        estimator, RobustRegressor
-    )
-    if dear and not os.environ.get("L2EJAX_ALL_CHECKS"):
-        pytest.skip("It compiles a multivariate fit of its own. Set L2EJAX_ALL_CHECKS=1 to run it.")
     check(estimator)
 
 
