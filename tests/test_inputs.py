@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from l2ejax.data import tables
+from l2ejax.data import arrays
 from l2ejax.data.inputs import (
     Request,
     as_numbers,
@@ -195,7 +195,7 @@ def test_a_large_array_is_checked_where_it_lies(tmp_path):
 
 
 def test_large_arrays_keep_their_type_and_device(monkeypatch):
-    monkeypatch.setattr(tables, "LARGE", 0)
+    monkeypatch.setattr(arrays, "LARGE", 0)
     with jax.enable_x64(True):
         far, broken = jax.device_put((X * 1e300, changed(X, (3, 1), np.nan)))
     rows, _, _ = check(Y.astype(np.int8), far, Request(discrete=True))

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import l2ejax as l2
-from l2ejax.data import tables
+from l2ejax.data import arrays
 from l2ejax.results import record
 
 LINE = l2.Regression(l2.Normal())
@@ -107,7 +107,7 @@ def test_overwriting_small_inputs_or_results_changes_nothing(frame):
 
 @pytest.mark.parametrize("change", [lambda y, X: X.put(77, 0), lambda y, X: y.sort()])
 def test_overwriting_large_inputs_is_detected(frame, monkeypatch, change):
-    for module in (tables, record):
+    for module in (arrays, record):
         monkeypatch.setattr(module, "LARGE", 100)
     y, X = frame["y"].to_numpy().copy(), frame.iloc[:, :3].to_numpy().copy()
     fit, expected = l2.fit(LINE, y, X), fitted(frame)

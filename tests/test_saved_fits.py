@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import l2ejax as l2
 from l2ejax.data import released
-from l2ejax.storage.fits import VERSION
+from l2ejax.storage.writing import VERSION
 from tests.saved_fits import OWN, report, row_report
 
 DATA = Path(__file__).parent / "data"

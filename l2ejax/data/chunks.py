@@ -4,22 +4,12 @@ import io
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+from l2ejax.data.rows import Block
 from l2ejax.errors import InputError
 
 _UNPICKLABLE = pickle.PicklingError, AttributeError, TypeError
-
-
-class Block(NamedTuple):
-    """Some rows, as the user gave them."""
-
-    y: Any
-    X: Any = None
-    sample_weight: Any = None
-    fixed: Mapping[str, Any] | None = None
-    place: str = ""
-    """Where they came from, for an error."""
 
 
 class Chunks:

@@ -14,11 +14,12 @@ from formulaic.parser.types import Factor
 from scipy.special import exp10
 
 from l2ejax.data import levels
+from l2ejax.data.arrays import not_numbers
 from l2ejax.data.cells import Gaps, find_gaps
 from l2ejax.data.matrix import Values, built, is_categorical, names_in, specified
 from l2ejax.data.names import quoted
 from l2ejax.data.scope import Scope, bare, mapped, parts
-from l2ejax.data.tables import as_numbers, listed, not_numbers
+from l2ejax.data.tables import as_numbers, listed
 from l2ejax.data.terms import Terms, mentioned, written
 from l2ejax.data.variables import Frame, kind, plain
 from l2ejax.errors import InputError

@@ -6,32 +6,7 @@ import narwhals as nw
 import numpy as np
 from narwhals import dependencies
 
-from l2ejax.data.tables import Table, not_numbers, numbers, pick, stacked
-
-
-def read(value: Any, argument: str, wanted: tuple[str, ...] | None) -> Table | None:
-    """A frame's columns or a series as numbers. None if `value` is neither."""
-    native = wrap(value, argument)
-    if native is None:
-        return None
-    index = nw.maybe_get_index(native)
-    if isinstance(native, nw.Series):
-        if wanted and len(wanted) > 1 and index is not None and index.dtype.kind == "O":
-            return read(value.to_frame().T, argument, wanted)  # one row of a frame
-        names = None if native.name in (None, "") else (str(native.name),)
-        subject = f"`{argument}`" + (f" (column {names[0]!r})" if names else "")
-        return Table(column(native, subject), names, index)
-    chosen = pick(native.columns, wanted, argument)
-    dtypes = set(native.schema.dtypes())
-    if list(chosen.values()) == list(range(native.shape[1])) and dtypes == {nw.Float64()}:
-        values = numbers(native.to_numpy(), f"`{argument}`")  # often a view
-    else:
-        series = list(native.iter_columns())
-        columns = [
-            column(series[at], f"Column {name!r} of `{argument}`") for name, at in chosen.items()
-        ]
-        values = stacked(columns, len(native))
-    return Table(values, tuple(chosen), index)
+from l2ejax.data.arrays import not_numbers, numbers, repeated_column, stacked
 
 
 def wrap(value: Any, argument: str) -> Any:
@@ -44,8 +19,8 @@ def wrap(value: Any, argument: str) -> Any:
     try:
         native = nw.from_native(value, allow_series=True, pass_through=True)
     except nw.exceptions.DuplicateError:
-        pick(list(getattr(value, "column_names", value.columns)), None, argument)
-        raise
+        names = list(map(str, getattr(value, "column_names", value.columns)))
+        raise repeated_column(argument, max(names, key=names.count)) from None
     if isinstance(native, nw.LazyFrame):
         raise TypeError(
             f"`{argument}` is a lazy frame. Collect it first, or stream it as `Chunks`."
@@ -56,6 +31,16 @@ def wrap(value: Any, argument: str) -> Any:
 def is_categorical(series: nw.Series[Any]) -> bool:
     """Whether the column's type declares it to hold categories."""
     return series.dtype in (nw.Categorical, nw.Enum)
+
+
+def matrix(frame: nw.DataFrame[Any], chosen: dict[str, int], argument: str) -> np.ndarray:
+    """The columns with these names and positions as numbers."""
+    whole = list(chosen.values()) == list(range(frame.shape[1]))
+    if whole and set(frame.schema.dtypes()) == {nw.Float64()}:
+        return numbers(frame.to_numpy(), f"`{argument}`")  # often a view
+    series = list(frame.iter_columns())
+    found = [column(series[at], f"Column {name!r} of `{argument}`") for name, at in chosen.items()]
+    return stacked(found, len(frame))
 
 
 def column(series: nw.Series[Any], subject: str) -> np.ndarray:

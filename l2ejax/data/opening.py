@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from l2ejax.data.arrays import LARGE
 from l2ejax.data.chunks import Chunks
 from l2ejax.data.devices import holding, is_placed
 from l2ejax.data.inputs import Request, check
@@ -15,7 +16,6 @@ from l2ejax.data.paged import PagedSource
 from l2ejax.data.shards import by_rows
 from l2ejax.data.source import Source
 from l2ejax.data.stream import StreamSource
-from l2ejax.data.tables import LARGE
 from l2ejax.errors import InputError
 from l2ejax.execution.place import Devices, resolve, working
 

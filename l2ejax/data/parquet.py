@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet
 
-from l2ejax.data.chunks import Block
+from l2ejax.data.rows import Block
 from l2ejax.data.tables import listed
 from l2ejax.errors import InputError
 

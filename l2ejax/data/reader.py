@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.data.chunks import Block, Chunks
+from l2ejax.data.chunks import Chunks
 from l2ejax.data.inputs import Request, check
-from l2ejax.data.rows import PREDICTORS, Layout, Rows
+from l2ejax.data.rows import PREDICTORS, Block, Layout, Rows
 from l2ejax.data.source import Labels
 from l2ejax.data.tables import read
 from l2ejax.errors import InputError

@@ -1,5 +1,6 @@
 """The one form in which rows reach a model."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,17 @@ OPEN = 1e300
 def without_ends(known: dict[str, Any]) -> dict[str, Any]:
     """A row's known values, less those that describe its y."""
     return {name: value for name, value in known.items() if name not in ENDS}
+
+
+class Block(NamedTuple):
+    """Some rows, as the user gave them."""
+
+    y: Any
+    X: Any = None
+    sample_weight: Any = None
+    fixed: Mapping[str, Any] | None = None
+    place: str = ""
+    """Where they came from, for an error."""
 
 
 class Layout(NamedTuple):

@@ -2,20 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from decimal import Decimal
 from numbers import Real
 from typing import Any
 
 import jax
 import numpy as np
 
+from l2ejax.data.arrays import numbers, repeated_column, stacked
 from l2ejax.errors import InputError
 
-LARGE = 32 * 2**20
-"""Arrays of more bytes than this are used where they lie. Smaller ones are copied."""
-
-_KINDS = {"U": "text", "S": "text", "T": "text", "M": "dates", "m": "durations"}
-_DATED = {"date": "dates", "datetime": "dates", "Timestamp": "dates", "Period": "periods"}
 _PLAIN = (np.ndarray, np.generic, jax.Array, list, tuple, range, str, bytes, Real)
 
 
@@ -42,46 +37,13 @@ def read(value: Any, argument: str, columns: tuple[str, ...] | None = None) -> T
         value = {name: value[name] for name in value.dtype.names}
     if isinstance(value, Mapping):
         return _from_mapping(value, argument, columns)
-    if not isinstance(value, _PLAIN):
-        from l2ejax.data import frames
-
-        table = frames.read(value, argument, columns)
-        if table is not None:
-            return table
-    return Table(numbers(value, f"`{argument}`"))
+    table = None if isinstance(value, _PLAIN) else _from_frame(value, argument, columns)
+    return table or Table(numbers(value, f"`{argument}`"))
 
 
 def as_numbers(value: Any, argument: str) -> np.ndarray:
     """`value` as a float64 array of its own shape, with NaN where an entry is missing."""
     return np.asarray(read(value, argument).values, dtype=np.float64)
-
-
-def numbers(value: Any, subject: str) -> Any:
-    """The `Table.values` of something that has no labels. `subject` names it in an error."""
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        return np.where(value.mask, np.nan, numbers(value.filled(0), subject))
-    on_device = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    array = value if on_device and value.nbytes > LARGE else _array(value, subject)
-    kind = array.dtype.kind
-    if kind == "O":
-        return _from_objects(array, subject)
-    if kind == "c":
-        raise TypeError(f"{subject} holds complex numbers. Pass its real part or its modulus.")
-    if kind == "f" and array.dtype.itemsize > 8:
-        with np.errstate(over="ignore"):
-            return array.astype(np.float64)
-    if not np.can_cast(array.dtype, np.float64):
-        raise not_numbers(subject, _KINDS.get(kind, f"values of type {array.dtype}"))
-    return array if array.nbytes > LARGE else np.array(array, dtype=np.float64, order="C")
-
-
-def not_numbers(subject: str, content: str, example: str = "") -> TypeError:
-    """The error for something that holds `content` where numbers belong."""
-    if content in ("dates", "durations", "periods"):
-        remedy = "Convert them to a number first, such as days since the start."
-    else:
-        remedy = "Convert it to numbers or, for categories, use `fit_formula`."
-    return TypeError(f"{subject} holds {content}{example}, not numbers. {remedy}")
 
 
 def pick(have: list[Any], wanted: tuple[str, ...] | None, argument: str) -> dict[str, int]:
@@ -95,7 +57,7 @@ def pick(have: list[Any], wanted: tuple[str, ...] | None, argument: str) -> dict
                 "Rename the columns, or pass a plain array to match them by position."
             )
         if len(position) < len(names) and names.count(name) > 1:
-            raise InputError(f"`{argument}` has two columns named {name!r}. Rename or drop one.")
+            raise repeated_column(argument, name)
     return position if wanted is None else {name: position[name] for name in wanted}
 
 
@@ -103,15 +65,6 @@ def listed(items: Any, limit: int = 12) -> str:
     """A few of `items`, quoted, for a message."""
     shown = ", ".join(repr(item) for item in items[:limit]) or "none"
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
-
-
-def stacked(columns: list[np.ndarray], count: int) -> np.ndarray:
-    """Columns side by side. A large result is column-major, which is the quickest to fill."""
-    order: Any = "F" if 8 * count * len(columns) > LARGE else "C"
-    matrix = np.empty((count, len(columns)), order=order)
-    for at, column in enumerate(columns):
-        matrix[:, at] = column
-    return matrix
 
 
 def aligned(tables: Mapping[str, Table]) -> Any:
@@ -143,46 +96,24 @@ def aligned(tables: Mapping[str, Table]) -> Any:
     return index
 
 
-def _array(value: Any, subject: str) -> np.ndarray:
-    if hasattr(value, "toarray"):
-        raise TypeError(f"{subject} is sparse. Pass a dense array, from its `toarray()`.")
-    try:
-        return np.asarray(value)
-    except jax.errors.TracerArrayConversionError:
-        raise TypeError(
-            f"{subject} is being traced by JAX, and this function needs its values. "
-            "Inside `jit`, `vmap` or `grad`, use the pure functions of `l2ejax.core`."
-        ) from None
-    except ValueError as error:
-        lengths = [np.size(row) for row in value] if isinstance(value, list | tuple) else []
-        row = next((at for at, length in enumerate(lengths) if length != lengths[0]), None)
-        if row is None:
-            raise InputError(f"{subject} cannot be read as an array: {error}") from None
-        raise InputError(
-            f"{subject} is ragged: row 0 has {lengths[0]} values and row {row} has {lengths[row]}. "
-            "Give every row the same length."
-        ) from None
+def _from_frame(value: Any, argument: str, wanted: tuple[str, ...] | None) -> Table | None:
+    """A frame's columns or a series. None if `value` is neither."""
+    import narwhals as nw
 
+    from l2ejax.data import frames
 
-def _from_objects(array: np.ndarray, subject: str) -> np.ndarray:
-    """Python numbers of any type. Text is refused even where it spells a number."""
-    values = np.empty(array.size)
-    for at, item in enumerate(array.flat):
-        if isinstance(item, Real | Decimal | np.bool_):
-            values[at] = item
-        elif item is None or item is np.ma.masked or type(item).__name__ == "NAType":
-            values[at] = np.nan
-        elif array.ndim == 0:
-            raise TypeError(
-                f"{subject} is a {type(item).__name__}. Pass an array, a list or a data frame."
-            )
-        else:
-            content = "text" if isinstance(item, str | bytes) else f"a {type(item).__name__}"
-            row, *column = np.unravel_index(at, array.shape)
-            place = f"row {row}" + "".join(f", column {j}" for j in column)
-            dated = _DATED.get(type(item).__name__)
-            raise not_numbers(subject, dated or content, f" ({item!r:.40} at {place})")
-    return values.reshape(array.shape)
+    native = frames.wrap(value, argument)
+    if native is None:
+        return None
+    index = nw.maybe_get_index(native)
+    if isinstance(native, nw.DataFrame):
+        chosen = pick(native.columns, wanted, argument)
+        return Table(frames.matrix(native, chosen, argument), tuple(chosen), index)
+    if wanted and len(wanted) > 1 and index is not None and index.dtype.kind == "O":
+        return _from_frame(value.to_frame().T, argument, wanted)  # one row of a frame
+    names = None if native.name in (None, "") else (str(native.name),)
+    subject = f"`{argument}`" + (f" (column {names[0]!r})" if names else "")
+    return Table(frames.column(native, subject), names, index)
 
 
 def _from_mapping(value: Mapping[Any, Any], argument: str, wanted: tuple[str, ...] | None) -> Table:

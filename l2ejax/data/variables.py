@@ -11,8 +11,9 @@ from pandas.api.extensions import ExtensionArray
 from pandas.api.types import infer_dtype
 
 from l2ejax.data import frames
+from l2ejax.data.arrays import numbers
 from l2ejax.data.scan import failing, finite, first_fault
-from l2ejax.data.tables import Table, aligned, listed, numbers, pick
+from l2ejax.data.tables import Table, aligned, listed, pick
 from l2ejax.errors import InputError
 
 _KINDS = {

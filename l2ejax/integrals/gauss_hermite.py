@@ -132,30 +132,29 @@ def summit(height: Surface, guesses: Array) -> tuple[Array, Array, Array]:
     return lax.fori_loop(0, _NEWTON_STEPS, newton, (point, point[0], axes))
 
 
-def product(height: Surface, guesses: Array, grid: Grid, flare: bool = True) -> Rule:
+def product(height: Surface, guesses: Array, grid: Grid, trial: Grid | None = None) -> Rule:
     """The rule for an integrand on all of space.
 
     Points at radius r move out to sinh(c·r)/c, so that heavy tails look normal. The c taken is the
-    one whose sum is most stable when the grid shrinks.
+    one whose sum over the `trial` grid is most stable when that shrinks, or without one the least.
     """
     mode, _, root = summit(height, guesses)
-    points, log_weights = grid
-    dimension = points.shape[1]
-    radius = np.maximum(np.linalg.norm(points, axis=1), 1e-9)
 
-    def placed(c: Any, zoom: Any) -> tuple[Array, Array]:
+    def placed(grid: Grid, c: Any, zoom: Any) -> tuple[Array, Any]:
+        points, log_weights = grid
+        radius = np.maximum(np.linalg.norm(points, axis=1), 1e-9)
         ratio = zoom * jnp.sinh(c * radius) / (c * radius)
-        log_slope = (dimension - 1) * jnp.log(ratio) + jnp.log(zoom * jnp.cosh(c * radius))
+        log_slope = (len(mode) - 1) * jnp.log(ratio) + jnp.log(zoom * jnp.cosh(c * radius))
         return mode[None] + (points * ratio[:, None]) @ root.T, log_weights + log_slope
 
     def total(setting: Array) -> Array:
-        z, log_weight = placed(*setting)
+        z, log_weight = placed(trial or grid, *setting)
         return jax.nn.logsumexp(locate.finite(jax.vmap(height)(z)) + log_weight)
 
     c: Any = _FLARES[0]
-    if flare:
+    if trial:
         settings = jnp.array([(c, zoom) for c in _FLARES for zoom in (1.0, 0.85, 1.15)])
         totals = lax.map(total, settings).reshape(-1, 3)
         c = jnp.array(_FLARES)[jnp.argmax(locate.finite(-jnp.ptp(totals, axis=1)))]
-    z, log_weight = placed(c, 1.0)
+    z, log_weight = placed(grid, c, 1.0)
     return Rule(z, log_weight + jnp.linalg.slogdet(root)[1])

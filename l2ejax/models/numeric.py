@@ -4,11 +4,9 @@ Nodes are placed afresh for every value of the parameters, with derivatives swit
 the sum over them is differentiated. They carry derivatives only from the ends of the support.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +19,8 @@ from l2ejax.integrals import continuous, counts, gauss_hermite, locate, tables
 from l2ejax.integrals.chart import Chart
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS, GaussHermite
 from l2ejax.integrals.rule import Rule
+from l2ejax.models.integrand import Integrand, Params
 from l2ejax.models.support import wrapped
-
-if TYPE_CHECKING:
-    from l2ejax.models.base import Model, Params
 
 _MOST_MARKS = 12
 _PANELS, _ROW_PANELS = 22, 8
@@ -32,6 +28,8 @@ _PANELS, _ROW_PANELS = 22, 8
 _CELLS, _ROW_CELLS = 64, 24
 _AFIELD = np.geomspace(1.05, 200, 128)[None]
 """Multiples of a mode's reach, close enough for another mode as wide to show at one of them."""
+_ROUGH = GaussHermite(6)
+"""It chooses the flare of a first rule in four dimensions, at a seventh of the cost."""
 _CUTS = np.linspace(-2 * np.pi, 0, 64, endpoint=False)
 """Where a turn may begin. Any cut is right, and one far from every peak is also accurate."""
 
@@ -48,12 +46,12 @@ def _held(tree: Any) -> Any:
     return lax.stop_gradient(jax.tree.map(lambda value: jnp.asarray(value, float), tree))
 
 
-def _ready(model: Model, params: Params) -> Params:
+def _ready(model: Integrand, params: Params) -> Params:
     """`params` with what the model derives from them, so that no loop over y repeats that work."""
     return params | model.derived(params)
 
 
-def turn(model: Model, params: Params) -> tuple[Array, Array]:
+def turn(model: Integrand, params: Params) -> tuple[Array, Array]:
     """The `bounds` of an angle: a turn that begins where f is lowest, and so splits no peak."""
     params = _ready(model, _held(params))
     cuts = jnp.asarray(_CUTS)
@@ -61,7 +59,7 @@ def turn(model: Model, params: Params) -> tuple[Array, Array]:
     return low, low + 2 * np.pi
 
 
-def log_stretch(model: Model, y: Array) -> Array:
+def log_stretch(model: Integrand, y: Array) -> Array:
     """log dy/dt, where t is y on the model's `stretchable` scale."""
     slope = y * (1 - y) if model.stretchable == "logit" else y
     if model.stretchable == "atoms":
@@ -70,7 +68,7 @@ def log_stretch(model: Model, y: Array) -> Array:
     return log_slope.sum(-1) if model.dimension else log_slope
 
 
-def _log_f(model: Model, params: Params, power: Any = 1.0) -> Callable[[Array], Array]:
+def _log_f(model: Integrand, params: Params, power: Any = 1.0) -> Callable[[Array], Array]:
     """The log of what integrates over y to ∫f^power, over any leading axes of y."""
 
     def one(y: Array) -> Array:
@@ -80,12 +78,12 @@ def _log_f(model: Model, params: Params, power: Any = 1.0) -> Callable[[Array], 
     return jnp.vectorize(one, signature="(d)->()" if model.dimension else None)
 
 
-def _marks(model: Model, params: Params) -> Array:
+def _marks(model: Integrand, params: Params) -> Array:
     values = [jnp.ravel(value) for value in model.landmarks(params)]
     return jnp.concatenate([*values, jnp.zeros(0)])[:_MOST_MARKS]
 
 
-def _panels(model: Model, params: Params, power: Any = 1.0, share: Array | None = None) -> Any:
+def _panels(model: Integrand, params: Params, power: Any = 1.0, share: Array | None = None) -> Any:
     """Panels for f^power. A `share` of 1 gives twice as many, and ½ the usual, in equal shapes."""
     log_g, marks, bounds = _log_f(model, params, power), _marks(model, params), model.bounds(params)
     marks = wrapped(marks, bounds[0]) if model.circular else marks
@@ -116,14 +114,14 @@ def _far_modes(log_g: Callable[[Array], Array], rule: Rule, discrete: bool) -> A
     return jnp.append(far, jnp.stack(last))
 
 
-def _guesses(model: Model, params: Params) -> Array:
+def _guesses(model: Integrand, params: Params) -> Array:
     """Where the search for a vector's mode may begin: 0, and each run of landmarks."""
     size = model.dimension or 1
     marks = jnp.append(jnp.zeros(size), _marks(model, params))
     return jnp.stack([marks[first : first + size] for first in range(len(marks) - size + 1)])
 
 
-def _surface(model: Model, params: Params, power: Any) -> tuple[Any, Array]:
+def _surface(model: Integrand, params: Params, power: Any) -> tuple[Any, Array]:
     """The log of f^power as an integrand over all of space, and guesses at its mode."""
     onto, log_g = model.embedding(params), _log_f(model, params, power)
 
@@ -134,14 +132,15 @@ def _surface(model: Model, params: Params, power: Any) -> tuple[Any, Array]:
     return height, jnp.nan_to_num(jax.vmap(onto.inv)(_guesses(model, params)), posinf=0, neginf=0)
 
 
-def _vector_rule(model: Model, params: Params, power: Any, scatter: bool) -> Rule:
+def _vector_rule(model: Integrand, params: Params, power: Any, scatter: bool) -> Rule:
     height, guesses = _surface(model, params, power)
     size = guesses.shape[1]
     if scatter or size > MOST_DIMENSIONS:
-        rule = gauss_hermite.product(height, guesses, gauss_hermite.scattered(size), flare=False)
+        rule = gauss_hermite.product(height, guesses, gauss_hermite.scattered(size))
     else:
         grid = (model.hermite or GaussHermite.default(size)).grid(size, model.resolution)
-        rule = gauss_hermite.product(height, guesses, grid)
+        rough = size == MOST_DIMENSIONS and not (model.resolution or model.hermite)
+        rule = gauss_hermite.product(height, guesses, grid, _ROUGH.grid(size) if rough else grid)
     onto = model.embedding(params)
     y = jax.vmap(onto)(rule.y)
     log_slope = jax.vmap(lambda z, y: onto.log_abs_det_jacobian(z, y).sum())(rule.y, y)
@@ -149,7 +148,7 @@ def _vector_rule(model: Model, params: Params, power: Any, scatter: bool) -> Rul
 
 
 @_traced_once
-def _held_rule(model: Model, params: Params, power: Array) -> Rule:
+def _held_rule(model: Integrand, params: Params, power: Array) -> Rule:
     log_g = _log_f(model, params, power)
     if model.dimension:
         rule = _vector_rule(model, params, power, scatter=False)
@@ -161,19 +160,19 @@ def _held_rule(model: Model, params: Params, power: Array) -> Rule:
     return rule.pruned(log_g(rule.y))
 
 
-def _rule(model: Model, params: Params, power: Any) -> tuple[Rule, Array]:
+def _rule(model: Integrand, params: Params, power: Any) -> tuple[Rule, Array]:
     """The rule for f^power, and log f^power at its points."""
     rule = _held_rule(model, *_held((params, power))).following(*model.bounds(params))
     return rule, _log_f(model, params, power)(rule.y)
 
 
-def nodes(model: Model, params: Params) -> tuple[Array, Array]:
+def nodes(model: Integrand, params: Params) -> tuple[Array, Array]:
     """Points and log weights for integrands like f. Weightless points have a finite log f."""
     rule, log_f = _rule(model, _ready(model, params), 1.0)
     return rule.y, rule.completed(log_f)
 
 
-def log_integral(model: Model, params: Params, alpha: Array) -> Array:
+def log_integral(model: Integrand, params: Params, alpha: Array) -> Array:
     """log ∫f^(1+α), or +inf where it diverges."""
     if (model.dimension or 1) > MOST_DIMENSIONS:
         raise InputError(
@@ -187,14 +186,14 @@ def log_integral(model: Model, params: Params, alpha: Array) -> Array:
     return rule.log_sum(log_g)
 
 
-def log_mass_and_integral(model: Model, params: Params, alpha: Array) -> Array:
+def log_mass_and_integral(model: Integrand, params: Params, alpha: Array) -> Array:
     """log ∫f and log ∫f^(1+α), both by the rule for f."""
     rule, log_f = _rule(model, _ready(model, params), 1.0)
     stretch = model.log_stretch(rule.y) if STRETCHED in params else 0.0
     return jnp.stack([rule.log_sum(log_f), rule.log_sum((1 + alpha) * log_f + alpha * stretch)])
 
 
-def integral_error(model: Model, params: Params, alpha: Array) -> tuple[Array, Array]:
+def integral_error(model: Integrand, params: Params, alpha: Array) -> tuple[Array, Array]:
     """The log of the rule's total mass, and the change in `log_integral` with twice the nodes."""
     powers = jnp.stack([jnp.ones_like(alpha), 1 + alpha, 1 + alpha])
     finer, params = model.refined(), _held(model.unshifted(params))
@@ -218,7 +217,7 @@ def integral_error(model: Model, params: Params, alpha: Array) -> tuple[Array, A
 
 
 @_traced_once
-def _log_peak(model: Model, params: Params) -> Array:
+def _log_peak(model: Integrand, params: Params) -> Array:
     log_f = _log_f(model, params)
     if model.dimension:
         onto = model.embedding(params)
@@ -229,12 +228,12 @@ def _log_peak(model: Model, params: Params) -> Array:
     return continuous.log_peak(log_f, found)
 
 
-def log_peak(model: Model, params: Params) -> Array:
+def log_peak(model: Integrand, params: Params) -> Array:
     """The largest log f or, where f has a pole, its value among typical rows."""
     return _log_peak(model, _ready(model, _held(model.unshifted(params))))
 
 
-def _cells(model: Model, params: Params) -> tuple[Any, tables.Cells, Array]:
+def _cells(model: Integrand, params: Params) -> tuple[Any, tables.Cells, Array]:
     """The panels, their cells, and the mass beyond each end."""
     found, log_f = _panels(model, params), _log_f(model, params)
     cells = found.cells(log_f, _ROW_CELLS if PREDICTORS in params else _CELLS)
@@ -246,7 +245,7 @@ def _cells(model: Model, params: Params) -> tuple[Any, tables.Cells, Array]:
 
 
 @_traced_once
-def _tail_probability(model: Model, params: Params, level: Array) -> Array:
+def _tail_probability(model: Integrand, params: Params, level: Array) -> Array:
     if model.dimension:
         rule = _vector_rule(model, params, 1.0, scatter=True)
         levels = locate.finite(_log_f(model, params)(rule.y))
@@ -257,7 +256,7 @@ def _tail_probability(model: Model, params: Params, level: Array) -> Array:
     return tables.cells_below(cells, level) * (1 - beyond.sum())
 
 
-def tail_probability(model: Model, params: Params, y: Array) -> Array:
+def tail_probability(model: Integrand, params: Params, y: Array) -> Array:
     """P(f(Y) ≤ f(y))."""
     level = model.log_density(params, y)
     found = _tail_probability(model, _ready(model, _held(model.unshifted(params))), _held(level))
@@ -265,26 +264,26 @@ def tail_probability(model: Model, params: Params, y: Array) -> Array:
 
 
 @_traced_once
-def _quantile(model: Model, params: Params, probability: Array) -> Array:
+def _quantile(model: Integrand, params: Params, probability: Array) -> Array:
     found, cells, beyond = _cells(model, params)
     return found.point(cells.position(probability, beyond))
 
 
-def quantile(model: Model, params: Params, probability: Array) -> Array:
+def quantile(model: Integrand, params: Params, probability: Array) -> Array:
     """The inverse distribution function."""
     if model.dimension:
         raise InputError("A vector y has no quantiles, so drawing from it needs `sample`.")
     return _quantile(model, _ready(model, _held(params)), _held(probability))
 
 
-def sample(model: Model, params: Params, key: Array) -> Array:
+def sample(model: Integrand, params: Params, key: Array) -> Array:
     """One draw, by inversion."""
     eps, _ = locate.precision()
     y = model.quantile(params, jax.random.uniform(key, minval=eps))
     return wrapped(y) if model.circular else y
 
 
-def mean(model: Model, params: Params) -> Array:
+def mean(model: Integrand, params: Params) -> Array:
     """The mean or, where the tails are too heavy for the nodes to give one, the median.
 
     That of an angle is its mean direction.

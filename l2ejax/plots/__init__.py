@@ -8,9 +8,8 @@ from typing import Any
 from l2ejax.plots.densities import components, density, ellipses, residual_density
 from l2ejax.plots.diagnostics import outlier_map, qq, regression, weights
 from l2ejax.plots.methods import influence, path, strengths, study
-from l2ejax.plots.rows import has_components
 from l2ejax.plots.survival import survival
-from l2ejax.results.fit import Fit
+from l2ejax.results.base import BaseFit
 
 __all__ = [
     "components",
@@ -30,7 +29,7 @@ __all__ = [
 ]
 
 
-def overview(fit: Fit, ax: Any = None) -> Any:
+def overview(fit: BaseFit, ax: Any = None) -> Any:
     """The picture that suits the model, which is what `Fit.plot` draws."""
     event, columns, censored = fit.problem.space.layout
     per_row = fit.source.per_row
@@ -42,6 +41,6 @@ def overview(fit: Fit, ax: Any = None) -> Any:
         elliptical = event == (2,) and not per_row and fit.model.location is not None
         return (ellipses if elliptical else qq if fit.model.samples else weights)(fit, ax)
     if not columns:
-        return (qq if per_row else components if has_components(fit) else density)(fit, ax)
+        return (qq if per_row else components if fit.model.mixture else density)(fit, ax)
     simple = columns == 1 or fit.model.discrete or fit.penalty or fit.status == "exact_fit"
     return (regression if simple else outlier_map)(fit, ax)

@@ -10,13 +10,12 @@ from scipy.special import chdtri
 from l2ejax.errors import InputError
 from l2ejax.inference.intervals import check_level
 from l2ejax.models.base import Params
-from l2ejax.models.components import each
 from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, ROBUST
-from l2ejax.plots.rows import Shown, curve, has_components, require, standardised
+from l2ejax.plots.rows import Shown, curve, require, standardised
 from l2ejax.plots.smoothing import histogram, kernel_estimate
 from l2ejax.results import rowwise
-from l2ejax.results.fit import Fit
+from l2ejax.results.base import BaseFit
 
 _POINTS = 512
 _MOST_COUNTS = 150
@@ -24,7 +23,7 @@ _BARS = {"fill": True, "color": "0.85", "label": "data"}
 _CIRCLE = np.linspace(0, 2 * np.pi, 181)
 
 
-def density(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
+def density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
     """The fitted density over a histogram whose bin width minimises Scott's equation 4.
 
     Args:
@@ -36,9 +35,9 @@ def density(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
     return canvas.finish(ax, shown.y_name(), "probability" if fit.model.discrete else "density")
 
 
-def components(fit: Fit, ax: Any = None) -> Any:
+def components(fit: BaseFit, ax: Any = None) -> Any:
     """A univariate mixture and each of its weighted components, over a histogram."""
-    require(has_components(fit), "components", "a Mixture", "`fit.plot()`")
+    require(fit.model.mixture, "components", "a Mixture", "`fit.plot()`")
     shown, ax, grid, _ = _over_histogram(fit, "components", ax)
     parts, shares = fit._on_new(_parts, grid, {}), fit.params["weights"]
     for index, (part, share) in enumerate(zip(parts.T, shares, strict=True)):
@@ -48,10 +47,12 @@ def components(fit: Fit, ax: Any = None) -> Any:
 
 
 def _parts(model: Any, params: Params, y: Array) -> Array:
-    return each(lambda own: own["weights"] * jnp.exp(model.family.log_density(own, y)), params)
+    return jnp.exp(model.log_density(params, y)) * model.mixture.shares(params, y)
 
 
-def _over_histogram(fit: Fit, plot: str, ax: Any) -> tuple[Shown, Any, np.ndarray, dict[str, Any]]:
+def _over_histogram(
+    fit: BaseFit, plot: str, ax: Any
+) -> tuple[Shown, Any, np.ndarray, dict[str, Any]]:
     """Draw the data and the fit. Returns also the values of y to draw at, and a style for them."""
     shown = Shown.of(fit, plot, exact=True)
     y, known, weight = shown.rows
@@ -81,7 +82,7 @@ def _over_histogram(fit: Fit, plot: str, ax: Any) -> tuple[Shown, Any, np.ndarra
     return shown, ax, grid, style
 
 
-def residual_density(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
+def residual_density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
     """A kernel estimate of the residuals beside the model's density (Scott's Figures 8 and 9).
 
     Where the rows differ in more than location, the residuals are standardised.
@@ -95,7 +96,7 @@ def residual_density(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
     model, ax = fit.model, canvas.axes(ax)
     shifted = bool(model.location and model.spread) and known.keys() <= {"X", "offset"}
 
-    def residuals(of: Fit) -> np.ndarray:
+    def residuals(of: BaseFit) -> np.ndarray:
         return of._on_new(rowwise.residual if shifted else standardised, y, known)
 
     own = residuals(fit)
@@ -126,7 +127,7 @@ def residual_density(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
 
 
 def ellipses(
-    fit: Fit,
+    fit: BaseFit,
     ax: Any = None,
     *,
     columns: tuple[Any, Any] = (0, 1),
@@ -149,14 +150,14 @@ def ellipses(
     ax = canvas.axes(ax)
     canvas.scatter(ax, y[:, pair[0]], y[:, pair[1]], shown.outliers, shown.names)
     for index, outline in enumerate(_outlines(fit, pair, level)):
-        label = f"component {index}" if has_components(fit) else shown.label
+        label = f"component {index}" if fit.model.mixture else shown.label
         ax.plot(*outline, **ROBUST | {"color": canvas.colour(index)}, label=label)
-    if compare and not has_components(fit) and (classical := shown.classical()):
+    if compare and not fit.model.mixture and (classical := shown.classical()):
         ax.plot(*_outlines(classical, pair, level)[0], **CLASSICAL)
     return canvas.finish(ax, *map(shown.y_name, pair))
 
 
-def _matrix(fit: Fit) -> np.ndarray | None:
+def _matrix(fit: BaseFit) -> np.ndarray | None:
     params = fit._working_params
     return params.get("cov", params.get("scale_matrix")) if "loc" in params else None
 
@@ -169,7 +170,7 @@ def _column(column: Any, names: tuple[str, ...], count: int) -> int:
     return column
 
 
-def _outlines(fit: Fit, pair: list[int], level: float) -> np.ndarray:
+def _outlines(fit: BaseFit, pair: list[int], level: float) -> np.ndarray:
     """Each component's ellipse for the marginal of a pair of columns: (components, 2, points)."""
     params = fit._working_params
     centres = np.atleast_2d(params["loc"])[:, pair]

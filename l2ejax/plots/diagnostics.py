@@ -12,9 +12,9 @@ from l2ejax.models.base import Params
 from l2ejax.models.components import each
 from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, GUIDE, ROBUST
-from l2ejax.plots.rows import Shown, has_components, require, standardised
+from l2ejax.plots.rows import Shown, require, standardised
 from l2ejax.results import rowwise
-from l2ejax.results.fit import Fit
+from l2ejax.results.base import BaseFit
 
 _POINTS = 256
 _QUANTILES = 4096
@@ -22,7 +22,7 @@ _DRAWS = 2**16
 _DESIGN_ROWS = 4096
 
 
-def regression(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
+def regression(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
     """y against its one predictor, with the fitted mean and its 95% confidence band.
 
     With several predictors, or values fixed for each row, y is drawn against the fitted mean.
@@ -45,7 +45,7 @@ def regression(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
     x = x[canvas.scatter(ax, x, y, shown.outliers, shown.names)]
     grid, blank = np.linspace(x.min(), x.max(), _POINTS), np.zeros(_POINTS)
     new = {PREDICTORS: grid[:, None]}
-    if has_components(fit):
+    if fit.model.mixture:
         for index, line in enumerate(fit._on_new(_component_means, blank, new).T):
             ax.plot(grid, line, color=canvas.colour(index), label=f"component {index}")
         return canvas.finish(ax, shown.x_name(), shown.y_name())
@@ -60,10 +60,10 @@ def regression(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
 
 
 def _component_means(model: Any, params: Params, y: Any) -> Any:
-    return each(model.family.mean, params)
+    return each(model.mixture.family.mean, params)
 
 
-def weights(fit: Fit, ax: Any = None) -> Any:
+def weights(fit: BaseFit, ax: Any = None) -> Any:
     """Each row's weight, in the order of the input."""
     shown, ax = Shown.of(fit, "weights", exact=True, censored=True), canvas.axes(ax)
     values = np.concatenate(list(shown.fit.iter_weights()))
@@ -73,7 +73,7 @@ def weights(fit: Fit, ax: Any = None) -> Any:
     return canvas.finish(ax, "row", "weight")
 
 
-def qq(fit: Fit, ax: Any = None) -> Any:
+def qq(fit: BaseFit, ax: Any = None) -> Any:
     """The data's quantiles against the fitted model's.
 
     Where rows have densities of their own, or y is a vector, it draws standardised residuals or
@@ -106,7 +106,7 @@ def qq(fit: Fit, ax: Any = None) -> Any:
     return canvas.finish(ax, "quantile of the fitted model", name)
 
 
-def outlier_map(fit: Fit, ax: Any = None) -> Any:
+def outlier_map(fit: BaseFit, ax: Any = None) -> Any:
     """Standardised residuals against robust distances in X (Rousseeuw and van Zomeren 1990).
 
     Rows above or below the band are outliers, and those on the right have leverage. The distances

@@ -15,7 +15,7 @@ from l2ejax.plots.canvas import GUIDE, LITERAL, colour
 from l2ejax.plots.rows import Shown, require
 from l2ejax.plots.smoothing import kernel_estimate
 from l2ejax.results import rowwise
-from l2ejax.results.fit import Fit
+from l2ejax.results.base import BaseFit
 
 _MOST_PANELS = 12
 _MOST_LINES = 300
@@ -62,7 +62,7 @@ def strengths(path: Any, ax: Any = None) -> Any:
     """
     require(path.over == "strength", "strengths", "a path with a `penalty`", "`path`")
     panels, order = canvas.panels(ax, 2), np.argsort(path.values)
-    coef, scales, values = path.space.slots["coef"].flat, path.best.penalty_scales, path.values
+    coef, scales, values = path.space.coef.flat, path.best.penalty_scales, path.values
     unit = np.divide.outer(scales["X"], scales["y"]).ravel()
     estimates = path.outcomes.natural[:, coef] * unit
     ranked = np.argsort(-np.abs(estimates[path.best_index]))
@@ -145,7 +145,7 @@ def _boxes(ax: Any, samples: dict[str, list[np.ndarray]], truth: np.ndarray) -> 
 
 
 def influence(
-    fit: Fit, ax: Any = None, *, parameters: Sequence[str] | None = None, compare: bool = True
+    fit: BaseFit, ax: Any = None, *, parameters: Sequence[str] | None = None, compare: bool = True
 ) -> Any:
     """The influence function of each estimate at the fitted model (Scott's Example 3.2).
 
@@ -153,8 +153,8 @@ def influence(
         parameters: Some of `fit.names`. The default is the first twelve.
         compare: Whether to draw maximum likelihood's too.
     """
-    shown, alpha = Shown.of(fit, "influence"), getattr(fit.criterion, "alpha", None)
-    require(alpha is not None, "influence", "a density power divergence", "`weights`")
+    shown = Shown.of(fit, "influence")
+    require(fit.criterion.tuning == "alpha", "influence", "a density power divergence", "`weights`")
     simple = shown.rows.y.ndim == 1 and not shown.rows.known
     require(simple, "influence", "one univariate density for all rows", "`l2ejax.influence`")
     least, low, high, most = fit._on_new(
@@ -176,7 +176,7 @@ def influence(
     for index, (position, name) in enumerate(chosen.items()):
         ax.plot(y, curves[0, :, position], color=colour(index), linewidth=2, label=name)
     ax.axhline(0, **GUIDE)
-    if compare and alpha:
+    if compare and fit.criterion.power:
         ax.set_ylim(1.5 * np.array(ax.get_ylim()))  # the likelihood's curves are unbounded
         for index, position in enumerate(chosen):
             ax.plot(y, curves[1, :, position], "--", color=colour(index), linewidth=1)

@@ -16,7 +16,8 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.execution.place import working
 from l2ejax.models.base import Model, Params
 from l2ejax.results import rowwise
-from l2ejax.results.fit import Fit
+from l2ejax.results.base import BaseFit
+from l2ejax.results.explained import is_likelihood
 
 MOST_ROWS = 2**20
 _COMPARED_ROWS = 2**16
@@ -26,13 +27,13 @@ _COMPARED_ROWS = 2**16
 class Shown:
     """All the rows of a fit or, of more than a million, a random sample."""
 
-    fit: Fit
+    fit: BaseFit
     rows: Rows
 
     @classmethod
-    def of(cls, fit: Fit, plot: str, *, exact: bool = False, censored: bool = False) -> "Shown":
+    def of(cls, fit: BaseFit, plot: str, *, exact: bool = False, censored: bool = False) -> "Shown":
         """The options say whether the plot can show a fit whose scale is 0, and a censored y."""
-        if not isinstance(fit, Fit):
+        if not isinstance(fit, BaseFit):
             raise TypeError(f"`{plot}` takes a Fit, not a {type(fit).__name__}.")
         if fit.status == "exact_fit" and not exact:
             raise InputError(f"An exact fit has no `{plot}`, as its scale is 0. Use `fit.plot()`.")
@@ -62,10 +63,10 @@ class Shown:
 
     @property
     def label(self) -> str:
-        alpha = getattr(self.fit.criterion, "alpha", None)
-        if alpha is None:
-            return type(self.fit.criterion).__name__
-        return {0: "maximum likelihood", 1: "L2E"}.get(alpha, f"robust fit, α = {alpha:.2g}")
+        criterion, alpha = self.fit.criterion, self.fit.criterion.power
+        if criterion.tuning != "alpha":
+            return type(criterion).__name__
+        return {0.0: "maximum likelihood", 1.0: "L2E"}.get(alpha, f"robust fit, α = {alpha:.2g}")
 
     def y_name(self, column: int = 0) -> str:
         default = f"y[{column}]" if self.rows.y.ndim > 1 else "y"
@@ -77,32 +78,23 @@ class Shown:
     def standardised(self) -> np.ndarray:
         return self.fit._on_new(standardised, self.rows.y, self.rows.known)
 
-    def classical(self) -> Fit | None:
+    def classical(self) -> BaseFit | None:
         """Maximum likelihood on the same rows, unless that is the fit itself or does not exist."""
         fit, rows = self.fit, self.rows
-        if fit.criterion == l2ejax.MLE():
+        if is_likelihood(fit):
             return None
         if len(rows.weight) > _COMPARED_ROWS:
             rows = rows.take(np.random.default_rng(0).choice(len(rows.weight), _COMPARED_ROWS))
-        model = fit.model.inner if isinstance(fit.model, l2ejax.Partial) else fit.model
-        fixed = {
-            k: v
-            for k, v in (fit.given | rows.known).items()
-            if k in model.declare(fit.source.layout)
-        }
+        fixed = fit.given | rows.fixed | ({fit.model.mass_name: 1.0} if fit.model.mass_name else {})
         options = {"fixed": fixed, "sample_weight": rows.weight, "criterion": l2ejax.MLE()}
         y = l2ejax.Censored(*rows.ends) if fit.source.layout.censored else rows.y
         try:
-            return l2ejax.fit(model, y, rows.known.get(PREDICTORS), **options)
+            return l2ejax.fit(fit.model, y, rows.known.get(PREDICTORS), **options)
         except (FitError, InputError):
             return None
 
 
-def has_components(fit: Fit) -> bool:
-    return isinstance(fit.model, l2ejax.Mixture)
-
-
-def curve(fit: Fit, y: np.ndarray, known: Params | None = None) -> np.ndarray:
+def curve(fit: BaseFit, y: np.ndarray, known: Params | None = None) -> np.ndarray:
     """The fitted density at values of y."""
     return np.exp(fit._on_new(rowwise.log_density, y, known or {}))
 

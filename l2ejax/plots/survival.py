@@ -9,7 +9,7 @@ from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, ROBUST
 from l2ejax.plots.rows import Shown, require
 from l2ejax.results import rowwise
-from l2ejax.results.fit import Fit
+from l2ejax.results.base import BaseFit
 
 _POINTS = 128
 _AVERAGED_ROWS = 256
@@ -17,7 +17,7 @@ _MOST_STEPS, _SETTLED = 2000, 1e-6
 """Turnbull's iteration stops when no cumulative probability moves by more than the second."""
 
 
-def survival(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
+def survival(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
     """The fitted share of rows above each y, against the Kaplan–Meier estimate.
 
     With left or interval censoring the estimate is Turnbull's. A regression's curve is the mean of
@@ -51,7 +51,7 @@ def survival(fit: Fit, ax: Any = None, *, compare: bool = True) -> Any:
     return canvas.finish(ax, shown.y_name(), "share above")
 
 
-def _mean_curve(fit: Fit, rows: Rows, grid: np.ndarray) -> np.ndarray:
+def _mean_curve(fit: BaseFit, rows: Rows, grid: np.ndarray) -> np.ndarray:
     known, weight = without_ends(rows.known), rows.weight
     some = np.random.default_rng(0).permutation(len(weight))[: _AVERAGED_ROWS if known else 1]
     known = {name: np.repeat(values[some], len(grid), 0) for name, values in known.items()}

@@ -1,6 +1,6 @@
 """Whether the family describes the rows, and whether the fitted means add up to y's total."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -8,10 +8,8 @@ from jax import Array
 from l2ejax.data.sampling import POOL
 from l2ejax.models.base import Model, Params
 from l2ejax.results import rowwise
+from l2ejax.results.prediction import NewRows
 from l2ejax.search.evidence import ZEROS
-
-if TYPE_CHECKING:
-    from l2ejax.results.fit import Fit
 
 _GROSS, _OUTSIDE = 1e-6, 0.01
 """Tail probabilities. Rows under the first are outliers, and say nothing about the family."""
@@ -20,7 +18,7 @@ _MOST_OUTSIDE, _MOST_DISTANCE = 0.05, 0.06
 _TOTALS = 0.8, 1.25
 
 
-def doubts(fit: "Fit") -> list[str]:
+def doubts(fit: NewRows) -> list[str]:
     """Sentences for the summary, from a sample of the rows that takes no pass."""
     if not fit.converged:
         return []

@@ -1,29 +1,26 @@
 """The share of the variance of y that a regression explains, outliers aside."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from l2ejax.criteria.dpd import DPD
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.sampling import POOL
 from l2ejax.data.source import Labels
 from l2ejax.models.support import wrapped
+from l2ejax.results.fitted import FittedRows
 from l2ejax.results.record import Record
-
-if TYPE_CHECKING:
-    from l2ejax.results.fit import Fit
 
 _LEVEL = 0.999
 """Rows outside this region are left out. It costs normal errors 1.2% of their variance."""
 
 
 def is_likelihood(fit: Record) -> bool:
-    return isinstance(fit.criterion, DPD) and fit.criterion.alpha == 0
+    return not (fit.criterion.power or fit.criterion.compares_rows)
 
 
-def r_squared(fit: "Fit") -> Any:
+def r_squared(fit: FittedRows) -> Any:
     """1 − Σ(y − ŷ)²/Σ(y − ȳ)² over the rows that are not outliers. NaN if their y is constant."""
     layout = fit.source.layout
     if layout.columns is None:

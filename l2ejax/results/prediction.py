@@ -18,10 +18,8 @@ from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
 from l2ejax.inference.covariance import degrees_of_freedom
-from l2ejax.models.base import Model, Params
-from l2ejax.models.mixture import Mixture
+from l2ejax.models.base import Params
 from l2ejax.models.mixture_integral import log_terms
-from l2ejax.models.partial import Partial
 from l2ejax.models.support import wrapped
 from l2ejax.results import rowwise
 from l2ejax.results.record import Record
@@ -116,7 +114,7 @@ class NewRows(Record):
         missing value or is impossible under every component has NaN. An outlier is shared out
         like any other row, so look at `outliers()` too.
         """
-        if not isinstance(_whole(self.model), Mixture):
+        if self.model.mixture is None:
             raise InputError(f"Only a Mixture has `membership`, and this is {self.model!r}.")
         if y is None and X is None and fixed is None:
             return self.labels.align(self._on_new(_shares, *self._own_rows()[:2]), np.nan)
@@ -190,9 +188,7 @@ class NewRows(Record):
 
         # These probabilities allow for an estimated spread, and give a normal y Student's interval.
         dof, reach = degrees_of_freedom(space, self.source.total), np.array([-1.0, 1.0])
-        if (
-            space.slots.keys() - {"intercept", "coef"} and not self.penalty
-        ):  # its spread is held-out
+        if space.size > self._linear_size and not self.penalty:  # whose spread is held-out
             reach *= intervals.critical_value(level, dof) * np.sqrt(self.source.total / dof)
         else:
             reach *= intervals.critical_value(level, np.inf)
@@ -251,10 +247,6 @@ def _unless_missing(found: np.ndarray, y: np.ndarray, known: Params) -> np.ndarr
     return found
 
 
-def _whole(model: Model) -> Any:
-    return model.model if isinstance(model, Partial) else model
-
-
-def _shares(model: Model, params: Params, y: Array) -> Array:
-    terms = log_terms(partial(rowwise.log_density, _whole(model).family), params, y)
+def _shares(model: Any, params: Params, y: Array) -> Array:
+    terms = log_terms(partial(rowwise.log_density, model.mixture.family), params, y)
     return jax.nn.softmax(terms)

@@ -11,9 +11,9 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.penalties import Penalty
+from l2ejax.data.arrays import LARGE
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Labels, Source
-from l2ejax.data.tables import LARGE
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference.covariance import Errors
@@ -122,7 +122,7 @@ class Record:
 
     @property
     def _linear_size(self) -> int:
-        linear = (slot for name, slot in self._space.slots.items() if name in ("intercept", "coef"))
+        linear = filter(None, (self._space.intercept, self._space.coef))
         return sum(slot.theta.stop - slot.theta.start for slot in linear)
 
     def _complete(self, free: Params) -> Params:

@@ -2,20 +2,14 @@
 
 import math
 import textwrap
-from contextlib import suppress
 from html import escape
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from l2ejax.errors import InputError
 from l2ejax.inference import intervals
-from l2ejax.results.adequacy import doubts
+from l2ejax.results.base import BaseFit
 from l2ejax.results.explained import is_likelihood
 from l2ejax.results.latex import latex
-
-if TYPE_CHECKING:
-    from l2ejax.results.fit import Fit
 
 _MOST_ENTRIES = 200
 _RIVAL_ERRORS = 3.0
@@ -38,7 +32,7 @@ class Summary(str):
         return self.html
 
 
-def summarise(fit: "Fit", level: float) -> Summary:
+def summarise(fit: BaseFit, level: float) -> Summary:
     brief = [
         name
         for name, slot in fit._space.slots.items()
@@ -46,30 +40,31 @@ def summarise(fit: "Fit", level: float) -> Summary:
     ]
     shown = intervals.labelled(fit._space, fit.labels, brief)
     if (selected := _selected(fit)) is not None and len(selected) <= _MOST_ENTRIES:
-        others = intervals.labelled(fit._space, fit.labels, set(brief) - {"coef"})
+        coef = str(fit.model.coefficients[1])
+        others = intervals.labelled(fit._space, fit.labels, set(brief) - {coef})
         shown = dict(sorted((others | {at: fit._labelled[at] for at in selected}).items()))
-        brief.append("coef")
+        brief.append(coef)
     facts, table, notes = _facts(fit), _table(fit, shown, brief, level), _notes(fit, shown)
     summary = Summary(_text(facts, table, notes))
     summary.html, summary._parts = _html(facts, table, notes), (facts, table, notes)
     return summary
 
 
-def _selected(fit: "Fit") -> list[int] | None:
+def _selected(fit: BaseFit) -> list[int] | None:
     """The flat positions of the coefficients that are not 0, if the penalty sets any to 0."""
-    if not (fit.penalty and fit.penalty.absolute):
+    if not (fit.penalty and fit.penalty.absolute and (coef := fit._space.coef)):
         return None
-    coef = fit._space.slots["coef"].flat
-    return (coef.start + np.flatnonzero(fit._flat[coef])).tolist()
+    return (coef.flat.start + np.flatnonzero(fit._flat[coef.flat])).tolist()
 
 
-def _shrinkage(fit: "Fit") -> dict[str, str]:
+def _shrinkage(fit: BaseFit) -> dict[str, str]:
     if (found := fit.solution.shrinkage) is None:
         return {}
     how = f", by {found.folds}-fold cross-validation" if found.folds else ""
     size = f"{found.freedom:,.1f} effective degrees of freedom"
     if (selected := _selected(fit)) is not None:
-        size += f"; {len(selected):,} of {fit.params['coef'].size:,} coefficients are not 0"
+        count = len(found.x_scale) * fit._space.dimension
+        size += f"; {len(selected):,} of {count:,} coefficients are not 0"
     return {"Penalty": f"{found.penalty.describe()}{how}", "Size": size}
 
 
@@ -102,7 +97,7 @@ def _html(facts: dict[str, str], table: list[list[str]], notes: list[str]) -> st
     )
 
 
-def _facts(fit: "Fit") -> dict[str, str]:
+def _facts(fit: BaseFit) -> dict[str, str]:
     rows = f"{fit.nobs:,.10g}"
     if fit.nobs != fit.source.count:
         rows += f" by frequency, in {fit.source.count:,} rows"
@@ -135,7 +130,7 @@ def _facts(fit: "Fit") -> dict[str, str]:
     }
 
 
-def _table(fit: "Fit", shown: dict[int, str], brief: list[str], level: float) -> list[list[str]]:
+def _table(fit: BaseFit, shown: dict[int, str], brief: list[str], level: float) -> list[list[str]]:
     numbers, tail = fit._table(level), 50 * (1 - level)
     table = [["", "estimate", "std. error", "t", "p-value", f"{tail:.3g}%", f"{100 - tail:.5g}%"]]
     for position, name in shown.items():
@@ -168,10 +163,8 @@ def _rounded(value: float, error: float) -> str:
     return f"{value:.{min(size - place, 15)}e}"
 
 
-def _notes(fit: "Fit", shown: dict[int, str]) -> list[str]:
-    notes = [*fit.solution.notes, *getattr(fit.encoder, "notes", ())]
-    with suppress(InputError):  # the rows may be gone
-        notes += doubts(fit)
+def _notes(fit: BaseFit, shown: dict[int, str]) -> list[str]:
+    notes = fit._notes
     if fit.errors.outside:
         notes.append(
             f"{fit.errors.outside:,.10g} row(s) are outside the model's support, or too far out "

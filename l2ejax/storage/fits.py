@@ -1,7 +1,7 @@
-"""Save a fit as plain, documented quantities, and load it again."""
+"""Load a saved fit."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 from formulaic.utils.context import capture_context
 
-import l2ejax
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data import released
-from l2ejax.data.design import Encoder
 from l2ejax.data.rows import Layout
 from l2ejax.data.source import Labels
 from l2ejax.errors import InputError
@@ -22,18 +20,11 @@ from l2ejax.inference.covariance import Errors
 from l2ejax.models.base import Model
 from l2ejax.models.space import Origin, Space
 from l2ejax.models.wrapper import check_wrapped
-from l2ejax.results.adequacy import doubts
 from l2ejax.results.fit import Fit
 from l2ejax.search.problem import Minimum, Problem, Solution
 from l2ejax.storage import archive, catalogue, formulas, own_models
 from l2ejax.storage.restored import NoRows, RestoredFit
-
-FORMAT, VERSION = "l2ejax fit", 1
-"""Raise the version with any change that an older reader would misread, and add its fixtures."""
-
-
-def save(fit: Fit, path: str | PathLike[str]) -> None:
-    archive.write(Path(path), _document(fit))
+from l2ejax.storage.writing import FORMAT, VERSION
 
 
 def load(
@@ -127,58 +118,6 @@ def _require_known_format(document: Any) -> None:
         )
 
 
-def _document(fit: Fit) -> dict[str, Any]:
-    source, labels, errors = fit.source, fit.labels, fit.errors
-    model, own = catalogue.model_entry(fit.model), None
-    if model is None:
-        own = getattr(fit, "signature", None) or own_models.signature(fit)
-    (outliers, rsquared), shrinkage = fit._statistics, fit.solution.shrinkage
-    notes = [*fit.solution.notes, *getattr(fit.encoder, "notes", ())]
-    with suppress(InputError):  # the rows may be gone
-        notes += doubts(fit)
-    return {
-        "format": FORMAT,
-        "version": VERSION,
-        "l2ejax": l2ejax.__version__,
-        "model": model,
-        "own_model": own,
-        "criterion": catalogue.criterion_entry(fit.criterion),
-        "shrinkage": shrinkage and catalogue.shrinkage_entry(shrinkage),
-        "status": fit.status,
-        "starts": fit.solution.starts,
-        "notes": notes,
-        "minima": [
-            {key: getattr(each, key) for key in ("params", "objective", "hits", "rows", "sound")}
-            for each in fit.solution.minima
-        ],
-        "working": fit._working_params,
-        "fixed": {name: None if name in source.per_row else v for name, v in fit.given.items()},
-        "errors": {
-            "method": errors.method,
-            "dof": float(errors.dof),
-            "covariance": errors.covariance if errors.available else None,
-            "sandwich": errors.sandwich if errors.available else None,
-            "model": errors.model,
-            "factors": list(errors.factors) if errors.available and errors.factors else None,
-        },
-        "rows": {
-            "count": source.count,
-            "weight": source.total,
-            "dropped": labels.dropped,
-            "outside_support": float(errors.outside),
-            "outliers": outliers,
-            "rsquared": rsquared,
-            "y_shape": list(source.layout.event),
-            "x_columns": source.layout.columns,
-            "per_row": list(source.per_row),
-        },
-        "names": {"y": labels.y, "x": labels.x, "intercept": labels.intercept},
-        "formula": formulas.formula_entry(fit.encoder)
-        if isinstance(fit.encoder, Encoder)
-        else None,
-    }
-
-
 def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: Any) -> Fit:
     rows, names, fixed = document["rows"], document["names"], document["fixed"]
     labels = Labels(names["y"], names["x"], dropped=rows["dropped"], intercept=names["intercept"])
@@ -196,7 +135,7 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
     solution = Solution(
         criterion=criterion,
         objective=Objective(space),
-        setting=Setting(shared, np.float64(getattr(criterion, "alpha", 0)), zero),
+        setting=Setting(shared, np.float64(criterion.power), zero),
         theta=np.full(space.size, np.nan),
         origin=Origin(zero, zero),
         minima=minima,

@@ -9,7 +9,7 @@ from l2ejax.errors import InputError
 from l2ejax.models.base import Model
 from l2ejax.models.space import limits
 from l2ejax.results import rowwise
-from l2ejax.results.fit import Fit
+from l2ejax.results.prediction import NewRows
 
 _SAMPLE = 1000
 _GROUPS = 5
@@ -17,7 +17,7 @@ _TOLERANCE = 1e-7
 """In a log density: room for another device or version of JAX, and for nothing else."""
 
 
-def signature(fit: Fit) -> dict[str, Any]:
+def signature(fit: NewRows) -> dict[str, Any]:
     """The model's parameters, and its log density at a few made-up rows.
 
     Each is the mean of a run of rows in the order of y, so it lies in the support and is no row of

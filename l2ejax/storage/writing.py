@@ -1,0 +1,66 @@
+"""Save a fit as plain, documented quantities."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import l2ejax
+from l2ejax.data.design import Encoder
+from l2ejax.results.base import BaseFit
+from l2ejax.storage import archive, catalogue, formulas, own_models
+
+FORMAT, VERSION = "l2ejax fit", 1
+"""Raise the version with any change that an older reader would misread, and add its fixtures."""
+
+
+def save(fit: BaseFit, path: str | PathLike[str]) -> None:
+    archive.write(Path(path), _document(fit))
+
+
+def _document(fit: BaseFit) -> dict[str, Any]:
+    source, labels, errors = fit.source, fit.labels, fit.errors
+    model, own = catalogue.model_entry(fit.model), None
+    if model is None:
+        own = getattr(fit, "signature", None) or own_models.signature(fit)
+    (outliers, rsquared), shrinkage = fit._statistics, fit.solution.shrinkage
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "l2ejax": l2ejax.__version__,
+        "model": model,
+        "own_model": own,
+        "criterion": catalogue.criterion_entry(fit.criterion),
+        "shrinkage": shrinkage and catalogue.shrinkage_entry(shrinkage),
+        "status": fit.status,
+        "starts": fit.solution.starts,
+        "notes": fit._notes,
+        "minima": [
+            {key: getattr(each, key) for key in ("params", "objective", "hits", "rows", "sound")}
+            for each in fit.solution.minima
+        ],
+        "working": fit._working_params,
+        "fixed": {name: None if name in source.per_row else v for name, v in fit.given.items()},
+        "errors": {
+            "method": errors.method,
+            "dof": float(errors.dof),
+            "covariance": errors.covariance if errors.available else None,
+            "sandwich": errors.sandwich if errors.available else None,
+            "model": errors.model,
+            "factors": list(errors.factors) if errors.available and errors.factors else None,
+        },
+        "rows": {
+            "count": source.count,
+            "weight": source.total,
+            "dropped": labels.dropped,
+            "outside_support": float(errors.outside),
+            "outliers": outliers,
+            "rsquared": rsquared,
+            "y_shape": list(source.layout.event),
+            "x_columns": source.layout.columns,
+            "per_row": list(source.per_row),
+        },
+        "names": {"y": labels.y, "x": labels.x, "intercept": labels.intercept},
+        "formula": formulas.formula_entry(fit.encoder)
+        if isinstance(fit.encoder, Encoder)
+        else None,
+    }
