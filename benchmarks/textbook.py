@@ -474,7 +474,7 @@ def generalised_extreme_value(p, y):
 @entry(
     "extreme",
     scipy(lambda xi, s: stats.genpareto(xi, 0, s)),
-    support=C.nonnegative,
+    support=POSITIVE,
     xi=(REAL, 0.25),
     s=SMALL,
 )

@@ -113,6 +113,37 @@ def test_constants_of_counts_regressions_mixtures_and_vectors():
         l2.fit(five, np.random.default_rng(0).normal(size=(50, 5)))
 
 
+@pytest.mark.slow
+def test_a_fit_without_the_constant_in_four_dimensions():
+    def bell(p, y):
+        return -(((y - p["m"]) / p["s"]) ** 2).sum() / 2
+
+    model = l2.Density(
+        bell, {"m": (REAL, 4), "s": POSITIVE}, constraints.real_vector, normalize=True
+    )
+    y = np.random.default_rng(0).normal([1, -2, 30, 4], 2, (300, 4))
+    fit = l2.fit(model, y, criterion=l2.MLE())
+    assert fit.params["m"] == pytest.approx(y.mean(0), abs=1e-4)
+    assert fit.params["s"] == pytest.approx(np.sqrt(y.var(0).mean()), rel=1e-4)
+    assert fit.stderr["m"] == pytest.approx(stats.sem(y), rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family",
+    [l2.Normal(), l2.Density(quartic, {"m": REAL, "s": POSITIVE}, normalize=True)],
+    ids=repr,
+)
+def test_the_default_finds_a_mixture_of_regressions(family):
+    rng = np.random.default_rng(0)
+    x, upper = rng.uniform(0, 4, 400), np.arange(400) % 5 < 2
+    y = np.where(upper, 1 + 2 * x, -4 - x) + stats.gennorm(4).rvs(400, random_state=rng)
+    fit = l2.fit(l2.Mixture(l2.Regression(family), 2), y + 60 * (np.arange(400) < 20), x)
+    for name, truth in {"weights": [0.6, 0.4], "intercept": [-4, 1], "coef": [[-1], [2]]}.items():
+        assert (abs(fit.params[name] - truth) < 3 * fit.stderr[name]).all()
+        assert (fit.stderr[name] < 0.15).all()
+
+
 def test_a_refined_rule_finds_a_mode_that_no_parameter_marks():
     def log_density(p, y):
         return jnp.logaddexp(norm.logpdf(y), norm.logpdf(y, jnp.exp(p["a"]))) - np.log(2)
