@@ -65,6 +65,11 @@ def fit_formula(
 
     Returns:
         A `Fit` whose `predict`, `log_density` and `sample` take a frame, and encode it alike.
+
+    Examples:
+        >>> fit = l2.fit_formula("log_light ~ log_Te", l2.datasets.load("stars"))
+        >>> fit.names
+        ['Intercept', 'log_Te', 'scale']
     """
     Request(missing=missing)
     family = Normal() if family is None else family

@@ -95,6 +95,12 @@ class RobustRegressor(RegressorMixin, _Robust):
         coef_ (np.ndarray): The coefficients.
         intercept_ (float): The constant term, or 0.
         result_ (Fit): The errors, intervals, weights and summary.
+
+    Examples:
+        >>> from l2ejax.sklearn import RobustRegressor
+        >>> heat, light = l2.datasets.load("stars").values()
+        >>> RobustRegressor().fit(heat[:, None], light).coef_.round()
+        array([3.])
     """
 
     def __init__(
@@ -164,6 +170,12 @@ class RobustCovariance(OutlierMixin, _Robust):
         covariance_ (np.ndarray): The covariance matrix.
         offset_ (float): The value of `score_samples` on the ellipsoid.
         result_ (Fit): The errors, intervals, weights and summary.
+
+    Examples:
+        >>> from l2ejax.sklearn import RobustCovariance
+        >>> X = np.column_stack([*l2.datasets.load("stars").values()])
+        >>> RobustCovariance().fit(X).predict([[4.4, 5.0], [3.5, 6.0]])
+        array([ 1, -1])
     """
 
     def __init__(
@@ -250,6 +262,12 @@ class RobustMixture(DensityMixin, _Robust):
         means_ (np.ndarray): Their means, (k, d).
         covariances_ (np.ndarray): Their covariances, (k, d, d).
         result_ (Fit): The errors, intervals, row weights and summary.
+
+    Examples:
+        >>> from l2ejax.sklearn import RobustMixture
+        >>> X = np.column_stack([*l2.datasets.load("faithful").values()])
+        >>> RobustMixture(2).fit(X).weights_.round(1)
+        array([0.4, 0.6])
     """
 
     def __init__(

@@ -17,8 +17,12 @@ class Adaptive(DPD):
         alpha: Where α ends. None lets the data choose.
         ranking: Which rows decide between the search's minima, as for `DPD`.
 
-    Example:
-        `fit(Normal(), other_rows, criterion=first.criterion)` keeps the α that `first` chose.
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> first = l2.fit(l2.Normal(), time)
+        >>> again = l2.fit(l2.Normal(), time[1:], criterion=first.criterion)
+        >>> again.criterion.alpha == first.criterion.alpha
+        True
     """
 
     ranking: Literal["all", "ordinary"] | None = "ordinary"

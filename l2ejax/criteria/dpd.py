@@ -23,6 +23,12 @@ class DPD(Criterion):
         ranking: Which rows decide between minima. `"all"`, or `"ordinary"` for the rows whose
             predictors are not extreme, so that a cluster of leverage points cannot win.
             The default is `"all"` for a given α and `"ordinary"` for a chosen one.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> fit = l2.fit(l2.Normal(), time, criterion=l2.DPD(0.5))
+        >>> print("{loc:.1f} {scale:.1f}".format(**fit.params))
+        27.5 4.9
     """
 
     alpha: float | None = None
@@ -69,10 +75,24 @@ class DPD(Criterion):
 
 
 def L2E() -> DPD:
-    """Minimum integrated square error, ∫f² − 2·mean f(yᵢ): Scott's (2001) estimator, `DPD(1)`."""
+    """Minimum integrated square error, ∫f² − 2·mean f(yᵢ): Scott's (2001) estimator, `DPD(1)`.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> fit = l2.fit(l2.Normal(), time, criterion=l2.L2E())
+        >>> print("{loc:.1f} {scale:.1f}".format(**fit.params))
+        27.3 4.7
+    """
     return DPD(1.0)
 
 
 def MLE() -> DPD:
-    """Maximum likelihood, the limit `DPD(0)`."""
+    """Maximum likelihood, the limit `DPD(0)`.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> fit = l2.fit(l2.Normal(), time, criterion=l2.MLE())
+        >>> print("{loc:.1f} {scale:.1f}".format(**fit.params))
+        26.2 10.7
+    """
     return DPD(0.0)

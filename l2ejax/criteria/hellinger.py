@@ -34,6 +34,11 @@ class Hellinger(Criterion):
     Args:
         bandwidth: The kernel's standard deviation, in the units of y. None takes a robust standard
             deviation times n^(−1/3), which is narrow enough to leave little of that bias.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> round(l2.fit(l2.Normal(), time, criterion=l2.Hellinger()).params["loc"])
+        28
     """
 
     bandwidth: float | None = None

@@ -54,8 +54,12 @@ class Lasso(Penalty):
         strength: None chooses it by cross-validation, and `fit.penalty` holds the choice.
             0 gives the ordinary fit, with no penalty.
 
-    Example:
-        `fit(Regression(Normal()), y, X, penalty=Lasso()).params["coef"].nonzero()`
+    Examples:
+        >>> *columns, loss = l2.datasets.load("stackloss").values()
+        >>> X = np.column_stack(columns)
+        >>> fit = l2.fit(l2.Regression(l2.Normal()), loss, X, penalty=l2.Lasso(0.2))
+        >>> fit.params["coef"] != 0
+        array([ True,  True, False])
     """
 
     @property
@@ -71,8 +75,12 @@ class ElasticNet(Penalty):
         strength: As for `Lasso`.
         l1_ratio: From 0, which is `Ridge`, to 1, which is `Lasso`.
 
-    Example:
-        `fit_formula("y ~ .", frame, family=Binomial(), penalty=ElasticNet(l1_ratio=0.8))`
+    Examples:
+        >>> *columns, loss = l2.datasets.load("stackloss").values()
+        >>> X = np.column_stack(columns)
+        >>> fit = l2.fit(l2.Regression(l2.Normal()), loss, X, penalty=l2.ElasticNet(0.2, 0.8))
+        >>> fit.params["coef"] != 0
+        array([ True,  True, False])
     """
 
     l1_ratio: float = 0.5
@@ -99,9 +107,15 @@ class Ridge(Penalty):
         matrix: A positive semi-definite M with a row for each column of X. The penalty is then
             strength·bᵀMb/2, and the columns are not standardised.
 
-    Example:
-        `D = np.diff(np.eye(20), 2, axis=0)`, and then `Ridge(matrix=D.T @ D)` smooths the
-        coefficients of 20 B-splines.
+    Examples:
+        A penalty on differences draws neighbouring coefficients together, as for B-splines.
+
+        >>> *columns, loss = l2.datasets.load("stackloss").values()
+        >>> X = np.column_stack(columns)
+        >>> D = np.diff(np.eye(3), axis=0)
+        >>> fit = l2.fit(l2.Regression(l2.Normal()), loss, X, penalty=l2.Ridge(1e6, matrix=D.T @ D))
+        >>> print(np.ptp(fit.params["coef"]).round(2))
+        0.0
     """
 
     matrix: Any = None

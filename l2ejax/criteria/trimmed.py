@@ -90,6 +90,12 @@ class Trimmed(Trimming):
         rank_weights: The wᵢ, best-fitted row first: an array, or a function of the rank, from 1.
             Without `keep`, an array keeps the rows up to its last positive weight.
         scale_ratio: In a mixture, the largest ratio allowed between two components' scales.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> fit = l2.fit(l2.Normal(), time, criterion=l2.Trimmed(keep=64))
+        >>> np.delete(time, fit.kept)
+        array([-44.,  -2.])
     """
 
     rank_weights: Any = None
@@ -142,6 +148,14 @@ class LeastQuantile(Trimming):
     Args:
         keep: A number of rows (int) or a share (float). None gives the highest breakdown point.
         scale_ratio: In a mixture, the largest ratio allowed between two components' scales.
+
+    Examples:
+        Keeping every row gives the midrange.
+
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> fit = l2.fit(l2.Normal(), time, criterion=l2.LeastQuantile(keep=66))
+        >>> round(fit.raw.params["loc"])
+        -2
     """
 
     name: ClassVar[str] = "least quantile of the likelihood"

@@ -20,8 +20,10 @@ class Censored:
     Equal ends are an exact value, and an infinite end is open. A row with NaN at either end, or
     with both ends open, is missing. A single number stands for every row.
 
-    Example:
-        `fit(Weibull(), Censored([2, 3, 5, 0], [2, 4, np.inf, 1]))`
+    Examples:
+        Exactly 2, from 3 to 4, at least 5, and at most 1:
+
+        >>> y = l2.Censored([2, 3, 5, -np.inf], [2, 4, np.inf, 1])
     """
 
     low: Any
@@ -38,8 +40,11 @@ class Censored:
     def right(cls, time: Any, event: Any) -> Self:
         """y equals `time` where `event` is 1, and is at least that where it is 0.
 
-        Example:
-            `Censored.right(frame["days"], frame["died"])`
+        Examples:
+            >>> days, died, *_ = l2.datasets.load("lung").values()
+            >>> fit = l2.fit(l2.Weibull(), l2.Censored.right(days, died), criterion=l2.MLE())
+            >>> print("{shape:.2f} {scale:.0f}".format(**fit.params))
+            1.32 418
         """
         made = cls.__new__(cls)
         time, exact, xp = made._flagged(time=time, event=event)
@@ -50,8 +55,9 @@ class Censored:
     def left(cls, value: Any, below: Any) -> Self:
         """y is at most `value` where `below` is 1, and equals it where that is 0.
 
-        Example:
-            `Censored.left(np.maximum(reading, limit), reading < limit)`
+        Examples:
+            >>> reading, limit = np.array([0.1, 0.7, 1.2]), 0.5
+            >>> y = l2.Censored.left(np.maximum(reading, limit), reading < limit)
         """
         made = cls.__new__(cls)
         value, under, xp = made._flagged(value=value, below=below)

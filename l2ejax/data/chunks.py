@@ -20,6 +20,13 @@ class Chunks:
             collection of blocks. A block is `y`, `(y, X)`, `(y, X, sample_weight)` or
             `(y, X, sample_weight, fixed)`, where `fixed` maps parameters to one value a row and
             any part but `y` may be None. Blocks may have any number of rows.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> def blocks():
+        ...     yield from np.array_split(time, 3)
+        >>> l2.fit(l2.Normal(), l2.Chunks(blocks)).nobs
+        66
     """
 
     def __init__(self, factory: Callable[[], Iterable[Any]] | Iterable[Any]):

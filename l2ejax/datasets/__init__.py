@@ -23,7 +23,13 @@ NAMES = (
 
 
 def load(name: str) -> dict[str, np.ndarray]:
-    """Return the columns of the data set `name`, one of `NAMES`, as float arrays."""
+    """Return the columns of the data set `name`, one of `NAMES`, as float arrays.
+
+    Examples:
+        >>> stars = l2.datasets.load("stars")
+        >>> list(stars), len(stars["log_Te"])
+        (['log_Te', 'log_light'], 47)
+    """
     if name not in NAMES:
         raise InputError(f"There is no data set {name!r}. Choose from: {', '.join(NAMES)}.")
     header, *lines = resources.files(__name__).joinpath(f"{name}.csv").read_text().splitlines()

@@ -42,6 +42,10 @@ def asymptotic_covariance(
 
     Returns:
         A matrix in the order of `Fit.names`. It is infinite where ∫f^(1+2α) diverges.
+
+    Examples:
+        >>> np.diag(l2.asymptotic_covariance(l2.Normal(), {"loc": 0.0, "scale": 1.0}, 1)).round(2)
+        array([1.54, 0.92])
     """
     truth = _Truth.checked(model, params, X, fixed)
     shown = list(intervals.labelled(truth.space, Labels()))
@@ -54,6 +58,10 @@ def efficiency(
     """For each parameter, the asymptotic variance of maximum likelihood over that at `alpha`.
 
     The arguments are those of `asymptotic_covariance`.
+
+    Examples:
+        >>> l2.efficiency(l2.Normal(), {"loc": 0.0, "scale": 1.0}, [0, 0.5, 1])["loc"].round(2)
+        array([1.  , 0.84, 0.65])
     """
     truth = _Truth.checked(model, params, X, fixed)
     variances = _over_powers(lambda power: np.diag(truth.covariance(power)), alpha)
@@ -68,6 +76,10 @@ def influence(
     It is n times the change in the estimate that one more row at y would make. The result has an
     axis for y. In a regression `X` has a row for each y, and also stands for the design. The other
     arguments are those of `asymptotic_covariance`.
+
+    Examples:
+        >>> l2.influence(l2.Normal(), {"loc": 0.0, "scale": 1.0}, 1, [1, 2, 3])["loc"].round(2)
+        array([1.72, 0.77, 0.09])
     """
     truth = _Truth.checked(model, params, X, fixed)
     y = new_response(y, truth.space.layout, Labels())

@@ -58,6 +58,10 @@ def check_model(
         tolerance: On the logarithms of the mass and the integral. By default ten times the model's
             `integral_tolerance`. The error of the independent quadrature is added to it.
         seed: For the draws.
+
+    Examples:
+        >>> round(l2.check_model(l2.Normal(), {"loc": 0.0, "scale": 1.0}).mass, 6)
+        1.0
     """
     if not isinstance(model, Model):
         raise TypeError(f"`model` must be a model such as Density(...) or Normal(), not {model!r}.")

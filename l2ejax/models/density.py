@@ -51,8 +51,13 @@ class Density(WithAtoms):
         atoms: Values of a continuous y at which the function returns a log probability, and not
             a log density.
 
-    Example:
-        `Density(lambda p, y: -(y / p["width"]) ** 4, {"width": positive}, normalize=True)`
+    Examples:
+        >>> from numpyro.distributions import constraints
+        >>> def rayleigh(p, y):
+        ...     return jnp.log(y / p["s"] ** 2) - (y / p["s"]) ** 2 / 2
+        >>> model = l2.Density(rayleigh, {"s": constraints.positive}, constraints.positive)
+        >>> print(l2.fit(model, [1, 3, 5, 7, 4], criterion=l2.MLE()).params["s"].round(2))
+        3.16
     """
 
     _given: Declaration

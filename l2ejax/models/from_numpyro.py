@@ -88,8 +88,10 @@ def from_numpyro(
         **constants: Arguments that are not estimated, such as `total_count=10` or `low=0`.
             `fixed` can replace them, also with one value a row. Whole numbers are never estimated.
 
-    Example:
-        `from_numpyro(numpyro.distributions.BetaBinomial, total_count=20)`
+    Examples:
+        >>> from numpyro.distributions import BetaBinomial
+        >>> list(l2.from_numpyro(BetaBinomial, total_count=20).parameters)
+        ['concentration1', 'concentration0', 'total_count']
     """
     if isinstance(distribution, distributions.Distribution) or not callable(distribution):
         raise TypeError(

@@ -34,6 +34,12 @@ class Partial(Wrapper):
     `mass` estimates the share of the rows that follow f, and the others no longer inflate its
     scale. On clean data it may pass 1. Draws, tail probabilities and predictions are those of f.
     It needs a divergence with α > 0, since a likelihood grows with `mass` without limit.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> fit = l2.fit(l2.Partial(l2.Normal()), np.append(time, time[:22] + 500))
+        >>> print(fit.params["mass"].round(1))
+        0.7
     """
 
     model: Model

@@ -43,6 +43,12 @@ class Regression(Wrapper):
         scale_columns: The columns of X, or True for all, in a linear predictor for the logarithm
             of `scale` (or of `shape`, `dispersion` or `precision`, whichever the family has).
             Its parameters are then `scale_intercept` and `scale_coef`.
+
+    Examples:
+        >>> heat, light = l2.datasets.load("stars").values()
+        >>> fit = l2.fit(l2.Regression(l2.Normal()), light, heat)
+        >>> round(fit.params["coef"][0])
+        3
     """
 
     family: Model

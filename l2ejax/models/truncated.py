@@ -27,8 +27,11 @@ class Truncated(Modified):
     recorded rows. Ends that differ between rows, such as the ages at entry to a study, go in
     `fixed={"low": ...}`.
 
-    Example:
-        `fit(Truncated(Poisson(), low=1), nights_in_hospital)`
+    Examples:
+        >>> nights = np.repeat([1, 2, 3, 4], [9, 6, 3, 2])
+        >>> fit = l2.fit(l2.Truncated(l2.Poisson(), low=1), nights, criterion=l2.MLE())
+        >>> print(fit.params["rate"].round(2))
+        1.46
     """
 
     low: float | None = None

@@ -31,8 +31,11 @@ class ZeroInflated(Modified):
     only zeros. In a regression the predictors drive the family, and `zero_prob` is the same in
     every row.
 
-    Example:
-        `fit(Regression(ZeroInflated(Gamma())), rainfall, X)`
+    Examples:
+        >>> rain = [0, 0, 0, 1.5, 0.5, 4, 2, 7, 1, 3]
+        >>> fit = l2.fit(l2.ZeroInflated(l2.Exponential()), rain, criterion=l2.MLE())
+        >>> print(fit.params["zero_prob"].round(2))
+        0.3
     """
 
     added: ClassVar = {"zero_prob": Parameter(constraints.unit_interval)}

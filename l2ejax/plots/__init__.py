@@ -30,7 +30,12 @@ __all__ = [
 
 
 def overview(fit: BaseFit, ax: Any = None) -> Any:
-    """The picture that suits the model, which is what `Fit.plot` draws."""
+    """The picture that suits the model, which is what `Fit.plot` draws.
+
+    Examples:
+        >>> heat, light = l2.datasets.load("stars").values()
+        >>> ax = l2.plots.overview(l2.fit(l2.Regression(l2.Normal()), light, heat))
+    """
     event, columns, censored = fit.problem.space.layout
     per_row = fit.source.per_row
     if censored:

@@ -28,6 +28,10 @@ def density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
 
     Args:
         compare: Whether to fit and draw maximum likelihood's density too.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> ax = l2.plots.density(l2.fit(l2.Normal(), time))
     """
     shown, ax, grid, style = _over_histogram(fit, "density", ax)
     if compare and fit.status != "exact_fit" and (classical := shown.classical()):
@@ -36,7 +40,12 @@ def density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
 
 
 def components(fit: BaseFit, ax: Any = None) -> Any:
-    """A univariate mixture and each of its weighted components, over a histogram."""
+    """A univariate mixture and each of its weighted components, over a histogram.
+
+    Examples:
+        >>> minutes = l2.datasets.load("faithful")["eruptions"]
+        >>> ax = l2.plots.components(l2.fit(l2.Mixture(l2.Normal(), 2), minutes))
+    """
     require(fit.model.mixture, "components", "a Mixture", "`fit.plot()`")
     shown, ax, grid, _ = _over_histogram(fit, "components", ax)
     parts, shares = fit._on_new(_parts, grid, {}), fit.params["weights"]
@@ -89,6 +98,10 @@ def residual_density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> A
 
     Args:
         compare: Whether to fit maximum likelihood, and draw its residuals too.
+
+    Examples:
+        >>> heat, light = l2.datasets.load("stars").values()
+        >>> ax = l2.plots.residual_density(l2.fit(l2.Regression(l2.Normal()), light, heat))
     """
     shown = Shown.of(fit, "residual_density")
     y, known, weight = shown.rows
@@ -140,6 +153,10 @@ def ellipses(
         columns: The names or positions of the two columns of y to draw.
         level: The probability inside an ellipse.
         compare: Whether to fit and draw maximum likelihood's ellipse too. A mixture has none.
+
+    Examples:
+        >>> fit = l2.fit(l2.MultivariateNormal(), l2.datasets.load("stars"))
+        >>> ax = l2.plots.ellipses(fit, level=0.95)
     """
     shown = Shown.of(fit, "ellipses")
     y, known, _ = shown.rows

@@ -29,6 +29,10 @@ def regression(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
 
     Args:
         compare: Whether to fit and draw maximum likelihood's curve too.
+
+    Examples:
+        >>> heat, light = l2.datasets.load("stars").values()
+        >>> ax = l2.plots.regression(l2.fit(l2.Regression(l2.Normal()), light, heat))
     """
     shown = Shown.of(fit, "regression", exact=True)
     y, known, _ = shown.rows
@@ -64,7 +68,12 @@ def _component_means(model: Any, params: Params, y: Any) -> Any:
 
 
 def weights(fit: BaseFit, ax: Any = None) -> Any:
-    """Each row's weight, in the order of the input."""
+    """Each row's weight, in the order of the input.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> ax = l2.plots.weights(l2.fit(l2.Normal(), time))
+    """
     shown, ax = Shown.of(fit, "weights", exact=True, censored=True), canvas.axes(ax)
     values = np.concatenate(list(shown.fit.iter_weights()))
     canvas.scatter(ax, shown.positions, values, shown.outliers, shown.names)
@@ -78,6 +87,10 @@ def qq(fit: BaseFit, ax: Any = None) -> Any:
 
     Where rows have densities of their own, or y is a vector, it draws standardised residuals or
     distances against those of a large sample from the model.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> ax = l2.plots.qq(l2.fit(l2.Normal(), time))
     """
     shown, ax = Shown.of(fit, "qq"), canvas.axes(ax)
     y, known, weight = shown.rows
@@ -111,6 +124,10 @@ def outlier_map(fit: BaseFit, ax: Any = None) -> Any:
 
     Rows above or below the band are outliers, and those on the right have leverage. The distances
     are from the minimum covariance determinant of the predictors, without any dummies.
+
+    Examples:
+        >>> heat, light = l2.datasets.load("stars").values()
+        >>> ax = l2.plots.outlier_map(l2.fit(l2.Regression(l2.Normal()), light, heat))
     """
     shown = Shown.of(fit, "outlier_map")
     y, known, _ = shown.rows

@@ -28,6 +28,10 @@ def path(path: Any, ax: Any = None, *, parameters: Sequence[str] | None = None) 
     Args:
         ax: One axes for all parameters, or one for each. By default each has a panel.
         parameters: Some of `path.names`. The default is the first twelve.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> ax = l2.plots.path(l2.fit_path(l2.Normal(), time, alphas=[0, 0.25, 0.5, 1]))
     """
     chosen = _chosen(intervals.labelled(path.space, path.labels), parameters)
     panels, order = canvas.panels(ax, len(chosen)), np.argsort(path.values)
@@ -59,6 +63,12 @@ def strengths(path: Any, ax: Any = None) -> Any:
 
     Args:
         ax: One axes for the coefficients alone, or two.
+
+    Examples:
+        >>> *columns, loss = l2.datasets.load("stackloss").values()
+        >>> X = np.column_stack(columns)
+        >>> path = l2.fit_path(l2.Regression(l2.Normal()), loss, X, penalty=l2.Lasso())
+        >>> ax = l2.plots.strengths(path)
     """
     require(path.over == "strength", "strengths", "a path with a `penalty`", "`path`")
     panels, order = canvas.panels(ax, 2), np.argsort(path.values)
@@ -90,6 +100,11 @@ def study(study: Any, ax: Any = None, *, parameters: Sequence[str] | None = None
     Args:
         ax: One axes for each parameter to draw. By default each has a panel.
         parameters: Some of `study.names`. The default is the first twelve.
+
+    Examples:
+        >>> truth, bad = {"loc": 0.0, "scale": 1.0}, l2.Contamination(0.1, {"loc": 10.0})
+        >>> study = l2.simulate(l2.Normal(), truth, n=100, contamination=bad, replications=20)
+        >>> ax = l2.plots.study(study)
     """
     chosen = _chosen(intervals.labelled(study.space, Labels()), parameters)
     panels = canvas.panels(ax, len(chosen))
@@ -152,6 +167,10 @@ def influence(
     Args:
         parameters: Some of `fit.names`. The default is the first twelve.
         compare: Whether to draw maximum likelihood's too.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> ax = l2.plots.influence(l2.fit(l2.Normal(), time, criterion=l2.L2E()))
     """
     shown = Shown.of(fit, "influence")
     require(fit.criterion.tuning == "alpha", "influence", "a density power divergence", "`weights`")

@@ -26,8 +26,10 @@ def survival(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
     Args:
         compare: Whether to fit and draw maximum likelihood's curve too.
 
-    Example:
-        `plots.survival(fit(Weibull(), Censored.right(time, event)))`
+    Examples:
+        >>> days, died, *_ = l2.datasets.load("lung").values()
+        >>> fit = l2.fit(l2.Weibull(), l2.Censored.right(days, died), criterion=l2.MLE())
+        >>> ax = l2.plots.survival(fit)
     """
     shown = Shown.of(fit, "survival", censored=True)
     rows, (low, high) = shown.rows, shown.rows.ends

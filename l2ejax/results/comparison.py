@@ -93,8 +93,11 @@ def compare(*fits: Fit, trim: float = 0.12) -> Comparison:
         trim: The share of the rows that a fit may ignore in describing the bulk. A smaller group
             that lies apart counts as outliers, and not as a component of a mixture.
 
-    Example:
-        `compare(fit(Gamma(), y), fit(LogNormal(), y)).best`
+    Examples:
+        >>> heat, light = l2.datasets.load("stars").values()
+        >>> line, flat = l2.fit(l2.Regression(l2.Normal()), light, heat), l2.fit(l2.Normal(), light)
+        >>> l2.compare(line, flat).best.model
+        Regression(Normal())
     """
     if not (isinstance(trim, Real) and 0 <= trim <= 0.5):
         raise InputError(f"`trim` must be a share from 0 to 0.5, not {trim!r}.")

@@ -85,8 +85,11 @@ class NewRows(Record):
     def cdf(self, y: Any, X: Any = None, *, fixed: Mapping[str, Any] | None = None) -> Any:
         """The fitted probability of a value at or below `y`, which broadcasts against X's rows.
 
-        Example:
-            `1 - fit.cdf(365, X)` is each row's chance of lasting over a year.
+        Examples:
+            >>> time = l2.datasets.load("newcomb")["time"]
+            >>> fit = l2.fit(l2.Normal(), time, criterion=l2.L2E())
+            >>> fit.cdf([20, 30]).round(2)
+            array([0.06, 0.72])
         """
         table = read(y, "y")
         values = np.asarray(table.values, float)
@@ -97,8 +100,11 @@ class NewRows(Record):
     def quantile(self, q: Any, X: Any = None, *, fixed: Mapping[str, Any] | None = None) -> Any:
         """The least y whose `cdf` reaches `q`, which broadcasts against X's rows.
 
-        Example:
-            `low, high = fit.quantile([[0.1], [0.9]], X)`
+        Examples:
+            >>> heat, light = l2.datasets.load("stars").values()
+            >>> low, high = l2.fit(l2.Regression(l2.Normal()), light, heat).quantile([[0.1], [0.9]])
+            >>> low.shape
+            (47,)
         """
         q = as_numbers(q, "q")
         if not ((q >= 0) & (q <= 1)).all():

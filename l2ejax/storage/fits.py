@@ -46,6 +46,12 @@ def load(
 
     Raises:
         ValueError: The file is damaged, needs `trust`, or is of a later format or another model.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> l2.fit(l2.Normal(), time).save("newcomb.fit")
+        >>> l2.load("newcomb.fit").nobs
+        66
     """
     path = Path(path)
     if not isinstance(trust, bool | np.bool_):

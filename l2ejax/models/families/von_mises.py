@@ -30,8 +30,10 @@ class VonMises(Linkable):
 
     They may lie in any interval of length 2π. `loc` is reported in [−π, π).
 
-    Example:
-        `fit(VonMises(), np.radians(bearings))`
+    Examples:
+        >>> fit = l2.fit(l2.VonMises(), np.radians([350, 0, 10, 20, 30]), criterion=l2.MLE())
+        >>> round(np.degrees(fit.params["loc"]))
+        10
     """
 
     parameters: ClassVar = {"loc": constraints.circular, "concentration": constraints.positive}
