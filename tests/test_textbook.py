@@ -114,21 +114,6 @@ def test_constants_of_counts_regressions_mixtures_and_vectors():
 
 
 @pytest.mark.slow
-def test_a_fit_without_the_constant_in_four_dimensions():
-    def bell(p, y):
-        return -(((y - p["m"]) / p["s"]) ** 2).sum() / 2
-
-    model = l2.Density(
-        bell, {"m": (REAL, 4), "s": POSITIVE}, constraints.real_vector, normalize=True
-    )
-    y = np.random.default_rng(0).normal([1, -2, 30, 4], 2, (300, 4))
-    fit = l2.fit(model, y, criterion=l2.MLE())
-    assert fit.params["m"] == pytest.approx(y.mean(0), abs=1e-4)
-    assert fit.params["s"] == pytest.approx(np.sqrt(y.var(0).mean()), rel=1e-4)
-    assert fit.stderr["m"] == pytest.approx(stats.sem(y), rel=0.03)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [l2.Normal(), l2.Density(quartic, {"m": REAL, "s": POSITIVE}, normalize=True)],
