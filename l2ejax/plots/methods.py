@@ -15,7 +15,7 @@ from l2ejax.plots.canvas import GUIDE, LITERAL, colour
 from l2ejax.plots.rows import Shown, require
 from l2ejax.plots.smoothing import kernel_estimate
 from l2ejax.results import rowwise
-from l2ejax.results.fit import Fit
+from l2ejax.results.base import BaseFit
 
 _MOST_PANELS = 12
 _MOST_LINES = 300
@@ -28,6 +28,10 @@ def path(path: Any, ax: Any = None, *, parameters: Sequence[str] | None = None) 
     Args:
         ax: One axes for all parameters, or one for each. By default each has a panel.
         parameters: Some of `path.names`. The default is the first twelve.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> ax = l2.plots.path(l2.fit_path(l2.Normal(), time, alphas=[0, 0.25, 0.5, 1]))
     """
     chosen = _chosen(intervals.labelled(path.space, path.labels), parameters)
     panels, order = canvas.panels(ax, len(chosen)), np.argsort(path.values)
@@ -59,10 +63,16 @@ def strengths(path: Any, ax: Any = None) -> Any:
 
     Args:
         ax: One axes for the coefficients alone, or two.
+
+    Examples:
+        >>> *columns, loss = l2.datasets.load("stackloss").values()
+        >>> X = np.column_stack(columns)
+        >>> path = l2.fit_path(l2.Regression(l2.Normal()), loss, X, penalty=l2.Lasso())
+        >>> ax = l2.plots.strengths(path)
     """
     require(path.over == "strength", "strengths", "a path with a `penalty`", "`path`")
     panels, order = canvas.panels(ax, 2), np.argsort(path.values)
-    coef, scales, values = path.space.slots["coef"].flat, path.best.penalty_scales, path.values
+    coef, scales, values = path.space.coef.flat, path.best.penalty_scales, path.values
     unit = np.divide.outer(scales["X"], scales["y"]).ravel()
     estimates = path.outcomes.natural[:, coef] * unit
     ranked = np.argsort(-np.abs(estimates[path.best_index]))
@@ -90,6 +100,11 @@ def study(study: Any, ax: Any = None, *, parameters: Sequence[str] | None = None
     Args:
         ax: One axes for each parameter to draw. By default each has a panel.
         parameters: Some of `study.names`. The default is the first twelve.
+
+    Examples:
+        >>> truth, bad = {"loc": 0.0, "scale": 1.0}, l2.Contamination(0.1, {"loc": 10.0})
+        >>> study = l2.simulate(l2.Normal(), truth, n=100, contamination=bad, replications=20)
+        >>> ax = l2.plots.study(study)
     """
     chosen = _chosen(intervals.labelled(study.space, Labels()), parameters)
     panels = canvas.panels(ax, len(chosen))
@@ -145,16 +160,20 @@ def _boxes(ax: Any, samples: dict[str, list[np.ndarray]], truth: np.ndarray) -> 
 
 
 def influence(
-    fit: Fit, ax: Any = None, *, parameters: Sequence[str] | None = None, compare: bool = True
+    fit: BaseFit, ax: Any = None, *, parameters: Sequence[str] | None = None, compare: bool = True
 ) -> Any:
     """The influence function of each estimate at the fitted model (Scott's Example 3.2).
 
     Args:
         parameters: Some of `fit.names`. The default is the first twelve.
         compare: Whether to draw maximum likelihood's too.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> ax = l2.plots.influence(l2.fit(l2.Normal(), time, criterion=l2.L2E()))
     """
-    shown, alpha = Shown.of(fit, "influence"), getattr(fit.criterion, "alpha", None)
-    require(alpha is not None, "influence", "a density power divergence", "`weights`")
+    shown = Shown.of(fit, "influence")
+    require(fit.criterion.tuning == "alpha", "influence", "a density power divergence", "`weights`")
     simple = shown.rows.y.ndim == 1 and not shown.rows.known
     require(simple, "influence", "one univariate density for all rows", "`l2ejax.influence`")
     least, low, high, most = fit._on_new(
@@ -176,7 +195,7 @@ def influence(
     for index, (position, name) in enumerate(chosen.items()):
         ax.plot(y, curves[0, :, position], color=colour(index), linewidth=2, label=name)
     ax.axhline(0, **GUIDE)
-    if compare and alpha:
+    if compare and fit.criterion.power:
         ax.set_ylim(1.5 * np.array(ax.get_ylim()))  # the likelihood's curves are unbounded
         for index, position in enumerate(chosen):
             ax.plot(y, curves[1, :, position], "--", color=colour(index), linewidth=1)

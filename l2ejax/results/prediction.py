@@ -18,10 +18,8 @@ from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
 from l2ejax.inference.covariance import degrees_of_freedom
-from l2ejax.models.base import Model, Params
-from l2ejax.models.mixture import Mixture
+from l2ejax.models.base import Params
 from l2ejax.models.mixture_integral import log_terms
-from l2ejax.models.partial import Partial
 from l2ejax.models.support import wrapped
 from l2ejax.results import rowwise
 from l2ejax.results.record import Record
@@ -87,8 +85,11 @@ class NewRows(Record):
     def cdf(self, y: Any, X: Any = None, *, fixed: Mapping[str, Any] | None = None) -> Any:
         """The fitted probability of a value at or below `y`, which broadcasts against X's rows.
 
-        Example:
-            `1 - fit.cdf(365, X)` is each row's chance of lasting over a year.
+        Examples:
+            >>> time = l2.datasets.load("newcomb")["time"]
+            >>> fit = l2.fit(l2.Normal(), time, criterion=l2.L2E())
+            >>> fit.cdf([20, 30]).round(2)
+            array([0.06, 0.72])
         """
         table = read(y, "y")
         values = np.asarray(table.values, float)
@@ -99,8 +100,11 @@ class NewRows(Record):
     def quantile(self, q: Any, X: Any = None, *, fixed: Mapping[str, Any] | None = None) -> Any:
         """The least y whose `cdf` reaches `q`, which broadcasts against X's rows.
 
-        Example:
-            `low, high = fit.quantile([[0.1], [0.9]], X)`
+        Examples:
+            >>> heat, light = l2.datasets.load("stars").values()
+            >>> low, high = l2.fit(l2.Regression(l2.Normal()), light, heat).quantile([[0.1], [0.9]])
+            >>> low.shape
+            (47,)
         """
         q = as_numbers(q, "q")
         if not ((q >= 0) & (q <= 1)).all():
@@ -116,7 +120,7 @@ class NewRows(Record):
         missing value or is impossible under every component has NaN. An outlier is shared out
         like any other row, so look at `outliers()` too.
         """
-        if not isinstance(_whole(self.model), Mixture):
+        if self.model.mixture is None:
             raise InputError(f"Only a Mixture has `membership`, and this is {self.model!r}.")
         if y is None and X is None and fixed is None:
             return self.labels.align(self._on_new(_shares, *self._own_rows()[:2]), np.nan)
@@ -190,9 +194,7 @@ class NewRows(Record):
 
         # These probabilities allow for an estimated spread, and give a normal y Student's interval.
         dof, reach = degrees_of_freedom(space, self.source.total), np.array([-1.0, 1.0])
-        if (
-            space.slots.keys() - {"intercept", "coef"} and not self.penalty
-        ):  # its spread is held-out
+        if space.size > self._linear_size and not self.penalty:  # whose spread is held-out
             reach *= intervals.critical_value(level, dof) * np.sqrt(self.source.total / dof)
         else:
             reach *= intervals.critical_value(level, np.inf)
@@ -251,10 +253,6 @@ def _unless_missing(found: np.ndarray, y: np.ndarray, known: Params) -> np.ndarr
     return found
 
 
-def _whole(model: Model) -> Any:
-    return model.model if isinstance(model, Partial) else model
-
-
-def _shares(model: Model, params: Params, y: Array) -> Array:
-    terms = log_terms(partial(rowwise.log_density, _whole(model).family), params, y)
+def _shares(model: Any, params: Params, y: Array) -> Array:
+    terms = log_terms(partial(rowwise.log_density, model.mixture.family), params, y)
     return jax.nn.softmax(terms)
