@@ -47,7 +47,16 @@ def objective(
     fixed: Values | None = None,
     sample_weight: Any = None,
 ) -> Array:
-    """∫f^(1+α) − (1 + 1/α)·mean f(yᵢ)^α at `params`, or the mean of −log f at α = 0."""
+    """∫f^(1+α) − (1 + 1/α)·mean f(yᵢ)^α at `params`, or the mean of −log f at α = 0.
+
+    Examples:
+        >>> import jax
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> with jax.enable_x64(True):
+        ...     value = l2.core.objective(l2.Normal(), {"loc": 27.0, "scale": 5.0}, time, alpha=1)
+        >>> print(f"{value:.3f}")
+        -0.054
+    """
     target, rows, setting = _problem(model, y, X, alpha, fixed, sample_weight)
 
     @unstalled
@@ -75,6 +84,14 @@ def solve(
     Args:
         start: A value for every free parameter. A built-in model can do without, and then starts
             from a fit to the half of the rows that it explains best. For restarts, `vmap` over it.
+
+    Examples:
+        >>> import jax
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> with jax.enable_x64(True):
+        ...     found = l2.core.solve(l2.Normal(), time, alpha=1)
+        >>> print("{loc:.1f} {scale:.1f}".format(**found.params))
+        27.3 4.7
     """
     target, rows, setting = _problem(model, y, X, alpha, fixed, sample_weight)
     space = target.space
@@ -118,7 +135,17 @@ def covariance(
     fixed: Values | None = None,
     sample_weight: Any = None,
 ) -> Array:
-    """The sandwich H⁻¹KH⁻¹/n over the free parameters, flattened in the model's order."""
+    """The sandwich H⁻¹KH⁻¹/n over the free parameters, flattened in the model's order.
+
+    Examples:
+        >>> import jax
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> with jax.enable_x64(True):
+        ...     params = l2.core.solve(l2.Normal(), time, alpha=0).params
+        ...     matrix = l2.core.covariance(l2.Normal(), params, time, alpha=0)
+        >>> print(f"{matrix.item(0):.2f}")
+        1.72
+    """
     target, rows, setting = _problem(model, y, X, alpha, fixed, sample_weight)
     space = target.space
 

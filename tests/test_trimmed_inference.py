@@ -8,6 +8,8 @@ from scipy import stats
 
 import l2ejax as l2
 from benchmarks.trimming import clean_fits
+from l2ejax.inference import reweighting
+from l2ejax.search.trimming import passes
 from tests.passes import assert_same_fit, chunked, regression
 from tests.reference import CASES, data_of, model_of
 
@@ -136,3 +138,35 @@ def test_many_rows_with_rank_weights_and_a_rare_level():
         20 + y[-100:].mean() - 1 - X[-100:, :2].sum(1).mean(), abs=0.05
     )
     assert fit.stderr["coef"][2] == pytest.approx(0.1, rel=0.2)
+
+
+def test_small_counts_at_extreme_predictors_bend_the_optimum_alone():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3, 120))
+    y = rng.poisson(np.exp(2 + 0.5 * x))
+    x[:, :24], y[:, :24] = rng.normal(10, 0.5, (3, 24)), rng.poisson(0.3, (3, 24))
+    fits = l2.fit_many(l2.Regression(l2.Poisson()), y, x, criterion=TRIMMED)
+    assert all(fit.raw.params["coef"] < 0 for fit in fits)
+    assert_allclose(fits.params["coef"], 0.5, atol=0.12)
+    assert not fits.weights[:, :24].any()
+
+
+@pytest.mark.slow
+def test_expectations_over_a_pass_agree_with_those_over_a_sample(monkeypatch):
+    rng = np.random.default_rng(0)
+    x = np.tile([-1.0, 0.0, 1.0, 2.0], 2**15)
+    y, model = rng.poisson(np.exp(0.5 + 0.5 * x)), l2.Regression(l2.Poisson())
+    sampled = l2.fit(model, y, x, criterion=TRIMMED)
+    monkeypatch.setattr(reweighting, "MOST_SORTED", 0)
+    thinned = l2.fit(model, y, x, criterion=TRIMMED)
+    assert thinned.source.passes == sampled.source.passes + 1
+    assert_same_fit(thinned, sampled, within=0.3, errors=0.01)
+    assert abs(thinned.params["coef"] - 0.5) < 3 * thinned.stderr["coef"]
+
+
+def test_a_histogram_without_a_scatter():
+    rng = np.random.default_rng(0)
+    at, values = np.append(rng.integers(0, 1026, 498), [0, 1025]), rng.normal(size=(500, 2))
+    with jax.enable_x64(True):
+        found = jax.jit(passes._multiplied)(at, values)
+    assert_allclose(found.T, [np.bincount(at, column) for column in values.T], atol=1e-12)

@@ -91,11 +91,16 @@ def _certain(objective: Objective, log_f: Array) -> Any:
     return objective.space.model.discrete and (log_f > _CERTAIN) & (log_f <= 0)
 
 
+def _mass(weight: Array, log_f: Array, setting: Setting) -> Array:
+    """Each row's weight times f^α, which is how hard it pulls."""
+    power = jnp.where(matters(log_f, setting), jnp.exp(setting.alpha * (log_f - setting.level)), 0)
+    return jnp.where(weight > 0, weight * power, 0)
+
+
 def _totals(weight: Array, loss: Array, log_f: Array, setting: Setting) -> Any:
     """The rows' terms in the first four fields of `Sums`, from their `normalised` log f."""
-    power = jnp.where(matters(log_f, setting), jnp.exp(setting.alpha * (log_f - setting.level)), 0)
     loss, outside = jnp.where(weight > 0, weight * loss, 0), ~jnp.isfinite(log_f)
-    return [weight, loss, jnp.where(weight > 0, weight * power, 0), jnp.where(outside, weight, 0)]
+    return [weight, loss, _mass(weight, log_f, setting), jnp.where(outside, weight, 0)]
 
 
 def _loss_jet(
@@ -289,7 +294,7 @@ def _summed(objective: Objective, theta: Array, rows: Rows, setting: Setting, or
             integral = log_integrals(objective, theta, known, setting)
         else:  # each log f is taken as linear, and what that leaves out of the total is added
             params = setting.fixed | space.constrain(theta)
-            step, power = near.change(params), _totals(weight, raw, log_f, setting)[2]
+            step, power = near.change(params), _mass(weight, log_f, setting)
             own = raw + step @ near.slopes
             bend = -(1 + setting.alpha) * (step @ near.curvature(power) @ step) / 2
             integral = objective.log_integral(near.log_integral, params, setting.alpha)

@@ -50,8 +50,10 @@ def decompose(
         sample_weight: Frequencies.
         missing: `"drop"` leaves out rows with missing or infinite values.
 
-    Example:
-        `decompose(y).merged(2)`
+    Examples:
+        >>> minutes = l2.datasets.load("faithful")["eruptions"]
+        >>> l2.decompose(minutes).merged(2)["loc"].round()
+        array([2., 4.])
     """
     if penalty is not None and not (isinstance(penalty, Real) and 0 <= penalty < math.inf):
         raise InputError(f"`penalty` must be a finite number, at least 0, not {penalty!r}.")

@@ -60,6 +60,12 @@ def fit_many(
 
     Raises:
         InputError: A shape or an option is wrong, or every sample has the same fault.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> fits = l2.fit_many(l2.Normal(), [time, time + 100], criterion=l2.L2E())
+        >>> fits.params["loc"].round(1)
+        array([ 27.3, 127.3])
     """
     criterion = checked_criterion(model, criterion, solver)
     request = Request(model.multivariate, model.discrete, missing)

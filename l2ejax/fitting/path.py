@@ -68,6 +68,11 @@ def fit_path(
             `LeastQuantile()`.
 
     The other arguments are those of `fit`.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> l2.fit_path(l2.Normal(), time, alphas=[0, 0.5, 1]).params["scale"].round(1)
+        array([10.7,  4.9,  4.7])
     """
     penalised = penalty is not None or strengths is not None
     if criterion is None and not penalised:

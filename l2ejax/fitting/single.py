@@ -86,6 +86,12 @@ def fit(
     Raises:
         InputError: The input or an option is wrong.
         FitError: The criterion has no valid minimum for these data.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> fit = l2.fit(l2.Normal(), time)
+        >>> time[fit.outliers()]
+        array([-44.,  -2.])
     """
     criterion = checked_criterion(model, criterion, solver)
     with working():

@@ -9,6 +9,7 @@ keeps the optimum's breakdown point.
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.special import gammaincinv
@@ -268,5 +269,5 @@ def _thinned_centre(space: Space, block: Rows, point: Any, cut: Array) -> tuple[
     """Σ wa and Σ w over some of a block. An odd stride keeps in step with no periodic design."""
     (theta, fixed, origin), length = point, len(block.weight)
     rows = origin.centred(block.take(np.arange(length // _THINNING) * (_THINNING + 1) % length))
-    terms = truncation.terms(space, rows, theta, fixed, cut, np.zeros(2 * theta.shape))
+    terms = truncation.terms(space, rows, theta, fixed, cut, jnp.zeros(2 * theta.shape))
     return terms.centre, terms.weight

@@ -37,6 +37,11 @@ class Mixture(WithAtoms):
 
     The family's parameters gain a leading axis, and are reported in order of location. Those that
     are never estimated, such as `trials` and `offset`, are shared.
+
+    Examples:
+        >>> minutes = l2.datasets.load("faithful")["eruptions"]
+        >>> l2.fit(l2.Mixture(l2.Normal(), 2), minutes).params["loc"].round()
+        array([2., 4.])
     """
 
     family: Model

@@ -1,8 +1,6 @@
 """Starts for a regression: least squares on the link scale, then Fisher scoring."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +12,15 @@ from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Params
 from l2ejax.models.links import LINKS, Linkable
 
-if TYPE_CHECKING:
-    from l2ejax.models.regression import Regression
-
 _STEPS = 4
 _LONGEST_STEP = 1.5
 """The most by which one step may move η, in root mean square, under a link that is not linear."""
 
 
 class Reweighting:
-    """The weighted rows of one regression, with fixed coefficients moved into the offset."""
+    """The weighted rows of one `Regression`, with fixed coefficients moved into the offset."""
 
-    def __init__(self, model: Regression, y: Array, weight: Array, known: Params):
+    def __init__(self, model: Any, y: Array, weight: Array, known: Params):
         self.model, self.y, self.every, self.known = model, y, weight, known
         self.weight = weight * ~at_atoms(model, y) if model.atoms else weight
         self.family, self.link = model.inner.plain, LINKS[model.link_name]

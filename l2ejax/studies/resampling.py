@@ -42,6 +42,12 @@ def bootstrap(
             for which resampling rows is not valid.
         seed: For the resamples.
         devices: JAX devices to share the resamples among.
+
+    Examples:
+        >>> time = l2.datasets.load("newcomb")["time"]
+        >>> fit = l2.fit(l2.Normal(), time, criterion=l2.L2E())
+        >>> l2.bootstrap(fit, 200).conf_int()["loc"].round()
+        array([26., 29.])
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"`fit` must be the result of l2ejax.fit(...), not {fit!r:.60}.")

@@ -85,6 +85,12 @@ def simulate(
         batch_size: How many samples to hold at once. It changes no result.
 
     `start`, `fixed` and `restarts` are those of `fit`.
+
+    Examples:
+        >>> truth, bad = {"loc": 0.0, "scale": 1.0}, l2.Contamination(0.1, {"loc": 10.0})
+        >>> study = l2.simulate(l2.Normal(), truth, n=100, contamination=bad, replications=20)
+        >>> print(abs(study.params["loc"].mean()) < 0.1)
+        True
     """
     labelled, settings = _labelled(model, criteria), _settings(grid)
     replications = checked_count(replications, "replications", _MOST, 1)
