@@ -195,7 +195,8 @@ def weighted_quantile(values: np.ndarray, weight: np.ndarray, mass: Any) -> np.n
     values = np.where(weight > 0, values, np.inf)
     last = values.shape[-1] - 1
     if ((weight == 0) | (weight == 1)).all():
-        ordered, rank = np.sort(values), np.ceil(mass).astype(int) - 1
+        ordered, rank = values, np.ceil(mass).astype(int) - 1
+        ordered.sort()
     else:
         order = np.argsort(values)
         ordered = np.take_along_axis(values, order, -1)

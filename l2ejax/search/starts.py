@@ -21,8 +21,11 @@ _SCREENING_WORK = 2.5e7  # subsets × rows × subset size²
 _HOPELESS_WORK = 1e9  # for one subset: so large a one is never clean
 _DESCENT_WORK = 2.5e5  # lanes × rows × q²
 _MOST_DEAR_LANES = 12  # each costs as much as a hundred others
-_RAW, _FINALISTS = 2, 6
-"""The default's lanes where screening is exact: large subsets as they are, and screened ones."""
+_ROOMY = 16
+"""Rows for each of a subset's. With fewer, the tightest cores are often overfitted ones."""
+_SHORTLIST, _CORES, _WIDENED = 16, 2, 4
+"""Where screening is sure, the default descends from two large subsets and from these few of a
+shortlist. A core leads to a narrow minimum, which the same fit misses once it is widened."""
 _ALIKE = 0.8
 """Starts that share this much of the rows that they explain lead to the same minimum."""
 
@@ -114,15 +117,19 @@ def starts(problem: Problem, samples: Samples, criterion: DPD) -> Starts:
             telling = ranked & is_telling(problem.space, samples.rows)
             enough = np.vecdot(samples.rows.weight, telling) > 2 * problem.subset_size
             judges = np.where(enough[:, None], telling, ranked)
-            # Exact concentration steps find every group that is a majority, as in FAST-LTS.
-            few = (
-                criterion.adapts
-                and number is None
-                and problem.space.model.exact_start(problem.space.fixed)
+            few = criterion.adapts and number is None and _screens_well(problem, samples)
+            fits, kept, tightest = _screened(
+                problem, samples, fits, judges, _SHORTLIST if few else promising
             )
-            raw, finalists = (_RAW, _FINALISTS) if few else (lanes - promising, promising)
-            best, tightest = _screened(problem, samples, fits, judges, promising, finalists)
-            theta = np.concatenate([theta[:, :raw], best], 1)
+            wide = _widened(problem, samples, fits, judges, kept)
+            unrefined, best = theta[:, : lanes - promising], fits.theta
+            if few:
+                cores = picked(best, _varied(kept > 0, _CORES))
+                unrefined = np.hstack([theta[:, [1, large - 1]], cores])
+                best, wide = picked((best, wide), _varied(wide > 0, _WIDENED))
+            theta = np.hstack(
+                [unrefined, weighted_fits(problem, samples, wide, best, first=False)[0]]
+            )
         if number is None and not has_start(problem, samples):
             # Every subset has a sharp edge, which a flexible density may have followed to a limit.
             theta = np.concatenate([theta, begin], 1)
@@ -144,34 +151,36 @@ def own_start(problem: Problem, samples: Samples) -> np.ndarray:
     return theta
 
 
+def _screens_well(problem: Problem, samples: Samples) -> bool:
+    """Whether concentration is exact, as in FAST-LTS, and has too many rows to overfit."""
+    space = problem.space
+    return space.model.exact_start(space.fixed) and samples.length >= _ROOMY * problem.subset_size
+
+
 def _screened(
-    problem: Problem,
-    samples: Samples,
-    fits: SubsetFits,
-    ranked: np.ndarray,
-    number: int,
-    finalists: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Concentrate every fit, keep the best, and widen those to all the rows that they explain."""
+    problem: Problem, samples: Samples, fits: SubsetFits, ranked: np.ndarray, number: int
+) -> tuple[SubsetFits, np.ndarray, np.ndarray]:
+    """Concentrate every fit. Returns the best, their kept rows, and the highest `tightness`."""
     weight = (samples.rows.weight * ranked)[:, None]
     kept = core(problem, fits, weight)
     for survivors in (max(number, fits.theta.shape[1] // 4), number):
         fits = SubsetFits(*weighted_fits(problem, samples, kept, fits.theta, first=False))
         kept = core(problem, fits, weight)
         scores = tightness(fits, kept)
-        best = _best_distinct(scores, survivors)
-        fits, kept = picked((fits, kept), best)
+        fits, kept = picked((fits, kept), _best_distinct(scores, survivors))
+    return fits, kept, scores.max(1)
 
-    # For a normal in d dimensions this cut is near the 99% contour.
+
+def _widened(
+    problem: Problem, samples: Samples, fits: SubsetFits, ranked: np.ndarray, kept: np.ndarray
+) -> np.ndarray:
+    """The weights of all the rows that each fit explains: for a normal, about its 99% region."""
+    weight = (samples.rows.weight * ranked)[:, None]
     half = (weight.sum(-1) + problem.fullness) / 2
     quartile, median = (-weighted_quantile(-fits.log_f, weight, mass) for mass in (half / 2, half))
     with np.errstate(invalid="ignore", over="ignore"):
         cut = median - (4 + 13 / problem.space.dimension) * (quartile - median)
-    wide = np.maximum(kept, samples.rows.weight[:, None] * (fits.log_f >= cut[..., None]))
-    theta = fits.theta
-    if finalists < number:
-        theta, wide = picked((theta, wide), _varied(wide > 0, finalists))
-    return weighted_fits(problem, samples, wide, theta, first=False)[0], scores.max(1)
+    return np.maximum(kept, samples.rows.weight[:, None] * (fits.log_f >= cut[..., None]))
 
 
 def _varied(rows: np.ndarray, number: int) -> np.ndarray:

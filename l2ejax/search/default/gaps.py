@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.data.rows import PREDICTORS, Rows
-from l2ejax.search.samples import weighted_quantile
+from l2ejax.search.samples import picked, weighted_quantile
 
 _FAR = 4.0
 """Nothing within this many root mean squares of the rows before it is apart."""
@@ -46,32 +46,39 @@ def edges(
         least: No nearer row is apart.
         stragglers: How many rows may lie in a cluster's gap, for each that lies beyond it.
     """
-    order = np.argsort(np.where(weight > 0, distance, np.inf))
-
-    def ordered(values: Any, lines: Any = ...) -> np.ndarray:
-        return np.take_along_axis(np.broadcast_to(values, order.shape)[lines], order[lines], -1)
-
-    distance, weight = np.fmin(ordered(distance), _LARGEST), ordered(weight)
-    inside, beyond = _either_side(weight)
-    gap, last = np.diff(distance), distance[..., :-1]
-    wide = (inside > beyond) & (beyond > 1e-9)
-    lines = (wide & (gap**2 * np.maximum(beyond, 1) > last**2)).any(-1)  # most have no gap
-    found = np.full((2, *order.shape[:-1], 1), np.inf)
+    found = np.full((2, *distance.shape[:-1], 1), np.inf)
+    lines = np.array(((distance > least) & (weight > 0)).any(-1))
     if not lines.any():
         return Groups(*found)
-    distance, weight, inside, beyond, middle, wide = (
-        each[lines] for each in (distance, weight, inside, beyond, last + gap / 2, wide)
+    shape, weight = distance.shape, np.broadcast_to(weight, distance.shape)[lines]
+    distance = np.fmin(distance[lines], _LARGEST)
+    order = np.argsort(np.where(weight > 0, distance, np.inf))
+    distance, weight = picked((distance, weight), order)
+    inside, beyond = _either_side(weight)
+    gap, last = np.diff(distance), distance[:, :-1]
+    with np.errstate(all="ignore"):
+        typical = np.sqrt(_either_side(weight * distance**2)[0] / inside)
+    shrunk = (inside / np.maximum(inside - fitted, 1e-3)) ** 2
+    wide = (inside > beyond) & (beyond > 1e-9)
+    some = (wide & (gap**2 * np.maximum(beyond, 1) > last**2)).any(-1)
+    wide &= (typical > 0) & (distance[:, 1:] > np.maximum(_FAR * shrunk * typical, least))
+    lines[lines] = some = some & wide.any(-1)  # most have no gap
+    if not some.any():
+        return Groups(*found)
+    order, distance, weight, inside, beyond, middle, wide, typical, shrunk = (
+        each[some]
+        for each in (order, distance, weight, inside, beyond, last + gap / 2, wide, typical, shrunk)
     )
 
     through, first = np.cumsum(weight, -1), distance[..., 1:]
     bulk = _at_weight(distance, through, inside + _BULK * beyond)
     cluster = (bulk < _TIGHT * first) & (beyond >= _FEWEST)
-    with np.errstate(all="ignore"):
-        typical = np.sqrt(_either_side(weight * distance**2)[0] / inside)
-    shrunk = (inside / np.maximum(inside - fitted, 1e-3)) ** 2
-    wide &= (typical > 0) & (first > np.maximum(_FAR * shrunk * typical, least))
     kinds = [
-        kind & (_either_side(weight * ordered(allowed, lines))[1] > _MOSTLY * beyond)
+        kind
+        & (
+            _either_side(weight * picked(np.broadcast_to(allowed, shape)[lines], order))[1]
+            > _MOSTLY * beyond
+        )
         for kind, allowed in zip((wide, wide & cluster), suspect, strict=True)
     ]
     widest = np.maximum.accumulate(np.diff(distance, prepend=0.0), -1)
