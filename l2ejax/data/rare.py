@@ -165,14 +165,20 @@ def _layer(design: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarra
     null = np.eye(design.shape[1])
     chosen = [order[:0]]
     step = run = len(null)
+    mixing = np.random.default_rng(0).standard_normal((len(null), 2))
     while null.size and len(order):
         step *= 2
         batch, order = order[:step], order[step:]
         residual = design[batch] @ null
         while null.size and (live := np.abs(residual).max(axis=1, initial=0) > _TOLERANCE).any():
             batch, residual = batch[live], residual[live]
-            q, r = np.linalg.qr(residual[: min(2 * run + 4, null.shape[1])].T, mode="complete")
+            # A run of independent rows would end at the first that repeats a category.
+            slant = np.round(np.arctan2(*(residual @ mixing[: null.shape[1]]).T) % np.pi, 12)
+            tried = np.sort(np.unique(slant, return_index=True)[1])[
+                : min(2 * run + 4, null.shape[1])
+            ]
+            q, r = np.linalg.qr(residual[tried].T, mode="complete")
             run = max(1, int(np.cumprod(np.abs(np.diag(r)) > _TOLERANCE).sum()))
-            chosen.append(batch[:run])
-            null, batch, residual = null @ q[:, run:], batch[run:], residual[run:] @ q[:, run:]
+            chosen.append(batch[tried[:run]])
+            null, residual = null @ q[:, run:], residual @ q[:, run:]
     return np.concatenate(chosen), null

@@ -31,7 +31,7 @@ from l2ejax.search.checks import accurate, refinement
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.descent import Lanes, descend
 from l2ejax.search.diagnosis import endings
-from l2ejax.search.minima import SOUND_SHARE, merged, valid
+from l2ejax.search.minima import SOUND_SHARE, drift, merged, valid
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, taken
 from l2ejax.search.smoothing import Smoothed, default_bandwidth, smoothed
@@ -90,12 +90,9 @@ class HellingerEstimator(Estimator[Hellinger, _Search]):
         settled = (best.status == Status.CONVERGED) & (best.hits > 0)
         settled &= ~(problem.smooth & _is_stuck(problem, lanes))
         settled &= accurate(problem, Objective(problem.space), samples, best.theta, 0.0)
-        held, errors, zeros = np.zeros(best.theta.shape, bool), None, np.zeros(len(settled))
-        if problem.smooth:
-            errors = hellinger_errors(problem, samples, found.estimate, best.theta, held)[0]
-        tuning = zeros + self.criterion.power, best.level, zeros
-        point = Point(
-            Objective(problem.space), problem.fixed, tuning, best.theta, samples.origin, held
+        point = self._point(samples, best)
+        errors = (
+            hellinger_errors(point, samples.rows, found.estimate)[0] if problem.smooth else None
         )
         members = np.arange(len(settled))
         return Estimates(members, found, settled, best.natural, best.value, errors, point)
@@ -135,10 +132,20 @@ class HellingerEstimator(Estimator[Hellinger, _Search]):
         errors = Errors.unavailable(problem.space, "as the density has a kink: use `bootstrap`")
         moves = np.empty(0)
         if problem.smooth:
-            point = solution.theta[None], solution.drift[None] != 0
-            errors, moves = hellinger_errors(problem, samples, estimate, *point)
+            point = self._point(samples, taken(minima, np.s_[:, 0]))
+            errors, moves = hellinger_errors(point, samples.rows, estimate)
             errors, moves = errors.member(0), moves[0, np.argsort(samples.order[0])[: source.count]]
         return HellingerFit(problem, solution, errors, source, source.labels, given, moves=moves)
+
+    def _point(self, samples: Samples, best: Lanes) -> Point:
+        problem, zeros = self.problem, np.zeros(len(best.theta))
+        tuning, held = (
+            (zeros + self.criterion.power, best.level, zeros),
+            drift(problem, best.status, best.step) != 0,
+        )
+        return Point(
+            Objective(problem.space), problem.fixed, tuning, best.theta, samples.origin, held
+        )
 
 
 def _bandwidths(samples: Samples, criterion: Hellinger) -> np.ndarray:

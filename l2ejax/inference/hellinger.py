@@ -7,46 +7,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.inference.covariance import Errors, degrees_of_freedom
+from l2ejax.data.rows import Rows
+from l2ejax.inference.covariance import Errors, Spread, errors_of, jacobians
+from l2ejax.inference.expected import Point
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples
 from l2ejax.search.smoothing import Smoothed, over_kernels
 from l2ejax.search.tiles import tiled
 
 
-def hellinger_errors(
-    problem: Problem, samples: Samples, estimate: Smoothed, theta: np.ndarray, held: np.ndarray
-) -> tuple[Errors, np.ndarray]:
+def hellinger_errors(point: Point, rows: Rows, estimate: Smoothed) -> tuple[Errors, np.ndarray]:
     """The one-step jackknife of a batch, and how far each sorted row moves the estimates.
 
     Each row is taken out of ĝ exactly, since the root doubles what a linear term gives a lone row.
     """
-    y, _, weight = samples.rows
+    space, (y, _, weight) = point.objective.space, rows
     with np.errstate(over="ignore"):
-        members = y / estimate.bandwidth[:, None], weight, estimate, samples.origin, held
+        members = y / estimate.bandwidth[:, None], weight, estimate, point.held
     length = 8 * estimate.nodes.shape[1]
-    found = tiled(
-        _moves, problem.space, problem.fixed, members, theta[:, None], rows=length, width=1
-    )
+    found = tiled(_moves, space, point.fixed, members, point.theta[:, None], rows=length, width=1)
     moves, linear = (np.where(weight[..., None] > 0, array[:, 0], 0) for array in found)
     total, weight = weight.sum(1)[:, None, None], weight[..., None]
-
-    def centred(moves: np.ndarray) -> np.ndarray:
-        return moves - (weight * moves).sum(1, keepdims=True) / total
-
-    moves, linear = centred(moves), centred(linear)
-    covariance = (weight * moves).mT @ moves * (total / np.maximum(total - 1, 1))
-    dof = degrees_of_freedom(problem.space, total.ravel())
-    sandwich = (weight * linear).mT @ linear
-    errors = Errors(covariance, sandwich, dof, "one-step jackknife", np.zeros(len(dof)))
-    return errors, weight * moves
+    moves, linear = (
+        each - (weight * each).sum(1, keepdims=True) / total for each in (moves, linear)
+    )
+    middle = (weight * moves).mT @ moves * (total / np.maximum(total - 1, 1))
+    jacobian, same = jacobians(point), np.broadcast_to(np.eye(space.size), middle.shape)
+    spread = Spread(jacobian, same, middle, (weight * linear).mT @ linear, np.zeros(len(middle)))
+    return errors_of(point, rows, spread, "one-step jackknife"), weight * moves @ jacobian.mT
 
 
 def _moves(space: Space, fixed: Params, member: Any, lanes: Array) -> tuple[Array, Array]:
     """For each row, the Newton step on leaving out one copy, and the linear part of that step."""
-    y, weight, (bandwidth, nodes, widths, density), origin, held = member
+    y, weight, (bandwidth, nodes, widths, density), held = member
     theta, free, root = lanes[0], ~held, jnp.sqrt(density)
 
     def root_f(theta: Array) -> Array:
@@ -63,7 +56,7 @@ def _moves(space: Space, fixed: Params, member: Any, lanes: Array) -> tuple[Arra
     hessian = jnp.where(free & free[:, None], hessian, jnp.eye(space.size))
     scale = jax.lax.rsqrt(jnp.diag(hessian))
     inverse = jnp.linalg.inv(hessian * scale * scale[:, None]) * scale * scale[:, None]
-    back = slopes @ inverse @ jax.jacfwd(space.natural)(theta, fixed, origin).T
+    back = slopes @ inverse
 
     def block(kernels: Array, weight: Array) -> tuple[Array, Array]:
         without = jnp.sqrt(jnp.maximum(density - jnp.minimum(weight, 1)[:, None] * kernels, 0))

@@ -99,10 +99,6 @@ def descend(
     each = 1 if problem.newton else _LBFGS_EVALUATIONS if problem.limited else _BFGS_EVALUATIONS
     limits = (iterations * each, float(gain))
     length = rows.weight.shape[1]
-    work = length * problem.space.size**2
-    width = 8 if work < 2**17 else 4 if length < 2**11 and work < 2**23 else 1
-    if problem.dear and (objective.integral or problem.space.model.constant == "numerical"):
-        width = 1
     lanes = tiled(
         _descend,
         (objective, problem.newton, problem.limited),
@@ -110,11 +106,22 @@ def descend(
         (rows, samples.origin, ranked),
         (theta, weight, tuning),
         rows=length,
-        width=width,
+        width=_width(problem, objective, length),
     )
     spurious = is_spurious(problem, samples, lanes.theta)
     status = np.where(spurious, Status.SPURIOUS, lanes.status)
     return lanes._replace(status=status, hits=np.ones(status.shape, int))
+
+
+def _width(problem: Problem, objective: Objective, length: int) -> int:
+    """The lanes in a tile. They share the cost of a call, but wait for the slowest."""
+    space = problem.space
+    if problem.dear and (objective.integral or space.model.constant == "numerical"):
+        return 1
+    if problem.limited and space.coef:  # a gradient is mostly the reading of X, which they share
+        return 4
+    work = length * space.size**2
+    return 8 if work < 2**17 else 4 if length < 2**11 and work < 2**23 else 1
 
 
 def sample_means(

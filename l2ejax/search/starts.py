@@ -13,7 +13,7 @@ from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, is_telling, picked, weighted_quantile
 from l2ejax.search.subsets import large_subsets, random_subsets, with_full_rank
 from l2ejax.search.units import standard_pilots
-from l2ejax.search.weighted import has_start, weighted_fits
+from l2ejax.search.weighted import best_fitted, has_start, weighted_fits
 
 _MOST_SUBSETS = 500
 _MOST_WITHOUT_START = 27
@@ -86,8 +86,7 @@ def core_size(problem: Problem, weight: np.ndarray) -> np.ndarray:
 
 def core(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.ndarray:
     """The weights of each lane's best-fitted rows, and 0 for the others."""
-    cut = -weighted_quantile(-fits.log_f, weight, core_size(problem, weight))
-    return weight * (fits.log_f >= cut[..., None])
+    return best_fitted(-fits.log_f, weight, core_size(problem, weight))[0]
 
 
 def tightness(fits: SubsetFits, kept: np.ndarray) -> np.ndarray:

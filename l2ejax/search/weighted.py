@@ -14,7 +14,7 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.descent import descend
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples
+from l2ejax.search.samples import Samples, weighted_quantile
 from l2ejax.search.tiles import tiled
 from l2ejax.solvers.status import Status
 
@@ -40,6 +40,15 @@ def weighted_fits(
         return theta, log_densities(problem, samples, theta)
     first = first or not space.model.refits
     return _over_lanes(_fit, (space, first), problem, samples, (theta, weight))
+
+
+def best_fitted(loss: np.ndarray, weight: np.ndarray, keep: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The weights for a concentration step: of the `keep` rows of least loss, and any that tie.
+
+    Also the highest loss among them.
+    """
+    cut = weighted_quantile(loss, weight, keep)[..., None]
+    return weight * (loss <= cut), cut
 
 
 def log_densities(problem: Problem, samples: Samples, theta: np.ndarray) -> np.ndarray:

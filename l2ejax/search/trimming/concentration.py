@@ -17,11 +17,11 @@ from l2ejax.search.kinks import stuck_at_kink
 from l2ejax.search.limits import running_off
 from l2ejax.search.minima import drift, valid
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, weighted_quantile
+from l2ejax.search.samples import Samples
 from l2ejax.search.subsets import with_full_rank
 from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming.rising import lowered
-from l2ejax.search.weighted import has_start, log_densities, weighted_fits
+from l2ejax.search.weighted import best_fitted, has_start, log_densities, weighted_fits
 from l2ejax.solvers.status import Status
 
 SAME_BASIN = 0.6
@@ -64,8 +64,7 @@ class TrimmedRows:
     def kept(self, loss: np.ndarray) -> np.ndarray:
         """How much of each row is among the `keep` of least loss. Of tied rows, the first stay."""
         weight, keep = self.samples.rows.weight[:, None], self.keep[:, None]
-        cut = weighted_quantile(loss, weight, keep)[..., None]
-        kept = weight * (loss <= cut)
+        kept, cut = best_fitted(loss, weight, keep)
         excess = kept.sum(-1) - keep
         if (over := excess > 0).any():
             tied = kept[over] * (loss[over] == cut[over])
