@@ -19,6 +19,7 @@ from l2ejax.execution.stalls import unstalled
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
+from l2ejax.models.values import named_values
 from l2ejax.search.descent import ITERATIONS, as_evaluation, newton_descent, top_level
 from l2ejax.solvers.status import Status
 
@@ -177,9 +178,7 @@ def _problem(
     y = jnp.asarray(y, float)
     known = {} if X is None else {PREDICTORS: jnp.asarray(X, float).reshape(len(X), -1)}
     layout = Layout(y.shape[1:], None if X is None else known[PREDICTORS].shape[1])
-    declared, given = model.declare(layout), flattened(model.nesting, fixed or {})
-    if unknown := given.keys() - declared.keys():
-        raise InputError(f"`fixed` names {min(unknown)!r}, which is not in: {', '.join(declared)}.")
+    declared, given = model.declare(layout), named_values(model, layout, fixed, "fixed")
     shared = {}
     for name, parameter in declared.items():
         if (value := given.get(name, parameter.default)) is not None:

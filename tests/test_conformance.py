@@ -67,7 +67,7 @@ class Flawed(l2.Exponential):
         ({"draw": 0.3}, "`sample` does not follow"),
         ({"tail": 0.1}, "`tail_probability` is"),
         ({"hole": 0.1}, "NaN"),
-        ({"scale": -1.0}, "outside its constraint"),
+        ({"scale": -1.0}, "must be finite and satisfy Positive"),
     ],
 )
 def test_flaws_are_named(flaw, message):

@@ -55,13 +55,13 @@ class HellingerFit(Fit):
         yield self.moves
 
 
-class _Search(NamedTuple):
+class _Distances(NamedTuple):
     estimate: Smoothed
     lanes: Lanes
     """Their `value` is the distance, and their `share` the squared affinity."""
 
 
-class HellingerEstimator(Estimator[Hellinger, _Search]):
+class HellingerEstimator(Estimator[Hellinger, _Distances]):
     def size(self, source: Source) -> int:
         _support(self.problem, source.per_row)
         if source.count > MOST_ROWS:
@@ -75,7 +75,7 @@ class HellingerEstimator(Estimator[Hellinger, _Search]):
     def kinds(self, cohort: Cohort) -> np.ndarray:
         return np.where(_bandwidths(cohort.samples, self.criterion) > 0, 0, ALONE)
 
-    def search(self, cohort: Cohort) -> _Search:
+    def search(self, cohort: Cohort) -> _Distances:
         ends = _support(self.problem, tuple(cohort.samples.rows.known))
         bandwidth = _bandwidths(cohort.samples, self.criterion)
         if not (bandwidth > 0).all():
@@ -84,7 +84,7 @@ class HellingerEstimator(Estimator[Hellinger, _Search]):
             )
         return _search(self.problem, self.criterion, cohort.samples, bandwidth, ends)
 
-    def estimates(self, cohort: Cohort, found: _Search) -> Estimates:
+    def estimates(self, cohort: Cohort, found: _Distances) -> Estimates:
         problem, samples, lanes = self.problem, cohort.samples, found.lanes
         best = taken(merged(problem, lanes, samples, valid(problem, lanes)), np.s_[:, 0])
         settled = (best.status == Status.CONVERGED) & (best.hits > 0)
@@ -97,7 +97,7 @@ class HellingerEstimator(Estimator[Hellinger, _Search]):
         members = np.arange(len(settled))
         return Estimates(members, found, settled, best.natural, best.value, errors, point)
 
-    def finish(self, cohort: Cohort, found: _Search, given: Params) -> Fit:
+    def finish(self, cohort: Cohort, found: _Distances, given: Params) -> Fit:
         problem, samples, source, (estimate, lanes) = (
             self.problem,
             cohort.samples,
@@ -193,7 +193,7 @@ def _search(
     samples: Samples,
     bandwidth: np.ndarray,
     ends: np.ndarray,
-) -> _Search:
+) -> _Distances:
     rows, space = samples.rows, problem.space
     fineness = _FINENESS if problem.smooth else _KINK_FINENESS
     estimate = smoothed(rows, bandwidth, ends - samples.origin.y[:, None], fineness)
@@ -212,7 +212,7 @@ def _search(
         affinity = mass * np.exp(criterion.power * lanes.level) * (2 - lanes.value) / 3
         # A density that has shrunk onto one node is no longer integrated by the rule.
         score = np.where(affinity < 1 + 1e-3, -2 * np.log(affinity), np.nan)
-    return _Search(estimate, lanes._replace(score=score, value=2 - 2 * affinity, share=affinity**2))
+    return _Distances(estimate, lanes._replace(score=score, value=2 - 2 * affinity, share=affinity**2))
 
 
 def _jittered(samples: Samples, bandwidth: np.ndarray) -> Samples:

@@ -1,24 +1,21 @@
 """Check a call's options against the model, and turn them into a `Problem`."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from numpyro.distributions import constraints
 
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
-from l2ejax.data.inputs import Request, as_numbers
+from l2ejax.data.inputs import Request
 from l2ejax.data.rows import Layout
 from l2ejax.errors import InputError
-from l2ejax.models.base import Model, Parameter, Params
-from l2ejax.models.nesting import flattened
-from l2ejax.models.space import Space, is_angle, limits
+from l2ejax.models.base import Model, Params
+from l2ejax.models.space import Space
+from l2ejax.models.values import checked_values, named_values
 from l2ejax.results.penalised import NO_GROUPS
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import search_size
@@ -50,7 +47,7 @@ def request(model: Model, fixed: Any, sample_weight: Any, missing: str) -> Reque
 
     def per_row(layout: Layout) -> dict[str, Any]:
         declared = model.declare(layout)
-        values = _named(model, fixed, "fixed", declared)
+        values = named_values(model, layout, fixed, "fixed")
         return {name: v for name, v in values.items() if np.ndim(v) > len(declared[name].shape)}
 
     return Request(model.multivariate, model.discrete, missing, sample_weight, per_row)
@@ -67,10 +64,7 @@ def problem_for(
 ) -> tuple[Problem, Params]:
     """The problem, and the user's fixed values as arrays."""
     declared = model.declare(layout)
-    given = {
-        name: _value(value, f"fixed[{name!r}]", declared[name], per_row=True)
-        for name, value in _named(model, fixed, "fixed", declared).items()
-    }
+    given = checked_values(model, layout, fixed, "fixed", per_row=True)
     space = Space(model, layout, frozenset(given))
     if not space.slots:
         raise InputError("`fixed` holds every parameter, so there is nothing to fit.")
@@ -124,15 +118,6 @@ def with_penalty(problem: Problem, penalty: Any, criterion: Criterion, groups: A
     return problem if penalty.strength == 0 else replace(problem, penalty=penalty)
 
 
-def checked_values(model: Model, layout: Layout, values: Any, argument: str) -> Params:
-    """Values for any of the parameters, as arrays that meet their constraints."""
-    declared = model.declare(layout)
-    return {
-        name: _value(value, f"{argument}[{name!r}]", declared[name], per_row=False)
-        for name, value in _named(model, values, argument, declared).items()
-    }
-
-
 def require_rows(problem: Problem, count: int, total: float) -> None:
     fewest = 0 if problem.penalty else problem.fullness  # its procedure knows what it needs
     if min(count, total) < fewest:
@@ -151,54 +136,3 @@ def checked_count(value: Any, argument: str, most: int, least: int = 0) -> int:
     if not least <= int(value) <= most:
         raise InputError(f"`{argument}` must be between {least} and {most:,}, not {value}.")
     return int(value)
-
-
-def _named(model: Model, values: Any, argument: str, declared: Mapping[str, Parameter]) -> Params:
-    if values is None:
-        return {}
-    if not isinstance(values, Mapping):
-        raise TypeError(f"`{argument}` must be a dict from parameter names to values.")
-    values = flattened(model.nesting, values)
-    for name in values:
-        if name not in declared:
-            close = "".join(
-                f" Did you mean {m!r}?" for m in get_close_matches(str(name), declared, 1)
-            )
-            raise InputError(
-                f"`{argument}` names {name!r}, but the parameters are: {', '.join(declared)}."
-                + close
-            )
-    return values
-
-
-def _value(value: Any, argument: str, parameter: Parameter, *, per_row: bool) -> Any:
-    array = np.array(as_numbers(value, argument))
-    rowwise = per_row and array.ndim > len(parameter.shape)
-    if rowwise and not parameter.shape:
-        array = array.reshape(len(array), -1).squeeze(1) if array.size == len(array) else array
-    shape = array.shape[:1] * rowwise + parameter.shape
-    try:
-        array = np.broadcast_to(array, shape)
-    except ValueError:
-        raise InputError(f"`{argument}` has shape {array.shape}, but needs {shape}.") from None
-    # The input checks deal with a missing or infinite value in a row.
-    bad = ~_allowed(array, parameter) & ~(rowwise & ~np.isfinite(array))
-    if bad.any():
-        place = f" at row {np.argwhere(bad)[0, 0]}" if rowwise else ""
-        shown = array[bad][0] if parameter.constraint.event_dim == 0 else array.tolist()
-        raise InputError(
-            f"`{argument}` is {shown}{place}, but must be finite "
-            f"and satisfy {parameter.constraint}."
-        )
-    return array[()]
-
-
-def _allowed(array: np.ndarray, parameter: Parameter) -> np.ndarray:
-    constraint = parameter.constraint
-    if constraint is constraints.real or is_angle(constraint):
-        return np.isfinite(array)
-    low, high = limits(constraint)
-    with np.errstate(invalid="ignore"):
-        inside = np.asarray(constraint(np.nan_to_num(array)))
-    inside = inside.reshape(inside.shape + (1,) * (array.ndim - inside.ndim))
-    return inside & np.isfinite(array) & (low <= array) & (array <= high)

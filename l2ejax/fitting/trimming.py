@@ -47,14 +47,14 @@ _SLOW = "as a least quantile converges more slowly than √n, and has no Wald er
 _ROUNDED = "The values of y are rounded, and the kept rows all round to their fitted value."
 
 
-class _Search(NamedTuple):
+class _Optima(NamedTuple):
     """Every array has a leading member axis."""
 
     keep: np.ndarray
     explored: Explored
 
 
-class TrimmedEstimator(Estimator[Trimming, _Search]):
+class TrimmedEstimator(Estimator[Trimming, _Optima]):
     def size(self, source: Source) -> int | None:
         refuse_unsuited(self.problem)
         return None if self.problem.space.model.normalisable else source.count
@@ -75,13 +75,13 @@ class TrimmedEstimator(Estimator[Trimming, _Search]):
         traits = np.column_stack([keeps, shares, cohort.samples.count, plain, step])
         return np.where(keeps > 0, np.unique(traits, axis=0, return_inverse=True)[1], ALONE)
 
-    def search(self, cohort: Cohort) -> _Search:
+    def search(self, cohort: Cohort) -> _Optima:
         ends = self._ends(cohort.take(np.arange(1)))[0]
         keep = resolved(self.problem, self.criterion, cohort.total[0], ends)
         keeps = np.full(len(cohort.total), keep)
-        return _Search(keeps, explore(self._task(cohort, keeps), whole=cohort.whole))
+        return _Optima(keeps, explore(self._task(cohort, keeps), whole=cohort.whole))
 
-    def estimates(self, cohort: Cohort, found: _Search) -> Estimates | None:
+    def estimates(self, cohort: Cohort, found: _Optima) -> Estimates | None:
         problem, task, lanes = self.problem, self._task(cohort, found.keep), found.explored.lanes
         if not (cohort.whole and problem.space.model.normalisable):
             return None
@@ -100,10 +100,10 @@ class TrimmedEstimator(Estimator[Trimming, _Search]):
         settled &= accurate(problem, point.objective, task.samples, final.theta, 0.0)
         natural = verdict.natural_values(task, final.theta[:, None])[:, 0]
         errors = None if task.ranks.last else reweighting.errors(task, final)
-        brief = _Search(found.keep[members], Explored(lanes, *taken(found.explored[1:], members)))
+        brief = _Optima(found.keep[members], Explored(lanes, *taken(found.explored[1:], members)))
         return Estimates(members, brief, settled, natural, lanes.value[:, 0], errors, point)
 
-    def finish(self, cohort: Cohort, found: _Search, given: Params) -> Fit:
+    def finish(self, cohort: Cohort, found: _Optima, given: Params) -> Fit:
         problem, samples, source = self.problem, cohort.samples, cohort.source
         space, keep = problem.space, int(found.keep[0])
         criterion = replace(self.criterion, keep=keep)
@@ -171,7 +171,7 @@ class TrimmedEstimator(Estimator[Trimming, _Search]):
             problem, samples, share, criterion.ranks(int(keep[0])), criterion.scale_ratio
         )
 
-    def _minima(self, cohort: Cohort, found: _Search) -> tuple[Found, ExactFit | None]:
+    def _minima(self, cohort: Cohort, found: _Optima) -> tuple[Found, ExactFit | None]:
         """One member's minima over all rows, or an exact fit as soon as a stage shows one."""
         task, source, keep = self._task(cohort, found.keep), cohort.source, int(found.keep[0])
         lanes, starts, note = found.explored

@@ -21,6 +21,7 @@ from l2ejax.inference import intervals
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
+from l2ejax.models.values import checked_values, completed_values
 from l2ejax.models.wrapper import check_wrapped
 from l2ejax.search.default.caution import objective_of
 
@@ -113,30 +114,19 @@ class _Truth(NamedTuple):
             raise TypeError("`params` must be a dict from parameter names to their true values.")
         held = flattened(model.nesting, fixed or {})
         values = flattened(model.nesting, params) | held
-        values = {name: as_numbers(value, name) for name, value in values.items()}
         event, columns = (), None if X is None else np.shape(as_numbers(X, "X"))[1:] or (1,)
         if model.multivariate or model.dimension:
             event = np.shape(values.get(str(model.location), np.zeros(model.dimension or 1)))[-1:]
         layout = Layout(event, columns and columns[0])
         declared = model.declare(layout)
-        values = {
-            k: np.float64(p.default) for k, p in declared.items() if p.default is not None
-        } | values
-        if wrong := sorted(values.keys() ^ declared.keys()):
-            fault = "lacks" if wrong[0] in declared else "has the unknown"
-            raise InputError(f"`params` {fault} {wrong[0]!r}. They are: {', '.join(declared)}.")
-
+        held = checked_values(model, layout, held, "fixed", per_row=True)
+        free = checked_values(model, layout, params, "params")
+        values = completed_values(model, layout, free | held, "params")
         space = Space(model, layout, frozenset(held))
         known = {} if X is None else {PREDICTORS: new_predictors(X, layout, Labels())}
-        for name, (constraint, shape, _) in declared.items():
-            if name not in space.slots and values[name].ndim > len(shape):
+        for name in declared.keys() - space.slots.keys():
+            if np.ndim(values[name]) > len(declared[name].shape):
                 known[name] = values.pop(name)
-            elif values[name].size not in (1, np.prod(shape)):
-                raise InputError(f"`{name}` has shape {values[name].shape}, but needs {shape}.")
-            else:
-                values[name] = np.resize(values[name], shape)
-                if not (np.isfinite(values[name]).all() and np.all(constraint(values[name]))):
-                    raise InputError(f"`{name}` must be finite and satisfy {constraint}.")
         return cls(space, {name: values.pop(name) for name in space.slots}, values, known)
 
     @property

@@ -17,8 +17,10 @@ from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
 from l2ejax.models import brute_force
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Model, Params
-from l2ejax.models.space import Space, is_angle
+from l2ejax.models.nesting import flattened
+from l2ejax.models.space import Space
 from l2ejax.models.support import wrapped
+from l2ejax.models.values import checked_values, completed_values
 
 _DRAWS = 4096
 _PROBES = 16
@@ -75,38 +77,26 @@ def check_model(
 
 def _completed(model: Model, params: Mapping[str, Any], x: Any) -> tuple[Space, Params]:
     """The layout that the values imply, and the values with defaults and x beside them."""
-    values: Params = {name: np.asarray(value, float) for name, value in params.items()}
+    values = flattened(model.nesting, params)
     row = None if x is None else np.atleast_1d(np.asarray(x, float))
     if row is not None and row.ndim > 1:
         raise InputError(f"`x` must be one row of predictors, but it has shape {row.shape}.")
-    sizes = [model.dimension] if model.dimension else [n for v in values.values() for n in v.shape]
+    sizes = (
+        [model.dimension] if model.dimension else [n for v in values.values() for n in np.shape(v)]
+    )
     events = [()] * (not model.multivariate) + [(n,) for n in sizes] * (model.multivariate != 0)
     problems = []
     for event in events or [(1,)]:
         layout = Layout(event, None if row is None else len(row))
         try:
-            declared = model.declare(layout)
-            values = _valid(declared, values)
-        except ValueError as problem:
+            values = completed_values(
+                model, layout, checked_values(model, layout, values, "params"), "params"
+            )
+        except InputError as problem:
             problems.append(problem)
             continue
         return Space(model, layout), values | ({} if row is None else {PREDICTORS: row})
     raise problems[0]
-
-
-def _valid(declared: Mapping[str, Any], values: Params) -> Params:
-    if unknown := set(values) - set(declared):
-        raise InputError(f"`params` has {min(unknown)!r}, but the model has {', '.join(declared)}.")
-    completed = {}
-    for name, (constraint, shape, default) in declared.items():
-        if name not in values and default is None:
-            raise InputError(f"`params` needs a value for {name!r}.")
-        value = completed[name] = values[name] if name in values else np.full(shape, default, float)
-        if value.shape != shape:
-            raise InputError(f"params[{name!r}] must have shape {shape}, not {value.shape}.")
-        if name in values and not (is_angle(constraint) or np.all(constraint(value))):
-            raise InputError(f"params[{name!r}] = {value} is outside its constraint, {constraint}.")
-    return completed
 
 
 def _draws(model: Model, params: Params, seed: Array) -> Array:

@@ -21,6 +21,7 @@ from l2ejax.inference.covariance import degrees_of_freedom
 from l2ejax.models.base import Params
 from l2ejax.models.mixture_integral import log_terms
 from l2ejax.models.support import wrapped
+from l2ejax.models.values import checked_values
 from l2ejax.results import rowwise
 from l2ejax.results.record import Record
 
@@ -211,12 +212,9 @@ class NewRows(Record):
         known: Params = {}
         if self.encoder is not None and X is not None:
             X, known = self.encoder(X, fixed or ())
-        known = {name: as_numbers(v, name) for name, v in (known | dict(fixed or {})).items()}
-        declared = self.model.declare(self._space.layout)
-        if unknown := set(known) - set(declared):
-            raise InputError(
-                f"`fixed` has no {min(unknown)!r}. Its names are: {', '.join(declared)}."
-            )
+        layout, given = self._space.layout, known | dict(fixed or {})
+        known = checked_values(self.model, layout, given, "fixed", per_row=True)
+        declared = self.model.declare(layout)
         # A frame without the columns of the trials asks for probabilities.
         count, from_columns = 1, () if X is None else getattr(self.encoder, "sums", ())
         if X is not None or self._space.layout.columns is not None:

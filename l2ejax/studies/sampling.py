@@ -15,9 +15,9 @@ from l2ejax.data.rows import PREDICTORS, Layout
 from l2ejax.data.tables import as_numbers
 from l2ejax.errors import InputError
 from l2ejax.fitting.many import varying
-from l2ejax.fitting.options import checked_values
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened
+from l2ejax.models.values import checked_values
 from l2ejax.search.tiles import tiled
 
 _CENSORING_STREAM = 2**31

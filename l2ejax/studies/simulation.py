@@ -17,10 +17,11 @@ from l2ejax.execution.place import sharded, working
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.many import shared_problem, varying
 from l2ejax.fitting.members import Members, held_at_once
-from l2ejax.fitting.options import checked_count, checked_criterion, checked_values, require_rows
+from l2ejax.fitting.options import checked_count, checked_criterion, require_rows
 from l2ejax.inference.intervals import check_level, covers
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened
+from l2ejax.models.values import checked_values
 from l2ejax.results.many import packed
 from l2ejax.search.problem import Problem
 from l2ejax.studies.sampling import Contamination, Sampler, from_function, from_model
