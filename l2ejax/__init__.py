@@ -7,7 +7,7 @@ from typing import Any
 
 from l2ejax.execution import forks as _forks  # noqa: F401  (it must see every fork from now on)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     alias.name: str(node.module)

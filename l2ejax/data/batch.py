@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.data.arrays import LARGE
 from l2ejax.data.censored import unpacked
 from l2ejax.data.inputs import Request, check
 from l2ejax.data.memory import MemorySource
@@ -111,7 +112,8 @@ def read_batch(
     )
 
     def shaped(argument: str, *shape: int) -> Column:
-        array = np.asarray(tables[argument].values)
+        values = tables[argument].values  # small ones are copies already
+        array = np.array(values, copy=values.nbytes > LARGE or None)
         return Column(array.reshape(len(array), *shape), starts[argument])
 
     # The checks of a single fit settle the shape of a row.

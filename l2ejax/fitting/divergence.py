@@ -13,7 +13,7 @@ from l2ejax.search.checks import accurate
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.minimising import Searched, minimised, relaxed_together, searched
 from l2ejax.search.descent import sample_means
-from l2ejax.search.divergence import are_ordinary, are_regular, has_starts
+from l2ejax.search.endings import are_ordinary, are_regular, has_starts
 from l2ejax.search.samples import taken
 from l2ejax.search.spikes import explains_few
 

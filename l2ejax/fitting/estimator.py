@@ -61,7 +61,7 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
 
     @abstractmethod
     def search(self, cohort: Cohort) -> _Found:
-        """Start and descend, for members of one kind. Only a cohort of one may fail here."""
+        """Start and descend, for members of one kind. It raises only for a fault they share."""
 
     @abstractmethod
     def estimates(self, cohort: Cohort, found: _Found) -> Estimates | None:

@@ -212,7 +212,9 @@ def _search(
         affinity = mass * np.exp(criterion.power * lanes.level) * (2 - lanes.value) / 3
         # A density that has shrunk onto one node is no longer integrated by the rule.
         score = np.where(affinity < 1 + 1e-3, -2 * np.log(affinity), np.nan)
-    return _Distances(estimate, lanes._replace(score=score, value=2 - 2 * affinity, share=affinity**2))
+    return _Distances(
+        estimate, lanes._replace(score=score, value=2 - 2 * affinity, share=affinity**2)
+    )
 
 
 def _jittered(samples: Samples, bandwidth: np.ndarray) -> Samples:

@@ -18,10 +18,10 @@ from l2ejax.errors import InputError
 from l2ejax.execution.place import current_device, working
 from l2ejax.execution.progress import Advance
 from l2ejax.execution.threads import overlapped
+from l2ejax.fitting.batch_checks import checked_rows, doubtful_columns
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.options import problem_for
 from l2ejax.fitting.ranges import refuse_unsuited, require_fittable
-from l2ejax.fitting.screening import doubtful_columns, screened
 from l2ejax.fitting.single import estimator_for, explaining, fit_source
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
@@ -91,7 +91,9 @@ class Members:
 
         def fill(members: np.ndarray, point: Any) -> None:
             length = bucket(int(count[members].max()))
-            rows, used, _ = screened(self.problem, self.batch.padded(members, length), self.missing)
+            rows, used, _ = checked_rows(
+                self.problem, self.batch.padded(members, length), self.missing
+            )
             values = np.full(used.shape, value.left_out)
             values[used] = value.of_members(point, rows)[rows.weight > 0]
             real = np.arange(length) < count[members, None]
@@ -118,7 +120,7 @@ class Members:
 
     def _short(self, members: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, Cohort]]:
         """Cohorts of the members that pass the checks, each with one `bucket` of usable rows."""
-        rows, used, passed = screened(
+        rows, used, passed = checked_rows(
             self.problem, self.batch.padded(members, length), self.missing
         )
         for at in np.flatnonzero(passed & doubtful_columns(rows)):
@@ -140,11 +142,10 @@ class Members:
                 source, _ = self._source(member), self._given(member)
                 require_fittable(self.problem, source, self.criterion)
                 rows = rows_to_search(self.problem, source, self._estimator.size(source))
-                lengths = (
-                    len(rows.weight),
-                    bucket(min(source.count, 2 * max(POOL, len(rows.weight)))),
+                length = len(rows.weight)  # beyond its pool, the count of rows is all one
+                alike[length, bucket(min(source.count, 2 * max(POOL, length)))].append(
+                    (member, source, rows)
                 )
-                alike[lengths].append((member, source, rows))
         for each in alike.values():
             own, sources, samples = zip(*each, strict=True)
             yield np.array(own), Cohort.sampled(self.problem, sources, samples)

@@ -8,27 +8,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.errors import FitError, InputError
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
+from l2ejax.fitting.reweighted import reported, reweighted
 from l2ejax.inference import reweighting
-from l2ejax.inference.covariance import Errors, divergence_errors
-from l2ejax.inference.reweighting import Reweighted
+from l2ejax.inference.covariance import Errors
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
 from l2ejax.results.trimmed import TrimmedFit
 from l2ejax.search.checks import accurate, refinement
 from l2ejax.search.cohort import Cohort
-from l2ejax.search.default.minimising import minimised
 from l2ejax.search.diagnosis import endings, refuse_undefined, refuse_undefined_slope
 from l2ejax.search.exact import ExactFit, is_rounding
-from l2ejax.search.levels import has_lost_levels, recentred, retried
+from l2ejax.search.levels import has_lost_levels
 from l2ejax.search.limits import FAR
-from l2ejax.search.problem import Solution
 from l2ejax.search.samples import taken
 from l2ejax.search.solutions import exact_solution
 from l2ejax.search.tiles import tiled
@@ -43,7 +40,6 @@ from l2ejax.search.trimming.subsets import budget
 from l2ejax.solvers.status import Status
 
 _BATCH_CELLS = 2**21  # members × subsets × rows
-_SLOW = "as a least quantile converges more slowly than √n, and has no Wald errors: use `bootstrap`"
 _ROUNDED = "The values of y are rounded, and the kept rows all round to their fitted value."
 
 
@@ -66,12 +62,12 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
         for member, ends in enumerate(self._ends(cohort)):
             with suppress(InputError, FitError):  # alone, the member will raise it again
                 keep = resolved(self.problem, self.criterion, cohort.total[member], ends)
-                keeps[member] = self.criterion.ranks(keep) and keep
+                self.criterion.ranks(keep)  # which checks that there are weights for so many
+                keeps[member] = keep
         shares = kept_of(cohort.samples.rows, keeps / cohort.total, self.problem.fullness)
         plain = ((weight == 0) | (weight == 1)).all(1)
-        step = np.arange(len(keeps)) // max(
-            _BATCH_CELLS // (budget(self.problem, cohort.samples) * weight.shape[1]), 2
-        )
+        cells = budget(self.problem, cohort.samples) * weight.shape[1]
+        step = np.arange(len(keeps)) // max(_BATCH_CELLS // cells, 2)
         traits = np.column_stack([keeps, shares, cohort.samples.count, plain, step])
         return np.where(keeps > 0, np.unique(traits, axis=0, return_inverse=True)[1], ALONE)
 
@@ -122,7 +118,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
             if is_rounding(problem, task.samples, exact):
                 rounded = replace(optimum, notes=(_ROUNDED,))
                 with suppress(FitError):
-                    estimate = _estimate(replace(task, problem=problem), rounded, None, source)
+                    estimate = reported(replace(task, problem=problem), rounded, None, source)
             return record(*estimate, optimum=optimum, cut=Cut(0.0, 0.5, keep))
         if verdict.suspect(task, lanes)[0] and (error := verdict.degenerate(task, lanes, keep)):
             raise error
@@ -138,7 +134,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
         sound = np.flatnonzero(verdict.sound(lanes))
         lanes, cut = lanes.take(sound[None]), minima.cuts[sound[0]]
         first = uncaptured(self._task(cohort, found.keep), lanes.theta[0, 0])
-        final = _reweighted(task, first, source)
+        final = reweighted(task, first, source)
         if final is None and task.samples.count[0] == source.count:
             lanes = along_edges(task, lanes)
             cut = cuts_of(task, lanes)[0]
@@ -147,7 +143,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
             return replace(self, problem=finer).fit(cohort, given)
         optimum = optimum.noted(breakdown(problem, keep, source.total), minima.note)
         return record(
-            *_estimate(task, optimum, final, source),
+            *reported(task, optimum, final, source),
             optimum=optimum,
             cut=cut,
             profile=_profile(task, lanes),
@@ -188,59 +184,6 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
 
 def _ends(space: Space, fixed: Params, rows: Rows, _: Any) -> jax.Array:
     return at_ends(space, rows, fixed)[None]
-
-
-def _reweighted(task: TrimmedRows, first: np.ndarray, source: Source) -> Reweighted | None:
-    """None where the equation has no regular solution, as when a parameter moves the support."""
-    if not task.problem.space.model.normalisable:
-        return None
-    whole = task.samples.count[0] == source.count
-
-    def tried(theta: np.ndarray) -> Reweighted:
-        final = reweighting.reweighted(task, theta[None], rough=not whole)
-        on_sample = final.solved[0] and not whole
-        return reweighting.on_all_rows(task, final, source) if on_sample else final
-
-    def again(final: Reweighted, theta: np.ndarray) -> Reweighted | None:
-        moved = final._replace(theta=theta[None])
-        moved = tried(theta) if whole else reweighting.on_all_rows(task, moved, source)
-        return moved if moved.solved[0] else None
-
-    where, final = (task.problem, source, task.samples), tried(first)
-    # The optimum may have trimmed a whole level, and left it far from all of its rows.
-    if not final.solved[0] and (theta := recentred(*where, final.theta[0])) is not None:
-        final = tried(theta)
-    return retried(*where, final, again) if final.solved[0] else None
-
-
-def _estimate(
-    task: TrimmedRows, optimum: Solution, final: Reweighted | None, source: Source
-) -> tuple[Solution, Errors]:
-    """The consistent estimate, with the optimum's objective and rivals, and its errors."""
-    problem, (first, *others) = task.problem, optimum.minima
-    if final is None:
-        start = {name: v for name, v in first.params.items() if np.isfinite(v).all()}
-        start = {} if optimum.status == "exact_fit" else start
-        own = minimised(replace(problem, start=start), Cohort.of(problem, source), DPD())
-        params, errors = own.minima[0].params, divergence_errors(own, source)
-        note = f"The estimate minimises a {own.criterion.describe()}, as reweighting has no "
-        note += "regular solution here. `raw` is the bare optimum."
-    else:
-        # The equation's numerical expectations can halt a parameter far out but short of its limit.
-        still = optimum.drift * (optimum.drift * final.theta > FAR)
-        final = final._replace(drift=np.where(still != 0, still, final.drift))
-        status = "boundary" if final.drift.any() else "converged"
-        own = replace(optimum, theta=final.theta[0], drift=final.drift[0], status=status, notes=())
-        flat = verdict.natural_values(task, (final.theta + 1e3 * final.drift)[:, None])[0, 0]
-        params, errors = problem.space.unflatten(flat), reweighting.errors(task, final, source)
-        errors = errors.member(0)
-        note = "The estimate is consistent and reweighted; `raw` is the bare optimum."
-    whole = task.samples.count[0] == source.count
-    passes = "" if whole else f"The fit made {source.passes} passes over the rows."
-    minima = (first._replace(params=params), *others)
-    solution = replace(own, criterion=optimum.criterion, minima=minima, starts=optimum.starts)
-    errors = Errors.unavailable(problem.space, _SLOW) if task.ranks.last else errors
-    return solution.noted(*optimum.notes, note, passes), errors
 
 
 def _profile(task: TrimmedRows, lanes: TrimmedLanes) -> tuple[np.ndarray, np.ndarray] | None:

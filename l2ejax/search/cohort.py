@@ -1,7 +1,7 @@
 """Members that are searched together. A single fit is a cohort of one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -13,7 +13,7 @@ from l2ejax.data.rows import PREDICTORS, Rows, bucket
 from l2ejax.data.source import Labels, Source
 from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, prepare, rows_to_search, within
+from l2ejax.search.samples import Samples, prepare, rows_to_search, taken, within
 
 POOL = 4096
 """So many rows rank the minima of a small sample, and settle the default's α."""
@@ -57,8 +57,10 @@ class Cohort:
         """Some of the members, by their positions in order."""
         if len(members) == len(self.numbers):
             return self
-        own = (each[members] for each in (self.count, self.total, self.numbers))
-        part = type(self)(self.problem, self.samples.take(members), *own, self.opened)  # type: ignore[call-arg, arg-type]
+        samples, count, total, numbers = taken(
+            (self.samples, self.count, self.total, self.numbers), members
+        )
+        part = replace(self, samples=samples, count=count, total=total, numbers=numbers)
         if "pool" in vars(self) and self.pool is not self.samples:
             vars(part)["pool"] = self.pool.take(members)
         return part

@@ -1,4 +1,4 @@
-"""The search for the minimum of a divergence at one α, and the checks on it."""
+"""From one member's endings to its minimum of a divergence at one α, checked on all rows."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
-from l2ejax.criteria.objective import Objective, Setting, Sums
+from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.source import Source
 from l2ejax.errors import InputError
 from l2ejax.search.checks import refinement
 from l2ejax.search.cohort import Cohort
-from l2ejax.search.descent import Lanes, sample_means
 from l2ejax.search.diagnosis import (
     failure,
     refuse_impossible,
@@ -21,42 +20,24 @@ from l2ejax.search.diagnosis import (
     refuse_undefined_slope,
 )
 from l2ejax.search.edges import slid
+from l2ejax.search.endings import SUSPICIOUS_GAIN, Endings, ended
 from l2ejax.search.exact import contradicts, exact_fit
 from l2ejax.search.given import placed
-from l2ejax.search.kinks import secant_hessians, stuck_at_kink, with_secant_hessian
-from l2ejax.search.levels import has_lost_levels, recentred, retried
-from l2ejax.search.limits import at_limits, running_off, short_of_limits
-from l2ejax.search.minima import explore, merged, valid
+from l2ejax.search.kinks import with_secant_hessian
+from l2ejax.search.levels import recentred, retried
+from l2ejax.search.limits import at_limits, short_of_limits
+from l2ejax.search.minima import valid
 from l2ejax.search.passes import Candidate, Descent, pass_sums
 from l2ejax.search.problem import Problem, Solution
-from l2ejax.search.samples import Samples, search_size, taken
+from l2ejax.search.samples import Samples, search_size
 from l2ejax.search.solutions import candidates, exact_solution, solution_of
 from l2ejax.search.spikes import refuse_spike
-from l2ejax.search.stages import on_pool, refined
-from l2ejax.search.starts import Starts, starts
+from l2ejax.search.stages import refined
 from l2ejax.search.training import trained
 from l2ejax.solvers.minibatch import Minibatch
 from l2ejax.solvers.status import Status
 
-_SUSPICIOUS_GAIN = 8.0
-"""Half of the rows fitted this many nats better than by the minimum suggest an exact fit."""
 _MOST_GATHERED = 20_000_000
-
-
-class Endings(NamedTuple):
-    """Where the starts of a cohort ended. Every array has a leading member axis."""
-
-    alpha: Any
-    lanes: Lanes
-    minima: Lanes
-    """The distinct ones, best first."""
-    rows: Any
-    """On how many rows those are minima: the sample's, or the pool's."""
-    starts: Any
-    tightest: Any
-    """As in `Starts`."""
-    kinked: Any
-    """Whether Newton's method has met a kink that the model did not declare."""
 
 
 class Minima(NamedTuple):
@@ -66,33 +47,6 @@ class Minima(NamedTuple):
     cohort: Cohort
     found: list[Candidate]
     starts: int
-
-
-def has_starts(problem: Problem) -> bool:
-    """False for a model with its own search, and for an optimiser on minibatches."""
-    direct = problem.space.model.own_search and not problem.space.layout.censored
-    return not (direct or isinstance(problem.solver, Minibatch))
-
-
-def ended(
-    problem: Problem, cohort: Cohort, criterion: DPD, alpha: np.ndarray, begun: Starts | None = None
-) -> Endings:
-    """Descend on the samples, and then on the pool if that is needed or has all of the rows."""
-    _refuse_free_mass(problem, criterion)
-    samples, objective = cohort.samples, criterion.objective(problem.space)
-    begun, rows = begun or starts(problem, samples, criterion), samples.count
-    lanes = explore(problem, objective, samples, alpha, begun, rows / cohort.count)
-    among = valid(problem, lanes)
-    if not cohort.whole:  # what separates a sample may not separate all the rows
-        among |= (lanes.status == Status.DRIFTED) & np.isfinite(lanes.score)
-    minima = merged(problem, lanes, samples, among)
-    kinked = problem.newton & stuck_at_kink(problem, samples, lanes)
-    needed = problem.newton and (criterion.adapts or cohort.pooled_whole)
-    if needed and cohort.pool is not samples and (among.any(1) & ~kinked).any():
-        ranked = cohort.pool.ordinary | (criterion.ranking == "all")
-        minima, carried = on_pool(problem, objective, cohort.pool, minima, alpha, ranked)
-        rows = np.where(carried, cohort.pool.count, rows)
-    return Endings(alpha, lanes, minima, rows, lanes.hits.sum(1), begun.tightest, kinked)
 
 
 def minimise_at(
@@ -113,18 +67,9 @@ def integrated(
     return solution if finer is None else integrated(finer, samples, solve, None)
 
 
-def _refuse_free_mass(problem: Problem, criterion: DPD) -> None:
-    if criterion.alpha == 0 and (mass := problem.space.model.mass_name) in problem.space.slots:
-        raise InputError(
-            f"The likelihood of a Partial model grows with `{mass}` without limit. "
-            "Use DPD(alpha) with alpha > 0, or fit the model inside it."
-        )
-
-
 def _minimise(
     cohort: Cohort, criterion: DPD, problem: Problem, endings: Endings | None
 ) -> Solution:
-    _refuse_free_mass(problem, criterion)
     objective, alpha = criterion.objective(problem.space), criterion.power
     where = problem, objective, cohort.source, cohort.samples, alpha
     if (direct := _direct(*where)) is not None:
@@ -166,7 +111,7 @@ def minima_at(
     if not found and pool is not source:
         found = finished(problem, objective, source, samples, rough, str(ranking))
 
-    if not found or (alpha > 0 and endings.tightest[0] + found[0].score > _SUSPICIOUS_GAIN):
+    if not found or (alpha > 0 and endings.tightest[0] + found[0].score > SUSPICIOUS_GAIN):
         exact = exact_fit(problem, source, samples)
         if exact and (not found or contradicts(problem, samples, exact, found[0].theta)):
             return exact_solution(problem, DPD(alpha, ranking), source, samples, exact, count)
@@ -183,37 +128,6 @@ def minima_at(
         # Rare events may be missing from a small sample.
         return again(problem, Cohort.of(problem, source, 8 * search_size(problem)))
     raise failure(problem, samples, lanes, alpha)
-
-
-def are_ordinary(
-    problem: Problem, objective: Objective, cohort: Cohort, endings: Endings
-) -> tuple[np.ndarray, Sums | None]:
-    """Which members `minima_at` would leave as they are, and the means of `are_regular`."""
-    alpha, lanes = endings.alpha, endings.lanes
-    ordinary = ~endings.kinked & (endings.rows == cohort.pool_count)
-    ordinary &= ~(lanes.undefined & valid(problem, lanes)).any(1)
-    best = taken(endings.minima, np.s_[:, 0])
-    with np.errstate(invalid="ignore"):
-        ordinary &= ~((alpha > 0) & (endings.tightest + best.score > _SUSPICIOUS_GAIN))
-    if not ordinary.any():
-        return ordinary, None
-    setting = Setting(problem.fixed, alpha, best.level, 0 * alpha)
-    regular, means = are_regular(problem, objective, cohort.pool, best, setting)
-    return ordinary & regular, means
-
-
-def are_regular(
-    problem: Problem, objective: Objective, samples: Samples, lane: Lanes, setting: Setting
-) -> tuple[np.ndarray, Sums | None]:
-    """Which members' lane `finished` would leave as it is; and at a kink, the means there."""
-    regular = (lane.status == Status.CONVERGED) & np.isfinite(lane.score) & (lane.hits > 0)
-    regular &= ~((setting.alpha > 0) & has_lost_levels(problem, samples, lane.theta))
-    if problem.smooth:
-        return regular, None
-    means = partial(sample_means, objective, *setting.applied(samples.rows))
-    far = running_off(problem.space, lane.theta[:, None], lambda theta: means(theta, 1).value)
-    secant = secant_hessians(means, lane.theta, samples.rows.weight.sum(1))
-    return regular & secant.curved & ~far.any((1, 2)), secant.means
 
 
 def finished(

@@ -16,14 +16,8 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, weighted_quantile
-from l2ejax.search.starts import (
-    SubsetFits,
-    beginnings,
-    core,
-    default_subsets,
-    subset_fits,
-    tightness,
-)
+from l2ejax.search.screening import SubsetFits, core, tightness
+from l2ejax.search.starts import beginnings, subset_fits
 from l2ejax.search.weighted import log_densities, weighted_fits
 
 _EXACT = 1e-9

@@ -16,16 +16,8 @@ from l2ejax.search.default.account import account
 from l2ejax.search.default.caution import Caution, caution, first_alpha, rivals
 from l2ejax.search.default.relaxing import STEPS, Relaxation, Relaxed
 from l2ejax.search.descent import Lanes
-from l2ejax.search.divergence import (
-    Endings,
-    Minima,
-    ended,
-    finished,
-    has_starts,
-    integrated,
-    minima_at,
-    minimise_at,
-)
+from l2ejax.search.divergence import Minima, finished, integrated, minima_at, minimise_at
+from l2ejax.search.endings import Endings, ended, has_starts
 from l2ejax.search.minima import merged, same, valid
 from l2ejax.search.passes import Candidate
 from l2ejax.search.problem import Problem, Solution
@@ -52,6 +44,11 @@ class Searched(NamedTuple):
 
 def searched(problem: Problem, cohort: Cohort, criterion: DPD) -> Searched | None:
     """Descend from the starts, at the criterion's α or the cautious one. None if there are none."""
+    if criterion.alpha == 0 and (mass := problem.space.model.mass_name) in problem.space.slots:
+        raise InputError(
+            f"The likelihood of a Partial model grows with `{mass}` without limit. "
+            "Use DPD(alpha) with alpha > 0, or fit the model inside it."
+        )
     if not has_starts(problem):
         return None
     if not (criterion.adapts and problem.space.model.normalisable):

@@ -14,7 +14,7 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
-from l2ejax.search.starts import core_size
+from l2ejax.search.screening import core_size
 
 USE_DPD = "use a density power divergence: criterion=DPD(), the default."
 

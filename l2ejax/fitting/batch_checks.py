@@ -10,7 +10,7 @@ from l2ejax.fitting.ranges import are_fittable
 from l2ejax.search.problem import Problem
 
 
-class Screened(NamedTuple):
+class CheckedRows(NamedTuple):
     """Every array has a leading member axis."""
 
     rows: Rows
@@ -21,7 +21,7 @@ class Screened(NamedTuple):
     """Whether a fit would surely take them, unless it has `doubtful_columns`."""
 
 
-def screened(problem: Problem, rows: Rows, missing: str) -> Screened:
+def checked_rows(problem: Problem, rows: Rows, missing: str) -> CheckedRows:
     """Check padded members, as far as that can be done for all at once."""
     space, weight = problem.space, rows.weight
 
@@ -44,7 +44,7 @@ def screened(problem: Problem, rows: Rows, missing: str) -> Screened:
         rows = rows.take((np.arange(len(used))[:, None], np.where(real, order, order[:, :1])))
         rows = rows._replace(weight=np.where(real, rows.weight, 0))
     enough = np.minimum(count, rows.weight.sum(1)) >= problem.fullness
-    return Screened(rows, used, enough & ~bad.any(1) & are_fittable(problem, rows))
+    return CheckedRows(rows, used, enough & ~bad.any(1) & are_fittable(problem, rows))
 
 
 def doubtful_columns(rows: Rows) -> np.ndarray:
