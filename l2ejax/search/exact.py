@@ -17,7 +17,7 @@ from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, weighted_quantile
 from l2ejax.search.screening import SubsetFits, core, tightness
-from l2ejax.search.starts import beginnings, subset_fits
+from l2ejax.search.starts import beginnings, default_subsets, subset_fits
 from l2ejax.search.weighted import log_densities, weighted_fits
 
 _EXACT = 1e-9
