@@ -342,8 +342,8 @@ def test_example_3_2():
     ("model", "params", "alpha", "message"),
     [
         (l2.Normal(), {"loc": 0}, 1, "lacks 'scale'"),
-        (l2.Normal(), {"loc": 0, "scale": 1, "df": 1}, 1, "unknown 'df'"),
-        (l2.Normal(), {"loc": 0, "scale": -1}, 1, "`scale` must be"),
+        (l2.Normal(), {"loc": 0, "scale": 1, "df": 1}, 1, "names 'df'"),
+        (l2.Normal(), {"loc": 0, "scale": -1}, 1, "is -1.0, but must be"),
         (l2.Normal(), STANDARD, -1, "`alpha` must be"),
         (l2.Uniform(), {"low": 0, "high": 1}, 1, "moving support"),
     ],
