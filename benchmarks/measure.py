@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import contenders, data
 
 _REPEAT_SECONDS = 2.5
-_TOO_SLOW_TO_REPEAT = 20.0
+_TOO_SLOW_TO_REPEAT = 40.0
 _R = """
 suppressMessages(library(robustbase))
 {load}

@@ -15,9 +15,13 @@ from l2ejax.data.rows import Layout, Rows
 from l2ejax.models.space import Space
 
 
-@pytest.mark.parametrize("normaliser", [0.0, 1 / 1.5])
-def test_a_mixture_of_many_components(normaliser):
-    rng, alpha, space = np.random.default_rng(0), 0.5, Space(l2.Mixture(l2.Normal(), 5), Layout())
+@pytest.mark.parametrize(("components", "normaliser"), [(5, 0.0), (5, 1 / 1.5), (2, 1 / 1.5)])
+def test_a_mixture(components, normaliser):
+    rng, alpha, space = (
+        np.random.default_rng(0),
+        0.5,
+        Space(l2.Mixture(l2.Normal(), components), Layout()),
+    )
     theta, grid = rng.normal(0, 0.5, space.size), np.linspace(-25, 25, 2001)
     y, weight = np.append(rng.normal(0, 2, 31), 30), rng.integers(0, 3, 32) * 1.0
 

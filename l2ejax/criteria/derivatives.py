@@ -1,6 +1,6 @@
 """The exact derivatives of an objective in θ, by the cheapest route that its model allows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -285,13 +285,15 @@ def _summed(objective: Objective, theta: Array, rows: Rows, setting: Setting, or
         known = replaced(~overflowed, known)
 
     space, near = objective.space, None
+    integral_at: Callable = partial(log_integrals, objective, known=known, setting=setting)
     if order > 1 and not known:
         near = space.model.expansion(setting.fixed | space.constrain(theta), safe.y)
+        integral_at = integral_at if near else _quadratic(integral_at, theta)
 
     def total(theta: Array) -> tuple[Array, Array]:
         if near is None:
             own, bend = log_densities(objective, theta, safe, setting.fixed), jnp.zeros(())
-            integral = log_integrals(objective, theta, known, setting)
+            integral = integral_at(theta)
         else:  # each log f is taken as linear, and what that leaves out of the total is added
             params = setting.fixed | space.constrain(theta)
             step, power = near.change(params), _mass(weight, log_f, setting)
@@ -313,3 +315,12 @@ def _summed(objective: Objective, theta: Array, rows: Rows, setting: Setting, or
     )(jnp.eye(len(theta)))
     meat = (slopes * weight) @ slopes.T if order > 2 else None
     return Sums.of(sums(_totals(weight, loss, log_f, setting)), gradient, hessian, meat)
+
+
+def _quadratic(function: Callable[[Array], Array], at: Array) -> Callable[[Array], Array]:
+    """Its Taylor polynomial. A `vmap` over rows then differentiates a shared integral only once."""
+    (value, gradient), (_, hessian) = jax.vmap(
+        lambda direction: jax.jvp(jax.value_and_grad(function), (at,), (direction,)),
+        out_axes=(None, 0),
+    )(jnp.eye(len(at)))
+    return lambda theta: value + (theta - at) @ (gradient + hessian @ (theta - at) / 2)

@@ -30,7 +30,7 @@ from l2ejax.search.cohort import POOL, Cohort
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import rows_to_search, search_size, taken
 
-_HOST_NUMBERS = 2**21
+_HOST_NUMBERS = 2**22
 """Members × starts × rows in one step. The search holds a few arrays of this size."""
 _SPARE_ROWS = 2**19
 """So many rows of padding cost less than compiling for a shorter length."""
