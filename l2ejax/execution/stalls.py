@@ -95,6 +95,7 @@ def _pulled(cotangents: Sequence[Any], *args: Any, program: Any) -> list[Any]:
 _guard = core.Primitive("l2ejax_unstalled")
 _guard.multiple_results = True
 _guard.def_impl(_run)
+vars(_guard)["to_lojax"] = _run  # JAX 0.12 expands its own high-level operations through it
 _guard.def_abstract_eval(lambda *_, program: program.out_avals)
 mlir.register_lowering(_guard, mlir.lower_fun(_run))
 batching.primitive_batchers[_guard] = _batched

@@ -98,7 +98,7 @@ def _nodes(space: Space, params: Params) -> tuple[Array, Array]:
     """Values of y, and probabilities, that stand for one row's distribution."""
     model = space.model
     if model.rigid and not space.layout.event:
-        y = jax.vmap(model.quantile, (None, 0))(params, ndtr(_NORMAL_SCORES))
+        y = jax.vmap(model.quantile, (None, 0))(params, jnp.asarray(ndtr(_NORMAL_SCORES)))
         return y, jax.nn.softmax(-(_NORMAL_SCORES**2) / 2)
     lattice = model.lattice(params)
     y, log_weight = model.nodes(params) if lattice is None else (lattice, 0.0)

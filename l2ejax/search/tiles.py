@@ -121,9 +121,8 @@ def tiled(
             real = (np.arange(top, top + span) < count).reshape(depth, height)
             result = _many(kernel, static, mesh, shared, (real, member, tile))
         parts, structure = jax.tree.flatten(result)
-        return [
-            np.asarray(a).reshape(span, *a.shape[0 if count == 1 else 2 :]) for a in parts
-        ], structure
+        leading = 0 if count == 1 else 2
+        return [np.asarray(a).reshape(span, *a.shape[leading:]) for a in parts], structure
 
     corners = [(top, left) for top in range(0, count, span) for left in range(0, lane_count, width)]
     jobs = [partial(run, *corner) for corner in corners]
