@@ -230,8 +230,7 @@ def test_a_batch_searches_once(model, rows, options, finished, searches, alone):
     entries, weights, outliers = list(fits), fits.weights, fits.outliers(0.95)
     assert searches == [4] and len(alone) == finished
     singles = [l2.fit(model, y, **options) for y in ys]
-    # On a kink, rounding decides the sign of one row's score, which moves the errors a little.
-    tolerance = 1e-6 if model.smooth else 1e-2
+    tolerance = 1e-6 if model.smooth else 1e-4
     assert_allclose(fits.params["loc"], [fit.params["loc"] for fit in singles], rtol=1e-6)
     assert_members(fits, singles, tolerance)
     assert_members(fits, entries, tolerance)

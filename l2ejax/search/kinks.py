@@ -20,6 +20,8 @@ from l2ejax.search.samples import Samples, taken
 from l2ejax.solvers.status import Status
 
 _BRANCHING = frozenset({"abs", "max", "min", "sign", "clamp", "lt", "le", "gt", "ge"})
+_NUDGE = 1e-5
+"""Standard deviations of a row's score: more than the solver leaves, and less than rows differ."""
 _may_branch: dict[Space, bool] = {}
 
 
@@ -81,6 +83,11 @@ def secant_hessians(means: Callable[[Any, int], Sums], theta: np.ndarray, total:
     (curved, edge), hessian = np.zeros((2, len(theta)), bool), np.array(centre.hessian)
     with np.errstate(all="ignore"):
         scale = 1 / np.sqrt(variance + 1e-300)
+        # A minimum sits on some rows' kinks. Rounding must not decide which side's score counts.
+        nudge = np.where(variance > 0, _NUDGE * scale, 0).mT * centre.mass[:, None, None]
+        meat = means(theta[:, None] + nudge * np.array([[1], [-1]]), 3).meat.mean(1)
+        centre = centre._replace(meat=np.where(np.isfinite(meat), meat, centre.meat))
+        scale = 1 / np.sqrt(np.diagonal(centre.meat, axis1=1, axis2=2)[..., None] + 1e-300)
         values, vectors = np.linalg.eigh(np.nan_to_num(centre.meat * scale * scale.mT))
         lengths = centre.mass[:, None, None] / np.sqrt(np.maximum(values, 1e-6))[:, None]
         axes, inverse = scale * vectors * lengths, (vectors / lengths / scale).mT
