@@ -22,6 +22,9 @@ from jax import Array
 
 from l2ejax.criteria import censored
 from l2ejax.data.rows import ENDS, PREDICTORS, Rows
+from l2ejax.execution.fusing import (
+    xp,
+)
 from l2ejax.models.base import Params
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space
@@ -217,5 +220,5 @@ def _box_cox_jvp(
 def equation_nine(mean_loss: Any, alpha: Any, level: Any) -> Any:
     """Turn the mean of the shifted losses back into Scott's objective, or the mean of −log f."""
     with np.errstate(all="ignore"):
-        shifted = np.exp(alpha * level) * (mean_loss - 1 / np.asarray(alpha))
-        return np.where(alpha > 0, shifted, mean_loss - level)
+        shifted = xp.exp(alpha * level) * (mean_loss - 1 / xp.asarray(alpha))
+        return xp.where(alpha > 0, shifted, mean_loss - level)

@@ -4,6 +4,10 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Setting, equation_nine
+from l2ejax.execution.fusing import (
+    taken,
+    usual,
+)
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.inference.covariance import divergence_errors, suits_jackknife, summed_errors
 from l2ejax.inference.expected import Point
@@ -14,8 +18,10 @@ from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.minimising import Searched, minimised, relaxed_together, searched
 from l2ejax.search.descent import sample_means
 from l2ejax.search.endings import are_ordinary, are_regular, has_starts
-from l2ejax.search.samples import taken
+from l2ejax.search.levels import has_lost_levels
+from l2ejax.search.peaks import may_have_peaks
 from l2ejax.search.spikes import explains_few
+from l2ejax.search.starts import Draws, drawn
 
 
 class DivergenceEstimator(Estimator[DPD, Searched | None]):
@@ -23,8 +29,14 @@ class DivergenceEstimator(Estimator[DPD, Searched | None]):
         together = has_starts(self.problem) and not self.problem.limited
         return np.full(len(cohort.count), 0 if together else ALONE)
 
-    def search(self, cohort: Cohort) -> Searched | None:
-        return searched(self.problem, cohort, self.criterion)
+    def prepared(self, cohort: Cohort) -> Draws | None:
+        problem, samples = self.problem, cohort.samples
+        if may_have_peaks(problem, samples) or not (cohort.whole or problem.newton):
+            return None
+        return drawn(problem, samples)
+
+    def search(self, cohort: Cohort, prepared: Draws | None = None) -> Searched | None:
+        return searched(self.problem, cohort, self.criterion, prepared)
 
     def finish(self, cohort: Cohort, found: Searched | None, given: Params) -> Fit:
         solution, source = minimised(self.problem, cohort, self.criterion, found), cohort.source
@@ -35,7 +47,7 @@ class DivergenceEstimator(Estimator[DPD, Searched | None]):
         assert found is not None
         problem, objective = self.problem, self.criterion.objective(self.problem.space)
         ordinary, means = are_ordinary(problem, objective, cohort, found.endings)
-        if not len(members := np.flatnonzero(ordinary)):
+        if not len(members := usual(ordinary)):
             return None
         cohort, (found, means) = cohort.take(members), taken((found.brief(), means), members)
         lane, alpha = taken(found.endings.minima, np.s_[:, 0]), found.endings.alpha
@@ -49,15 +61,25 @@ class DivergenceEstimator(Estimator[DPD, Searched | None]):
         else:
             settled = ~explains_few(problem, cohort.samples, lane.theta, alpha)
         if not cohort.pooled_whole:  # the passes over all rows are each member's own
-            return Estimates(members, found)
+            return Estimates(members, found, np.zeros(len(members), bool))
 
-        settled &= accurate(problem, objective, cohort.samples, lane.theta, setting.alpha)
         rows, plain = setting.applied(cohort.pool.rows)
         at = lane.theta, cohort.samples.origin, np.zeros(lane.theta.shape, bool)
         point = Point(objective, problem.fixed, plain[1:], *at)
-        if means is None and not suits_jackknife(problem.space, int(cohort.count.max())):
+        if means is None and not suits_jackknife(problem.space, cohort.pool.length):
             means = taken(sample_means(objective, rows, plain, lane.theta[:, None], 3), np.s_[:, 0])
         errors = summed_errors(point, rows, cohort.total, means, smooth=problem.smooth)
         value = equation_nine(lane.value, setting.alpha, setting.base)
         point = point._replace(tuning=setting[1:])
         return Estimates(members, found, settled, lane.natural, value, errors, point)
+
+    def are_sound(self, cohort: Cohort, estimates: Estimates) -> np.ndarray:
+        problem, endings, point = self.problem, estimates.found.endings, estimates.point
+        thetas = [endings.minima.theta[:, 0]]
+        if point and estimates.found.relaxed:
+            thetas.append(point.theta)
+        sound = (endings.alpha == 0) | ~has_lost_levels(problem, cohort.pool, np.stack(thetas, 1))
+        return sound & (
+            not point
+            or accurate(problem, point.objective, cohort.samples, point.theta, point.tuning[0])
+        )

@@ -2,22 +2,28 @@
 
 A search takes a cohort of any size. One fit is a cohort of one, and is then finished. A batch first
 asks for the `estimates` of its ordinary members, and finishes only the others, or one that the
-user asks for. Either way a member is searched once, by the same code.
+user asks for. A large batch traces the search and the estimates into one program. Every way, a
+member is searched by the same code.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
+from l2ejax.data.rows import bucket
 from l2ejax.data.source import Source
+from l2ejax.execution.fusing import (
+    taken,
+)
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.expected import Point
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.search.cohort import Cohort
+from l2ejax.search.fused import fused
 from l2ejax.search.problem import Problem
 
 ALONE = -1
@@ -34,7 +40,7 @@ class Estimates(NamedTuple):
     """Their positions in the cohort."""
     found: Any
     """All that `finish` needs of their search, and nothing as long as their rows."""
-    settled: Any = False
+    settled: Any
     """Whether `finish` would give the rest of these fields, with the status "converged"."""
     natural: Any = None
     """`Fit.params`, flattened as by `Space.natural`."""
@@ -42,6 +48,9 @@ class Estimates(NamedTuple):
     errors: Errors | None = None
     """None where there are no Wald errors."""
     point: Point | None = None
+
+    def take(self, at: np.ndarray) -> "Estimates":
+        return Estimates._make([*taken(self[:-1], at), self.point and self.point.take(at)])
 
 
 @dataclass(frozen=True)
@@ -59,8 +68,12 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
         """A number for each member. Those with the same one can share a search."""
         return np.zeros(len(cohort.count), int)
 
+    def prepared(self, cohort: Cohort) -> Any:
+        """All that a search needs from the host, or None if it cannot be fused."""
+        return None
+
     @abstractmethod
-    def search(self, cohort: Cohort) -> _Found:
+    def search(self, cohort: Cohort, prepared: Any = None) -> _Found:
         """Start and descend, for members of one kind. It raises only for a fault they share."""
 
     @abstractmethod
@@ -68,8 +81,35 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
         """Carry the members that need no care of their own as far as they can go together."""
 
     @abstractmethod
+    def are_sound(self, cohort: Cohort, estimates: Estimates) -> np.ndarray:
+        """Which of a cohort's estimates pass the last checks, of factors and of integrals."""
+
+    @abstractmethod
     def finish(self, cohort: Cohort, found: _Found, given: Params) -> Fit:
         """The fit of a cohort of one, on all of its rows."""
 
     def fit(self, cohort: Cohort, given: Params) -> Fit:
         return self.finish(cohort, self.search(cohort), given)
+
+    def fused_estimates(self, cohort: Cohort, most: int) -> Estimates | None:
+        """The `estimates` of its `search`, from one program for up to `most` members, if it can."""
+        problem, samples = self.problem, cohort.samples._replace(order=None)
+        whole = cohort.pooled_whole and samples.length == bucket(samples.rows.weight.shape[1])
+        if not whole or (prepared := self.prepared(cohort)) is None:
+            return None
+        values = {"fixed": problem.fixed, "start": problem.start}
+        bare = replace(self, problem=replace(problem, **dict.fromkeys(values, ())))  # type: ignore[arg-type]
+        members = samples, cohort.drawn and cohort.pool, cohort.count, cohort.total, prepared
+        found, rare = fused(_estimates, (bare, values), members, rows=cohort.pool.length, most=most)
+        point = found.point._replace(fixed=problem.fixed)
+        return found._replace(members=np.arange(len(rare)), point=point).take(~rare)
+
+
+def _estimates(shared: tuple[Estimator, dict[str, Any]], members: Any) -> Estimates:
+    (bare, values), (samples, pool, count, total, prepared) = shared, members
+    estimator = replace(bare, problem=replace(bare.problem, **values))
+    own = samples, count, total, np.arange(len(count))
+    cohort = Cohort(estimator.problem, *own, whole=pool is None, pooled=pool)
+    found = estimator.estimates(cohort, estimator.search(cohort, prepared))
+    assert found is not None and found.point is not None
+    return found._replace(point=found.point._replace(fixed={}))

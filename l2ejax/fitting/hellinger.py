@@ -6,7 +6,7 @@ data term of a density power divergence at α = ½. So the usual descent minimis
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,7 @@ from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.errors import FitError, InputError
+from l2ejax.execution.fusing import taken
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.expected import Point
@@ -33,7 +34,7 @@ from l2ejax.search.descent import Lanes, descend
 from l2ejax.search.diagnosis import endings
 from l2ejax.search.minima import SOUND_SHARE, drift, merged, valid
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, taken
+from l2ejax.search.samples import Samples
 from l2ejax.search.smoothing import Smoothed, default_bandwidth, smoothed
 from l2ejax.search.solutions import candidates, solution_of
 from l2ejax.search.starts import starts
@@ -75,7 +76,7 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
     def kinds(self, cohort: Cohort) -> np.ndarray:
         return np.where(_bandwidths(cohort.samples, self.criterion) > 0, 0, ALONE)
 
-    def search(self, cohort: Cohort) -> _Distances:
+    def search(self, cohort: Cohort, prepared: None = None) -> _Distances:
         ends = _support(self.problem, tuple(cohort.samples.rows.known))
         bandwidth = _bandwidths(cohort.samples, self.criterion)
         if not (bandwidth > 0).all():
@@ -89,13 +90,16 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
         best = taken(merged(problem, lanes, samples, valid(problem, lanes)), np.s_[:, 0])
         settled = (best.status == Status.CONVERGED) & (best.hits > 0)
         settled &= ~(problem.smooth & _is_stuck(problem, lanes))
-        settled &= accurate(problem, Objective(problem.space), samples, best.theta, 0.0)
         point = self._point(samples, best)
         errors = (
             hellinger_errors(point, samples.rows, found.estimate)[0] if problem.smooth else None
         )
         members = np.arange(len(settled))
         return Estimates(members, found, settled, best.natural, best.value, errors, point)
+
+    def are_sound(self, cohort: Cohort, estimates: Estimates) -> np.ndarray:
+        point: Any = estimates.point
+        return accurate(self.problem, point.objective, cohort.samples, point.theta, 0.0)
 
     def finish(self, cohort: Cohort, found: _Distances, given: Params) -> Fit:
         problem, samples, source, (estimate, lanes) = (
@@ -134,7 +138,7 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
         if problem.smooth:
             point = self._point(samples, taken(minima, np.s_[:, 0]))
             errors, moves = hellinger_errors(point, samples.rows, estimate)
-            errors, moves = errors.member(0), moves[0, np.argsort(samples.order[0])[: source.count]]
+            errors, moves = taken(errors, 0), moves[0, np.argsort(samples.order[0])[: source.count]]
         return HellingerFit(problem, solution, errors, source, source.labels, given, moves=moves)
 
     def _point(self, samples: Samples, best: Lanes) -> Point:

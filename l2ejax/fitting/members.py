@@ -15,6 +15,7 @@ from l2ejax.data.inputs import Request
 from l2ejax.data.rows import ENDS, PREDICTORS, bucket
 from l2ejax.data.source import Source
 from l2ejax.errors import InputError
+from l2ejax.execution.fusing import taken
 from l2ejax.execution.place import current_device, working
 from l2ejax.execution.progress import Advance
 from l2ejax.execution.threads import overlapped
@@ -28,12 +29,14 @@ from l2ejax.results.fit import Fit
 from l2ejax.results.many import CONVERGED, Outcomes, RowValue
 from l2ejax.search.cohort import POOL, Cohort
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import rows_to_search, search_size, taken
+from l2ejax.search.samples import rows_to_search, search_size
 
 _HOST_NUMBERS = 2**22
 """Members × starts × rows in one step. The search holds a few arrays of this size."""
 _SPARE_ROWS = 2**19
 """So many rows of padding cost less than compiling for a shorter length."""
+_FUSED_MEMBERS = 4096
+"""So many of one length repay the compiling of their whole search as one program."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Members:
     criterion: Criterion
     batch: Batch
     missing: str = "raise"
+    planned: int = 0
+    """How many samples a study fits in all, of which these are a part."""
     settled: list[Estimates] = field(default_factory=list, init=False)
     """Here their `members` are positions in the batch."""
     finished: dict[int, Fit] = field(default_factory=dict, init=False)
@@ -55,12 +60,14 @@ class Members:
         refuse_unsuited(problem.space, self.criterion)
         outcomes = Outcomes.blank(problem.space, len(count))
         shared = np.flatnonzero((count > 0) & (problem.penalty is None))
-        steps = [
-            partial(self._step, members[start : start + size], length, outcomes)
-            for members, length in _lengths(count, shared, 2 * search_size(problem))
-            for size in [_step_size(problem, length)]
-            for start in range(0, len(members), size)
-        ]
+        steps = []
+        for members, length in _lengths(count, shared, 2 * search_size(problem)):
+            size = _step_size(problem, length)
+            fuses = len(members) * max(self.planned / len(count), 1) >= _FUSED_MEMBERS
+            if fuses:  # a program of their own needs no room for other lengths
+                length = max(-(-int(count[members].max()) // 8) * 8, 16)
+            parts = np.split(members, range(size, len(members), size))
+            steps += [partial(self._step, part, length, fuses * size, outcomes) for part in parts]
         left = np.ones(len(count), bool)
         for done in overlapped(steps):
             left[done] = False
@@ -107,15 +114,24 @@ class Members:
     def _estimator(self) -> Estimator:
         return estimator_for(self.problem, self.criterion)
 
-    def _step(self, members: np.ndarray, length: int, outcomes: Outcomes) -> list[int]:
-        """Record the members that can share a search, and return them."""
+    def _step(self, members: np.ndarray, length: int, fused: int, outcomes: Outcomes) -> list[int]:
+        """Record the members that can share a search, and return them.
+
+        Args:
+            fused: The most members in a step, if their search is to be one program. Otherwise 0.
+        """
         short, done = length <= 2 * search_size(self.problem), []
         for own, cohort in self._short(members, length) if short else self._long(members):
             kinds = self._estimator.kinds(cohort)
             for kind in np.unique(kinds[kinds != ALONE]):
                 alike = np.flatnonzero(kinds == kind)
-                self._together(own[alike], cohort.take(alike), outcomes)
                 done += own[alike].tolist()
+                part = cohort.take(alike)
+                if fused and (found := self._estimator.fused_estimates(part, fused)):
+                    found = self._record(own[alike], part, found, outcomes)
+                    alike = np.delete(alike, found.members[found.settled])
+                if len(alike):
+                    self._together(own[alike], cohort.take(alike), outcomes)
         return done
 
     def _short(self, members: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, Cohort]]:
@@ -154,30 +170,38 @@ class Members:
         found = self._estimator.search(cohort)
         states = {at: (found, at) for at in range(len(members))}
         if (ordinary := self._estimator.estimates(cohort, found)) is not None:
-            states |= {
-                at: (ordinary.found, own) for own, at in enumerate(ordinary.members.tolist())
-            }
-            if self.batch.clusters is None and len(at := np.flatnonzero(ordinary.settled)):
-                self._record(members, cohort, ordinary, at, outcomes)
-                for each in ordinary.members[at].tolist():
-                    del states[each]
+            ordinary = self._record(members, cohort, ordinary, outcomes)
+            for own, at in enumerate(ordinary.members.tolist()):
+                states[at] = ordinary.found, own
+                if ordinary.settled[own]:
+                    del states[at]
         for position, (state, own) in states.items():
             member, one = int(members[position]), cohort.take(np.array([position]))
             self._attempt(member, partial(self._finish, member, one, taken(state, [own])), outcomes)
 
     def _record(
-        self, members: np.ndarray, cohort: Cohort, found: Estimates, at: np.ndarray, into: Outcomes
-    ) -> None:
-        """Keep the estimates that are settled, which are those `at` some positions."""
-        assert found.point is not None
-        done = members[found.members[at]]
-        into.natural[done], into.objective[done] = found.natural[at], found.objective[at]
-        into.nobs[done], into.code[done] = cohort.total[found.members[at]], CONVERGED
-        into.dof[done] = np.inf
-        if (errors := found.errors) is not None:
+        self, members: np.ndarray, cohort: Cohort, found: Estimates, into: Outcomes
+    ) -> Estimates:
+        """Keep the estimates that are sound and settled. Returns all that are sound."""
+        if len(found.members):
+            found = found.take(self._estimator.are_sound(cohort.take(found.members), found))
+        if self.batch.clusters is not None:
+            found = found._replace(settled=found.settled & False)
+        if not found.settled.any():
+            return found
+        kept = found.take(found.settled)
+        done = members[kept.members]
+        into.natural[done], into.objective[done] = kept.natural, kept.objective
+        into.nobs[done], into.code[done], into.dof[done] = (
+            cohort.total[kept.members],
+            CONVERGED,
+            np.inf,
+        )
+        if (errors := kept.errors) is not None:
             variance = np.diagonal(errors.covariance, axis1=1, axis2=2)
-            into.stderr[done], into.dof[done] = np.sqrt(np.abs(variance[at])), errors.dof[at]
-        self.settled.append(Estimates(done, taken(found.found, at), point=found.point.take(at)))
+            into.stderr[done], into.dof[done] = np.sqrt(np.abs(variance)), errors.dof
+        self.settled.append(Estimates(done, kept.found, kept.settled, point=kept.point))
+        return found
 
     def _attempt(self, member: int, fitting: Callable[[], Fit], outcomes: Outcomes) -> None:
         if (fit := outcomes.attempt(member, fitting)) is not None:

@@ -6,6 +6,9 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.data.source import Source
+from l2ejax.execution.fusing import (
+    taken,
+)
 from l2ejax.inference import reweighting
 from l2ejax.inference.covariance import Errors, divergence_errors
 from l2ejax.inference.reweighting import Reweighted
@@ -63,7 +66,7 @@ def reported(
         own = replace(optimum, theta=final.theta[0], drift=final.drift[0], status=status, notes=())
         flat = verdict.natural_values(task, (final.theta + 1e3 * final.drift)[:, None])[0, 0]
         params, errors = problem.space.unflatten(flat), reweighting.errors(task, final, source)
-        errors = errors.member(0)
+        errors = taken(errors, 0)
         note = "The estimate is consistent and reweighted; `raw` is the bare optimum."
     whole = task.samples.count[0] == source.count
     passes = "" if whole else f"The fit made {source.passes} passes over the rows."

@@ -12,6 +12,7 @@ from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.errors import FitError, InputError
+from l2ejax.execution.fusing import taken
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.reweighted import reported, reweighted
 from l2ejax.inference import reweighting
@@ -26,7 +27,6 @@ from l2ejax.search.diagnosis import endings, refuse_undefined, refuse_undefined_
 from l2ejax.search.exact import ExactFit, is_rounding
 from l2ejax.search.levels import has_lost_levels
 from l2ejax.search.limits import FAR
-from l2ejax.search.samples import taken
 from l2ejax.search.solutions import exact_solution
 from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming import verdict
@@ -71,7 +71,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
         traits = np.column_stack([keeps, shares, cohort.samples.count, plain, step])
         return np.where(keeps > 0, np.unique(traits, axis=0, return_inverse=True)[1], ALONE)
 
-    def search(self, cohort: Cohort) -> _Optima:
+    def search(self, cohort: Cohort, prepared: None = None) -> _Optima:
         ends = self._ends(cohort.take(np.arange(1)))[0]
         keep = resolved(self.problem, self.criterion, cohort.total[0], ends)
         keeps = np.full(len(cohort.total), keep)
@@ -92,12 +92,15 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
         settled = (
             final.solved & ~final.drift.any(1) & (lanes.drift[:, 0] * final.theta <= FAR).all(1)
         )
-        settled &= ~has_lost_levels(problem, task.samples, final.theta)
-        settled &= accurate(problem, point.objective, task.samples, final.theta, 0.0)
         natural = verdict.natural_values(task, final.theta[:, None])[:, 0]
         errors = None if task.ranks.last else reweighting.errors(task, final)
         brief = _Optima(found.keep[members], Explored(lanes, *taken(found.explored[1:], members)))
         return Estimates(members, brief, settled, natural, lanes.value[:, 0], errors, point)
+
+    def are_sound(self, cohort: Cohort, estimates: Estimates) -> np.ndarray:
+        point: Any = estimates.point
+        sound = ~has_lost_levels(self.problem, cohort.samples, point.theta[:, None])
+        return sound & accurate(self.problem, point.objective, cohort.samples, point.theta, 0.0)
 
     def finish(self, cohort: Cohort, found: _Optima, given: Params) -> Fit:
         problem, samples, source = self.problem, cohort.samples, cohort.source

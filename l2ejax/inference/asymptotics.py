@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import program
+from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.efficiency import Moments, moments
 from l2ejax.criteria.objective import Objective, log_densities
@@ -23,7 +24,6 @@ from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
 from l2ejax.models.values import checked_values, completed_values
 from l2ejax.models.wrapper import check_wrapped
-from l2ejax.search.default.caution import objective_of
 
 _ROWS_AT_ONCE = 32
 
@@ -148,7 +148,7 @@ class _Truth(NamedTuple):
             return np.asarray(_pulls(*at, level, each))[: len(y)] @ bread.T
 
     def _objective(self, criterion: DPD) -> Objective:
-        return objective_of(self.space) if criterion.adapts else Objective(self.space)
+        return Adaptive().objective(self.space) if criterion.adapts else Objective(self.space)
 
     def _parts(self, criterion: DPD) -> tuple[np.ndarray, Moments, np.ndarray]:
         """J⁻¹ carried to the natural parameters, the moments, and the level of log f."""

@@ -1,7 +1,7 @@
 """The covariance of the estimates: the sandwich, and in small samples the one-step jackknife."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +13,17 @@ from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Source
+from l2ejax.execution.fusing import (
+    maybe,
+    taken,
+    xp,
+)
 from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import SMALL_SAMPLE, blend, representatives
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.passes import pass_sums
 from l2ejax.search.problem import Solution
-from l2ejax.search.samples import taken
 from l2ejax.search.tiles import tiled
 
 JACKKNIFE_ROWS = SMALL_SAMPLE
@@ -30,6 +34,7 @@ _MOSTLY_KNOWN = 0.25
 """Where less than this share of the variance is estimated, the degrees of freedom grow."""
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Errors:
     """Covariances of the flattened natural parameters. A batch adds a leading axis."""
@@ -40,7 +45,7 @@ class Errors:
     """H⁻¹KH⁻¹/n."""
     dof: Any
     """Of the t quantiles."""
-    method: str
+    method: str = field(metadata={"static": True})
     """For the summary: how they were found, or why they are NaN."""
     outside: Any = 0.0
     """The weight of the rows where the fitted density is 0."""
@@ -74,13 +79,6 @@ class Errors:
     def available(self) -> bool:
         return not np.isnan(np.diagonal(self.covariance)).all()
 
-    def member(self, index: int) -> "Errors":
-        """The errors of one member of a batch."""
-        parts = jax.tree.map(
-            lambda part: part if isinstance(part, str) else part[index], vars(self)
-        )
-        return Errors(**parts)
-
 
 class Spread(NamedTuple):
     """How the rows move the estimates, as they themselves show it. A batch adds a leading axis."""
@@ -104,23 +102,22 @@ def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
         rows: Centred, and all of them or their `representatives`.
     """
     space, free = point.objective.space, ~point.held[:, None]
-    jacobian, middle = spread.jacobian * free, np.array(spread.middle)
+    jacobian, middle = spread.jacobian * free, spread.middle
     back, alone = jacobian @ spread.to_theta, None
     dof = degrees_of_freedom(space, rows.weight.sum(1).round(6))
     with np.errstate(all="ignore"):
-        if (model := blend(point, rows)) is not None:
-            at, alone = model.members, np.zeros(back.shape)
-            to_theta = np.where(free & free.mT, spread.to_theta, np.eye(space.size))[at]
-            middle[at] = model.applied(middle[at], to_theta)
-            alone[at] = jacobian[at] @ model.alone
-            dof[at] /= np.minimum(model.estimated / _MOSTLY_KNOWN, 1) ** 2
+        to_theta = xp.where(free & free.mT, spread.to_theta, np.eye(space.size))
+        model = blend(point, rows, middle, to_theta)
+        if maybe(model.changed):
+            middle, alone = model.middle, jacobian @ model.alone
+            dof /= xp.minimum(model.estimated / _MOSTLY_KNOWN, 1) ** 2
             method += ", with the model's variance where few rows decide"
         covariance, sandwich = (back @ matrix @ back.mT for matrix in (middle, spread.meat))
-    if np.isnan(covariance).all():
+    if not maybe(~xp.isnan(covariance)):
         method = "none, as the rows that the fit believes leave its Hessian singular"
     bread = None if spread.inverse is None else jacobian @ spread.inverse
     errors = Errors(covariance, sandwich, dof, method, spread.outside, bread, (back, middle))
-    if bread is not None and not np.any(point.tuning[0]):
+    if bread is not None and maybe(point.tuning[0] == 0):
         errors = replace(errors, model=bread @ jacobian.mT / rows.weight.sum(1)[:, None, None])
     return replace(errors, alone=alone)
 
@@ -144,7 +141,7 @@ def divergence_errors(solution: Solution, source: Source) -> Errors:
     own = plain[1:], theta, origin, held, rows, source.total, means
     *point, rows, total, means = jax.tree.map(lambda array: np.asarray(array)[None], own)
     point = Point(objective, setting.fixed, *point)
-    return summed_errors(point, rows, total, means, smooth=solution.smooth).member(0)
+    return taken(summed_errors(point, rows, total, means, smooth=solution.smooth), 0)
 
 
 def summed_errors(
@@ -165,16 +162,13 @@ def summed_errors(
     else:
         idle, used = held[:, None] | held[..., None], means.weight
         skew, meat = (
-            np.where(idle, 0, each) for each in (means.hessian - means.hessian.mT, means.meat)
+            xp.where(idle, 0, each) for each in (means.hessian - means.hessian.mT, means.meat)
         )
         inverse = inverted(means.hessian - skew / 2, held)
         if space.layout.censored:  # the Hessian is then a Jacobian, and not symmetric
-            at = np.isfinite(inverse).all((1, 2))
-            unit = (
-                np.sqrt(np.diagonal(inverse[at], axis1=1, axis2=2))[..., None] + held[at, :, None]
-            )
-            turn = np.eye(space.size) + inverse[at] @ skew[at] / 2 / unit * unit.mT
-            inverse[at] = unit * np.linalg.solve(turn, inverse[at] / unit)
+            unit = (xp.sqrt(xp.diagonal(inverse, axis1=1, axis2=2)) + held)[..., None]
+            turn = np.eye(space.size) + inverse @ skew / 2 / unit * unit.mT
+            inverse = unit * xp.linalg.solve(turn, inverse / unit)
         middle, meat = (meat / n[:, None, None] for n in (degrees_of_freedom(space, used), used))
         spread = Spread(jacobians(point), inverse, middle, meat, means.outside, inverse)
         method = "sandwich" if smooth else "sandwich with a secant Hessian"
@@ -199,18 +193,18 @@ def suits_jackknife(space: Space, count: int) -> bool:
 
 
 def degrees_of_freedom(space: Space, total: Any) -> Any:
-    return np.maximum(total - math.ceil(space.size / space.dimension), 1)
+    return xp.maximum(total - math.ceil(space.size / space.dimension), 1)
 
 
 def inverted(matrix: np.ndarray, held: np.ndarray) -> np.ndarray:
     """The inverse of each information matrix on the coordinates that are not held; NaN if none."""
     free = ~held[..., None] & ~held[..., None, :]
-    matrix = np.where(free, matrix, np.eye(held.shape[-1]))
+    matrix = xp.where(free, matrix, np.eye(held.shape[-1]))
     with np.errstate(all="ignore"):
-        scale = np.diagonal(matrix, axis1=-2, axis2=-1)[..., None] ** -0.5
+        scale = xp.diagonal(matrix, axis1=-2, axis2=-1)[..., None] ** -0.5
         scale = scale * scale.swapaxes(-1, -2)
-        values, vectors = np.linalg.eigh(np.nan_to_num(matrix * scale, posinf=0, neginf=0))
-        values = np.where(values > 1e-13, values, np.nan)
+        values, vectors = xp.linalg.eigh(xp.nan_to_num(matrix * scale, posinf=0, neginf=0))
+        values = xp.where(values > 1e-13, values, np.nan)
         return free * scale * ((vectors / values[..., None, :]) @ vectors.swapaxes(-1, -2))
 
 

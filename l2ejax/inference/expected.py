@@ -11,10 +11,10 @@ from scipy.special import ndtr
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.rows import Rows
+from l2ejax.execution.fusing import taken
 from l2ejax.inference.truncation import fall, taper
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
-from l2ejax.search.samples import taken
 from l2ejax.search.tiles import tiled
 
 _NORMAL_SCORES = np.linspace(-4.6, 4.6, 24)

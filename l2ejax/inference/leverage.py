@@ -7,17 +7,28 @@ more of the variance in that direction is the model's, times a dispersion that a
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import chdtrc
 
+from l2ejax.criteria.objective import Objective
 from l2ejax.data import rare
 from l2ejax.data.rows import PREDICTORS, Rows, without_ends
 from l2ejax.data.source import Source
+from l2ejax.execution.fusing import (
+    either,
+    maybe,
+    picked,
+    some,
+    special,
+    xp,
+)
 from l2ejax.inference.expected import Expected, Point, expected, located
+from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.samples import is_telling, taken, weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.search.samples import is_telling
 
 SMALL_SAMPLE = 1024
 """Up to so many rows have a jackknife, which needs the model later than the sandwich does."""
@@ -42,27 +53,20 @@ _TRIMMINGS = 5
 
 
 class Blend(NamedTuple):
-    """An empirical covariance V of θ becomes KVKᵀ + AAᵀ. Each field has a leading member axis."""
+    """Each field has a leading member axis."""
 
-    members: np.ndarray
-    """Those that change."""
-    limit: np.ndarray
-    """L: V is first cut down until no eigenvalue of LᵀVL passes 1."""
-    keep: np.ndarray
-    add: np.ndarray
-    alone: np.ndarray
-    """Like `add`, for the directions that a single row decides."""
-    estimated: np.ndarray
+    changed: Any
+    middle: Any
+    """The new covariance, in the coordinates of the empirical one."""
+    alone: Any
+    """A root of the model's covariance of θ, in the directions that a single row decides."""
+    estimated: Any
     """The largest share, in any direction, of variance that is estimated and not known."""
 
-    def applied(self, middle: np.ndarray, to_theta: np.ndarray) -> np.ndarray:
-        """The new covariance, given and returned in the coordinates that `to_theta` maps from."""
-        limit = to_theta.mT @ self.limit
-        values, vectors = np.linalg.eigh(np.nan_to_num(limit.mT @ middle @ limit))
-        values = np.maximum(values, 1)[:, None]
-        excess = middle @ limit @ vectors * np.sqrt(values - 1) / values
-        keep, add = (np.linalg.solve(to_theta, each) for each in (self.keep @ to_theta, self.add))
-        return keep @ (middle - excess @ excess.mT) @ keep.mT + add @ add.mT
+    @classmethod
+    def none(cls, middle: Any) -> "Blend":
+        count = len(middle)
+        return cls(np.zeros(count, bool), middle, np.zeros(middle.shape), np.ones(count))
 
 
 def representatives(source: Source) -> Rows:
@@ -79,22 +83,29 @@ def representatives(source: Source) -> Rows:
     return rows._replace(weight=rows.weight * np.where(common, scale, 1))
 
 
-def blend(point: Point, rows: Rows) -> Blend | None:
-    """What the model adds to the errors of centred rows, or None where all directions have many."""
-    space, index = point.objective.space, located(point.objective.space)
+def blend(point: Point, rows: Rows, middle: Any, to_theta: Any) -> Blend:
+    """The errors of centred rows, from their empirical covariance and its map to θ."""
+    space = point.objective.space
+    if not len(located(space)):
+        return Blend.none(middle)
     if space.layout.censored:  # as in any survival study, it is the events that decide
         telling = rows.weight * is_telling(space, rows)
-        weight = np.where(telling.sum(1, keepdims=True) > space.size, telling, rows.weight)
+        weight = xp.where(telling.sum(1, keepdims=True) > space.size, telling, rows.weight)
         exact = point._replace(objective=replace(point.objective, space=space.uncensored))
-        return blend(exact, Rows(rows.y, without_ends(rows.known), weight))
-    start = np.where(rows.weight.sum(1) <= SMALL_SAMPLE, _JACKKNIFE_START, _SANDWICH_START)
+        return blend(exact, Rows(rows.y, without_ends(rows.known), weight), middle, to_theta)
+    start = xp.where(rows.weight.sum(1) <= SMALL_SAMPLE, _JACKKNIFE_START, _SANDWICH_START)
     known = ~(space.unitless & ~point.held).any(1) | (space.size == 1)
     counts = known & space.model.discrete & (rows.y.reshape(len(known), -1).max(1) > 1)
-    members = np.flatnonzero(_thin(space, rows, np.where(counts, _COUNTS[0], start)))
-    if not len(members):
-        return None
-    point = point.take(members)
-    rows, start, known, counts = taken((rows, start[:, None], known, counts), members)
+    thin = _thin(space, rows, xp.where(counts, _COUNTS[0], start))
+    inputs = point[2:], rows, middle, to_theta, start[:, None], known, counts
+    return some(thin, partial(_blended, *point[:2]), inputs, Blend.none(middle))
+
+
+def _blended(objective: Objective, fixed: Params, inputs: tuple[Any, ...]) -> Blend:
+    """The empirical V is cut down to a limit, and then becomes KVKᵀ + AAᵀ."""
+    own, rows, middle, to_theta, start, known, counts = inputs
+    point, space = Point(objective, fixed, *own), objective.space
+    index = located(space)
     free = ~point.held[:, index]
     each = expected(point, rows)
     used = rows.weight * each.belief
@@ -104,67 +115,73 @@ def blend(point: Point, rows: Rows) -> Blend | None:
 
     scores, gradients = each.scores, each.gradients
     reach, information, noise = (
-        np.einsum("mnra,mnra->mn", a, b) / space.dimension
+        xp.einsum("mnra,mnra->mn", a, b) / space.dimension
         for a, b in ((-gradients, scores), (scores, scores), (gradients, gradients))
     )
-    leverage = np.clip(np.minimum(rows.weight, 1) * each.belief * reach, 0, 1)
-    mean, axes = np.linalg.eigh(-_summed(used * leverage, gradients, scores))
+    leverage = xp.clip(xp.minimum(rows.weight, 1) * each.belief * reach, 0, 1)
+    mean, axes = xp.linalg.eigh(-_summed(used * leverage, gradients, scores))
     # A row that is fitted exactly is fitted alike by every criterion, so none loses efficiency.
-    efficiency = np.minimum(reach**2 / (information * noise + 1e-300), 1)
+    efficiency = xp.minimum(reach**2 / (information * noise + 1e-300), 1)
     variance = _summed(used * (1 - leverage * (1 - efficiency)), gradients, gradients)
     squares = (each.score**2).sum(-1) / (space.dimension * information + 1e-300)
-    residual = np.maximum(1 + reach * (1 - 2 * each.belief), 0)
+    residual = xp.maximum(1 + reach * (1 - 2 * each.belief), 0)
     dispersion, dof = _dispersion(squares, residual, rows.weight, each.belief, known)
-    trust = known * np.interp(chdtrc(dof, dof * dispersion), _OVERDISPERSED, (0, 1))
+    trust = known * _ramp(special.gammaincc(dof / 2, dof * dispersion / 2), *_OVERDISPERSED)
     dispersion += trust * (1 - dispersion)
 
     share = (_ramp(mean, start, _HALF) + _ramp(mean, _HALF, 1)) / 2
-    share = np.maximum(share, (counts * trust)[:, None] * _ramp(mean, *_COUNTS))
-    precision, spread = _roots(variance * dispersion[:, None, None], np.ones(free.shape, bool))
+    share = xp.maximum(share, (counts * trust)[:, None] * _ramp(mean, *_COUNTS))
+    precision, spread = _roots(variance * dispersion[:, None, None], xp.ones(free.shape, bool))
 
-    def in_theta(left: np.ndarray, factors: np.ndarray, right: np.ndarray) -> np.ndarray:
-        whole = np.zeros((len(members), space.size, space.size))
-        whole[:, index[:, None], index] = left @ (axes * factors[:, None]) @ axes.mT @ right
-        return whole
+    place = np.full(space.size, -1)
+    place[index] = np.arange(len(index))
 
+    def in_theta(left: Any, factors: Any, right: Any) -> Any:
+        block = left @ (axes * factors[:, None]) @ axes.mT @ right
+        return xp.pad(block, ((0, 0), (0, 1), (0, 1)))[:, place[:, None], place]
+
+    limit = in_theta(root.mT, xp.sqrt(xp.minimum(2 * share, 1) / _MOST_EMPIRICAL), precision)
+    limit = to_theta.mT @ limit  # no eigenvalue of LᵀVL may pass 1
+    values, vectors = xp.linalg.eigh(xp.nan_to_num(limit.mT @ middle @ limit))
+    values = xp.maximum(values, 1)[:, None]
+    excess = middle @ limit @ vectors * xp.sqrt(values - 1) / values
+    keep = np.eye(space.size) - in_theta(whiten, 1 - xp.sqrt(1 - share), root)
+    add = in_theta(whiten, xp.sqrt(share), spread.mT)
+    keep, add = xp.split(xp.linalg.solve(to_theta, xp.concatenate([keep @ to_theta, add], 2)), 2, 2)
     found = Blend(
-        members,
-        in_theta(root.mT, np.sqrt(np.minimum(2 * share, 1) / _MOST_EMPIRICAL), precision),
-        np.eye(space.size) - in_theta(whiten, 1 - np.sqrt(1 - share), root),
-        in_theta(whiten, np.sqrt(share), spread.mT),
-        in_theta(whiten, np.sqrt(_ramp(mean, _ALONE, 1)), spread.mT),
-        1 - trust * np.sort(share)[np.arange(len(members)), -free.sum(1)].round(9),
+        share.any(1),
+        keep @ (middle - excess @ excess.mT) @ keep.mT + add @ add.mT,
+        in_theta(whiten, xp.sqrt(_ramp(mean, _ALONE, 1)), spread.mT),
+        1 - trust * picked(xp.sort(share), -free.sum(1)).round(9),
     )
-    changed = share.any(1)
-    return taken(found, changed) if changed.any() else None
+    return either(found.changed, found, Blend.none(middle))
 
 
 def _thin(space: Space, rows: Rows, start: np.ndarray) -> np.ndarray:
     """Per member, whether the design's own leverages pass `start`. This compiles nothing."""
     count, weight = len(located(space)), rows.weight
     thin = count > start * space.dimension * weight.sum(1)
-    if not count or PREDICTORS not in rows.known:
+    if PREDICTORS not in rows.known:
         return thin
     # A count is about as informative as it is large.
-    sizes = [np.abs(rows.y) + 0.5] if space.model.discrete and not space.layout.event else []
+    sizes = [xp.abs(rows.y) + 0.5] if space.model.discrete and not space.layout.event else []
     for size in (1, *sizes):
         basis = _basis(rows, weight * size)
-        leverage = (basis**2).sum(-1) / np.maximum(weight, 1)
-        at = np.flatnonzero(leverage.max(1) > start)
-        mean = np.linalg.eigvalsh((basis[at] * leverage[at, :, None]).mT @ basis[at])
-        thin[at] |= mean[:, -1] > start[at]
+        leverage = (basis**2).sum(-1) / xp.maximum(weight, 1)
+        if maybe(leverage.max(1) > start):
+            thin |= xp.linalg.eigvalsh((basis * leverage[..., None]).mT @ basis)[:, -1] > start
     return thin
 
 
 def _basis(rows: Rows, weight: np.ndarray) -> np.ndarray:
     """Orthonormal columns that span √weight·[1, X]."""
-    x = rows.known.get(PREDICTORS, np.zeros((*weight.shape, 0)))
-    design = np.concatenate([np.ones((*weight.shape, 1)), x / 2 - x[..., :1, :] / 2], -1)
-    design *= np.sqrt(weight / weight.max(-1, keepdims=True))[..., None]
-    design /= np.abs(design).max(-2, keepdims=True) + 1e-300
-    values, vectors = np.linalg.eigh(design.mT @ design)
-    values = np.where(values > 1e-14 * values[..., -1:], values, np.inf)
-    return design @ (vectors / np.sqrt(values)[..., None, :])
+    x = rows.known.get(PREDICTORS, xp.zeros((*weight.shape, 0)))
+    design = xp.concatenate([xp.ones((*weight.shape, 1)), x / 2 - x[..., :1, :] / 2], -1)
+    design *= xp.sqrt(weight / weight.max(-1, keepdims=True))[..., None]
+    design /= xp.abs(design).max(-2, keepdims=True) + 1e-300
+    values, vectors = xp.linalg.eigh(design.mT @ design)
+    values = xp.where(values > 1e-14 * values[..., -1:], values, np.inf)
+    return design @ (vectors / xp.sqrt(values)[..., None, :])
 
 
 def _dispersion(
@@ -179,23 +196,23 @@ def _dispersion(
     Where the variance is `known` from the mean, the fit gives up rows that are only overdispersed,
     so they are taken back.
     """
-    freedom = weight * np.minimum(variance, 1) * (variance > 1e-6)
-    ratio = squares / np.maximum(variance, 1e-6)
+    freedom = weight * xp.minimum(variance, 1) * (variance > 1e-6)
+    ratio = squares / xp.maximum(variance, 1e-6)
     dispersion = weighted_quantile(ratio, freedom, freedom.sum(1) / 2) / _LARGEST_MEDIAN
     for _ in range(_TRIMMINGS):
-        reach = _GROSS * np.maximum(dispersion, 1) * (known | (dispersion > _COLLAPSED))
-        kept = freedom * np.maximum(ratio < reach[:, None], belief)
-        dof = np.maximum(kept.sum(1), 1)
-        dispersion = np.where(kept > 0, kept * ratio, 0).sum(1) / dof
-    return np.maximum(dispersion, 1), dof
+        reach = _GROSS * xp.maximum(dispersion, 1) * (known | (dispersion > _COLLAPSED))
+        kept = freedom * xp.maximum(ratio < reach[:, None], belief)
+        dof = xp.maximum(kept.sum(1), 1)
+        dispersion = xp.where(kept > 0, kept * ratio, 0).sum(1) / dof
+    return xp.maximum(dispersion, 1), dof
 
 
 def _roots(matrix: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """W with WᵀMW = I on the free coordinates, and its inverse. Both are 0 where M is singular."""
-    diagonal = np.diagonal(matrix, axis1=1, axis2=2)
-    scale = (np.where(free & (diagonal > 0), diagonal, np.inf) ** -0.5)[..., None]
-    values, vectors = np.linalg.eigh(matrix * scale * scale.mT)
-    whiten = scale * vectors / np.sqrt(np.where(values > 1e-13, values, np.inf))[:, None]
+    diagonal = xp.diagonal(matrix, axis1=1, axis2=2)
+    scale = (xp.where(free & (diagonal > 0), diagonal, np.inf) ** -0.5)[..., None]
+    values, vectors = xp.linalg.eigh(matrix * scale * scale.mT)
+    whiten = scale * vectors / xp.sqrt(xp.where(values > 1e-13, values, np.inf))[:, None]
     return whiten, whiten.mT @ matrix * free[:, None]
 
 
@@ -210,4 +227,4 @@ def _summed(weight: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarr
 
 
 def _ramp(value: np.ndarray, low: Any, high: Any) -> np.ndarray:
-    return np.clip((value - low) / (high - low), 0, 1)
+    return xp.clip((value - low) / (high - low), 0, 1)

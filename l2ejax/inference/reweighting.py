@@ -25,7 +25,7 @@ from l2ejax.inference.leverage import representatives
 from l2ejax.inference.truncation import TaperedSums, block_weights, taper, typical_cut
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.samples import weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.trimming.passes import likelihood_sums

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Self
 
 import jax
@@ -11,9 +11,13 @@ import numpy as np
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import PREDICTORS, Rows, bucket
 from l2ejax.data.source import Labels, Source
+from l2ejax.execution.fusing import (
+    taken,
+    xp,
+)
 from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, prepare, rows_to_search, taken, within
+from l2ejax.search.samples import Samples, prepare, rows_to_search, within
 
 POOL = 4096
 """So many rows rank the minima of a small sample, and settle the default's α."""
@@ -30,8 +34,16 @@ class Cohort:
     total: np.ndarray
     """The number and the weight of all of a member's rows."""
     numbers: np.ndarray
-    opened: Callable[[int], Source]
-    """The source of the member with one of these `numbers`."""
+    opened: Callable[[int], Source] | None = None
+    """The source of the member with one of these `numbers`. A fused search has none."""
+    whole: bool = True
+    """Whether `samples` has all of the rows."""
+    pooled_whole: bool = True
+    """Whether `pool` has."""
+    drawn: Callable[[int], Rows] | None = None
+    """The rows for a member's pool, if that has more than its sample."""
+    pooled: Samples | None = None
+    """The pool, if it came ready made."""
 
     @classmethod
     def of(cls, problem: Problem, source: Source, size: int | None = None) -> Self:
@@ -43,7 +55,12 @@ class Cohort:
         """Members with these `rows_to_search`, which are of one length."""
         count, total = np.array([(each.count, each.total) for each in sources]).T
         samples, numbers = prepare(problem.space, _stacked(rows)), np.arange(len(rows))
-        return cls(problem, samples, count.astype(int), total, numbers, sources.__getitem__)
+        size, drawn = max(POOL, samples.length), None
+        if (samples.count < np.minimum(count, size)).any():
+            drawn = cache(lambda number: sources[number].sample(size, problem.seed))
+        members = samples, count.astype(int), total, numbers, sources.__getitem__
+        whole = bool((samples.count == count).all())
+        return cls(problem, *members, whole, bool(count.max() <= size), drawn)
 
     @classmethod
     def short(
@@ -57,36 +74,21 @@ class Cohort:
         """Some of the members, by their positions in order."""
         if len(members) == len(self.numbers):
             return self
-        samples, count, total, numbers = taken(
-            (self.samples, self.count, self.total, self.numbers), members
-        )
-        part = replace(self, samples=samples, count=count, total=total, numbers=numbers)
-        if "pool" in vars(self) and self.pool is not self.samples:
-            vars(part)["pool"] = self.pool.take(members)
-        return part
-
-    @cached_property
-    def whole(self) -> bool:
-        """Whether `samples` has all of the rows."""
-        return bool((self.samples.count == self.count).all())
-
-    @property
-    def pooled_whole(self) -> bool:
-        """Whether `pool` has."""
-        return bool((self.pool_count == self.count).all())
+        names = "samples", "count", "total", "numbers", "pooled"
+        return replace(self, **taken({name: getattr(self, name) for name in names}, members))
 
     @property
     def pool_count(self) -> np.ndarray:
-        return np.minimum(self.count, self._pool_size)
+        return xp.minimum(self.count, max(POOL, self.samples.length))
 
     @cached_property
     def pool(self) -> Samples:
         """More rows, in no order, about the origin of `samples`."""
         samples = self.samples
-        if (samples.count == self.pool_count).all():
-            return samples
+        if self.pooled or not self.drawn:
+            return self.pooled or samples
         length = bucket(int(self.pool_count.max()))
-        rows = _stacked([each.padded(length) for each in self._drawn])
+        rows = _stacked([self.drawn(number).padded(length) for number in self.numbers.tolist()])
         rows = Origin(*(each[:, None] for each in samples.origin)).centred(rows)
         x = rows.known.get(PREDICTORS, np.zeros((*rows.weight.shape, 0)))
         ordinary = within(x, samples.middle[:, None], samples.reach[:, None])
@@ -94,6 +96,7 @@ class Cohort:
 
     @cached_property
     def sources(self) -> list[Source]:
+        assert self.opened is not None
         return [self.opened(number) for number in self.numbers.tolist()]
 
     @property
@@ -107,15 +110,9 @@ class Cohort:
         """The rows of its `pool`, for passes."""
         if self.pooled_whole:
             return self.source
-        return MemorySource(self._drawn[0], self.source.layout, Labels())
-
-    @cached_property
-    def _drawn(self) -> list[Rows]:
-        return [source.sample(self._pool_size, self.problem.seed) for source in self.sources]
-
-    @property
-    def _pool_size(self) -> int:
-        return max(POOL, self.samples.length)
+        sample = partial(self.source.sample, self.samples.length, self.problem.seed)
+        rows = self.drawn(self.numbers.item()) if self.drawn else sample()
+        return MemorySource(rows, self.source.layout, Labels())
 
 
 def _stacked(rows: Sequence[Rows]) -> Rows:

@@ -12,6 +12,9 @@ from l2ejax.compiling import sums
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums, box_cox, log_densities, row_losses
 from l2ejax.data.rows import Rows
+from l2ejax.execution.fusing import (
+    xp,
+)
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem
@@ -92,10 +95,10 @@ def descend(
         weight: Per member, lane and row, weights that replace the rows' own.
     """
     rows = samples.rows
-    ranked = np.ones_like(samples.ordinary) if ranked is None else ranked
+    ranked = xp.ones_like(samples.ordinary) if ranked is None else ranked
     if weight is None and problem.space.model.constant != "exact":  # as its starts were compiled
-        weight = np.broadcast_to(rows.weight[:, None], (*theta.shape[:2], rows.weight.shape[1]))
-    tuning = [np.full(theta.shape[:2], each, float) for each in (alpha, normaliser)]
+        weight = xp.broadcast_to(rows.weight[:, None], (*theta.shape[:2], rows.weight.shape[1]))
+    tuning = [xp.full(theta.shape[:2], each, float) for each in (alpha, normaliser)]
     each = 1 if problem.newton else _LBFGS_EVALUATIONS if problem.limited else _BFGS_EVALUATIONS
     limits = (iterations * each, float(gain))
     length = rows.weight.shape[1]
@@ -109,8 +112,8 @@ def descend(
         width=_width(problem, objective, length),
     )
     spurious = is_spurious(problem, samples, lanes.theta)
-    status = np.where(spurious, Status.SPURIOUS, lanes.status)
-    return lanes._replace(status=status, hits=np.ones(status.shape, int))
+    status = xp.where(spurious, Status.SPURIOUS, lanes.status)
+    return lanes._replace(status=status, hits=xp.ones(status.shape, int))
 
 
 def _width(problem: Problem, objective: Objective, length: int) -> int:
@@ -262,7 +265,7 @@ def _judge(
     integral = value + 1 + (1 + alpha) * (mass - 1) / jnp.maximum(alpha, 1e-6)
     share = jnp.where((alpha > 1e-6) & (setting.normaliser == 0), mass / integral, 1)
 
-    directions = np.random.default_rng(0).standard_normal((4, len(weight)))
+    directions = np.random.default_rng(0).standard_normal((len(weight), 4)).T
     squashed = jnp.sqrt(weight) * jnp.tanh((log_f + nats) / 4)
     projected = jnp.stack(sums([direction * squashed for direction in directions]))
     return Lanes(

@@ -98,7 +98,7 @@ def minima_at(
 
     if endings.kinked[0]:
         return again(replace(problem, smooth=False), cohort)
-    source, samples, lanes = cohort.source, cohort.samples, endings.lanes
+    source, samples, lanes = cohort.source, cohort.samples, endings.lanes or endings.minima
     alpha, ranking, count = float(endings.alpha[0]), criterion.ranking, int(endings.starts[0])
     objective = criterion.objective(problem.space)
     pool = cohort.pool_source if criterion.adapts else source

@@ -7,14 +7,18 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting, Sums
+from l2ejax.execution.fusing import (
+    maybe,
+    taken,
+    xp,
+)
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.descent import Lanes, sample_means
 from l2ejax.search.kinks import secant_hessians, stuck_at_kink
-from l2ejax.search.levels import has_lost_levels
 from l2ejax.search.limits import running_off
 from l2ejax.search.minima import explore, merged, valid
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, taken
+from l2ejax.search.samples import Samples
 from l2ejax.search.stages import on_pool
 from l2ejax.search.starts import Starts, starts
 from l2ejax.solvers.minibatch import Minibatch
@@ -28,7 +32,8 @@ class Endings(NamedTuple):
     """Where the starts of a cohort ended. Every array has a leading member axis."""
 
     alpha: Any
-    lanes: Lanes
+    lanes: Any
+    """Of `Lanes`, or None where they add nothing to the minima."""
     minima: Lanes
     """The distinct ones, best first."""
     rows: Any
@@ -55,28 +60,28 @@ def ended(
     lanes = explore(problem, objective, samples, alpha, begun, rows / cohort.count)
     among = valid(problem, lanes)
     if not cohort.whole:  # what separates a sample may not separate all the rows
-        among |= (lanes.status == Status.DRIFTED) & np.isfinite(lanes.score)
+        among |= (lanes.status == Status.DRIFTED) & xp.isfinite(lanes.score)
     minima = merged(problem, lanes, samples, among)
     kinked = problem.newton & stuck_at_kink(problem, samples, lanes)
     needed = problem.newton and (criterion.adapts or cohort.pooled_whole)
-    if needed and cohort.pool is not samples and (among.any(1) & ~kinked).any():
+    if needed and cohort.pool is not samples and maybe(among.any(1) & ~kinked):
         ranked = cohort.pool.ordinary | (criterion.ranking == "all")
         minima, carried = on_pool(problem, objective, cohort.pool, minima, alpha, ranked)
-        rows = np.where(carried, cohort.pool.count, rows)
+        rows = xp.where(carried, cohort.pool.count, rows)
     return Endings(alpha, lanes, minima, rows, lanes.hits.sum(1), begun.tightest, kinked)
 
 
 def are_ordinary(
     problem: Problem, objective: Objective, cohort: Cohort, endings: Endings
 ) -> tuple[np.ndarray, Sums | None]:
-    """Which members `minima_at` would leave as they are, and the means of `are_regular`."""
+    """Which members `minima_at` would leave, but for lost levels; and `are_regular`'s means."""
     alpha, lanes = endings.alpha, endings.lanes
     ordinary = ~endings.kinked & (endings.rows == cohort.pool_count)
     ordinary &= ~(lanes.undefined & valid(problem, lanes)).any(1)
     best = taken(endings.minima, np.s_[:, 0])
     with np.errstate(invalid="ignore"):
         ordinary &= ~((alpha > 0) & (endings.tightest + best.score > SUSPICIOUS_GAIN))
-    if not ordinary.any():
+    if not maybe(ordinary):
         return ordinary, None
     setting = Setting(problem.fixed, alpha, best.level, 0 * alpha)
     regular, means = are_regular(problem, objective, cohort.pool, best, setting)
@@ -86,9 +91,8 @@ def are_ordinary(
 def are_regular(
     problem: Problem, objective: Objective, samples: Samples, lane: Lanes, setting: Setting
 ) -> tuple[np.ndarray, Sums | None]:
-    """Which members' lane `finished` would leave as it is; and at a kink, the means there."""
-    regular = (lane.status == Status.CONVERGED) & np.isfinite(lane.score) & (lane.hits > 0)
-    regular &= ~((setting.alpha > 0) & has_lost_levels(problem, samples, lane.theta))
+    """Whose lane `finished` would leave, but for lost levels; and at a kink, the means there."""
+    regular = (lane.status == Status.CONVERGED) & xp.isfinite(lane.score) & (lane.hits > 0)
     if problem.smooth:
         return regular, None
     means = partial(sample_means, objective, *setting.applied(samples.rows))

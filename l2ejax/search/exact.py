@@ -15,9 +15,10 @@ from l2ejax.data.source import Source
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.search.samples import Samples
 from l2ejax.search.screening import SubsetFits, core, tightness
-from l2ejax.search.starts import beginnings, default_subsets, subset_fits
+from l2ejax.search.starts import beginnings, default_subsets, subset_fits, subsets
 from l2ejax.search.weighted import log_densities, weighted_fits
 
 _EXACT = 1e-9
@@ -50,7 +51,8 @@ def exact_fit(problem: Problem, source: Source, samples: Samples) -> ExactFit | 
         return None
     weight = samples.rows.weight[:, None]
     number = 32 + default_subsets(problem, samples)
-    fits = subset_fits(problem, samples, number, beginnings(problem, samples))[0]
+    draws = subsets(problem, samples, number, beginnings(problem, samples))
+    fits = subset_fits(problem, samples, draws)
     for _ in range(4):
         kept = core(problem, fits, weight)
         fits = SubsetFits(*weighted_fits(problem, samples, kept, fits.theta, first=False))

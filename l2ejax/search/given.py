@@ -7,6 +7,9 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import program
+from l2ejax.execution.fusing import (
+    xp,
+)
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
@@ -21,7 +24,7 @@ natural_values = program(Space.natural, static_argnums=0)
 def placed(problem: Problem, samples: Samples, theta: np.ndarray, given: Params) -> np.ndarray:
     """Each member's θ, of shape (members, q), with the parameters in `given` overwritten."""
     slots = problem.space.slots
-    given = {name: np.asarray(value, float) for name, value in given.items() if name in slots}
+    given = {name: xp.asarray(value, float) for name, value in given.items() if name in slots}
     shared = problem.fixed, given
     lanes = theta[:, None]
     return tiled(_place, problem.space, shared, samples.origin, lanes, rows=32, width=1)[:, 0]

@@ -62,7 +62,7 @@ def recentred(
     A level that is far from half of its rows goes to their median, if that brings more rows near.
     """
     whole = samples.count[0] == source.count
-    doubts = _doubts(problem, samples, theta[None], 0.0 if whole else _SURE).get(0)
+    doubts = _doubts(problem, samples, theta[None, None], 0.0 if whole else _SURE).get(0)
     if doubts is None:
         return None
     space, (levels, factor, typical) = problem.space, doubts
@@ -92,7 +92,7 @@ def recentred(
 
 
 def has_lost_levels(problem: Problem, samples: Samples, theta: np.ndarray) -> np.ndarray:
-    """Per member of a batch that is searched whole, whether `recentred` has anything to try."""
+    """Per member of a batch that is searched whole, whether `recentred` doubts any lane of θ."""
     return np.isin(np.arange(len(theta)), list(_doubts(problem, samples, theta, 0.0)))
 
 
@@ -110,16 +110,16 @@ def _doubts(problem: Problem, samples: Samples, theta: np.ndarray, margin: float
     }
     if not coded:
         return {}
-    lanes, length = theta[:, None], real.shape[1]
-    residual, near, weight = tiled(_lane, space, problem.fixed, rows, lanes, rows=length, width=1)
+    length = real.shape[1]
+    residual, near, weight = tiled(_lane, space, problem.fixed, rows, theta, rows=length, width=1)
     doubts = {}
     for member, found in coded.items():
-        levels, own = np.hstack(found), weight[member, 0]
+        levels, own = np.hstack(found), weight[member]
         inside = _members(x[member], levels)
-        lead = (2 * near[member, 0] - own) @ inside
+        lead = (2 * near[member] - own) @ inside
         if own.any() and (lead <= margin * np.sqrt(own**2 @ inside)).any():
             factor = np.repeat(np.arange(len(found)), [each.shape[1] for each in found])
-            typical = np.median(np.abs(residual[member, 0, own > 0]), axis=0) + 1e-300
+            typical = np.median(np.abs(residual[member, 0, own[0] > 0]), axis=0) + 1e-300
             doubts[member] = levels, factor, typical
     return doubts
 

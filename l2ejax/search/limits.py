@@ -10,6 +10,10 @@ import numpy as np
 from l2ejax.criteria.objective import Objective
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.source import Labels, Source
+from l2ejax.execution.fusing import (
+    rare,
+    xp,
+)
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.passes import Candidate, pass_sums
 from l2ejax.search.samples import Samples
@@ -24,8 +28,10 @@ _SHORT = 4.0
 
 def running_off(space: Space, theta: np.ndarray, value: Callable[[np.ndarray], Any]) -> np.ndarray:
     """The sign in which each coordinate of θ has run off, or 0. Leading axes pass to `value`."""
-    far = np.sign(theta) * (space.unitless & (np.abs(theta) > FAR))
-    here = value(theta) if far.any() else 0.0
+    far = xp.sign(theta) * (space.unitless & (abs(theta) > FAR))
+    if not len(rare(far.reshape(len(far), -1).any(1))):
+        return far
+    here = value(theta)
     for coordinate in np.flatnonzero(far.reshape(-1, space.size).any(0)):
         moved = theta + _FURTHER * far * (np.arange(space.size) == coordinate)
         far[..., coordinate] *= value(moved) < here + _NOTHING

@@ -6,17 +6,27 @@ import jax
 import numpy as np
 
 from l2ejax.criteria.objective import Objective
+from l2ejax.execution.fusing import (
+    either,
+    picked,
+    rare,
+    repeated,
+    room,
+    taken,
+    xp,
+)
 from l2ejax.search.descent import ITERATIONS, Lanes, descend
 from l2ejax.search.peaks import at_peak, may_have_peaks
 from l2ejax.search.problem import Problem
 from l2ejax.search.roots import best_roots
-from l2ejax.search.samples import Samples, picked
+from l2ejax.search.samples import Samples
 from l2ejax.search.spikes import without_spikes
 from l2ejax.search.starts import Starts
 from l2ejax.solvers.status import Status
 
 SOUND_SHARE = 0.45
 _MORE_ROUNDS = 2
+_USUAL_MINIMA = 16
 _HOPS = 16
 _MOST_PEAKS = 3
 _PEAK_GAIN = 1e-6
@@ -37,12 +47,12 @@ def explore(
         coverage: For each member, the share of all rows that `samples` holds.
     """
     ranked = starts.ranked
-    alpha = np.full(len(ranked), alpha, float)[:, None]
+    alpha = xp.full(len(ranked), alpha, float)[:, None]
     lanes = descend(problem, objective, samples, starts.theta, alpha, ranked=ranked)
     for _ in range(_MORE_ROUNDS):
         # A start far too wide looks like a spike, or runs out of iterations, on its way down.
-        unfinished = np.isin(lanes.status, (Status.RUNNING, Status.UNBOUNDED)).any(1)
-        again = np.flatnonzero(unfinished & ~valid(problem, lanes).any(1))
+        unfinished = ((lanes.status == Status.RUNNING) | (lanes.status == Status.UNBOUNDED)).any(1)
+        again = rare(unfinished & ~valid(problem, lanes).any(1))
         if not len(again):
             break
         further = descend(
@@ -64,12 +74,12 @@ def explore(
     if not (problem.smooth or problem.limited) and problem.restarts != 0:
         lanes = _hopped(problem, objective, samples, lanes, alpha, ranked)
     lanes = without_spikes(problem, samples, lanes, coverage)
-    if not (problem.space.layout.censored and alpha.any()):
+    if not (problem.space.layout.censored and objective.integral):
         return lanes
     roots = valid(problem, lanes)
     best = best_roots(problem, objective, samples, lanes.theta, alpha[:, 0], roots, ranked)
     beaten = roots & ~same(problem, lanes, best, samples)
-    return lanes._replace(status=np.where(beaten, Status.UNBOUNDED, lanes.status))
+    return lanes._replace(status=xp.where(beaten, Status.UNBOUNDED, lanes.status))
 
 
 def _seek_peaks(
@@ -100,21 +110,19 @@ def _hopped(
 ) -> Lanes:
     """Kinks make a cluster of shallow minima. Restart between and beyond those found."""
     best = _chosen(problem, lanes, samples, valid(problem, lanes))
-    members = np.arange(len(best))[:, None]
+    centre = picked(lanes.theta, best[:, None])
     near = valid(problem, lanes) & same(problem, lanes, best, samples)
-    others = np.where(near[..., None], lanes.theta - lanes.theta[members, best[:, None]], 0)
+    others = xp.where(near[..., None], lanes.theta - centre, 0)
     mix = np.random.default_rng(problem.seed).standard_normal((_HOPS, others.shape[1]))
-    theta = (
-        lanes.theta[members, best[:, None]] + mix @ others / np.sqrt(near.sum(1) + 1)[:, None, None]
-    )
+    theta = centre + mix @ others / xp.sqrt(near.sum(1) + 1)[:, None, None]
     more = descend(problem, objective, samples, theta, alpha, ranked=ranked)
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), lanes, more)
+    return jax.tree.map(lambda *arrays: xp.concatenate(arrays, 1), lanes, more)
 
 
 def drift(problem: Problem, status: Any, step: np.ndarray) -> np.ndarray:
     """The sign in which each constrained coordinate is running to its limit, or 0."""
-    running = (np.asarray(status) == Status.DRIFTED)[..., None] & (np.abs(step) > 0.2)
-    return np.where(running & problem.space.unitless, np.sign(step), 0.0)
+    running = (xp.asarray(status) == Status.DRIFTED)[..., None] & (xp.abs(step) > 0.2)
+    return xp.where(running & problem.space.unitless, xp.sign(step), 0.0)
 
 
 def valid(problem: Problem, lanes: Lanes) -> np.ndarray:
@@ -122,37 +130,41 @@ def valid(problem: Problem, lanes: Lanes) -> np.ndarray:
     ended = (lanes.status == Status.CONVERGED) | drift(problem, lanes.status, lanes.step).any(-1)
     if problem.limited:  # a network never quite stops, and is judged where it has got to
         ended |= lanes.status == Status.RUNNING
-    return ended & np.isfinite(lanes.score) & (lanes.hits > 0)
+    return ended & xp.isfinite(lanes.score) & (lanes.hits > 0)
 
 
 def same(problem: Problem, lanes: Lanes, lane: np.ndarray, samples: Samples) -> np.ndarray:
     """Which lanes of each member ended at the same minimum as its `lane`."""
-    tolerance = np.full(len(lane), 1e-4 if problem.newton else 1e-3)
+    tolerance = xp.full(len(lane), 1e-4 if problem.newton else 1e-3)
     if not problem.smooth:
-        tolerance = np.sqrt(problem.space.size / samples.rows.weight.sum(-1))
+        tolerance = xp.sqrt(problem.space.size / samples.rows.weight.sum(-1))
     with np.errstate(invalid="ignore"):
-        gap = lanes.signature - lanes.signature[np.arange(len(lane)), lane][:, None]
-    return np.abs(gap).max(-1) < tolerance[:, None]
+        gap = lanes.signature - picked(lanes.signature, lane[:, None])
+    return xp.abs(gap).max(-1) < tolerance[:, None]
 
 
 def _chosen(problem: Problem, lanes: Lanes, samples: Samples, among: np.ndarray) -> np.ndarray:
     """Each member's lane with the best score or, among its twins, the lowest objective."""
-    best = np.where(among, lanes.score, np.inf).argmin(1)
+    best = xp.where(among, lanes.score, np.inf).argmin(1)
     twins = among & same(problem, lanes, best, samples)
-    return np.where(twins.any(1), np.where(twins, lanes.signature[..., -1], np.inf).argmin(1), best)
+    return xp.where(twins.any(1), xp.where(twins, lanes.signature[..., -1], np.inf).argmin(1), best)
 
 
 def merged(problem: Problem, lanes: Lanes, samples: Samples, among: np.ndarray) -> Lanes:
     """The distinct minima `among` the lanes, best first, each with the hits of all its twins."""
-    left, index = among.copy(), np.arange(among.shape[1])
-    columns: list[tuple[Any, ...]] = []
-    while not columns or left.any():
+    index = np.arange(among.shape[1])
+
+    def add(column: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        left, found = state
         best = _chosen(problem, lanes, samples, left)
         twins = left & (same(problem, lanes, best, samples) | (index == best[:, None]))
-        best = np.where(twins.any(1), best, columns[0][0] if columns else best)
-        columns.append(
-            (best, np.vecdot(twins, lanes.hits), lanes.share.max(1, where=twins, initial=0))
-        )
-        left &= ~twins
-    order, hits, share = (np.stack(each, 1) for each in zip(*columns, strict=True))
+        new = best, xp.vecdot(twins, lanes.hits), lanes.share.max(1, where=twins, initial=0)
+        at = (index == column) & twins.any(1, keepdims=True)
+        return left & ~twins, either(at, taken(new, np.s_[:, None]), found)
+
+    best = _chosen(problem, lanes, samples, among)[:, None]
+    found = best + 0 * index, xp.zeros_like(lanes.hits), xp.zeros_like(lanes.share)
+    found = repeated(add, (among, found), lambda state: state[0], len(index))[1]
+    used = room(xp.count_nonzero(found[1], axis=1), _USUAL_MINIMA)
+    order, hits, share = taken(found, np.s_[:, :used])
     return picked(lanes, order)._replace(hits=hits, share=share)

@@ -1,6 +1,6 @@
 """The rows that a search works on: sorted by y, centred and padded, for a batch of members."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -8,15 +8,15 @@ import numpy as np
 from l2ejax.data.inputs import dependent_columns
 from l2ejax.data.rows import OPEN, PREDICTORS, Rows, bucket
 from l2ejax.data.source import Source
+from l2ejax.execution.fusing import is_fused, picked, taken, xp
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
+from l2ejax.search.quantiles import reaching, weighted_quantile
 
 _FENCE = 6.0  # standard deviations
 _MOST_COPIES = 4096
 TYPICAL_ROWS = 48
-
-_Tree = TypeVar("_Tree")
 
 
 class Samples(NamedTuple):
@@ -35,33 +35,22 @@ class Samples(NamedTuple):
 
     @property
     def count(self) -> np.ndarray:  # type: ignore[override]
-        return np.count_nonzero(self.rows.weight, axis=-1)
+        return xp.count_nonzero(self.rows.weight, axis=-1)
 
     @property
     def length(self) -> int:
         """The padded length that a member has when alone, on which all budgets depend."""
-        return bucket(int(self.count.max()))
+        return bucket(self.rows.weight.shape[1] if is_fused() else int(self.count.max()))
 
     @property
     def typical(self) -> Rows:
         """A few ordinary rows, evenly spread over the distribution of y."""
-        through = np.cumsum(self.rows.weight * self.ordinary, axis=1)
+        through = xp.cumsum(self.rows.weight * self.ordinary, axis=1)
         wanted = through[:, -1:] * (np.arange(TYPICAL_ROWS) + 0.5) / TYPICAL_ROWS
-        index = np.stack([np.searchsorted(*pair) for pair in zip(through, wanted, strict=True)])
-        return self.rows.take((np.arange(len(index))[:, None], index))
+        return picked(self.rows, reaching(through, wanted))
 
     def take(self, members: Any) -> "Samples":
         return taken(self, members)
-
-
-def taken(arrays: _Tree, index: Any) -> _Tree:
-    """Index the leading axes of every array in a tree."""
-    return jax.tree.map(lambda array: array[index], arrays)
-
-
-def picked(arrays: _Tree, lanes: np.ndarray) -> _Tree:
-    """From arrays with member and lane axes, each member's own lane, or its own several."""
-    return taken(arrays, (np.arange(len(lanes)).reshape(-1, *[1] * (lanes.ndim - 1)), lanes))
 
 
 def search_size(problem: Problem) -> int:
@@ -187,19 +176,3 @@ def fences(
         return reach
     median = weighted_quantile(excess, weight, weight.sum(-1) / 2)
     return reach * np.maximum(median * (1 + 1e-9), 1)[:, None]
-
-
-def weighted_quantile(values: np.ndarray, weight: np.ndarray, mass: Any) -> np.ndarray:
-    """Along the last axis, the smallest value at or under which the weights add up to `mass`."""
-    mass = np.broadcast_to(mass, values.shape[:-1])[..., None]
-    values = np.where(weight > 0, values, np.inf)
-    last = values.shape[-1] - 1
-    if ((weight == 0) | (weight == 1)).all():
-        ordered, rank = values, np.ceil(mass).astype(int) - 1
-        ordered.sort()
-    else:
-        order = np.argsort(values)
-        ordered = np.take_along_axis(values, order, -1)
-        weight = np.take_along_axis(np.broadcast_to(weight, values.shape), order, -1)
-        rank = (np.cumsum(weight, -1) < mass * (1 - 1e-12)).sum(-1, keepdims=True)
-    return np.take_along_axis(ordered, np.clip(rank, 0, last), -1)[..., 0]

@@ -5,9 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from l2ejax.execution.fusing import (
+    picked,
+    xp,
+)
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, is_telling, picked, weighted_quantile
-from l2ejax.search.weighted import best_fitted, weighted_fits
+from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.search.samples import Samples, is_telling
+from l2ejax.search.weighted import best_distinct, best_fitted, weighted_fits
 
 _DESCENT_WORK = 2.5e5  # lanes × rows × q²
 _MOST_DEAR_LANES = 12  # each costs as much as a hundred others
@@ -30,7 +35,7 @@ class SubsetFits(NamedTuple):
 def core_size(problem: Problem, weight: np.ndarray) -> np.ndarray:
     """How many rows a concentration step keeps, for weights of shape (members, 1, rows)."""
     total, share = weight.sum(-1), problem.space.model.core_share
-    return np.minimum(share * total + (1 - share) * problem.fullness, total)
+    return xp.minimum(share * total + (1 - share) * problem.fullness, total)
 
 
 def core(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.ndarray:
@@ -40,7 +45,7 @@ def core(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.ndarray:
 
 def tightness(fits: SubsetFits, kept: np.ndarray) -> np.ndarray:
     """Each lane's mean log f over its kept rows."""
-    return (kept * np.maximum(fits.log_f, -1e290)).sum(-1) / kept.sum(-1)
+    return (kept * xp.maximum(fits.log_f, -1e290)).sum(-1) / kept.sum(-1)
 
 
 def shortlisted(
@@ -59,7 +64,7 @@ def shortlisted(
         majority: Whether only minima that explain most rows are wanted.
     """
     size, weight = problem.space.size, samples.rows.weight
-    lanes = int(np.clip(8 * round(_DESCENT_WORK / (samples.length * size**2) / 8), 12, 64))
+    lanes = min(max(8 * round(_DESCENT_WORK / (samples.length * size**2) / 8), 12), 64)
     lanes = min(lanes, _MOST_DEAR_LANES) if problem.dear else lanes
     lanes = min(fits.theta.shape[1], lanes, 8 * max(size, 2))
     promising, few = (
@@ -67,20 +72,20 @@ def shortlisted(
         majority and _screens_well(problem, samples),
     )
     telling = ranked & is_telling(problem.space, samples.rows)
-    enough = np.vecdot(weight, telling) > 2 * problem.subset_size
-    judges = (weight * np.where(enough[:, None], telling, ranked))[:, None]
+    enough = xp.vecdot(weight, telling) > 2 * problem.subset_size
+    judges = (weight * xp.where(enough[:, None], telling, ranked))[:, None]
 
     best, kept, tightest = _screened(
         problem, samples, fits, judges, _SHORTLIST if few else promising
     )
     unrefined, theta = fits.theta[:, : lanes - promising], best.theta
-    wide = np.maximum(kept, weight[:, None] * _explained(problem, best, judges))
+    wide = xp.maximum(kept, weight[:, None] * _explained(problem, best, judges))
     if few:
         cores = picked(theta, _varied(kept > 0, _CORES))
-        unrefined = np.hstack([fits.theta[:, [1, large - 1]], cores])
+        unrefined = xp.hstack([fits.theta[:, xp.array([1, large - 1])], cores])
         theta, wide = picked((theta, wide), _varied(wide > 0, _WIDENED))
     widened = weighted_fits(problem, samples, wide, theta, first=False)[0]
-    return np.hstack([unrefined, widened]), tightest
+    return xp.hstack([unrefined, widened]), tightest
 
 
 def _screens_well(problem: Problem, samples: Samples) -> bool:
@@ -98,7 +103,9 @@ def _screened(
         fits = SubsetFits(*weighted_fits(problem, samples, kept, fits.theta, first=False))
         kept = core(problem, fits, weight)
         scores = tightness(fits, kept)
-        fits, kept = picked((fits, kept), _best_distinct(scores, survivors))
+        fits, kept = picked(
+            (fits, kept), best_distinct(-scores, np.ones(scores.shape, int), survivors)[0]
+        )
     return fits, kept, scores.max(1)
 
 
@@ -116,16 +123,8 @@ def _varied(rows: np.ndarray, number: int) -> np.ndarray:
     rows = rows.astype(np.float32)
     shared, size = rows @ rows.mT, rows.sum(-1)
     overlap = shared / (size[:, None] + size[..., None] - shared)
-    chosen, nearest = np.zeros((len(rows), number), int), overlap[:, 0]
-    for at in range(1, number):
-        chosen[:, at] = np.maximum(nearest, _ALIKE).argmin(1)
-        nearest = np.maximum(nearest, picked(overlap, chosen[:, at]))
-    return chosen
-
-
-def _best_distinct(scores: np.ndarray, number: int) -> np.ndarray:
-    """The lanes with the highest scores. Repeats of a score come last."""
-    order = np.argsort(-scores, axis=1, kind="stable")
-    ordered = np.take_along_axis(scores, order, 1)
-    repeat = np.diff(ordered, axis=1, prepend=np.inf) > -1e-9
-    return np.take_along_axis(order, np.argsort(repeat, axis=1, kind="stable")[:, :number], 1)
+    chosen, nearest = [xp.zeros(len(rows), int)], overlap[:, 0]
+    while len(chosen) < number:
+        chosen.append(xp.maximum(nearest, _ALIKE).argmin(1))
+        nearest = xp.maximum(nearest, picked(overlap, chosen[-1]))
+    return xp.stack(chosen, 1)

@@ -11,7 +11,7 @@ from jax import Array
 from scipy.special import expit, ndtri
 
 from l2ejax.data.rows import Rows, bucket
-from l2ejax.search.samples import weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.tiles import tiled
 
 _REACH = 8  # bandwidths, where the root of a kernel is 1e-7 of its peak

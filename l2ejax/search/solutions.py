@@ -8,13 +8,14 @@ import numpy as np
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective, Setting, equation_nine
 from l2ejax.data.source import Source
+from l2ejax.execution.fusing import taken
 from l2ejax.search.descent import Lanes
 from l2ejax.search.exact import ExactFit, flattened
 from l2ejax.search.given import natural_values
 from l2ejax.search.minima import SOUND_SHARE, drift
 from l2ejax.search.passes import Candidate
 from l2ejax.search.problem import HESSIAN_LIMIT, Minimum, Problem, Solution
-from l2ejax.search.samples import Samples, taken
+from l2ejax.search.samples import Samples
 from l2ejax.solvers.status import Status
 
 _CLOSE = 2.0

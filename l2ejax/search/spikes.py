@@ -8,6 +8,14 @@ from jax import Array
 
 from l2ejax.data.rows import Rows
 from l2ejax.errors import FitError
+from l2ejax.execution.fusing import (
+    maybe,
+    picked,
+    rare,
+    some,
+    taken,
+    xp,
+)
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.models.within import tail_probability
@@ -40,22 +48,32 @@ def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: n
     narrowness, shares = tiled(
         _components, space, problem.fixed, rows, lanes.theta, rows=length, width=8
     )
-    sizes = np.einsum("mn,mlnk->mlk", rows.weight, shares)
+    sizes = xp.einsum("mn,mlnk->mlk", rows.weight, shares)
     collapsed = (narrowness > _COLLAPSED) & (sizes < sizes.max(-1, keepdims=True))
     spike = collapsed.any(-1) & (mixture.family.spread is not None)
     fullness = -(-problem.fullness // mixture.components)
     narrow = (narrowness > _NARROW) & ~spike[..., None]
-    for member in np.flatnonzero(narrow.any((1, 2))):
-        own = rows.take(member)
-        values = np.column_stack(jax.tree.leaves((own.y, own.known)))
-        value = np.unique(values, axis=0, return_inverse=True)[1].ravel()
-        for lane, k in np.argwhere(narrow[member]):
-            # Ties determine no more than one row does, so they are left out together.
-            held = np.sort(np.bincount(value, own.weight * shares[member, lane, :, k]))
-            spike[member, lane] |= (
-                held[:-fullness].sum() < (fullness + _SPARE_ROWS) * coverage[member]
-            )
-    return lanes._replace(status=np.where(spike, Status.UNBOUNDED, lanes.status))
+
+    def rests_on_few(where: tuple[Any, ...]) -> Any:
+        own = taken(rows, where[0])
+        held = _by_value(own, own.weight * shares[where[0], where[1], :, where[2]])
+        # Ties determine no more than one row does, so they are left out together.
+        rest = xp.sort(held)[:, :-fullness].sum(1)
+        return rest < (fullness + _SPARE_ROWS) * coverage[where[0]]
+
+    every = tuple(xp.indices(narrow.shape).reshape(3, -1))
+    few = some(narrow.ravel(), rests_on_few, every, xp.zeros(narrow.size, bool))
+    spike |= few.reshape(narrow.shape).any(-1)
+    return lanes._replace(status=xp.where(spike, Status.UNBOUNDED, lanes.status))
+
+
+def _by_value(rows: Rows, weight: Any) -> Any:
+    """For each member, the total weight of each distinct row, among zeros."""
+    columns = [each.reshape(*weight.shape, -1) for each in jax.tree.leaves((rows.y, rows.known))]
+    values = xp.concatenate(columns, -1)
+    values, weight = picked((values, weight), xp.lexsort(xp.moveaxis(values, -1, 0)))
+    last = (xp.diff(values, axis=1, append=np.inf) != 0).any(-1)
+    return xp.diff(xp.maximum.accumulate(weight.cumsum(1) * last, 1), prepend=0.0)
 
 
 def _components(space: Space, fixed: Params, rows: Rows, theta: Array) -> tuple[Array, Array]:
@@ -75,18 +93,18 @@ def explains_few(problem: Problem, samples: Samples, theta: np.ndarray, alpha: A
     A partial model may do that on purpose, and so may one with a fixed spread, which seeks a mode.
     """
     space, few = problem.space, np.zeros(len(theta), bool)
-    if not np.any(alpha) or space.model.mass_name or space.model.spread in space.fixed:
+    if not maybe(alpha) or space.model.mass_name or space.model.spread in space.fixed:
         return few
     weight = samples.rows.weight / samples.rows.weight.sum(1, keepdims=True)
     log_f = log_densities(problem, samples, theta[:, None])[:, 0]
-    power = np.exp(np.reshape(alpha, (-1, 1)) * (log_f - log_f.max(1, initial=-1e300)[:, None]))
+    power = xp.exp(xp.reshape(alpha, (-1, 1)) * (log_f - log_f.max(1, initial=-1e300)[:, None]))
     # Tail probabilities can be dear, and the effective share of the rows clears most fits.
-    doubtful = np.vecdot(weight, power) ** 2 < 2 * _FEWEST_EXPLAINED * np.vecdot(weight, power**2)
-    if doubtful.any():
-        rows, lanes = samples.rows.take(doubtful), theta[doubtful, None]
+    doubtful = xp.vecdot(weight, power) ** 2 < 2 * _FEWEST_EXPLAINED * xp.vecdot(weight, power**2)
+    if len(at := rare(doubtful & (alpha > 0))):
+        rows, lanes = samples.rows.take(at), theta[at, None]
         tails = tiled(_tails, space, problem.fixed, rows, lanes, rows=weight.shape[1], width=1)
-        explained = (tails[:, 0] > _OUTSIDE) & np.isfinite(log_f[doubtful])
-        few[doubtful] = np.vecdot(weight[doubtful], explained) < _FEWEST_EXPLAINED
+        explained = (tails[:, 0] > _OUTSIDE) & np.isfinite(log_f[at])
+        few[at] = np.vecdot(weight[at], explained) < _FEWEST_EXPLAINED
     return few
 
 

@@ -13,6 +13,9 @@ import numpy as np
 from jax import Array
 
 from l2ejax.data.rows import Rows
+from l2ejax.execution.fusing import (
+    xp,
+)
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
 from l2ejax.integrals.locate import finite
 from l2ejax.models.base import Model, Params
@@ -42,7 +45,7 @@ class Measures(NamedTuple):
     @property
     def excess(self) -> np.ndarray:
         """By how many nats a row's log f flatters each θ. It is infinite for noise."""
-        return np.where(self.noisy, np.inf, self.log_mass.max(-1, initial=0))
+        return xp.where(self.noisy, np.inf, self.log_mass.max(-1, initial=0))
 
 
 def measured(problem: Problem, samples: Samples, theta: np.ndarray) -> Measures:

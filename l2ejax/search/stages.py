@@ -12,12 +12,16 @@ from l2ejax.criteria.objective import Objective, Setting, row_losses
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.data.source import Labels, Source
+from l2ejax.execution.fusing import (
+    either,
+    taken,
+)
 from l2ejax.search.cohort import POOL
 from l2ejax.search.descent import Lanes, descend, in_nats
 from l2ejax.search.minima import merged, valid
 from l2ejax.search.passes import Candidate, Descent
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, taken, within
+from l2ejax.search.samples import Samples, within
 
 _STAGES = (POOL, 32768)
 _MOST_CANDIDATES = 6
@@ -37,11 +41,9 @@ def on_pool(
     """
     minima = taken(minima, np.s_[:, :_MOST_CANDIDATES])
     moved = descend(problem, objective, pool, minima.theta, alpha[:, None], ranked=ranked)
-    moved = moved._replace(hits=minima.hits)
-    moved = moved._replace(hits=moved.hits * valid(problem, moved))
-    carried = moved.hits.any(1)
-    for new, old in zip(moved, minima, strict=True):
-        new[~carried] = old[~carried]
+    hits = minima.hits * valid(problem, moved)
+    carried = hits.any(1)
+    moved = either(carried, moved._replace(hits=hits), minima)
     return merged(problem, moved, pool, moved.hits > 0), carried
 
 

@@ -6,13 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
+from l2ejax.execution.fusing import (
+    xp,
+)
 from l2ejax.search.checks import refuse_unnormalised
 from l2ejax.search.given import placed
 from l2ejax.search.pilot import pilots
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.screening import SubsetFits, shortlisted
-from l2ejax.search.subsets import large_subsets, random_subsets, with_full_rank
+from l2ejax.search.subsets import large_subsets, packed, random_subsets, unpacked, with_full_rank
 from l2ejax.search.units import standard_pilots
 from l2ejax.search.weighted import has_start, weighted_fits
 
@@ -31,6 +34,17 @@ class Starts(NamedTuple):
     """Per member and row, whether it has a say between minima."""
 
 
+class Draws(NamedTuple):
+    """What the starts are made from. Every array has a leading member axis."""
+
+    begin: np.ndarray
+    """The `beginnings`; or, without subsets, the starts themselves."""
+    subsets: np.ndarray | None = None
+    """Masks of rows, `packed`."""
+    large: int = 0
+    """How many of them, which come first, are large."""
+
+
 def default_subsets(problem: Problem, samples: Samples) -> int:
     """Enough for one to be clean in 99% of samples with 40% outliers, within a budget."""
     size, length = problem.subset_size, samples.length
@@ -43,17 +57,28 @@ def default_subsets(problem: Problem, samples: Samples) -> int:
     return math.ceil(np.clip(min(needed, _SCREENING_WORK / (length * size**2)), 11, most))
 
 
-def subset_fits(
-    problem: Problem, samples: Samples, number: int | None, begin: np.ndarray
-) -> tuple[SubsetFits, int]:
-    """Fits to `number` subsets, the large ones first, and how many of them are large."""
+def drawn(problem: Problem, samples: Samples) -> Draws:
+    """All that the starts need from the host: random numbers, ranks and pilots."""
+    number = None if problem.restarts is None else max(problem.restarts, 1)
+    if problem.only_start:
+        return Draws(own_start(problem, samples))
+    if problem.limited and not has_start(problem, samples):
+        return Draws(standard_pilots(problem, samples)[:, :number])  # a subset would need most rows
+    return subsets(problem, samples, number, beginnings(problem, samples))
+
+
+def subsets(problem: Problem, samples: Samples, number: int | None, begin: np.ndarray) -> Draws:
     large = large_subsets(samples)[:, :number]
-    drawn = default_subsets(problem, samples) if number is None else number - large.shape[1]
-    small = random_subsets(samples, problem.subset_size, drawn, problem.seed)
+    number = default_subsets(problem, samples) if number is None else number - large.shape[1]
+    small = random_subsets(samples, problem.subset_size, number, problem.seed)
     masks = with_full_rank(samples, np.concatenate([large, small], 1), problem.seed)
-    theta = begin.take(range(masks.shape[1]), axis=1, mode="wrap")
-    weight = masks * samples.rows.weight[:, None]
-    return SubsetFits(*weighted_fits(problem, samples, weight, theta, first=True)), large.shape[1]
+    return Draws(begin, packed(masks), large.shape[1])
+
+
+def subset_fits(problem: Problem, samples: Samples, draws: Draws) -> SubsetFits:
+    weight = unpacked(samples, draws.subsets)
+    theta = draws.begin[:, np.arange(weight.shape[1]) % draws.begin.shape[1]]
+    return SubsetFits(*weighted_fits(problem, samples, weight, theta, first=True))
 
 
 def beginnings(problem: Problem, samples: Samples) -> np.ndarray:
@@ -63,28 +88,24 @@ def beginnings(problem: Problem, samples: Samples) -> np.ndarray:
     return pilots(problem, samples)
 
 
-def starts(problem: Problem, samples: Samples, criterion: DPD) -> Starts:
+def starts(
+    problem: Problem, samples: Samples, criterion: DPD, draws: Draws | None = None
+) -> Starts:
     """The points to descend from. The user's own comes first."""
-    ranked = samples.ordinary | (criterion.ranking == "all")
-    number = None if problem.restarts is None else max(problem.restarts, 1)
-    tightest = np.full(len(ranked), -np.inf)
-    if problem.only_start:
-        return Starts(own_start(problem, samples), tightest, ranked)
-    if problem.limited and not has_start(problem, samples):
-        theta = standard_pilots(problem, samples)[:, :number]  # a subset would need most rows
-    else:
-        begin = beginnings(problem, samples)
-        fits, large = subset_fits(problem, samples, number, begin)
-        theta = fits.theta
+    draws = draws or drawn(problem, samples)
+    ranked, theta = samples.ordinary | (criterion.ranking == "all"), draws.begin
+    tightest = xp.full(len(ranked), -np.inf)
+    if draws.subsets is not None:
+        fits, free = subset_fits(problem, samples, draws), problem.restarts is None
+        theta, large = fits.theta, draws.large
         if problem.subset_size > 2 and theta.shape[1] > large:
-            majority = criterion.adapts and number is None
+            majority = criterion.adapts and free
             theta, tightest = shortlisted(problem, samples, fits, large, ranked, majority=majority)
-        if number is None and not has_start(problem, samples):
+        if free and not has_start(problem, samples):
             # Every subset has a sharp edge, which a flexible density may have followed to a limit.
-            theta = np.concatenate([theta, begin], 1)
-    if problem.start:
-        own = placed(problem, samples, theta[:, 0], problem.start)[:, None]
-        theta = np.concatenate([own, theta], 1)
+            theta = xp.hstack([theta, draws.begin])
+    if problem.start and not problem.only_start:
+        theta = xp.hstack([placed(problem, samples, theta[:, 0], problem.start)[:, None], theta])
     return Starts(theta, tightest, ranked)
 
 
@@ -94,7 +115,7 @@ def own_start(problem: Problem, samples: Samples) -> np.ndarray:
     if not problem.space.slots.keys() <= problem.start.keys():
         theta = beginnings(problem, samples)
         if has_start(problem, samples):
-            theta = subset_fits(problem, samples, 1, theta)[0].theta
+            theta = subset_fits(problem, samples, subsets(problem, samples, 1, theta)).theta
     theta = placed(problem, samples, theta[:, 0], problem.start)[:, None]
     refuse_unnormalised(problem, samples, theta)
     return theta

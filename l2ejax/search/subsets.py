@@ -2,11 +2,16 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from l2ejax.data.rows import PREDICTORS
-from l2ejax.search.samples import Samples, bulk, fences, weighted_quantile, within
+from l2ejax.execution.fusing import (
+    xp,
+)
+from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.search.samples import Samples, bulk, fences, within
 
 
 def large_subsets(samples: Samples) -> np.ndarray:
@@ -57,19 +62,31 @@ def _drawn(count: int, length: int, size: int, number: int, seed: int) -> np.nda
     return mask
 
 
-def with_full_rank(samples: Samples, masks: np.ndarray, seed: int) -> np.ndarray:
-    """Add random rows to each subset until its [1, X] has the rank of the whole sample's.
+def packed(masks: np.ndarray) -> np.ndarray:
+    """As bits, since the masks would outweigh the rows on their way to a device."""
+    return np.packbits(masks, -1)
 
-    Only columns with many ties make a subset singular more than rarely.
-    """
-    x = samples.rows.known.get(PREDICTORS)
-    if x is None or not x.size:
-        return masks
-    values = np.sort(np.where(samples.rows.weight[..., None] > 0, x, np.nan).swapaxes(1, 2))
+
+def unpacked(samples: Samples, bits: Any) -> Any:
+    """Each `packed` subset's weights."""
+    weight = samples.rows.weight[:, None]
+    return xp.unpackbits(bits, -1, count=weight.shape[-1]) * weight
+
+
+def has_ties(samples: Samples) -> np.ndarray:
+    """Per member, whether a column of X has enough to make a subset singular more than rarely."""
+    weight = samples.rows.weight
+    x = samples.rows.known.get(PREDICTORS, np.zeros((*weight.shape, 0)))
+    values = np.sort(np.where(weight[..., None] > 0, x, np.nan).swapaxes(1, 2))
     lag = max(2, samples.length // 8)
+    return (values[..., lag:] == values[..., :-lag]).any((1, 2))
+
+
+def with_full_rank(samples: Samples, masks: np.ndarray, seed: int) -> np.ndarray:
+    """Add random rows to each subset until its [1, X] has the rank of the whole sample's."""
     masks = masks.copy()
-    for member in np.flatnonzero((values[..., lag:] == values[..., :-lag]).any((1, 2))):
-        count = samples.count[member]
+    for member in np.flatnonzero(has_ties(samples)):
+        count, x = samples.count[member], samples.rows.known[PREDICTORS]
         _grow(masks[member, :, :count], x[member, :count] - samples.middle[member], seed)
     return masks
 

@@ -15,7 +15,9 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from l2ejax.compiling import program
+from l2ejax.data.rows import bucket
 from l2ejax.execution import memory
+from l2ejax.execution.fusing import is_fused, taken
 from l2ejax.execution.place import MEMBERS, batch_mesh, current_device, working
 from l2ejax.execution.stalls import may_stall
 from l2ejax.execution.threads import overlapped
@@ -38,24 +40,35 @@ def _lane_by_lane(kernel: Callable, member: Any, lanes: Any) -> Any:
     return jax.tree.map(lambda array: array[:, 0], results)
 
 
+def _alone(own: Callable, member: Any, lanes: Any) -> Any:
+    return _safely(own, partial(_lane_by_lane, own), member, lanes)(member, lanes)
+
+
+def _stack(own: Callable, tiles: Any) -> Any:
+    """Work through tiles (real, members, lanes), up to the last with a real member."""
+
+    def together(real: Any, *tile: Any) -> Any:
+        if len(real) > 1:
+            return jax.vmap(own)(*tile)
+        return jax.tree.map(lambda array: array[None], own(*_entry(tile, 0)))
+
+    def apart(real: Any, *tile: Any) -> Any:
+        return _looped(jax.jit(partial(_lane_by_lane, own)), tile, real.sum())
+
+    return _looped(_safely(together, apart, *_entry(tiles, 0)), tiles, tiles[0].any(1).sum())
+
+
 @partial(program, static_argnums=(0, 1))
 def _one(kernel: Callable, static: Any, shared: Any, member: Any, lanes: Any) -> Any:
-    own = partial(kernel, static, shared)
-    return _safely(own, partial(_lane_by_lane, own), member, lanes)(member, lanes)
+    return _alone(partial(kernel, static, shared), member, lanes)
 
 
 @partial(program, static_argnums=(0, 1, 2))
 def _many(kernel: Callable, static: Any, mesh: Mesh | None, shared: Any, tiles: Any) -> Any:
-    """Work through a stack of tiles (real, members, lanes), each shared out among the devices."""
+    """A stack of tiles, each shared out among the devices."""
 
     def stack(shared: Any, tiles: Any) -> Any:
-        own, first = partial(kernel, static, shared), _entry(tiles, 0)
-
-        def apart(real: Any, *tile: Any) -> Any:
-            return _looped(jax.jit(partial(_lane_by_lane, own)), tile, real.sum())
-
-        work = _safely(lambda _, *tile: jax.vmap(own)(*tile), apart, *first)
-        return _looped(work, tiles, tiles[0].any(1).sum())
+        return _stack(partial(kernel, static, shared), tiles)
 
     if mesh is None:
         return stack(shared, tiles)
@@ -65,11 +78,33 @@ def _many(kernel: Callable, static: Any, mesh: Mesh | None, shared: Any, tiles: 
     )(shared, tiles)
 
 
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _within(
+    kernel: Callable, static: Any, shape: tuple[int, int], shared: Any, members: Any, lanes: Any
+) -> Any:
+    """All the tiles of one shape, inside a program that is being traced."""
+    sizes = jax.tree.leaves(lanes)[0].shape[:2]
+    top, left = (
+        np.minimum(np.arange(-(-size // each) * each), size - 1).reshape(-1, each)
+        for size, each in zip(sizes, shape, strict=True)
+    )
+    grid = len(top), len(left), *shape
+    top, left = top.repeat(grid[1], 0), np.tile(left, (grid[0], 1))
+    tiles = top >= 0, taken(members, top), taken(lanes, (top[..., None], left[:, None]))
+
+    def whole(array: Any) -> Any:
+        array = array.reshape(*grid, *array.shape[3:]).swapaxes(1, 2)
+        return array.reshape(grid[0] * grid[2], -1, *array.shape[4:])[: sizes[0], : sizes[1]]
+
+    return jax.tree.map(whole, _stack(partial(kernel, static, shared), tiles))
+
+
 def _looped(work: Callable, arguments: Any, count: Any) -> Any:
     """`lax.map`, except that it stops after `count` entries and leaves the rest blank."""
     length = len(jax.tree.leaves(arguments)[0])
     shapes = jax.eval_shape(work, *_entry(arguments, 0))
     blank = jax.tree.map(lambda array: jnp.zeros((length, *array.shape), array.dtype), shapes)
+    arguments = jax.tree.map(jnp.asarray, arguments)
 
     def step(at: Any, results: Any) -> Any:
         result = work(*_entry(arguments, at))
@@ -88,22 +123,43 @@ def tiled(
     """Apply `kernel(static, shared, member, lanes)`, whose outputs have a leading lane axis.
 
     Args:
-        members: NumPy arrays with a leading member axis.
-        lanes: NumPy arrays with leading member and lane axes, which the result has too.
+        members: Arrays with a leading member axis.
+        lanes: Arrays with leading member and lane axes, which the result has too.
         rows: The padded length of a member.
         width: Lanes in a tile of a single member on a CPU.
     """
+    count, lane_count = jax.tree.leaves(lanes)[0].shape[:2]
+    on_cpu = current_device().platform == "cpu"
+    depth, height, narrow = _in_cache(count, lane_count, bucket(rows), width)
+    if is_fused():
+        shape = (min(height, count), min(narrow, lane_count)) if on_cpu else (count, lane_count)
+        return _within(kernel, static, shape, shared, members, lanes)
+    call = kernel, static, shared, members, lanes
+    if on_cpu:
+        return launched(*call, (depth, height, narrow), rows)
+    wanted = -(-count // shares(count)), min(lane_count, _WIDER * width)
+    return launched(*call, (1, *in_memory(*call, wanted)), rows)
+
+
+def shares(count: int) -> int:
+    """How many devices share so many members."""
+    mesh = batch_mesh.get()
+    return mesh.size if mesh and count > 1 else 1
+
+
+def launched(
+    kernel: Callable,
+    static: Any,
+    shared: Any,
+    members: Any,
+    lanes: Any,
+    shape: tuple[int, ...],
+    rows: int,
+) -> Any:
+    """`tiled`, with the tiles in a call, and a device's members and lanes in a tile, all given."""
     (own, of_members), (each, of_lanes) = jax.tree.flatten(members), jax.tree.flatten(lanes)
-    count, lane_count = each[0].shape[:2]
-    mesh, device = batch_mesh.get(), current_device()
-    shares = mesh.size if mesh and count > 1 else 1
-    if device.platform == "cpu":
-        depth, height, width = _in_cache(count, lane_count, rows, width)
-    else:
-        depth, needs = 1, _footprint(kernel, static, *_shapes(shared, members, lanes))
-        wanted = -(-count // shares), min(lane_count, _WIDER * width)
-        height, width = memory.tile(*wanted, needs, memory.budget(device))
-    height *= shares
+    (count, lane_count), (depth, height, width) = each[0].shape[:2], shape
+    mesh, height = batch_mesh.get(), height * shares(count)
     span = depth * height
 
     def stacked(array: np.ndarray, top: int) -> np.ndarray:
@@ -146,11 +202,15 @@ def _in_cache(count: int, lane_count: int, rows: int, width: int) -> tuple[int, 
     return depth, max(_CELLS // (rows * width), 1), width
 
 
-def _shapes(shared: Any, members: Any, lanes: Any) -> tuple[Any, tuple[Any, ...]]:
-    """A kernel's arguments for one lane of one member, in a form that can be hashed."""
+def in_memory(
+    kernel: Callable, static: Any, shared: Any, members: Any, lanes: Any, wanted: tuple[int, int]
+) -> tuple[int, int]:
+    """On an accelerator: how many of the `wanted` members and lanes a tile has room for."""
     one = shared, _entry(members, 0), jax.tree.map(lambda array: array[0, :1], lanes)
     leaves, structure = jax.tree.flatten(one)
-    return structure, tuple(jax.ShapeDtypeStruct(np.shape(a), np.result_type(a)) for a in leaves)
+    shapes = tuple(jax.ShapeDtypeStruct(np.shape(a), np.result_type(a)) for a in leaves)
+    needs = _footprint(kernel, static, structure, shapes)
+    return memory.tile(*wanted, needs, memory.budget(current_device()))
 
 
 @lru_cache(maxsize=256)

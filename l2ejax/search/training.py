@@ -15,11 +15,12 @@ from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.pages import width
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Source
+from l2ejax.execution.fusing import picked
 from l2ejax.search.descent import as_evaluation, descend, in_nats
 from l2ejax.search.diagnosis import failure
 from l2ejax.search.passes import Candidate, Descent
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, picked
+from l2ejax.search.samples import Samples
 from l2ejax.search.solutions import candidates
 from l2ejax.search.starts import starts
 from l2ejax.search.units import units_of

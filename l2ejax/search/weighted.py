@@ -10,15 +10,21 @@ from jax import Array
 
 from l2ejax.criteria.objective import Objective
 from l2ejax.data.rows import PREDICTORS, Rows
+from l2ejax.execution.fusing import (
+    picked,
+    xp,
+)
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.descent import descend
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.search.samples import Samples
 from l2ejax.search.tiles import tiled
 from l2ejax.solvers.status import Status
 
 _ROUGH_ITERATIONS = 15
+_SAME = 1e-9
 
 
 def weighted_fits(
@@ -31,12 +37,12 @@ def weighted_fits(
     """
     space = problem.space
     if not has_start(problem, samples):
-        weight = weight * np.isfinite(log_densities(problem, samples, theta))
+        weight = weight * xp.isfinite(log_densities(problem, samples, theta))
         objective = Objective.likelihood(space.uncensored)
         lanes = descend(
             problem, objective, samples, theta, 0.0, weight=weight, iterations=_ROUGH_ITERATIONS
         )
-        theta = np.where(lanes.status[..., None] == Status.SPURIOUS, theta, lanes.theta)
+        theta = xp.where(lanes.status[..., None] == Status.SPURIOUS, theta, lanes.theta)
         return theta, log_densities(problem, samples, theta)
     first = first or not space.model.refits
     return _over_lanes(_fit, (space, first), problem, samples, (theta, weight))
@@ -49,6 +55,18 @@ def best_fitted(loss: np.ndarray, weight: np.ndarray, keep: Any) -> tuple[np.nda
     """
     cut = weighted_quantile(loss, weight, keep)[..., None]
     return weight * (loss <= cut), cut
+
+
+def best_distinct(value: Any, hits: Any, number: int) -> tuple[Any, Any]:
+    """The lanes of least value, and their hits. Repeats come last, and give theirs to the first."""
+    order = xp.argsort(value, 1, stable=True)
+    value, hits = picked((value, hits), order)
+    with np.errstate(invalid="ignore"):
+        repeat = xp.diff(value, prepend=-np.inf) < _SAME
+    total = hits.sum(1, keepdims=True)
+    chosen = xp.argsort(repeat, 1, stable=True)
+    before = picked(xp.where(repeat, total, hits.cumsum(1) - hits), chosen)
+    return picked(order, chosen[:, :number]), xp.diff(before, append=total)[:, :number]
 
 
 def log_densities(problem: Problem, samples: Samples, theta: np.ndarray) -> np.ndarray:

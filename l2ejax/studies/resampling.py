@@ -145,15 +145,15 @@ class _Refits:
     def outcomes(self, count: int, advance: Advance) -> Outcomes:
         step = held_at_once(self.fit.problem, bucket(self.fit.source.count))
         numbers = np.split(np.arange(count), range(step, count, step))
-        return Outcomes.joined([self._members(part).outcomes(advance) for part in numbers])
+        return Outcomes.joined([self._members(part, count).outcomes(advance) for part in numbers])
 
-    def _members(self, numbers: np.ndarray) -> Members:
+    def _members(self, numbers: np.ndarray, planned: int = 1) -> Members:
         labels = replace(self.fit.labels, index=None)
         batch = replace(self.make(numbers), labels=labels)
         criterion: Any = self.fit.criterion
         if self.fit.errors.clusters is not None and criterion.tuning == "keep":
             criterion = replace(criterion, keep=criterion.keep / self.fit.nobs)  # sizes vary
-        return Members(self.fit.problem, criterion, batch)
+        return Members(self.fit.problem, criterion, batch, planned=planned)
 
 
 def _resampled(rows: Rows, units: _Draws, seed: int, numbers: np.ndarray) -> Batch:

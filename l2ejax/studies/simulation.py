@@ -157,7 +157,9 @@ def _fill(study: Study, cells: list[_Cell], batch_size: int | None) -> None:
                 drawn = sampler.draw(np.arange(first, min(first + step, replications)))
                 batch = read_batch(*drawn, _request(model), per_row)[0]
                 for column, criterion in enumerate(study.criteria.values()):
-                    found = Members(problem, criterion, batch).outcomes(advance)
+                    found = Members(problem, criterion, batch, planned=replications).outcomes(
+                        advance
+                    )
                     at = setting, column, slice(first, first + step)
                     interval = found.interval(problem.space, study.level)
                     study.natural[at] = problem.space.nearest(found.natural, truth)

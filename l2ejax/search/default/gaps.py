@@ -1,11 +1,17 @@
 """Rows that stand apart from the rest: beyond a gap that a long tail would not leave."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from l2ejax.data.rows import PREDICTORS, Rows
-from l2ejax.search.samples import picked, weighted_quantile
+from l2ejax.execution.fusing import (
+    picked,
+    some,
+    xp,
+)
+from l2ejax.search.quantiles import reaching, weighted_quantile
 
 _FAR = 4.0
 """Nothing within this many root mean squares of the rows before it is apart."""
@@ -46,75 +52,72 @@ def edges(
         least: No nearer row is apart.
         stragglers: How many rows may lie in a cluster's gap, for each that lies beyond it.
     """
-    found = np.full((2, *distance.shape[:-1], 1), np.inf)
-    lines = np.array(((distance > least) & (weight > 0)).any(-1))
-    if not lines.any():
-        return Groups(*found)
-    shape, weight = distance.shape, np.broadcast_to(weight, distance.shape)[lines]
-    distance = np.fmin(distance[lines], _LARGEST)
-    order = np.argsort(np.where(weight > 0, distance, np.inf))
+    shape = distance.shape
+    lines = [xp.broadcast_to(a, shape).reshape(-1, shape[-1]) for a in (distance, weight, *suspect)]
+    far = ((lines[0] > least) & (lines[1] > 0)).any(-1)
+    found = some(far, partial(_edges, fitted, least, stragglers), lines, _none(far), most=True)
+    return Groups(*(each.reshape(*shape[:-1], 1) for each in found))
+
+
+def _none(lines: Any) -> Groups:
+    return Groups(*np.full((2, len(lines)), np.inf))
+
+
+def _edges(fitted: int, least: float, stragglers: float, lines: list[Any]) -> Groups:
+    """Sort each line, and look closer at the few that have a wide step."""
+    distance, weight, *suspect = lines
+    distance = xp.fmin(distance, _LARGEST)
+    order = xp.argsort(xp.where(weight > 0, distance, np.inf))
     distance, weight = picked((distance, weight), order)
     inside, beyond = _either_side(weight)
-    gap, last = np.diff(distance), distance[:, :-1]
+    gap, last = xp.diff(distance), distance[:, :-1]
     with np.errstate(all="ignore"):
-        typical = np.sqrt(_either_side(weight * distance**2)[0] / inside)
-    shrunk = (inside / np.maximum(inside - fitted, 1e-3)) ** 2
+        typical = xp.sqrt(_either_side(weight * distance**2)[0] / inside)
+    shrunk = (inside / xp.maximum(inside - fitted, 1e-3)) ** 2
     wide = (inside > beyond) & (beyond > 1e-9)
-    some = (wide & (gap**2 * np.maximum(beyond, 1) > last**2)).any(-1)
-    wide &= (typical > 0) & (distance[:, 1:] > np.maximum(_FAR * shrunk * typical, least))
-    lines[lines] = some = some & wide.any(-1)  # most have no gap
-    if not some.any():
-        return Groups(*found)
-    order, distance, weight, inside, beyond, middle, wide, typical, shrunk = (
-        each[some]
-        for each in (order, distance, weight, inside, beyond, last + gap / 2, wide, typical, shrunk)
-    )
+    likely = (wide & (gap**2 * xp.maximum(beyond, 1) > last**2)).any(-1)
+    wide &= (typical > 0) & (distance[:, 1:] > xp.maximum(_FAR * shrunk * typical, least))
+    steps = order, suspect, distance, weight, wide, typical, shrunk
+    return some(likely & wide.any(-1), partial(_first_gaps, stragglers), steps, _none(likely))
 
-    through, first = np.cumsum(weight, -1), distance[..., 1:]
-    bulk = _at_weight(distance, through, inside + _BULK * beyond)
+
+def _first_gaps(stragglers: float, steps: tuple[Any, ...]) -> Groups:
+    order, suspect, distance, weight, wide, typical, shrunk = steps
+    through, first, gap = xp.cumsum(weight, -1), distance[:, 1:], xp.diff(distance)
+    inside, beyond = through[:, :-1], through[:, -1:] - through[:, :-1]
+    bulk = picked(distance, reaching(through, inside + _BULK * beyond))
     cluster = (bulk < _TIGHT * first) & (beyond >= _FEWEST)
     kinds = [
-        kind
-        & (
-            _either_side(weight * picked(np.broadcast_to(allowed, shape)[lines], order))[1]
-            > _MOSTLY * beyond
-        )
-        for kind, allowed in zip((wide, wide & cluster), suspect, strict=True)
+        kind & (_either_side(weight * allowed)[1] > _MOSTLY * beyond)
+        for kind, allowed in zip((wide, wide & cluster), picked(suspect, order), strict=True)
     ]
-    widest = np.maximum.accumulate(np.diff(distance, prepend=0.0), -1)
+    widest = xp.maximum.accumulate(xp.diff(distance, prepend=0.0), 1)
+    found = list(_none(order))
     # The first empty gap wins. Failing that, the widest step among the stragglers does.
     for share in sorted({stragglers, 0.0}, reverse=True):
-        before = inside - np.floor(share * beyond) * cluster
-        last, earlier = (_at_weight(each, through, before) for each in (distance, widest))
+        before = inside - xp.floor(share * beyond) * cluster
+        last, earlier = picked((distance, widest), reaching(through, before))
         with np.errstate(all="ignore"):
-            needed = shrunk * last * np.maximum(_TAIL_RATIO * last / typical, _LEAST_RATIO)
+            needed = shrunk * last * xp.maximum(_TAIL_RATIO * last / typical, _LEAST_RATIO)
         # Evenly spaced values, such as the doses of an experiment, have gaps that mean nothing.
-        needed = np.maximum(needed / np.sqrt(np.where(cluster, beyond, 1)), 2 * earlier)
-        for edge, kind in zip(found, kinds, strict=True):
+        needed = xp.maximum(needed / xp.sqrt(xp.where(cluster, beyond, 1)), 2 * earlier)
+        for number, kind in enumerate(kinds):
             clear = kind & (first - last > needed)
-            at = np.argmax(clear * np.diff(distance) if share else clear, -1, keepdims=True)
-            chosen = np.take_along_axis(middle, at, -1)
-            edge[lines] = np.where(clear.any(-1, keepdims=True), chosen, edge[lines])
+            middle = picked(distance[:, :-1] + gap / 2, (clear * gap if share else clear).argmax(1))
+            found[number] = xp.where(clear.any(1), middle, found[number])
     return Groups(*found)
 
 
 def _either_side(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sums before and after each step along the last axis."""
-    through = np.cumsum(values, -1)
+    through = xp.cumsum(values, -1)
     return through[..., :-1], through[..., -1:] - through[..., :-1]
 
 
 def past_valley(z: np.ndarray, weight: np.ndarray, far: float) -> np.ndarray:
     """The rows beyond `far` deviations, if few lie on the way. Large groups leave no empty gap."""
-    beyond, outside = np.vecdot(weight, z > far), np.vecdot(weight, z > _SHOULDER)
+    beyond, outside = xp.vecdot(weight, z > far), xp.vecdot(weight, z > _SHOULDER)
     return (z > far) & (_VALLEY * (outside - beyond + 2) < beyond)[..., None]
-
-
-def _at_weight(values: np.ndarray, through: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Along the last axis, the first value at which the running weight reaches each `wanted`."""
-    offset = np.arange(through[..., 0].size).reshape(*through.shape[:-1], 1) * (through.max() + 1)
-    wanted = np.maximum(wanted - 1e-6, 0) + offset
-    return values.ravel()[np.searchsorted((through + offset).ravel(), wanted)]
 
 
 def fences(
@@ -129,19 +132,17 @@ def fences(
             median does is the fit's fault.
         bases: Columns of X that are no raw predictors, such as a spline's, and have no fence.
     """
-    columns = np.concatenate([rows.y[:, None], rows.known[PREDICTORS].mT], 1)
+    columns = xp.concatenate([rows.y[:, None], rows.known[PREDICTORS].mT], 1)
     weight = rows.weight[:, None]
     middle = weighted_quantile(columns, weight, weight.sum(-1) / 2)
-    distance = np.abs(columns / 2 - middle[..., None] / 2)
-    suspect = Groups(
-        np.repeat(rejected[:, None], columns.shape[1], 1), np.ones(columns.shape, bool)
-    )
-    suspect.loose[:, 0] &= error < 4 * distance[:, 0]
-    suspect.cluster[:, 0] = error > distance[:, 0]
+    distance = xp.abs(columns / 2 - middle[..., None] / 2)
+    of_x = np.arange(columns.shape[1])[:, None] > 0
+    error = error[:, None]
+    suspect = Groups(rejected[:, None] & (of_x | (error < 4 * distance)), of_x | (error > distance))
     weight = weight * (distance > 0)  # or a column of mostly zeros would have no spread
     unit = weighted_quantile(distance, weight, weight.sum(-1) / 2)[..., None]
     with np.errstate(over="ignore", invalid="ignore"):
         found = edges(distance / unit, weight, suspect, stragglers=_STRAGGLERS)
-        reach = (2 * unit * np.minimum(*found))[..., 0]
-    reach[:, 1 + np.array(bases, int)] = np.inf
+        reach = (2 * unit * xp.minimum(*found))[..., 0]
+    reach = xp.where(xp.array([at - 1 in bases for at in range(len(of_x))]), np.inf, reach)
     return middle - reach, middle + reach

@@ -1,22 +1,31 @@
 """From the majority's fit at a cautious α to the default's answer, for a batch of samples."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.criteria.adaptive import normaliser
+from l2ejax.criteria.adaptive import Adaptive, normaliser
 from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.execution.fusing import (
+    either,
+    maybe,
+    picked,
+    some,
+    taken,
+    xp,
+)
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Space
 from l2ejax.search.default import gaps
-from l2ejax.search.default.caution import Caution, first_alpha, objective_of
+from l2ejax.search.default.caution import Caution, first_alpha
 from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, viewed
 from l2ejax.search.descent import Lanes, descend
 from l2ejax.search.minima import valid
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, picked, taken
+from l2ejax.search.samples import Samples
 from l2ejax.search.spikes import without_spikes
 from l2ejax.search.weighted import weighted_fits
 
@@ -62,7 +71,7 @@ class Relaxed(NamedTuple):
     def setting(self, problem: Problem, total: Any) -> Setting:
         """That of the objective which `lane` minimises, for rows of this total weight."""
         power = normaliser(self.alpha, spent(problem.space, total))
-        fenced = self.fences is not None and np.isfinite(self.fences[0]).any()
+        fenced = self.fences is not None and maybe(xp.isfinite(self.fences[0]))
         return Setting(
             problem.fixed, self.alpha, self.lane.level, power, self.fences if fenced else None
         )
@@ -75,7 +84,7 @@ def spent(space: Space, total: Any) -> Any:
         for slot in space.slots.values()
         if slot.parameter.constraint.event_dim < 2 and not space.unitless[slot.theta].any()
     )
-    return np.minimum(free / space.dimension / total, _MOST_SPENT) * (not space.model.discrete)
+    return xp.minimum(free / space.dimension / total, _MOST_SPENT) * (not space.model.discrete)
 
 
 @dataclass(frozen=True)
@@ -100,39 +109,35 @@ class Relaxation:
         jury = self._jury(z, inner)
 
         ladder = self._top(seen, apart)[:, None] * STEPS
-        starts = np.repeat(theta[:, None], len(STEPS), 1)
+        starts = xp.repeat(theta[:, None], len(STEPS), 1)
         if predicts(self.problem.space):
             whole = jury[:, None], theta[:, None]
-            starts[:, _FROM_MAJORITY:] = weighted_fits(*self._where, *whole, first=True)[0]
+            likeliest = weighted_fits(*self._where, *whole, first=True)[0]
+            starts = xp.where(np.arange(len(STEPS))[:, None] < _FROM_MAJORITY, starts, likeliest)
         rungs = self.descend(starts, ladder, inner)
         usable, view = valid(self.problem, rungs), self._view(rungs.theta)
 
         first = picked(view, usable.argmax(1))
-        believed = self._weight * inner * np.exp(-self.caution.alpha[:, None] * first.surprise)
+        believed = self._weight * inner * xp.exp(-self.caution.alpha[:, None] * first.surprise)
         believed /= self.caution.dispersion[:, None] ** 2
         pulls = self._pulls(view, ladder, apart)
         still = self._within(_STILL, believed[:, None], view.log_f, first.log_f[:, None])
         walked = _walked(usable, still & ((pulls * inner[:, None]).sum(-1) < _MOST_PULL))
         allowed = usable & (np.arange(len(STEPS)) >= walked[:, None])
         step = self._nearest(view, jury, apart, allowed)
-        alpha = picked(ladder, step)
+        alpha, lane = picked((ladder, rungs), step)
         if pinned is not None:
-            closest = np.where(usable, np.abs(np.log(ladder / pinned)), np.inf).argmin(1)
-            step, alpha = np.where(alpha == pinned, step, closest), np.full_like(alpha, pinned)
-        lane = picked(rungs, step)
-        if len(moved := np.flatnonzero(alpha != picked(ladder, step))):
-            _update(lane, moved, self.take(moved).settle(lane, alpha, moved, inner[moved]))
+            closest = xp.where(usable, xp.abs(xp.log(ladder / pinned)), np.inf).argmin(1)
+            step, alpha = xp.where(alpha == pinned, step, closest), xp.full_like(alpha, pinned)
+            lane, moved = picked(rungs, step), alpha != picked(ladder, step)
+            lane = self._for(moved, Relaxation._settled, (lane.theta, alpha, inner), lane)
 
         # Rows that were set aside come back if they change nothing that matters.
         aside = (self._weight * ~inner).any(1)
         harmless = (picked(pulls, step) * ~inner).sum(-1) < _MOST_PULL
-        if len(some := np.flatnonzero(aside & harmless)):
-            part = self.take(some)
-            every = part.settle(lane, alpha, some, True)
-            log_f = part._view(every.theta[:, None]).log_f[:, 0], picked(view.log_f, step)[some]
-            agree = valid(self.problem, every) & part._within(_AGREEING, believed[some], *log_f)
-            _update(lane, some[agree], taken(every, agree))
-            aside[some[agree]] = False
+        if fences is not None:
+            before = lane, alpha, believed, picked(view.log_f, step)
+            lane, aside = self._for(aside & harmless, Relaxation._admitted, before, (lane, aside))
         fences = _only(aside, fences)
         return Relaxed(lane, valid(self.problem, lane), alpha, fences, step, step > walked)
 
@@ -146,15 +151,23 @@ class Relaxation:
         lanes = descend(problem, self._objective, samples, theta, alpha, **options)
         return without_spikes(problem, samples, lanes, self._weight.sum(1) / self.total)
 
-    def settle(self, lane: Lanes, alpha: np.ndarray, members: np.ndarray, inner: Any) -> Lanes:
-        """Descend from one lane of each of these `members`, which are all that `self` holds."""
-        lanes = self.descend(lane.theta[members, None], alpha[members, None], inner)
-        return taken(lanes, np.s_[:, 0])
+    def _for(self, wanted: Any, method: Callable, inputs: tuple[Any, ...], others: Any) -> Any:
+        """A method's results for the `wanted` members, and `others` for the rest."""
 
-    def take(self, members: np.ndarray) -> "Relaxation":
-        caution = Caution(*(array[members] for array in self.caution))
-        samples, total = self.samples.take(members), self.total[members]
-        return replace(self, samples=samples, caution=caution, total=total)
+        def work(part: tuple[Any, ...]) -> Any:
+            return method(Relaxation(self.problem, *part[:3]), *part[3:])
+
+        return some(wanted, work, (self.samples, self.caution, self.total, *inputs), others)
+
+    def _settled(self, theta: Any, alpha: Any, inner: Any) -> Lanes:
+        return taken(self.descend(theta[:, None], alpha[:, None], inner), np.s_[:, 0])
+
+    def _admitted(self, lane: Lanes, alpha: Any, believed: Any, log_f: Any) -> tuple[Lanes, Any]:
+        """The fit to every row if it agrees with `lane`; and where it does not."""
+        every = self._settled(lane.theta, alpha, True)
+        moved = self._view(every.theta[:, None]).log_f[:, 0]
+        agree = valid(self.problem, every) & self._within(_AGREEING, believed, moved, log_f)
+        return either(agree, every, lane), ~agree
 
     @property
     def _where(self) -> tuple[Problem, Samples]:
@@ -162,7 +175,7 @@ class Relaxation:
 
     @property
     def _objective(self) -> Objective:
-        return objective_of(self.problem.space)
+        return Adaptive().objective(self.problem.space)
 
     @property
     def _weight(self) -> np.ndarray:
@@ -188,32 +201,33 @@ class Relaxation:
         """Its θ; and the rows' standardised residuals, their `View`, and which stand apart."""
         view = self._view(pair)
         z = deviations(view.surprise / self.caution.excess[:, None, None], self.problem.space)
-        z = np.where(view.surprise < IMPOSSIBLE, z, IMPOSSIBLE)
+        z = xp.where(view.surprise < IMPOSSIBLE, z, IMPOSSIBLE)
         apart = z > self._edges(z, self._voters[:, None]).loose
         apart |= gaps.past_valley(z, self._voters[:, None] * (z < IMPOSSIBLE), _REJECTED)
         possible = self._weight * (z < IMPOSSIBLE).any(1)
-        (best, narrow), count = np.einsum("mln,mn->lm", apart, possible), possible.sum(1)
+        (best, narrow), count = xp.einsum("mln,mn->lm", apart, possible), possible.sum(1)
         # To a mixture, a group that stands apart is a component.
         most = min(_MINORITY, 1 - self.problem.space.model.core_share)
         wins = (best + _NARROWER * count < narrow) & (narrow <= most * count)
         kept = possible * ~apart[:, 1]
-        gain = np.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])
+        gain = xp.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])
         with np.errstate(divide="ignore", invalid="ignore"):
-            wins &= gain / kept.sum(1) > np.log((count - best) / (count - narrow)) + _SHARPER
+            wins &= gain / kept.sum(1) > xp.log((count - best) / (count - narrow)) + _SHARPER
         return picked((pair, z, view, apart), wins.astype(int))
 
     def _top(self, seen: View, apart: np.ndarray) -> np.ndarray:
         """The first α. Few rows keep the search's low, perhaps too low for those that are apart."""
         nearest = seen.surprise.min(1, where=apart & (self._weight > 0), initial=np.inf)
         highest = first_alpha(self.problem.space, np.inf) / self.caution.excess
-        return np.clip(_WEIGHTLESS / nearest, self.caution.alpha, highest)
+        return xp.clip(_WEIGHTLESS / nearest, self.caution.alpha, highest)
 
     def _fences(self, z: np.ndarray, error: np.ndarray, fenced: bool) -> Any:
         if not (fenced and predicts(self.problem.space)):
             return None
         ends = gaps.fences(self.samples.rows, z > _REJECTED, error, self.problem.bases)
         for atom in self.problem.space.model.atoms:  # they stand apart by design
-            ends[0][:, 0], ends[1][:, 0] = ends[0][:, 0].clip(max=atom), ends[1][:, 0].clip(atom)
+            at = xp.where(np.arange(ends[0].shape[1]) == 0, atom, np.nan)
+            ends = xp.fmin(ends[0], at), xp.fmax(ends[1], at)
         most = 2 * (self._weight * self._inside(ends)).sum(1) > self._weight.sum(1)
         return _only(most, ends)
 
@@ -230,12 +244,12 @@ class Relaxation:
 
     def _within(self, bound: tuple[float, ...], believed: Any, new: Any, old: Any) -> Any:
         most = max(bound[0] * self.problem.space.size + bound[1], bound[2])
-        return np.vecdot(believed, (new - old) ** 2) < most
+        return xp.vecdot(believed, (new - old) ** 2) < most
 
     def _pulls(self, view: View, ladder: np.ndarray, apart: np.ndarray) -> np.ndarray:
         """How far each row that stands apart moves each fit's log scale, in standard errors."""
-        unit = np.sqrt(2 * self.total) / self._weight.sum(1) / self.caution.dispersion
-        pull = np.exp(-ladder[..., None] * view.surprise) * view.surprise
+        unit = xp.sqrt(2 * self.total) / self._weight.sum(1) / self.caution.dispersion
+        pull = xp.exp(-ladder[..., None] * view.surprise) * view.surprise
         return pull * (self._weight * apart * unit[:, None])[:, None]
 
     def _nearest(self, view: View, jury: np.ndarray, apart: Any, allowed: Any) -> np.ndarray:
@@ -245,28 +259,23 @@ class Relaxation:
         giving up the others, so it pays for its α and for each row that it gives up.
         """
         share = spent(self.problem.space, self.total)[:, None]
-        doubted = np.vecdot((jury * ~apart)[:, None], view.surprise > _DOUBTED)
+        doubted = xp.vecdot((jury * ~apart)[:, None], view.surprise > _DOUBTED)
         handicap = (_CROWDED * share * doubted / self._weight.sum(1, keepdims=True)) ** 4
-        handicap += 2 * share**2 * np.maximum(STEPS - STEPS[WALKED - 1], 0)
-        error = np.where(allowed, np.vecdot(jury[:, None], view.error) * (1 + handicap), np.inf)
+        handicap += 2 * share**2 * xp.maximum(STEPS - STEPS[WALKED - 1], 0)
+        error = xp.where(allowed, xp.vecdot(jury[:, None], view.error) * (1 + handicap), np.inf)
         return (error <= (1 + _NEARER) * error.min(1, keepdims=True)).argmax(1)
 
 
 def _only(members: np.ndarray, fences: Any) -> Any:
     """The fences of these members, and none for the others."""
-    if fences is None or not members.any():
+    if fences is None or not maybe(members):
         return None
     low, high = fences
-    return np.where(members[:, None], low, -np.inf), np.where(members[:, None], high, np.inf)
+    return xp.where(members[:, None], low, -np.inf), xp.where(members[:, None], high, np.inf)
 
 
 def _walked(usable: np.ndarray, still: np.ndarray) -> np.ndarray:
     """The last step before the fit leaves the first usable one."""
     step = np.arange(len(STEPS))
     onward = still & (step < WALKED) | ~usable | (step <= usable.argmax(1)[:, None])
-    return np.where(usable & np.logical_and.accumulate(onward, 1), step, 0).max(1)
-
-
-def _update(lane: Lanes, members: np.ndarray, new: Lanes) -> None:
-    for array, values in zip(lane, new, strict=True):
-        array[members] = values
+    return xp.where(usable & ((~onward).cumsum(1) == 0), step, 0).max(1)

@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import gammaincc, ndtri
 
 from l2ejax.criteria.objective import Objective, Setting, acting_log_densities, log_integrals
 from l2ejax.data.rows import Rows
+from l2ejax.execution.fusing import (
+    special,
+    xp,
+)
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import Problem
@@ -69,10 +72,10 @@ def _surprise(space: Space, log_f: Array, log_integral: Array, alpha: Array) -> 
 
 def deviations(surprise: np.ndarray, space: Space) -> np.ndarray:
     """How many standard deviations out a normal of one variable is as rare."""
-    z = np.sqrt(2 * surprise)
+    z = xp.sqrt(2 * surprise)
     if space.dimension == 1:
         return z
-    return np.minimum(z, -ndtri(gammaincc(space.dimension / 2, surprise) / 2))
+    return xp.minimum(z, -special.ndtri(special.gammaincc(space.dimension / 2, surprise) / 2))
 
 
 def _view(objective: Objective, fixed: Params, member: tuple[Rows, Array], theta: Array) -> View:

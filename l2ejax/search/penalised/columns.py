@@ -7,7 +7,7 @@ import numpy as np
 
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.search.problem import HESSIAN_LIMIT
-from l2ejax.search.samples import weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
 
 _EPSILON = float(np.finfo(float).eps)
 _LARGEST = 1e50

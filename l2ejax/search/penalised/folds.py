@@ -10,7 +10,7 @@ import numpy as np
 from l2ejax.search.penalised.columns import Design
 from l2ejax.search.penalised.descent import PenalisedDescent, Standing, rise
 from l2ejax.search.penalised.remainder import Losses, RowLosses
-from l2ejax.search.samples import weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
 
 _LASSO_STEP, _RIDGE_STEP, _ROUGH_STEP = 0.85, 0.6, 0.7
 """The ratio of one strength to the last. A ridge's fit changes more slowly with it."""

@@ -14,14 +14,14 @@ from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.search.default import gaps
-from l2ejax.search.default.caution import TOLERATED, first_alpha, objective_of
+from l2ejax.search.default.caution import TOLERATED, first_alpha
 from l2ejax.search.default.relaxing import STEPS, WALKED
 from l2ejax.search.default.views import IMPOSSIBLE, deviations
 from l2ejax.search.penalised.columns import Design, ScaledColumns
 from l2ejax.search.penalised.finish import loss_factor
 from l2ejax.search.penalised.folds import Folds, Stand, Walk
 from l2ejax.search.penalised.remainder import Losses, Remainder
-from l2ejax.search.samples import weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
 
 _RARE = 0.0014
 """The tail probability at which a held-out row is rejected: 3.2 standard deviations."""
@@ -187,7 +187,7 @@ class Trial:
 def _surprise(losses: Losses, unit: np.ndarray) -> np.ndarray:
     space = losses.remainder.problem.space
     alpha = float(first_alpha(space, np.inf))
-    return losses.under(objective_of(space), alpha).as_fitted(unit).surprise[0]
+    return losses.under(Adaptive().objective(space), alpha).as_fitted(unit).surprise[0]
 
 
 def _median(losses: Losses, values: np.ndarray, used: np.ndarray) -> float:

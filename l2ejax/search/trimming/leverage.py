@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from l2ejax.criteria.objective import Setting
+from l2ejax.execution.fusing import picked
 from l2ejax.search.default import gaps
 from l2ejax.search.default.views import predicts
-from l2ejax.search.samples import picked
 from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.trimming.exploration import explore
 from l2ejax.search.trimming.stages import kept_of

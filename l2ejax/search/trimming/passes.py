@@ -21,7 +21,7 @@ from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
-from l2ejax.search.samples import weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.weighted import log_densities
 

@@ -13,7 +13,7 @@ from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Labels, Source
 from l2ejax.search.edges import slid
 from l2ejax.search.passes import Candidate
-from l2ejax.search.samples import weighted_quantile
+from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.trimming.concentration import (
     SAME_BASIN,
     TrimmedLanes,
