@@ -17,7 +17,8 @@ import l2ejax as l2
 from l2ejax.execution import progress
 from l2ejax.execution.stalls import may_stall
 from l2ejax.results.many import Outcomes
-from l2ejax.search import divergence, endings, starts
+from l2ejax.search import divergence, starts
+from l2ejax.search.default import minimising
 from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming import subsets
 
@@ -88,7 +89,7 @@ def test_likelihood_gives_the_mean_and_standard_deviation():
 
 def test_members_have_the_starts_of_their_fits(monkeypatch):
     seen = []
-    monkeypatch.setattr(endings, "starts", lambda *a: seen.append(starts.starts(*a)) or seen[-1])
+    monkeypatch.setattr(minimising, "starts", lambda *a: seen.append(starts.starts(*a)) or seen[-1])
     ys, X = lines(6)
     fits = l2.fit_many(LINE, ys, X, criterion=l2.L2E(), seed=1)
     pairs = zip(ys, X, strict=True)
@@ -213,7 +214,7 @@ def test_fixed_values_by_row_and_by_sample():
     ("model", "rows", "options", "finished"),
     [
         (NORMAL, 100, {}, 0),
-        (NORMAL, 100, {"groups": np.repeat(list("abcdefghij"), 10)}, 4),
+        (NORMAL, 100, {"groups": np.repeat(list("abcdefghij"), 10)}, 0),
         (NORMAL, 100, {"criterion": l2.Trimmed()}, 0),
         (NORMAL, 100, {"criterion": l2.Hellinger()}, 0),
         (NORMAL, 3000, {}, 0),

@@ -34,10 +34,9 @@ def test_no_module_imports_itself_through_others():
 
 
 def test_no_two_classes_share_a_name():
-    """`core.Solution` is public, and released pickles name `search.problem.Solution`."""
     classes = (node for nodes in NODES.values() for node in nodes if isinstance(node, ast.ClassDef))
     counts = Counter(node.name for node in classes)
-    assert {name: count for name, count in counts.items() if count > 1} == {"Solution": 2}
+    assert {name: count for name, count in counts.items() if count > 1} == {}
 
 
 def test_a_fit_and_its_summary_import_no_optional_library():

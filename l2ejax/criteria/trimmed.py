@@ -10,6 +10,9 @@ import numpy as np
 from l2ejax.criteria.base import Criterion
 from l2ejax.data.inputs import as_numbers
 from l2ejax.errors import InputError
+from l2ejax.execution.fusing import (
+    xp,
+)
 
 _MOST_RANKS = 2**17
 """A function of rank is asked for no more values. Between them it counts as constant."""
@@ -32,7 +35,7 @@ class Ranks(NamedTuple):
 
     def between(self, through: np.ndarray) -> np.ndarray:
         """The weight of each of a run of rows, from the positions at which they end."""
-        return np.diff(np.interp(through, self.position, self.mass), prepend=0.0)
+        return xp.diff(xp.interp(through, self.position, self.mass), prepend=0.0)
 
 
 EQUAL = Ranks(np.array([0.0, 1.0]), np.array([0.0, 1.0]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,15 +66,16 @@ class Batch:
         pieces = np.split(flat, np.cumsum(self.count)[:-1])
         return pieces if self.form is list else dict(zip(keys.tolist(), pieces, strict=True))
 
+    def gathered(self, column: Column, members: np.ndarray, length: int) -> np.ndarray:
+        """These samples' parts of a column as float64, padded with copies of their first value."""
+        offsets = np.arange(length) * (np.arange(length) < self.count[members, None])
+        values = column.values.take(column.start[members, None] + offsets, axis=0)
+        return values.astype(float, copy=False)
+
     def padded(self, members: np.ndarray, length: int) -> Rows:
         """These samples as float64 rows, padded with weightless copies of their first."""
         real = np.arange(length) < self.count[members, None]
-        offsets = np.arange(length) * real
-
-        def gathered(column: Column) -> np.ndarray:
-            values = column.values.take(column.start[members, None] + offsets, axis=0)
-            return values.astype(float, copy=False)
-
+        gathered = partial(self.gathered, members=members, length=length)
         weight = real * 1.0 if self.weight is None else np.where(real, gathered(self.weight), 0)
         return Rows(gathered(self.y), {k: gathered(c) for k, c in self.known.items()}, weight)
 

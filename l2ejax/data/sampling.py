@@ -12,7 +12,7 @@ import numpy as np
 from l2ejax.data.pages import joined
 from l2ejax.data.rows import Rows
 
-POOL = 2**15
+RESERVOIR = 2**15
 """The largest sample that a stream can give without another pass."""
 
 
@@ -46,7 +46,7 @@ def positions(count: int, size: int, seed: int) -> np.ndarray:
 
 
 def _level(count: int, size: int) -> int:
-    return max((count // max(size, POOL)).bit_length() - 1, 0)
+    return max((count // max(size, RESERVOIR)).bit_length() - 1, 0)
 
 
 def _winners(runs: np.ndarray, level: int, down_to: int = 0) -> np.ndarray:
@@ -56,7 +56,7 @@ def _winners(runs: np.ndarray, level: int, down_to: int = 0) -> np.ndarray:
 
 
 class Pool:
-    """The winners among the rows of a stream so far: between `POOL` and twice as many."""
+    """The winners among the rows of a stream so far: between `RESERVOIR` and twice as many."""
 
     def __init__(self) -> None:
         self._level = 0
@@ -65,7 +65,7 @@ class Pool:
     def add(self, rows: Rows, start: int) -> None:
         """Consider the next rows, of which the first is at `start`."""
         stop = start + len(rows.weight)
-        level = _level(stop, POOL)
+        level = _level(stop, RESERVOIR)
         if level > self._level and self._parts:
             kept = joined(self._parts)  # row i is the winner of run i
             index = _winners(np.arange((start >> level) + 1), level, self._level)

@@ -50,9 +50,9 @@ special: Any = _Library(scipy.special, jax.scipy.special)
 
 
 def taken(arrays: _Tree, index: Any) -> _Tree:
-    """Index the leading axes of every array in a tree."""
+    """Index the leading axes of every array in a tree. Its texts and plain integers stay."""
     convert = xp.asarray
-    return jax.tree.map(lambda array: convert(array)[index], arrays)
+    return jax.tree.map(lambda a: a if isinstance(a, str | int) else convert(a)[index], arrays)
 
 
 def picked(arrays: _Tree, lanes: Any) -> _Tree:
@@ -85,14 +85,6 @@ def rare(members: Any) -> np.ndarray:
 def usual(members: Any) -> np.ndarray:
     """The positions in a mask, outside which members are `rare`."""
     return np.delete(np.arange(len(members)), rare(~members))
-
-
-def room(counts: Any, usually: int) -> int:
-    """A length for each member's count. Fused, one with more than is usual is `rare`."""
-    if not is_fused():
-        return max(int(counts.max()), 1)
-    rare(counts > usually)
-    return usually
 
 
 def some(

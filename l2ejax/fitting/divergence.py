@@ -30,12 +30,13 @@ class DivergenceEstimator(Estimator[DPD, Searched | None]):
         return np.full(len(cohort.count), 0 if together else ALONE)
 
     def prepared(self, cohort: Cohort) -> Draws | None:
-        problem, samples = self.problem, cohort.samples
-        if may_have_peaks(problem, samples) or not (cohort.whole or problem.newton):
-            return None
-        return drawn(problem, samples)
+        return drawn(self.problem, cohort.samples) if has_starts(self.problem) else None
 
-    def search(self, cohort: Cohort, prepared: Draws | None = None) -> Searched | None:
+    def fuses(self, cohort: Cohort) -> bool:
+        reaches_pool = cohort.whole or self.problem.newton
+        return reaches_pool and not may_have_peaks(self.problem, cohort.samples)
+
+    def search(self, cohort: Cohort, prepared: Draws | None) -> Searched | None:
         return searched(self.problem, cohort, self.criterion, prepared)
 
     def finish(self, cohort: Cohort, found: Searched | None, given: Params) -> Fit:

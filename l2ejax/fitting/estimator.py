@@ -8,7 +8,7 @@ member is searched by the same code.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -59,6 +59,17 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
 
     problem: Problem
     criterion: _Criterion
+    ragged: ClassVar[bool] = True
+    """Whether one fused program serves members with different counts of rows."""
+
+    clusters: ClassVar[bool] = True
+    """Whether a `Point` and its errors are enough to give each row's influence."""
+
+    def numbers(self, length: int) -> int:
+        """About the size of the largest array in the search of a member of this padded length."""
+        size = min(self.problem.subset_size, 12)
+        starts = self.problem.restarts or (12 if size <= 2 else min(10 + 5 / 0.6**size, 500))
+        return int(length * (starts + 2 * self.problem.space.size))
 
     def size(self, source: Source) -> int | None:
         """How many of a source's rows to search, or None for as many as the model needs."""
@@ -69,11 +80,15 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
         return np.zeros(len(cohort.count), int)
 
     def prepared(self, cohort: Cohort) -> Any:
-        """All that a search needs from the host, or None if it cannot be fused."""
+        """All that a search needs from the host, such as random numbers."""
         return None
 
+    def fuses(self, cohort: Cohort) -> bool:
+        """Whether `search` and `estimates` can be traced."""
+        return False
+
     @abstractmethod
-    def search(self, cohort: Cohort, prepared: Any = None) -> _Found:
+    def search(self, cohort: Cohort, prepared: Any) -> _Found:
         """Start and descend, for members of one kind. It raises only for a fault they share."""
 
     @abstractmethod
@@ -88,15 +103,19 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
     def finish(self, cohort: Cohort, found: _Found, given: Params) -> Fit:
         """The fit of a cohort of one, on all of its rows."""
 
+    def searched(self, cohort: Cohort) -> _Found:
+        return self.search(cohort, self.prepared(cohort))
+
     def fit(self, cohort: Cohort, given: Params) -> Fit:
-        return self.finish(cohort, self.search(cohort), given)
+        return self.finish(cohort, self.searched(cohort), given)
 
     def fused_estimates(self, cohort: Cohort, most: int) -> Estimates | None:
         """The `estimates` of its `search`, from one program for up to `most` members, if it can."""
         problem, samples = self.problem, cohort.samples._replace(order=None)
         whole = cohort.pooled_whole and samples.length == bucket(samples.rows.weight.shape[1])
-        if not whole or (prepared := self.prepared(cohort)) is None:
+        if not (whole and self.fuses(cohort)):
             return None
+        prepared = self.prepared(cohort)
         values = {"fixed": problem.fixed, "start": problem.start}
         bare = replace(self, problem=replace(problem, **dict.fromkeys(values, ())))  # type: ignore[arg-type]
         members = samples, cohort.drawn and cohort.pool, cohort.count, cohort.total, prepared

@@ -63,6 +63,8 @@ class _Distances(NamedTuple):
 
 
 class HellingerEstimator(Estimator[Hellinger, _Distances]):
+    clusters = False
+
     def size(self, source: Source) -> int:
         _support(self.problem, source.per_row)
         if source.count > MOST_ROWS:
@@ -76,7 +78,7 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
     def kinds(self, cohort: Cohort) -> np.ndarray:
         return np.where(_bandwidths(cohort.samples, self.criterion) > 0, 0, ALONE)
 
-    def search(self, cohort: Cohort, prepared: None = None) -> _Distances:
+    def search(self, cohort: Cohort, prepared: None) -> _Distances:
         ends = _support(self.problem, tuple(cohort.samples.rows.known))
         bandwidth = _bandwidths(cohort.samples, self.criterion)
         if not (bandwidth > 0).all():

@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
+from l2ejax.criteria.dpd import DPD
 from l2ejax.data.batch import Batch
 from l2ejax.data.inputs import Request
-from l2ejax.data.rows import ENDS, PREDICTORS, bucket
+from l2ejax.data.rows import ENDS, PREDICTORS, Rows, bucket
 from l2ejax.data.source import Source
 from l2ejax.errors import InputError
-from l2ejax.execution.fusing import taken
+from l2ejax.execution.fusing import (
+    picked,
+    taken,
+)
 from l2ejax.execution.place import current_device, working
 from l2ejax.execution.progress import Advance
 from l2ejax.execution.threads import overlapped
@@ -24,6 +28,7 @@ from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.options import problem_for
 from l2ejax.fitting.ranges import refuse_unsuited, require_fittable
 from l2ejax.fitting.single import estimator_for, explaining, fit_source
+from l2ejax.inference.clusters import derivative_order, members_errors
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import CONVERGED, Outcomes, RowValue
@@ -35,7 +40,7 @@ _HOST_NUMBERS = 2**22
 """Members × starts × rows in one step. The search holds a few arrays of this size."""
 _SPARE_ROWS = 2**19
 """So many rows of padding cost less than compiling for a shorter length."""
-_FUSED_MEMBERS = 4096
+_FUSED_MEMBERS = 8192
 """So many of one length repay the compiling of their whole search as one program."""
 
 
@@ -62,8 +67,9 @@ class Members:
         shared = np.flatnonzero((count > 0) & (problem.penalty is None))
         steps = []
         for members, length in _lengths(count, shared, 2 * search_size(problem)):
-            size = _step_size(problem, length)
+            size = _step_size(self._estimator, length)
             fuses = len(members) * max(self.planned / len(count), 1) >= _FUSED_MEMBERS
+            fuses &= self._estimator.ragged or not np.ptp(count[members])
             if fuses:  # a program of their own needs no room for other lengths
                 length = max(-(-int(count[members].max()) // 8) * 8, 16)
             parts = np.split(members, range(size, len(members), size))
@@ -97,10 +103,8 @@ class Members:
             flat[first[member] :][: count[member]] = value.of_fit(self.fit(member))
 
         def fill(members: np.ndarray, point: Any) -> None:
-            length = bucket(int(count[members].max()))
-            rows, used, _ = checked_rows(
-                self.problem, self.batch.padded(members, length), self.missing
-            )
+            rows, used = self._rows(members)
+            length = used.shape[1]
             values = np.full(used.shape, value.left_out)
             values[used] = value.of_members(point, rows)[rows.weight > 0]
             real = np.arange(length) < count[members, None]
@@ -127,7 +131,8 @@ class Members:
                 alike = np.flatnonzero(kinds == kind)
                 done += own[alike].tolist()
                 part = cohort.take(alike)
-                if fused and (found := self._estimator.fused_estimates(part, fused)):
+                most = 2 * len(alike) > len(members)
+                if fused and most and (found := self._estimator.fused_estimates(part, fused)):
                     found = self._record(own[alike], part, found, outcomes)
                     alike = np.delete(alike, found.members[found.settled])
                 if len(alike):
@@ -167,7 +172,7 @@ class Members:
             yield np.array(own), Cohort.sampled(self.problem, sources, samples)
 
     def _together(self, members: np.ndarray, cohort: Cohort, outcomes: Outcomes) -> None:
-        found = self._estimator.search(cohort)
+        found = self._estimator.searched(cohort)
         states = {at: (found, at) for at in range(len(members))}
         if (ordinary := self._estimator.estimates(cohort, found)) is not None:
             ordinary = self._record(members, cohort, ordinary, outcomes)
@@ -185,11 +190,12 @@ class Members:
         """Keep the estimates that are sound and settled. Returns all that are sound."""
         if len(found.members):
             found = found.take(self._estimator.are_sound(cohort.take(found.members), found))
-        if self.batch.clusters is not None:
-            found = found._replace(settled=found.settled & False)
-        if not found.settled.any():
-            return found
         kept = found.take(found.settled)
+        if self.batch.clusters is not None and len(kept.members):
+            kept = self._in_clusters(members[kept.members], kept)
+            found = found._replace(settled=np.isin(found.members, kept.members))
+        if not len(kept.members):
+            return found
         done = members[kept.members]
         into.natural[done], into.objective[done] = kept.natural, kept.objective
         into.nobs[done], into.code[done], into.dof[done] = (
@@ -202,6 +208,32 @@ class Members:
             into.stderr[done], into.dof[done] = np.sqrt(np.abs(variance)), errors.dof
         self.settled.append(Estimates(done, kept.found, kept.settled, point=kept.point))
         return found
+
+    def _in_clusters(self, members: np.ndarray, found: Estimates) -> Estimates:
+        """With cluster-robust errors, and without the members that need to find theirs alone."""
+        (rows, used), problem, clusters = self._rows(members), self.problem, self.batch.clusters
+        assert clusters is not None
+        count, labels = used.sum(1), self.batch.gathered(clusters, members, used.shape[1])
+        first = np.argsort(~used, 1, stable=True)
+        labels = picked(labels, np.where(rows.weight > 0, first, first[:, :1]))
+        order = np.argsort(labels)
+        steps = np.diff(picked(labels, order), prepend=-1) != 0
+        codes = picked(steps.cumsum(1) - 1, np.argsort(order))
+        order = derivative_order(problem.space, codes.max(1) + 1, count, smooth=problem.smooth)
+        errors: Any = found.errors
+        usable = (codes.max(1) > 0) & ~np.isnan(labels).any(1)
+        usable &= (order == order.max()) & self._estimator.clusters
+        usable &= errors is not None and np.isfinite(errors.covariance).all((1, 2))
+        found = found.take(usable)
+        if not usable.any():
+            return found
+        own: Any = found.point, rows.take(usable), found.errors, codes[usable]
+        return found._replace(errors=members_errors(*own, int(order.max())))  # type: ignore[call-arg]
+
+    def _rows(self, members: np.ndarray) -> tuple[Rows, np.ndarray]:
+        """The usable rows of some members, in their order; and where those were."""
+        padded = self.batch.padded(members, bucket(int(self.batch.count[members].max())))
+        return checked_rows(self.problem, padded, self.missing)[:2]
 
     def _attempt(self, member: int, fitting: Callable[[], Fit], outcomes: Outcomes) -> None:
         if (fit := outcomes.attempt(member, fitting)) is not None:
@@ -231,15 +263,13 @@ class Members:
 
 def held_at_once(problem: Problem, length: int) -> int:
     """How many samples of this padded length a study should make at a time."""
-    return 8 * _step_size(problem, length)
+    return 8 * _step_size(estimator_for(problem, DPD()), length)
 
 
-def _step_size(problem: Problem, length: int) -> int:
+def _step_size(estimator: Estimator, length: int) -> int:
     """How many members to search at once: a power of 2, so that they fill whole tiles."""
-    size = min(problem.subset_size, 12)
-    starts = problem.restarts or (12 if size <= 2 else min(10 + 5 / 0.6**size, 500))
     numbers = _HOST_NUMBERS * (1 if current_device().platform == "cpu" else 8)
-    return 1 << int(np.log2(max(numbers / (length * (starts + 2 * problem.space.size)), 1)))
+    return 1 << int(np.log2(max(numbers / estimator.numbers(length), 1)))
 
 
 def _buckets(count: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ from l2ejax.search.penalised.finish import MOST_STEPS, finished
 from l2ejax.search.penalised.folds import Stand
 from l2ejax.search.penalised.remainder import Remainder
 from l2ejax.search.penalised.trust import Trial, Trusted
-from l2ejax.search.problem import Minimum, Problem, Shrinkage, Solution
+from l2ejax.search.problem import Answer, Minimum, Problem, Shrinkage
 
 _SPARE_ROWS = 4
 """Beyond those that the unpenalised parameters need: to hold some out, and to reject some."""
@@ -151,7 +151,7 @@ class _Fitting:
         record = self.problem, solution, errors, self.source, self.source.labels, self.given
         return PenalisedFit(*record, aside=np.flatnonzero(~used[: self.source.count]))
 
-    def _solution(self, rest: Solution, descent: PenalisedDescent, point: Standing) -> Solution:
+    def _solution(self, rest: Answer, descent: PenalisedDescent, point: Standing) -> Answer:
         """The whole model's, from that of the other parameters."""
         space, slots = self.problem.space, rest.objective.space.slots
         intercept, coef = descent.design.natural(point.coef[0])
@@ -169,7 +169,7 @@ class _Fitting:
             params["intercept"] = params["intercept"] + shift
         loss = np.average(point.terms.loss[0], weights=descent.weight[0])
         value = float(equation_nine(loss, setting.alpha, descent.losses.solution.setting.base))
-        return Solution(
+        return Answer(
             rest.criterion,
             replace(rest.objective, space=space),
             setting._replace(fixed=self.problem.fixed, fences=None),

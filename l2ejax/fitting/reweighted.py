@@ -14,10 +14,10 @@ from l2ejax.inference.covariance import Errors, divergence_errors
 from l2ejax.inference.reweighting import Reweighted
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.minimising import minimised
+from l2ejax.search.given import natural_values
 from l2ejax.search.levels import recentred, retried
 from l2ejax.search.limits import FAR
-from l2ejax.search.problem import Solution
-from l2ejax.search.trimming import verdict
+from l2ejax.search.problem import Answer
 from l2ejax.search.trimming.concentration import TrimmedRows
 
 _SLOW = "as a least quantile converges more slowly than √n, and has no Wald errors: use `bootstrap`"
@@ -47,8 +47,8 @@ def reweighted(task: TrimmedRows, first: np.ndarray, source: Source) -> Reweight
 
 
 def reported(
-    task: TrimmedRows, optimum: Solution, final: Reweighted | None, source: Source
-) -> tuple[Solution, Errors]:
+    task: TrimmedRows, optimum: Answer, final: Reweighted | None, source: Source
+) -> tuple[Answer, Errors]:
     """The consistent estimate, with the optimum's objective and rivals, and its errors."""
     problem, (first, *others) = task.problem, optimum.minima
     if final is None:
@@ -64,7 +64,7 @@ def reported(
         final = final._replace(drift=np.where(still != 0, still, final.drift))
         status = "boundary" if final.drift.any() else "converged"
         own = replace(optimum, theta=final.theta[0], drift=final.drift[0], status=status, notes=())
-        flat = verdict.natural_values(task, (final.theta + 1e3 * final.drift)[:, None])[0, 0]
+        flat = natural_values(problem, optimum.origin, (final.theta + 1e3 * final.drift)[0])
         params, errors = problem.space.unflatten(flat), reweighting.errors(task, final, source)
         errors = taken(errors, 0)
         note = "The estimate is consistent and reweighted; `raw` is the bare optimum."

@@ -12,7 +12,12 @@ from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.errors import FitError, InputError
-from l2ejax.execution.fusing import taken
+from l2ejax.execution.fusing import (
+    picked,
+    taken,
+    usual,
+    xp,
+)
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.reweighted import reported, reweighted
 from l2ejax.inference import reweighting
@@ -25,32 +30,49 @@ from l2ejax.search.checks import accurate, refinement
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.diagnosis import endings, refuse_undefined, refuse_undefined_slope
 from l2ejax.search.exact import ExactFit, is_rounding
+from l2ejax.search.given import natural_values
 from l2ejax.search.levels import has_lost_levels
 from l2ejax.search.limits import FAR
+from l2ejax.search.samples import search_size
 from l2ejax.search.solutions import exact_solution
+from l2ejax.search.subsets import has_ties
 from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming import verdict
 from l2ejax.search.trimming.concentration import TrimmedLanes, TrimmedRows, met_kink
-from l2ejax.search.trimming.exploration import Explored, explore
+from l2ejax.search.trimming.exploration import Explored, Plan, explore, planned
 from l2ejax.search.trimming.keep import at_ends, breakdown, refuse_unsuited, resolved
 from l2ejax.search.trimming.leverage import is_captured, uncaptured
 from l2ejax.search.trimming.passes import Cut
 from l2ejax.search.trimming.stages import Found, along_edges, cuts_of, extended, kept_of
-from l2ejax.search.trimming.subsets import budget
+from l2ejax.search.trimming.subsets import MOST_SUBSETS
 from l2ejax.solvers.status import Status
 
-_BATCH_CELLS = 2**21  # members × subsets × rows
 _ROUNDED = "The values of y are rounded, and the kept rows all round to their fitted value."
 
 
 class _Optima(NamedTuple):
     """Every array has a leading member axis."""
 
-    keep: np.ndarray
+    keep: int
     explored: Explored
 
 
+class _Prepared(NamedTuple):
+    keep: int
+    plan: Plan
+    tied: bool
+
+
 class TrimmedEstimator(Estimator[Trimming, _Optima]):
+    ragged = False
+
+    def numbers(self, length: int) -> int:
+        problem = self.problem
+        searched = (
+            min(length, 2 * search_size(problem)) if problem.space.model.normalisable else length
+        )
+        return max(super().numbers(length), searched * (problem.restarts or MOST_SUBSETS))
+
     def size(self, source: Source) -> int | None:
         refuse_unsuited(self.problem)
         return None if self.problem.space.model.normalisable else source.count
@@ -66,25 +88,31 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
                 keeps[member] = keep
         shares = kept_of(cohort.samples.rows, keeps / cohort.total, self.problem.fullness)
         plain = ((weight == 0) | (weight == 1)).all(1)
-        cells = budget(self.problem, cohort.samples) * weight.shape[1]
-        step = np.arange(len(keeps)) // max(_BATCH_CELLS // cells, 2)
-        traits = np.column_stack([keeps, shares, cohort.samples.count, plain, step])
+        traits = np.column_stack([keeps, shares, cohort.samples.count, plain])
         return np.where(keeps > 0, np.unique(traits, axis=0, return_inverse=True)[1], ALONE)
 
-    def search(self, cohort: Cohort, prepared: None = None) -> _Optima:
+    def prepared(self, cohort: Cohort) -> _Prepared:
         ends = self._ends(cohort.take(np.arange(1)))[0]
         keep = resolved(self.problem, self.criterion, cohort.total[0], ends)
-        keeps = np.full(len(cohort.total), keep)
-        return _Optima(keeps, explore(self._task(cohort, keeps), whole=cohort.whole))
+        plan = planned(self._task(cohort, keep), whole=cohort.whole)
+        return _Prepared(keep, plan, bool(has_ties(cohort.samples).any()))
+
+    def fuses(self, cohort: Cohort) -> bool:
+        model = self.problem.space.model
+        return cohort.whole and model.normalisable and not has_ties(cohort.samples).any()
+
+    def search(self, cohort: Cohort, prepared: _Prepared) -> _Optima:
+        keep, plan, tied = prepared
+        return _Optima(keep, explore(replace(self._task(cohort, keep), tied=tied), plan))
 
     def estimates(self, cohort: Cohort, found: _Optima) -> Estimates | None:
         problem, task, lanes = self.problem, self._task(cohort, found.keep), found.explored.lanes
         if not (cohort.whole and problem.space.model.normalisable):
             return None
         real = cohort.samples.rows.weight > 0
-        ordinary = verdict.sound(lanes)[:, 0] & (np.isfinite(lanes.loss[:, 0]) | ~real).all(1)
+        ordinary = verdict.sound(lanes)[:, 0] & (xp.isfinite(lanes.loss[:, 0]) | ~real).all(1)
         ordinary &= ~verdict.suspect(task, lanes) & ~is_captured(task, lanes.theta[:, 0])
-        if not len(members := np.flatnonzero(ordinary)):
+        if not len(members := usual(ordinary)):
             return None
         task, lanes = task.take(members), taken(lanes._replace(loss=None, weight=None), members)
         final = reweighting.reweighted(task, lanes.theta[:, 0])
@@ -92,9 +120,9 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
         settled = (
             final.solved & ~final.drift.any(1) & (lanes.drift[:, 0] * final.theta <= FAR).all(1)
         )
-        natural = verdict.natural_values(task, final.theta[:, None])[:, 0]
+        natural = natural_values(problem, task.samples.origin, final.theta[:, None])[:, 0]
         errors = None if task.ranks.last else reweighting.errors(task, final)
-        brief = _Optima(found.keep[members], Explored(lanes, *taken(found.explored[1:], members)))
+        brief = _Optima(found.keep, Explored(lanes, *taken(found.explored[1:], members)))
         return Estimates(members, brief, settled, natural, lanes.value[:, 0], errors, point)
 
     def are_sound(self, cohort: Cohort, estimates: Estimates) -> np.ndarray:
@@ -104,12 +132,12 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
 
     def finish(self, cohort: Cohort, found: _Optima, given: Params) -> Fit:
         problem, samples, source = self.problem, cohort.samples, cohort.source
-        space, keep = problem.space, int(found.keep[0])
+        space, keep = problem.space, found.keep
         criterion = replace(self.criterion, keep=keep)
         minima, exact = self._minima(cohort, found)
         if not exact and met_kink(minima.task, minima.lanes):
             kinked = replace(self, problem=replace(problem, smooth=False))
-            minima, exact = kinked._minima(cohort, kinked.search(cohort))
+            minima, exact = kinked._minima(cohort, kinked.searched(cohort))
 
         task, lanes = minima.task, minima.lanes
         record = partial(TrimmedFit, problem, source=source, labels=source.labels, given=given)
@@ -135,7 +163,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
             )
 
         sound = np.flatnonzero(verdict.sound(lanes))
-        lanes, cut = lanes.take(sound[None]), minima.cuts[sound[0]]
+        lanes, cut = picked(lanes, sound[None]), minima.cuts[sound[0]]
         first = uncaptured(self._task(cohort, found.keep), lanes.theta[0, 0])
         final = reweighted(task, first, source)
         if final is None and task.samples.count[0] == source.count:
@@ -163,21 +191,19 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
             return np.array([source.sum(at_ends, space, fixed) for source in cohort.sources])
         return tiled(_ends, space, fixed, rows, lanes, rows=rows.y.shape[1], width=1)[:, 0]
 
-    def _task(self, cohort: Cohort, keep: np.ndarray) -> TrimmedRows:
+    def _task(self, cohort: Cohort, keep: int) -> TrimmedRows:
         problem, samples, criterion = self.problem, cohort.samples, self.criterion
         share = kept_of(samples.rows, keep / cohort.total, problem.fullness)
-        return TrimmedRows(
-            problem, samples, share, criterion.ranks(int(keep[0])), criterion.scale_ratio
-        )
+        return TrimmedRows(problem, samples, share, criterion.ranks(keep), criterion.scale_ratio)
 
     def _minima(self, cohort: Cohort, found: _Optima) -> tuple[Found, ExactFit | None]:
         """One member's minima over all rows, or an exact fit as soon as a stage shows one."""
-        task, source, keep = self._task(cohort, found.keep), cohort.source, int(found.keep[0])
+        task, source, keep = self._task(cohort, found.keep), cohort.source, found.keep
         lanes, starts, note = found.explored
         if lanes.loss is None:
             rows = task.at(lanes.theta)
             lanes = lanes._replace(loss=rows.loss, weight=rows.weight)
-        minima = Found(task, lanes, cuts_of(task, lanes), int(starts[0]), str(note[0]))
+        minima = Found(task, lanes, cuts_of(task, lanes), int(starts[0]), note)
         exact = verdict.exact(task, lanes, source, keep)
         if exact or cohort.whole:
             return minima, exact

@@ -1,20 +1,18 @@
 """Errors that allow for any dependence among the rows of a cluster."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.linalg import block_diag
 from scipy.sparse import csr_array
 
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.rows import Rows
-from l2ejax.data.source import Labels, Source
+from l2ejax.data.source import Labels
 from l2ejax.data.tables import Table, aligned
 from l2ejax.errors import InputError
 from l2ejax.inference.covariance import (
@@ -22,10 +20,14 @@ from l2ejax.inference.covariance import (
     LEAST_PIVOT,
     Errors,
     degrees_of_freedom,
+    scatter,
     tempered,
 )
+from l2ejax.inference.expected import Point
+from l2ejax.inference.truncation import block_moves
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
+from l2ejax.search.tiles import tiled
 
 _JACKKNIFE_NUMBERS = 2**24  # rows × q²
 
@@ -52,10 +54,10 @@ def cluster_codes(groups: Any, labels: Labels, count: int) -> np.ndarray:
     return codes
 
 
-def suits_cluster_jackknife(space: Space, codes: np.ndarray) -> bool:
-    """With many clusters the sandwich is as good, and with many rows their Hessians are dear."""
-    small = codes.max() < JACKKNIFE_ROWS and len(codes) * space.size**2 <= _JACKKNIFE_NUMBERS
-    return small and not space.layout.censored  # it takes the Hessians to be symmetric
+def derivative_order(space: Space, clusters: Any, rows: Any, *, smooth: bool) -> Any:
+    """2 for a jackknife. With many clusters a sandwich is as good; with many rows, far cheaper."""
+    small = (clusters <= JACKKNIFE_ROWS) & (rows * space.size**2 <= _JACKKNIFE_NUMBERS)
+    return 1 + (small & smooth & (not space.layout.censored))  # it needs symmetric Hessians
 
 
 def row_derivatives(
@@ -76,9 +78,9 @@ def row_derivatives(
     return jax.tree.map(jnp.nan_to_num, jax.vmap(one)(origin.centred(block)))
 
 
-def cluster_sums(pieces: Iterable[Any], codes: np.ndarray) -> Any:
+def cluster_sums(pieces: Iterable[Any], codes: np.ndarray, clusters: int) -> Any:
     """Add up pytrees of per-row arrays, which come in row order, within each cluster."""
-    clusters, done, totals = codes.max() + 1, 0, None
+    done, totals = 0, None
     for piece in pieces:
         leaves, structure = jax.tree.flatten(piece)
         count = len(leaves[0])
@@ -93,50 +95,73 @@ def cluster_sums(pieces: Iterable[Any], codes: np.ndarray) -> Any:
     return jax.tree.unflatten(structure, totals or [])
 
 
-def cluster_sandwich(
-    errors: Errors, space: Space, source: Source, back: np.ndarray, pulls: np.ndarray
+def cluster_errors(
+    errors: Errors, space: Space, total: np.ndarray, count: np.ndarray, pulls: Any, hessians: Any
 ) -> Errors:
-    """From each cluster's move of the estimates, `back @ pull`, with a small-sample factor."""
-    count, total = len(pulls), source.total
-    meat = pulls.T @ pulls
-    factor = count / (count - 1) * (total - 1) / degrees_of_freedom(space, total)
-    return _errors(errors, back, meat * factor, meat, count, "sandwich")
+    """A batch's `errors` over `count` clusters each, whose sums have zeros in any spare places.
 
-
-def cluster_jackknife(
-    errors: Errors, space: Space, source: Source, gradients: np.ndarray, hessians: np.ndarray
-) -> Errors:
-    """The one-step jackknife, leaving out a cluster at a time."""
-    assert errors.bread is not None
-    free, count = errors.bread.any(0), len(gradients)
-    gradients, hessians = gradients[:, free], hessians[:, free][:, :, free]
-    scale = np.sqrt(np.diagonal(hessians.sum(0)))
-    root = np.linalg.cholesky(hessians.sum(0) / scale / scale[:, None])
-    whiten = np.linalg.inv(root) / scale
-    pulls = gradients @ whiten.T
-    # A direction that one cluster alone fixes, such as its own dummy, has an eigenvalue of 0.
-    values, vectors = np.linalg.eigh(np.eye(len(root)) - whiten @ hessians @ whiten.T)
-    along = np.einsum("gab,ga->gb", vectors, pulls) / np.maximum(values, LEAST_PIVOT)
-    to_theta = np.eye(space.size)[:, free] @ whiten.T
-    moves = tempered(space, np.einsum("gab,gb->ag", vectors, along), pulls.T, to_theta).T
-    moves -= moves.mean(0)
-    back = errors.bread[:, free] @ (root * scale[:, None]) / source.total
-    spread = moves.T @ moves * (count - 1) / count
-    return _errors(errors, back, spread, pulls.T @ pulls, count, "one-step jackknife")
-
-
-def _errors(
-    errors: Errors, back: np.ndarray, middle: np.ndarray, meat: np.ndarray, count: int, method: str
-) -> Errors:
-    sandwich = back @ meat @ back.T
+    Args:
+        pulls: Each cluster's gradient; or, for errors with no `bread`, its move of the estimates.
+        hessians: Each cluster's, for a one-step jackknife. None gives a sandwich.
+    """
+    total, clusters = total[:, None, None], count[:, None, None]
+    back = np.eye(pulls.shape[2]) + 0 * total if errors.bread is None else errors.bread / total
+    if hessians is None:
+        meat, method = pulls.mT @ pulls, "sandwich"
+        middle = meat * clusters / (clusters - 1) * (total - 1) / degrees_of_freedom(space, total)
+    else:
+        real = np.arange(pulls.shape[1]) < count[:, None]
+        root, pulls, moves = _left_out(space, back.any(1), pulls, hessians)
+        back, meat, method = back @ root, pulls @ pulls.mT, "one-step jackknife"
+        middle = scatter(moves, real) * (clusters - 1) / clusters
     if errors.alone is not None:
-        back = np.hstack([back, errors.alone])
-        middle = block_diag(middle, np.eye(errors.alone.shape[1]))
-    return replace(
-        errors,
-        covariance=back @ middle @ back.T,
-        sandwich=sandwich,
-        dof=np.float64(count - 1),
-        method=f"{method} over {count:,} clusters",
-        factors=(back, middle),
+        back = np.concatenate([back, errors.alone], 2)
+        spare = errors.alone.shape[2]
+        middle, meat = np.pad([middle, meat], [(0, 0), (0, 0), (0, spare), (0, spare)])
+        middle[:, -spare:, -spare:] = np.eye(spare)
+    method += f" over {count.max():,} clusters"
+    kept = {name: getattr(errors, name) for name in ("outside", "bread", "alone", "model")}
+    return Errors.of(back, middle, meat, count - 1.0, method, **kept)
+
+
+def _left_out(space: Space, free: np.ndarray, gradients: Any, hessians: Any) -> tuple[Any, ...]:
+    """A root of H; and, where H is the identity, each cluster's gradient and move as a column."""
+    hessians = hessians * (free[:, None] & free[..., None])[:, None]
+    whole = hessians.sum(1) + np.eye(space.size) * ~free[:, None]
+    scale = np.sqrt(np.diagonal(whole, axis1=1, axis2=2))[..., None]
+    root = np.linalg.cholesky(whole / scale / scale.mT)
+    whiten = np.linalg.inv(root) / scale.mT * free[:, None]
+    pulls = whiten @ gradients.mT
+    # A direction that one cluster alone fixes, such as its own dummy, has an eigenvalue of 0.
+    rest = np.eye(space.size) - whiten[:, None] @ hessians @ whiten.mT[:, None]
+    values, vectors = np.linalg.eigh(rest)
+    along = np.einsum("mgab,mag->mgb", vectors, pulls) / np.maximum(values, LEAST_PIVOT)
+    moves = tempered(space, np.einsum("mgab,mgb->mag", vectors, along), pulls, whiten.mT)
+    return root * scale, pulls, moves
+
+
+def members_errors(
+    point: Point, rows: Rows, errors: Errors, codes: np.ndarray, order: int
+) -> Errors:
+    """`cluster_errors` for padded members, whose rows have these `codes` from 0 without gaps."""
+    (members, length), count = codes.shape, codes.max(1) + 1
+    back = None if errors.factors is None else errors.factors[0]
+    member, lanes = (rows, point.origin, point.tuning, point.cut, back), point.theta[:, None]
+    each = tiled(
+        _by_row, (point.objective, order), point.fixed, member, lanes, rows=length, width=1
     )
+    flat = jax.tree.map(lambda array: array.reshape(members * length, *array.shape[3:]), each)
+    codes = codes + count.max() * np.arange(members)[:, None]
+    sums = cluster_sums([flat], codes.ravel(), members * count.max())
+    sums = jax.tree.map(lambda array: array.reshape(members, -1, *array.shape[1:]), sums)
+    return cluster_errors(errors, point.objective.space, rows.weight.sum(1), count, *sums)
+
+
+def _by_row(static: tuple[Objective, int], fixed: Params, member: Any, theta: Array) -> Any:
+    rows, origin, tuning, cut, back = member
+    found: Any
+    if cut is None:
+        found = row_derivatives(static, rows, theta[0], fixed, origin, tuning)
+    else:
+        found = block_moves(static[0].space, rows, theta[0], fixed, origin, cut, back), None
+    return jax.tree.map(lambda array: array[None], found)

@@ -23,13 +23,14 @@ from l2ejax.inference.leverage import SMALL_SAMPLE, blend, representatives
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.passes import pass_sums
-from l2ejax.search.problem import Solution
+from l2ejax.search.problem import Answer
 from l2ejax.search.tiles import tiled
 
 JACKKNIFE_ROWS = SMALL_SAMPLE
 _JACKKNIFE_WORK = 2**27  # rows × q³
 LEAST_PIVOT = 0.1
 _MOST_EXCESS = 0.25  # in a logarithm or a logit
+_SINGULAR = "none, as the rows that the fit believes leave its Hessian singular"
 _MOSTLY_KNOWN = 0.25
 """Where less than this share of the variance is estimated, the degrees of freedom grow."""
 
@@ -68,6 +69,13 @@ class Errors:
         used = (left != 0).any(0)  # an unknown error spoils only what depends on it
         left, middle = left[:, used], middle[np.ix_(used, used)]
         return (left @ middle * left).sum(1) if diagonal else left @ middle @ left.T
+
+    @classmethod
+    def of(cls, back: Any, middle: Any, meat: Any, dof: Any, method: str, **rest: Any) -> "Errors":
+        """From the covariance of some coordinates, with and without corrections, and their map."""
+        with np.errstate(all="ignore"):
+            covariance, sandwich = (back @ matrix @ back.mT for matrix in (middle, meat))
+        return cls(covariance, sandwich, dof, method, factors=(back, middle), **rest)
 
     @classmethod
     def unavailable(cls, space: Space, reason: str) -> "Errors":
@@ -112,17 +120,24 @@ def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
             middle, alone = model.middle, jacobian @ model.alone
             dof /= xp.minimum(model.estimated / _MOSTLY_KNOWN, 1) ** 2
             method += ", with the model's variance where few rows decide"
-        covariance, sandwich = (back @ matrix @ back.mT for matrix in (middle, spread.meat))
-    if not maybe(~xp.isnan(covariance)):
-        method = "none, as the rows that the fit believes leave its Hessian singular"
-    bread = None if spread.inverse is None else jacobian @ spread.inverse
-    errors = Errors(covariance, sandwich, dof, method, spread.outside, bread, (back, middle))
-    if bread is not None and maybe(point.tuning[0] == 0):
-        errors = replace(errors, model=bread @ jacobian.mT / rows.weight.sum(1)[:, None, None])
-    return replace(errors, alone=alone)
+    errors = Errors.of(back, middle, spread.meat, dof, method, outside=spread.outside, alone=alone)
+    if not maybe(~xp.isnan(errors.covariance)):
+        errors = replace(errors, method=_SINGULAR)
+    if spread.inverse is None:
+        return errors
+    bread, total = jacobian @ spread.inverse, rows.weight.sum(1)[:, None, None]
+    likelihood = maybe(point.tuning[0] == 0)
+    return replace(errors, bread=bread, model=bread @ jacobian.mT / total if likelihood else None)
 
 
-def divergence_errors(solution: Solution, source: Source) -> Errors:
+def scatter(moves: Any, weight: Any) -> Any:
+    """Σ w(d − d̄)(d − d̄)ᵀ over the columns d of `moves`, in any array library."""
+    weight = weight[..., None, :]
+    moves = moves - (moves * weight).sum(-1, keepdims=True) / weight.sum(-1, keepdims=True)
+    return (moves * weight) @ moves.mT
+
+
+def divergence_errors(solution: Answer, source: Source) -> Errors:
     """The errors of one fit whose objective is a sum over rows."""
     objective, space = solution.objective, solution.objective.space
     theta, setting, origin = solution.theta, solution.setting, solution.origin
@@ -234,16 +249,11 @@ def _jackknife(objective: Objective, fixed: Params, member: Any, lanes: Array) -
     moves = tempered(objective.space, moves, gradients, whiten.T)
 
     total = weight.sum()
-    moves -= (moves @ weight / total)[:, None]
-
-    def spread(columns: Array) -> Array:
-        return (columns * weight) @ columns.T
-
     found = Spread(
         jax.jacfwd(objective.space.natural)(theta, fixed, origin),
         whiten.T,
-        spread(moves) * (total - 1) / total,
-        spread(gradients),
+        scatter(moves, weight) * (total - 1) / total,
+        (gradients * weight) @ gradients.T,
         each.outside @ weight,
         whiten.T @ left * total,
     )
@@ -257,10 +267,10 @@ def tempered(space: Space, moves: Any, gradients: Any, to_theta: Any) -> Any:
     curvature changes on the way: at once, if a scale moves. Both are in coordinates where H = I.
     """
     xp, excess = moves.__array_namespace__(), moves - gradients
-    growth = xp.sqrt((excess**2).sum(0) / ((gradients**2).sum(0) + 1e-300))
-    in_logarithms = xp.abs((to_theta * space.unitless[:, None]) @ excess).max(0)
+    growth = xp.sqrt((excess**2).sum(-2) / ((gradients**2).sum(-2) + 1e-300))
+    in_logarithms = xp.abs((to_theta * space.unitless[:, None]) @ excess).max(-2)
     overshoot = xp.maximum(growth / (1 / LEAST_PIVOT - 1), in_logarithms / _MOST_EXCESS)
-    return gradients + excess / xp.maximum(overshoot, 1)
+    return gradients + excess / xp.maximum(overshoot, 1)[..., None, :]
 
 
 def _solve_each(matrices: Array, vectors: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.data.rows import Rows
-from l2ejax.inference.covariance import Errors, Spread, errors_of, jacobians
+from l2ejax.inference.covariance import Errors, Spread, errors_of, jacobians, scatter
 from l2ejax.inference.expected import Point
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
@@ -27,14 +27,12 @@ def hellinger_errors(point: Point, rows: Rows, estimate: Smoothed) -> tuple[Erro
     length = 8 * estimate.nodes.shape[1]
     found = tiled(_moves, space, point.fixed, members, point.theta[:, None], rows=length, width=1)
     moves, linear = (np.where(weight[..., None] > 0, array[:, 0], 0) for array in found)
-    total, weight = weight.sum(1)[:, None, None], weight[..., None]
-    moves, linear = (
-        each - (weight * each).sum(1, keepdims=True) / total for each in (moves, linear)
-    )
-    middle = (weight * moves).mT @ moves * (total / np.maximum(total - 1, 1))
-    jacobian, same = jacobians(point), np.broadcast_to(np.eye(space.size), middle.shape)
-    spread = Spread(jacobian, same, middle, (weight * linear).mT @ linear, np.zeros(len(middle)))
-    return errors_of(point, rows, spread, "one-step jackknife"), weight * moves @ jacobian.mT
+    total, jacobian = weight.sum(1)[:, None, None], jacobians(point)
+    middle = scatter(moves.mT, weight) * (total / np.maximum(total - 1, 1))
+    same = np.broadcast_to(np.eye(space.size), middle.shape)
+    spread = Spread(jacobian, same, middle, scatter(linear.mT, weight), np.zeros(len(middle)))
+    moves = weight[..., None] * (moves - weight[:, None] @ moves / total)
+    return errors_of(point, rows, spread, "one-step jackknife"), moves @ jacobian.mT
 
 
 def _moves(space: Space, fixed: Params, member: Any, lanes: Array) -> tuple[Array, Array]:

@@ -27,6 +27,7 @@ from l2ejax.execution.fusing import (
 from l2ejax.inference.expected import Expected, Point, expected, located
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
+from l2ejax.search.cohort import POOL
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import is_telling
 
@@ -42,7 +43,6 @@ _COUNTS = 1 / 25, 1 / 10
 """The same ends for counts that vary as the model says, since each is many observations."""
 _OVERDISPERSED = 0.005, 0.05
 """Over these p-values of Pearson's statistic, trust in a variance that the mean fixes is won."""
-_SAMPLE = 4096
 _GROSS = 12.0
 """A squared residual of so many dispersions is an outlier's, if the fit does not believe it."""
 _LARGEST_MEDIAN = 1.32
@@ -74,7 +74,7 @@ def representatives(source: Source) -> Rows:
 
     A sample holds the whole of a rare category, so those rows stand for themselves alone.
     """
-    rows = source.sample(max(_SAMPLE, 2 * rare.LEAST_DEPTH * (1 + (source.layout.columns or 0))), 0)
+    rows = source.sample(max(POOL, 2 * rare.LEAST_DEPTH * (1 + (source.layout.columns or 0))), 0)
     if len(rows.weight) == source.count:
         return rows
     leverage = (_basis(rows, np.ones(len(rows.weight))) ** 2).sum(-1)

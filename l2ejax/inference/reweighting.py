@@ -6,18 +6,25 @@ solves the equation of `truncation`. The steps are bounded in number and length,
 keeps the optimum's breakdown point.
 """
 
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import gammaincinv
+from scipy.special import expit, gammaincinv
 
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Labels, Source
+from l2ejax.execution.fusing import (
+    either,
+    maybe,
+    repeated,
+    xp,
+)
 from l2ejax.inference import truncation
 from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted, jacobians
 from l2ejax.inference.expected import Point
@@ -57,8 +64,8 @@ class Reweighted(NamedTuple):
     solved: np.ndarray
     """False where scoring failed, and the rest means nothing."""
     terms: TaperedSums
-    shrink: np.ndarray
-    """With no member axis: J⁻¹ for all of the rows is that of `terms` times this matrix."""
+    shrink: np.ndarray | None = None
+    """For one member: J⁻¹ for all of the rows is that of `terms`, on a sample, times this."""
 
 
 def _each(kernel: Any, task: TrimmedRows, *lanes: np.ndarray) -> Any:
@@ -79,72 +86,90 @@ def _crowding(task: TrimmedRows) -> np.ndarray:
     return task.problem.fullness / task.samples.rows.weight.sum(1)
 
 
+@cache
+def _log_quantiles(shape: float) -> tuple[np.ndarray, np.ndarray]:
+    """A table of the gamma distribution's, by log probability, since JAX has no such function."""
+    probability = expit(np.linspace(-20, 3, 1024))
+    return np.log(probability), np.log(gammaincinv(shape, probability))
+
+
 def _grown(task: TrimmedRows, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Plain fits to ever more rows, with cuts as for a normal model. Returns θ and the last cut."""
     problem, weight = task.problem, task.samples.rows.weight
     half, total = problem.space.dimension / 2, weight.sum(1)
-    share = np.minimum(task.keep / total, 0.9)
+    share = xp.minimum(task.keep / total, 0.9)
     for step in range(_GROWTHS):
         fall = _each(truncation.falls, task, theta)
         edge = weighted_quantile(fall, weight, share * total)
-        cut = np.maximum(edge, gammaincinv(half, 0.99) * (1 + _LATER * _crowding(task)))
+        cut = xp.maximum(edge, gammaincinv(half, 0.99) * (1 + _LATER * _crowding(task)))
         if step == 0:
             # This stops short of the classical cut, which 40% of outliers would double.
-            ratio = gammaincinv(half, 0.9) / gammaincinv(half, share)
-            cut = np.maximum(cut, edge * ratio * (1 + _FIRST * _crowding(task)) ** 2)
-        cut = np.minimum(cut, 1e300)
+            ratio = gammaincinv(half, 0.9) / xp.exp(xp.interp(xp.log(share), *_log_quantiles(half)))
+            cut = xp.maximum(cut, edge * ratio * (1 + _FIRST * _crowding(task)) ** 2)
+        cut = xp.minimum(cut, 1e300)
         own = (weight * taper(fall, cut[:, None]))[:, None]
         theta = weighted_fits(problem, task.samples, own, theta[:, None], first=step == 0)[0][:, 0]
-    return np.array(theta), cut
+    return theta, cut
+
+
+class _Scoring(NamedTuple):
+    """Every array has a leading member axis."""
+
+    found: Reweighted
+    last: Any
+    """The step."""
+    inverse: Any
+    rate: Any
+    floor: Any
+    """Under the cut."""
+    going: Any
 
 
 def reweighted(task: TrimmedRows, theta: np.ndarray, *, rough: bool = False) -> Reweighted:
     """Solve for every member, from its bare optimum, or only `rough`ly on a mere sample."""
-    space, (members, size) = task.problem.space, theta.shape
     # In standard errors. A numerical rule makes the steps dear, and is less exact itself.
-    precision = 0.09 if rough else 1e-8 if space.model.normal else 1e-4
-    (theta, cut), (drift, last) = _grown(task, theta), np.zeros((2, members, size))
-    inverse, rate = np.zeros((members, size, size)), np.ones(members)
-    active, solved, latest = np.arange(members), np.zeros(members, bool), None
-    fewest, floor = np.minimum(task.keep, task.samples.rows.weight.sum(1) / 2), np.zeros(members)
-    for count in range(_MOST_STEPS):
-        part = task.take(active)
-        terms = _each(truncation.terms, part, theta[active], cut[active], inverse[active])
-        latest = latest or jax.tree.map(np.array, terms)
-        for array, update in zip(latest, terms, strict=True):
-            array[active] = update
-        with np.errstate(all="ignore"):
-            pull = terms.score - terms.centre
-            step, drift[active], inverse[active] = _scoring(space, theta[active], pull, terms)
-            # A kink makes the steps swing to and fro for ever, unless they shrink.
-            swing = np.vecdot(pull, last[active]) / _length(last[active], terms.information) ** 2
-            rate[active] *= np.where(swing < -0.5, 0.5, 1.0)
-            step *= rate[active, None]
-            length = _length(step, terms.information)
-            new_cut = typical_cut(terms.moments / terms.weight[:, None])
-            # A score is far from mean 0 where its parameter moves the edge of the support.
-            variance = np.diagonal(terms.information, axis1=1, axis2=2)
-            regular = (terms.centre**2 <= terms.weight[:, None] * (variance + 1e-20)).all(1)
-        fine = np.isfinite(length + new_cut) & regular
-        # The scale must not close in on a cluster of ties, so the cut widens to hold half.
-        if (few := fine & (terms.weight < fewest[active])).any():
-            fall = _each(truncation.falls, part, theta[active])
-            edge = weighted_quantile(fall, part.samples.rows.weight, fewest[active])
-            floor[active[few]], step[few] = edge[few], 0
-        new_cut = np.maximum(new_cut * (1 + _FINAL * _crowding(part)), floor[active])
-        solved[active] = fine & (length < 0.1)
-        going = fine & ((length > precision) | few | (count < 2))
-        active = active[going]
-        if not len(active):
-            break
-        theta[active] += step[going]
-        last[active], cut[active] = step[going], new_cut[going]
-    assert latest is not None
-    return Reweighted(theta, cut, drift, solved, latest, np.eye(size))
+    precision = 0.09 if rough else 1e-8 if task.problem.space.model.normal else 1e-4
+    members, size = theta.shape
+    zero, vector, matrix = (xp.zeros((members, *[size] * axes)) for axes in range(3))
+    terms = TaperedSums(zero, vector, vector, matrix, matrix, matrix, xp.zeros((members, 3)))
+    found = Reweighted(*_grown(task, theta), vector, zero > 0, terms)
+
+    def once(count: Any, state: _Scoring) -> _Scoring:
+        return task.where(state.going, partial(_scored, precision, count), state)
+
+    state = _Scoring(found, vector, matrix, zero + 1, zero, zero == 0)
+    return repeated(once, state, lambda state: state.going, _MOST_STEPS).found
+
+
+def _scored(precision: float, count: Any, task: TrimmedRows, state: _Scoring) -> _Scoring:
+    (theta, cut, *_), last, inverse, rate, floor, _ = state
+    terms, weight = _each(truncation.terms, task, theta, cut, inverse), task.samples.rows.weight
+    with np.errstate(all="ignore"):
+        pull = terms.score - terms.centre
+        step, drift, inverse = _scoring(task.problem.space, theta, pull, terms)
+        # A kink makes the steps swing to and fro for ever, unless they shrink.
+        swing = xp.vecdot(pull, last) / _length(last, terms.information) ** 2
+        rate = rate * xp.where(swing < -0.5, 0.5, 1.0)
+        step = step * rate[:, None]
+        length = _length(step, terms.information)
+        new_cut = typical_cut(terms.moments / terms.weight[:, None])
+        # A score is far from mean 0 where its parameter moves the edge of the support.
+        variance = xp.diagonal(terms.information, axis1=1, axis2=2)
+        regular = (terms.centre**2 <= terms.weight[:, None] * (variance + 1e-20)).all(1)
+    fine, fewest = xp.isfinite(length + new_cut) & regular, xp.minimum(task.keep, weight.sum(1) / 2)
+    # The scale must not close in on a cluster of ties, so the cut widens to hold half.
+    if maybe(few := fine & (terms.weight < fewest)):
+        edge = weighted_quantile(_each(truncation.falls, task, theta), weight, fewest)
+        floor, step = either(few, (edge, xp.zeros_like(step)), (floor, step))
+    new_cut = xp.maximum(new_cut * (1 + _FINAL * _crowding(task)), floor)
+    going = fine & ((length > precision) | few | (count < 2))
+    theta, cut = either(going, (theta + step, new_cut), (theta, cut))
+    found = Reweighted(theta, cut, drift, fine & (length < 0.1), terms)
+    return _Scoring(found, step, inverse, rate, floor, going)
 
 
 def _length(step: np.ndarray, metric: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("...a,...ab,...b->...", step, metric, step))
+    return xp.sqrt(xp.einsum("...a,...ab,...b->...", step, metric, step))
 
 
 def _scoring(
@@ -152,19 +177,19 @@ def _scoring(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The step, the sign in which each coordinate has run to its limit, and J⁻¹."""
     each = terms.information / terms.weight[:, None, None]
-    inverse = inverted(terms.information, np.zeros(theta.shape, bool))
-    step = np.einsum("mab,mb->ma", inverse, pull)
-    diagonal = np.diagonal(each, axis1=1, axis2=2)
+    inverse = inverted(terms.information, xp.zeros(theta.shape, bool))
+    step = xp.einsum("mab,mb->ma", inverse, pull)
+    diagonal = xp.diagonal(each, axis1=1, axis2=2)
     # Where a logarithm's information fades, its step is cut short and the others are found afresh.
-    running = space.unitless & (np.abs(step) > _LONGEST_UNITLESS) & (diagonal < 0.05)
-    drift = np.sign(step) * (running & (diagonal < _FADED) & (step * theta > 0))
-    if running.any():
+    running = space.unitless & (xp.abs(step) > _LONGEST_UNITLESS) & (diagonal < 0.05)
+    drift = xp.sign(step) * (running & (diagonal < _FADED) & (step * theta > 0))
+    if maybe(running):
         inverse = inverted(terms.information, running)
-        own = _LONGEST_UNITLESS * np.sign(step) * (running & (drift == 0))
-        rest = pull - np.einsum("mab,mb->ma", terms.information, own)
-        step = own + np.einsum("mab,mb->ma", inverse, rest)
-    length = _length(step, each) / np.sqrt(space.dimension)
-    return step * np.minimum(_LONGEST / length, 1)[:, None], drift, inverse
+        own = _LONGEST_UNITLESS * xp.sign(step) * (running & (drift == 0))
+        rest = pull - xp.einsum("mab,mb->ma", terms.information, own)
+        step = own + xp.einsum("mab,mb->ma", inverse, rest)
+    length = _length(step, each) / xp.sqrt(space.dimension)
+    return step * xp.minimum(_LONGEST / length, 1)[:, None], drift, inverse
 
 
 def point_of(task: TrimmedRows, found: Reweighted) -> Point:
@@ -183,10 +208,8 @@ def errors(task: TrimmedRows, found: Reweighted, source: Source | None = None) -
     point, terms, rows = point_of(task, found), found.terms, task.samples.rows
     if source is not None:
         rows = task.samples.take(0).origin.centred(representatives(source)).take(None)
-    inverse, middle = (
-        inverted(terms.information, point.held) @ found.shrink,
-        terms.meat + terms.absorbed,
-    )
+    inverse, middle = inverted(terms.information, point.held), terms.meat + terms.absorbed
+    inverse = inverse if found.shrink is None else inverse @ found.shrink
     spread = Spread(jacobians(point), inverse, middle, terms.meat, np.zeros(len(inverse)))
     return errors_of(point, rows, spread, "sandwich of the reweighted fit")
 

@@ -60,11 +60,10 @@ def ridge_errors(
     middle, sandwich = (block_diag(each, np.nan_to_num(others)) for each in (middle, sandwich))
     known = np.ones(len(back))
     known[len(back) - len(others) :][np.isnan(np.diag(others))] = np.nan
-    full, sandwich = (back @ each @ back.T * known * known[:, None] for each in (middle, sandwich))
     total = frequency @ (weight > 0)
     dof = max(total - freedom, total / 2)  # held-out residuals keep theirs, however close the fit
     method = "sandwich of held-out rows, widened for the penalty's bias"
-    return Errors(full, sandwich, dof, method, factors=(back, middle))
+    return Errors.of(back * known[:, None], middle, sandwich, dof, method)
 
 
 def _curvature(descent: PenalisedDescent, point: Standing) -> np.ndarray:

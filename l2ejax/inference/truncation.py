@@ -5,6 +5,7 @@ estimate solves Σ wᵢ(sᵢ − aᵢ) = 0, where s is the score and a = E[ws]/E
 terms have mean 0 at the true θ wherever the cut is, and their mean slope is E[w(s − a)(s − a)ᵀ].
 """
 
+import math
 from functools import cache
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ from jax import Array
 
 from l2ejax.data.pages import fitting
 from l2ejax.data.rows import Rows
+from l2ejax.execution.fusing import (
+    xp,
+)
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Origin, Space
 
@@ -138,6 +142,7 @@ def terms(
     size = fitting(_BLOCK_NUMBERS, nodes * space.size, 1, len(rows.weight))
     if not rows.known or size == len(rows.weight):
         return block(rows)
+    size = math.gcd(size, len(rows.weight))
     blocks = jax.tree.map(lambda column: column.reshape(-1, size, *column.shape[1:]), rows)
     return jax.tree.map(lambda each: each.sum(0), jax.lax.map(block, blocks))
 
@@ -185,7 +190,7 @@ def _sphere(d: int) -> tuple[np.ndarray, np.ndarray]:
 
 def typical_cut(moments: np.ndarray) -> np.ndarray:
     """The 99% point of u, from its moments on the last axis, by Wilson and Hilferty's cube."""
-    first, second, third = np.moveaxis(moments, -1, 0)
-    deviation = np.sqrt(np.maximum(second - first**2, 1e-12))
-    skew = np.clip((third - 3 * first * second + 2 * first**3) / deviation**3, 0.1, 4)
+    first, second, third = xp.moveaxis(moments, -1, 0)
+    deviation = xp.sqrt(xp.maximum(second - first**2, 1e-12))
+    skew = xp.clip((third - 3 * first * second + 2 * first**3) / deviation**3, 0.1, 4)
     return first + deviation * 2 / skew * ((1 - skew**2 / 36 + 2.3263 * skew / 6) ** 3 - 1)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from l2ejax.data.sampling import POOL
+from l2ejax.data.sampling import RESERVOIR
 from l2ejax.models.base import Model, Params
 from l2ejax.results import rowwise
 from l2ejax.results.prediction import NewRows
@@ -22,7 +22,7 @@ def doubts(fit: NewRows) -> list[str]:
     """Sentences for the summary, from a sample of the rows that takes no pass."""
     if not fit.converged:
         return []
-    y, known, weight = rows = fit._own_rows(POOL)
+    y, known, weight = rows = fit._own_rows(RESERVOIR)
     if fit.source.layout.censored:  # neither the tail probabilities nor the total are known
         return [f"{np.average(np.less(*rows.ends), weights=weight):.0%} of the rows are censored."]
     summed = fit._space.layout.event == () and y.min() >= 0 and y.any()

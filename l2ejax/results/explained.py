@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from l2ejax.data.memory import MemorySource
-from l2ejax.data.sampling import POOL
+from l2ejax.data.sampling import RESERVOIR
 from l2ejax.data.source import Labels
 from l2ejax.models.support import wrapped
 from l2ejax.results.fitted import FittedRows
@@ -27,7 +27,7 @@ def r_squared(fit: FittedRows) -> Any:
         raise AttributeError(f"Only a regression has `rsquared`, and this is {fit.model!r}.")
     if layout.censored:
         raise AttributeError("A censored y has no known variance, and so no `rsquared`.")
-    rows = fit._own_rows(POOL)
+    rows = fit._own_rows(RESERVOIR)
     shown = replace(fit, source=MemorySource(rows, layout, Labels()), labels=Labels(), checksums={})
     kept = np.full(len(rows.y), True) if is_likelihood(fit) else ~shown.outliers(_LEVEL)
     y, weight = rows.y[kept], rows.weight[kept]

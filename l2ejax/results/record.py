@@ -22,7 +22,7 @@ from l2ejax.models.nesting import nested
 from l2ejax.models.space import Space
 from l2ejax.search.exact import invertible
 from l2ejax.search.given import natural_values
-from l2ejax.search.problem import Minimum, Problem, Solution
+from l2ejax.search.problem import Answer, Minimum, Problem
 
 _SUMMED_BYTES = 2**30
 _PROBES = 4096
@@ -33,7 +33,7 @@ class Record:
     """The estimate, and how it was found."""
 
     problem: Problem
-    solution: Solution
+    solution: Answer
     errors: Errors
     source: Source
     labels: Labels
@@ -148,7 +148,9 @@ class Record:
             free = free | {name: invertible(free[name], self.solution.origin.y)}
         if self.status == "boundary":
             with working():
-                free = self._space.unflatten(np.asarray(natural_values(self._space, *self._point)))
+                free = self._space.unflatten(
+                    natural_values(self.problem, self._point[2], self._point[0])
+                )
         return self.problem.fixed | free
 
     @property

@@ -14,7 +14,7 @@ from l2ejax.inference.truncation import block_moves, block_weights
 from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
 from l2ejax.search.exact import fits_exactly
-from l2ejax.search.problem import Solution
+from l2ejax.search.problem import Answer
 from l2ejax.search.trimming.passes import Cut, block_losses
 
 
@@ -26,7 +26,7 @@ class TrimmedFit(Fit):
     `objective` and `kept` describe the bare optimum, which is `raw`.
     """
 
-    optimum: Solution
+    optimum: Answer
     cut: Cut
     profile: tuple[np.ndarray, np.ndarray] | None = None
     """With rank weights: some losses at the optimum, in order, and the weights of their ranks."""

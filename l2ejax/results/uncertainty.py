@@ -9,6 +9,9 @@ import numpy as np
 
 from l2ejax.data.tables import as_numbers, listed
 from l2ejax.errors import InputError
+from l2ejax.execution.fusing import (
+    taken,
+)
 from l2ejax.inference import clusters, hypotheses, intervals, wald
 from l2ejax.inference.covariance import Errors
 from l2ejax.models.base import Params
@@ -169,18 +172,20 @@ class Uncertainty(Record):
         return pd.DataFrame(table, pd.Index(self.names, name="parameter"), columns)
 
     def _cluster_errors(self, codes: np.ndarray) -> Errors:
-        errors, space, source = self.errors, self._space, self.source
-        if errors.bread is None:
-            moves = clusters.cluster_sums(self._row_moves(), codes)
-            return clusters.cluster_sandwich(errors, space, source, np.eye(len(moves.T)), moves)
-        jackknife = self.solution.smooth and clusters.suits_cluster_jackknife(space, codes)
-        static, tuning = (self.solution.objective, 1 + int(jackknife)), self.solution.setting[1:]
-        sums = clusters.cluster_sums(self._mapped(clusters.row_derivatives, static, tuning), codes)
-        if jackknife:
-            return clusters.cluster_jackknife(errors, space, source, *sums)
-        return clusters.cluster_sandwich(
-            errors, space, source, errors.bread / source.total, sums[0]
+        space, solution, count = self._space, self.solution, codes.max() + 1
+        if self.errors.bread is None:
+            pieces: Any = ((moves, None) for moves in self._row_moves())
+        else:
+            order = clusters.derivative_order(space, count, len(codes), smooth=solution.smooth)
+            static = solution.objective, int(order)
+            pieces = self._mapped(clusters.row_derivatives, static, solution.setting[1:])
+        own: Any = (
+            np.float64(self.source.total),
+            count,
+            *clusters.cluster_sums(pieces, codes, count),
         )
+        errors, *own = taken((replace(self.errors, clusters=None), *own), None)
+        return taken(clusters.cluster_errors(errors, space, *own), 0)
 
     def _row_moves(self) -> Iterator[np.ndarray]:
         """Where there is no `bread`: how far each row, with its copies, moves the estimates."""

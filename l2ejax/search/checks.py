@@ -13,7 +13,7 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.models import brute_force
 from l2ejax.models.base import Model, Params
 from l2ejax.search.given import shown
-from l2ejax.search.problem import Problem, Solution
+from l2ejax.search.problem import Answer, Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.spurious import MOST_EXCESS, PROBES, measured
 from l2ejax.search.tiles import tiled
@@ -67,7 +67,7 @@ def accurate(
 
 
 def refinement(
-    problem: Problem, samples: Samples, solution: Solution, alpha: Any = 0.0
+    problem: Problem, samples: Samples, solution: Answer, alpha: Any = 0.0
 ) -> Problem | None:
     """The problem with enough nodes for its integrals at the solution, or None if it has them.
 

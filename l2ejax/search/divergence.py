@@ -28,7 +28,7 @@ from l2ejax.search.levels import recentred, retried
 from l2ejax.search.limits import at_limits, short_of_limits
 from l2ejax.search.minima import valid
 from l2ejax.search.passes import Candidate, Descent, pass_sums
-from l2ejax.search.problem import Problem, Solution
+from l2ejax.search.problem import Answer, Problem
 from l2ejax.search.samples import Samples, search_size
 from l2ejax.search.solutions import candidates, exact_solution, solution_of
 from l2ejax.search.spikes import refuse_spike
@@ -51,7 +51,7 @@ class Minima(NamedTuple):
 
 def minimise_at(
     problem: Problem, cohort: Cohort, criterion: DPD, endings: Endings | None = None
-) -> Solution:
+) -> Answer:
     """Solve for one member at the criterion's own α, from its `endings` if it has been searched."""
     solution = integrated(problem, cohort.samples, partial(_minimise, cohort, criterion), endings)
     refuse_spike(problem, cohort.samples, solution)
@@ -59,21 +59,19 @@ def minimise_at(
 
 
 def integrated(
-    problem: Problem, samples: Samples, solve: Callable[[Problem, Any], Solution], found: Any
-) -> Solution:
+    problem: Problem, samples: Samples, solve: Callable[[Problem, Any], Answer], found: Any
+) -> Answer:
     """Solve from what was `found`, and then afresh until the numerical integral holds."""
     solution = solve(problem, found)
     finer = refinement(problem, samples, solution, solution.setting.alpha)
     return solution if finer is None else integrated(finer, samples, solve, None)
 
 
-def _minimise(
-    cohort: Cohort, criterion: DPD, problem: Problem, endings: Endings | None
-) -> Solution:
+def _minimise(cohort: Cohort, criterion: DPD, problem: Problem, endings: Endings | None) -> Answer:
     objective, alpha = criterion.objective(problem.space), criterion.power
     where = problem, objective, cohort.source, cohort.samples, alpha
     if (direct := _direct(*where)) is not None:
-        minima: Minima | Solution = Minima(replace(problem, smooth=False), cohort, [direct], 1)
+        minima: Minima | Answer = Minima(replace(problem, smooth=False), cohort, [direct], 1)
     elif isinstance(problem.solver, Minibatch):
         minima = Minima(problem, cohort, [trained(*where)], 1)
     else:
@@ -86,13 +84,13 @@ def _minimise(
 
 def minima_at(
     problem: Problem, cohort: Cohort, criterion: DPD, endings: Endings
-) -> Minima | Solution:
+) -> Minima | Answer:
     """Check one member's minima: on its pool for the default, and otherwise on all of its rows.
 
     An exact fit is a whole solution.
     """
 
-    def again(problem: Problem, cohort: Cohort) -> Minima | Solution:
+    def again(problem: Problem, cohort: Cohort) -> Minima | Answer:
         found = ended(problem, cohort, criterion, endings.alpha)
         return minima_at(problem, cohort, criterion, found)
 

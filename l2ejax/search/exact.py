@@ -10,7 +10,7 @@ from scipy.special import gammaincinv
 
 from l2ejax.compiling import program
 from l2ejax.data.rows import Rows, bucket
-from l2ejax.data.sampling import POOL
+from l2ejax.data.sampling import RESERVOIR
 from l2ejax.data.source import Source
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
@@ -98,7 +98,7 @@ def _normals(residual: np.ndarray, y: np.ndarray, origin: np.ndarray) -> np.ndar
 def _within_plane(problem: Problem, source: Source, samples: Samples, exact: ExactFit) -> ExactFit:
     """Refit to the rows on the hyperplane, of which the search kept only the central ones."""
     space, origin = problem.space, samples.take(0).origin
-    rows = source.sample(POOL, problem.seed)
+    rows = source.sample(RESERVOIR, problem.seed)
     rows = rows.padded(bucket(len(rows.weight)))
     on = np.asarray(_fit_exactly(space, rows, exact.theta, problem.fixed, origin, exact.slack))
     samples, weight = samples._replace(rows=origin.centred(rows).take(None)), rows.weight * on

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from l2ejax.compiling import program
 from l2ejax.execution.fusing import (
+    taken,
     xp,
 )
 from l2ejax.models.base import Params
@@ -18,7 +18,16 @@ from l2ejax.search.tiles import tiled
 
 _MOST_SHOWN = 8
 
-natural_values = program(Space.natural, static_argnums=0)
+
+def natural_values(problem: Problem, origin: Origin, theta: Any) -> np.ndarray:
+    """The flat parameters in the data's units, at one θ or at those of (members, lanes)."""
+    if theta.ndim == 1:
+        return natural_values(problem, taken(origin, None), theta[None, None])[0, 0]
+    return tiled(_natural, problem.space, problem.fixed, origin, theta, rows=32, width=8)
+
+
+def _natural(space: Space, fixed: Params, origin: Origin, theta: Array) -> Array:
+    return jax.vmap(space.natural, (0, None, None))(theta, fixed, origin)
 
 
 def placed(problem: Problem, samples: Samples, theta: np.ndarray, given: Params) -> np.ndarray:
@@ -33,7 +42,7 @@ def placed(problem: Problem, samples: Samples, theta: np.ndarray, given: Params)
 def shown(problem: Problem, samples: Samples, theta: np.ndarray) -> str:
     """The parameters at a single member's θ, for a message."""
     space = problem.space
-    flat = np.asarray(natural_values(space, theta, problem.fixed, samples.take(0).origin))
+    flat = natural_values(problem, samples.take(0).origin, theta)
     formats: Any = {"float_kind": "{:.4g}".format}
     parts = [
         f"{name}={np.array2string(np.asarray(value), formatter=formats, threshold=_MOST_SHOWN)}"

@@ -8,10 +8,10 @@ import numpy as np
 from l2ejax.criteria.objective import Objective
 from l2ejax.execution.fusing import (
     either,
+    is_fused,
     picked,
     rare,
     repeated,
-    room,
     taken,
     xp,
 )
@@ -165,6 +165,8 @@ def merged(problem: Problem, lanes: Lanes, samples: Samples, among: np.ndarray) 
     best = _chosen(problem, lanes, samples, among)[:, None]
     found = best + 0 * index, xp.zeros_like(lanes.hits), xp.zeros_like(lanes.share)
     found = repeated(add, (among, found), lambda state: state[0], len(index))[1]
-    used = room(xp.count_nonzero(found[1], axis=1), _USUAL_MINIMA)
+    count = xp.count_nonzero(found[1], axis=1)
+    rare(count > _USUAL_MINIMA)  # a fused search has room for no more
+    used = _USUAL_MINIMA if is_fused() else max(count.max(), 1)
     order, hits, share = taken(found, np.s_[:, :used])
     return picked(lanes, order)._replace(hits=hits, share=share)

@@ -1,7 +1,8 @@
 """The solvers' loops in Python, where each evaluation is a pass over a source."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from l2ejax.search.minima import drift
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs, newton
+from l2ejax.solvers.loop import iterated
 from l2ejax.solvers.minibatch import Minibatch
 from l2ejax.solvers.status import Status
 
@@ -82,6 +84,18 @@ _gradient_scale = program(gradient_scale, static_argnums=0)
 _bfgs_init = program(bfgs.init, static_argnums=2)
 
 
+class _Passing(NamedTuple):
+    """Newton's method between two passes."""
+
+    state: newton.State
+    borrowed: Any = None
+    """The Hessian of fewer rows, for as long as it serves."""
+    sums: Any = None
+    decrement: float = np.inf
+    status: int = Status.RUNNING
+    checked: bool = True
+
+
 @dataclass(frozen=True)
 class Descent:
     """Minimises over one source."""
@@ -142,12 +156,11 @@ class Descent:
     def _bfgs(self, start: Candidate, passes: int = _MOST_BFGS_PASSES) -> Candidate | None:
         limited = self.problem.limited
         scale = _gradient_scale(self.objective, start.theta, self.sample.rows, start.setting)
-        state = _bfgs_init(start.theta, scale, limited)
-        for _ in range(passes):
-            new = as_evaluation(self._at(start, state.trial, 1))
-            state = _bfgs_step(state, new, _floor(start))
-            if float(state.status) != Status.RUNNING:
-                break
+
+        def advance(state: Any) -> Any:
+            return _bfgs_step(state, as_evaluation(self._at(start, state.trial, 1)), _floor(start))
+
+        state = iterated(advance, _bfgs_init(start.theta, scale, limited), passes, traced=False)
         status = float(state.status)
         if status != Status.CONVERGED and not (limited and status == Status.RUNNING):
             return None
@@ -158,50 +171,49 @@ class Descent:
 
     def _newton(self, start: Candidate, *, convex_only: bool = False) -> Candidate | None:
         """Steps that borrow the last stage's Hessian while it serves, and end on the true one."""
-        borrowed, count = None, self.source.count
-        if self.final and start.checked and start.sums and count > _BORROWING_ROWS:
+        borrowed, most = None, _MOST_PASSES if start.setting.alpha else _MOST_LIKELIHOOD_PASSES
+        if self.final and start.checked and start.sums and self.source.count > _BORROWING_ROWS:
             borrowed = as_evaluation(start.sums._replace(weight=1.0)).hessian
-        enough = 0.0 if self.final else (1e-4 if self.rivals else self.problem.space.size) / count
-        state, last, checked = newton.init(start.theta), np.inf, True
-        unitless = self.problem.space.unitless
-        for _ in range(_MOST_PASSES if start.setting.alpha else _MOST_LIKELIHOOD_PASSES):
-            sums = self._at(start, state.trial, 1 if borrowed is not None else 3)
-            new = as_evaluation(sums)
-            # Under the likelihood, a wild row that the sample missed can outweigh all the others.
-            excess = max(new.value - start.value - _FAR, 0)
-            if excess and np.isinf(state.at_point.value):
-                leap = 0 if borrowed is not None else _leap(new, unitless)
-                if borrowed is not None or np.any(leap):
-                    borrowed, state = None, newton.init(state.trial + leap)
-                    continue
-            new = new._replace(unit=new.unit + excess)
-            new = new if borrowed is None else new._replace(hessian=borrowed)
-            state = _newton_step(state, new, unitless, _floor(start))
-            state = jax.tree.map(np.asarray, state)
-            status, decrement = int(state.status), float(state.decrement)
-            convex = bool(np.isfinite(state.log_det))
-            if convex_only and not convex:
-                return None
-            if borrowed is not None:
-                # The next decrement is about this one times the rate at which they have fallen.
-                rate = decrement / last
-                slow = not 0 <= rate < 0.05 or status != Status.RUNNING
-                if slow or 0 < decrement * rate < 3 * newton.TOLERANCE:
-                    borrowed, state = None, newton.init(state.trial)
-            elif status != Status.RUNNING:
-                break
-            elif convex and decrement < max(enough, 10 * newton.TOLERANCE * start.checked):
-                # One look is enough where fewer rows have shown that the curvature is steady.
-                status, checked = Status.CONVERGED, start.checked
-                break
-            last = decrement
-        if status == Status.CONVERGED:
+        advance, first = partial(self._pass, start, convex_only), newton.init(start.theta)
+        ended = iterated(advance, _Passing(first, borrowed), most, traced=False)
+        state, sums = ended.state, ended.sums
+        if ended.status == Status.CONVERGED:
             still = start.drift * (np.abs(state.trial) > 10)
-            return self._moved(start, state.trial, sums, drift=still, checked=checked)
-        drifting = drift(self.problem, status, state.trial - state.point)
+            return self._moved(start, state.trial, sums, drift=still, checked=ended.checked)
+        drifting = drift(self.problem, ended.status, state.trial - state.point)
         if drifting.any():
             return self._moved(start, state.point, sums, drift=drifting, checked=True)
         return None
+
+    def _pass(self, start: Candidate, convex_only: bool, last: _Passing) -> _Passing:
+        (state, borrowed, *_), space = last, self.problem.space
+        sums = self._at(start, state.trial, 3 if borrowed is None else 1)
+        new = as_evaluation(sums)
+        # Under the likelihood, a wild row that the sample missed can outweigh all the others.
+        excess = max(new.value - start.value - _FAR, 0)
+        if excess and np.isinf(state.at_point.value):
+            leap = _leap(new, space.unitless) if borrowed is None else 0
+            if borrowed is not None or np.any(leap):
+                return _Passing(newton.init(state.trial + leap))
+        new = new._replace(unit=new.unit + excess)
+        new = new if borrowed is None else new._replace(hessian=borrowed)
+        state = jax.tree.map(np.asarray, _newton_step(state, new, space.unitless, _floor(start)))
+        status, decrement = int(state.status), float(state.decrement)
+        convex, now = np.isfinite(state.log_det), _Passing(state, borrowed, sums, decrement, status)
+        if convex_only and not convex:
+            return now._replace(status=Status.STALLED)
+        if borrowed is not None:
+            # The next decrement is about this one times the rate at which they have fallen.
+            rate = decrement / last.decrement
+            slow = not 0 <= rate < 0.05 or status != Status.RUNNING
+            near = 0 < decrement * rate < 3 * newton.TOLERANCE
+            return _Passing(newton.init(state.trial)) if slow or near else now
+        noise = 0.0 if self.final else (1e-4 if self.rivals else space.size) / self.source.count
+        enough = max(noise, 10 * newton.TOLERANCE * start.checked)
+        if status == Status.RUNNING and convex and decrement < enough:
+            # One look is enough where fewer rows have shown that the curvature is steady.
+            return now._replace(status=Status.CONVERGED, checked=start.checked)
+        return now
 
 
 def _leap(at: newton.Evaluation, unitless: np.ndarray) -> np.ndarray:

@@ -101,7 +101,7 @@ class Shrinkage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Solution:
+class Answer:
     """The chosen point, with what inference needs to know about it."""
 
     criterion: Criterion
@@ -128,6 +128,10 @@ class Solution:
     """Why there are no standard errors, if the search knows that there are none."""
     shrinkage: Shrinkage | None = None
 
-    def noted(self, *notes: str) -> "Solution":
+    def noted(self, *notes: str) -> "Answer":
         """With those of these sentences that are not empty."""
         return replace(self, notes=(*self.notes, *filter(None, notes)))
+
+
+Solution = Answer
+"""Its name in the pickles of release 0.1.0."""

@@ -7,7 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.execution.fusing import is_fused, xp
+from l2ejax.execution.fusing import (
+    is_fused,
+    some,
+    xp,
+)
 
 _ROUNDING = 1 - 1e-12
 _LEAST, _GREATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
@@ -58,7 +62,13 @@ def _bisected(values: Array, weight: Array, mass: Array) -> Array:
 
 def reaching(through: Any, wanted: Any) -> Any:
     """In each line of running weights, the first position that reaches each of its `wanted`."""
-    lines = np.arange(len(through))[:, None]
+    wanted, length = xp.maximum(wanted - 1e-6, 0), through.shape[1]
+    counted = (through == xp.minimum(np.arange(1, length + 1), through[:, -1:])).all(1)
+    return some(~counted, _searched, (through, wanted), xp.floor(wanted).astype(int))
+
+
+def _searched(both: tuple[Any, Any]) -> Any:
+    (through, wanted), lines = both, np.arange(len(both[0]))[:, None]
     offset = lines * (through.max() + 1)
-    wanted = xp.maximum(wanted - 1e-6, 0) + offset
-    return xp.searchsorted((through + offset).ravel(), wanted) - lines * through.shape[1]
+    at = xp.searchsorted((through + offset).ravel(), wanted + offset)
+    return at - lines * through.shape[1]

@@ -14,7 +14,7 @@ from l2ejax.search.exact import ExactFit, flattened
 from l2ejax.search.given import natural_values
 from l2ejax.search.minima import SOUND_SHARE, drift
 from l2ejax.search.passes import Candidate
-from l2ejax.search.problem import HESSIAN_LIMIT, Minimum, Problem, Solution
+from l2ejax.search.problem import HESSIAN_LIMIT, Answer, Minimum, Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers.status import Status
 
@@ -48,7 +48,7 @@ def minimum(problem: Problem, found: Candidate, best: Candidate, origin: Any) ->
     space, natural = problem.space, found.natural
     if natural is None or found.drift.any():
         theta = found.theta + 1e3 * found.drift
-        natural = np.asarray(natural_values(space, theta, problem.fixed, origin))
+        natural = natural_values(problem, origin, theta)
     value = float(equation_nine(found.value, found.setting.alpha, found.setting.base))
     close = found.score - best.score < _CLOSE / math.sqrt(found.rows)
     sound = bool(found.share > SOUND_SHARE and close)
@@ -62,14 +62,14 @@ def solution_of(
     samples: Samples,
     found: list[Candidate],
     starts: int,
-) -> Solution:
+) -> Answer:
     best, origin = found[0], samples.take(0).origin
     obstacle = ""
     if problem.limited and (best.sums is None or best.sums.hessian is None):
         obstacle = "as the Hessian is not positive definite, which is usual in a network"
         if problem.space.size > HESSIAN_LIMIT:
             obstacle = f"as they need a Hessian, which is formed up to {HESSIAN_LIMIT:,} parameters"
-    return Solution(
+    return Answer(
         criterion,
         objective,
         best.setting,
@@ -92,9 +92,9 @@ def exact_solution(
     samples: Samples,
     exact: ExactFit,
     starts: int,
-) -> Solution:
+) -> Answer:
     space, origin = problem.space, samples.take(0).origin
-    params = space.unflatten(np.asarray(natural_values(space, exact.theta, problem.fixed, origin)))
+    params = space.unflatten(natural_values(problem, origin, exact.theta))
     spread = str(space.model.spread)
     where, what = "lie exactly on the fitted plane", "0"
     if space.layout.event:
@@ -106,7 +106,7 @@ def exact_solution(
             where = f"equal {np.median(samples.rows.y[0, : samples.count[0]]) + origin.y:.15g}"
     count = f"{exact.rows:g} of the {source.total:g} rows"
     note = f"Exact fit: {count} {where}, so `{spread}` is {what}."
-    return Solution(
+    return Answer(
         criterion,
         Objective(space),
         Setting(problem.fixed, np.float64(criterion.power), np.float64(0)),

@@ -20,7 +20,7 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.models.within import tail_probability
 from l2ejax.search.descent import Lanes
-from l2ejax.search.problem import Problem, Solution
+from l2ejax.search.problem import Answer, Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.tiles import tiled
 from l2ejax.search.weighted import log_densities
@@ -108,7 +108,7 @@ def explains_few(problem: Problem, samples: Samples, theta: np.ndarray, alpha: A
     return few
 
 
-def refuse_spike(problem: Problem, samples: Samples, solution: Solution) -> None:
+def refuse_spike(problem: Problem, samples: Samples, solution: Answer) -> None:
     """Raise if a divergence's solution `explains_few` rows."""
     theta, alpha = solution.theta[None], float(solution.setting.alpha)
     if solution.status != "exact_fit" and explains_few(problem, samples, theta, alpha)[0]:

@@ -23,7 +23,7 @@ from l2ejax.search.passes import Candidate, Descent
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, within
 
-_STAGES = (POOL, 32768)
+STAGES = (POOL, 32768)
 _MOST_CANDIDATES = 6
 
 
@@ -85,7 +85,7 @@ def refined(
 
 
 def _stages(source: Source, seed: int, searched: int) -> Iterator[Source]:
-    for size in _STAGES:
+    for size in STAGES:
         if 2 * searched <= size < source.count / 2:
             yield MemorySource(source.sample(size, seed), source.layout, Labels())
     yield source

@@ -24,7 +24,7 @@ from l2ejax.search.tiles import tiled
 from l2ejax.solvers.status import Status
 
 _ROUGH_ITERATIONS = 15
-_SAME = 1e-9
+_SAME = 1e-8
 
 
 def weighted_fits(

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from l2ejax.solvers.eigen import eigh
 from l2ejax.solvers.status import Status
 
 TOLERANCE = 1e-11
@@ -89,7 +90,7 @@ def step(state: State, new: Evaluation, unitless: Any, floor: Array) -> State:
     metric = jnp.where(accept, metric, state.metric)
     scale = 1 / jnp.where(metric > 0, metric, 1.0)
 
-    curvature, basis = _eigh(hessian * scale * scale[:, None])
+    curvature, basis = eigh(hessian * scale * scale[:, None])
     slope = (basis * (gradient * scale)[:, None]).sum(0)
     move = _constrained_move(slope, curvature, radius)
     change = scale * (basis * move).sum(1)
@@ -134,17 +135,3 @@ def _constrained_move(slope: Array, curvature: Array, radius: Array) -> Array:
         excess = jnp.maximum(jnp.sqrt(squared) / radius - 1, 0)
         multiplier += excess * squared / (jnp.sum(move**2 / shifted) + 1e-300)
     return move / (1 + excess)
-
-
-def _eigh(matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues, in any order, and vectors. At 2 × 2 a rotation costs far less than LAPACK."""
-    if len(matrix) != 2:
-        vectors, values = jax.lax.linalg.eigh(matrix, symmetrize_input=False)
-        return values, vectors
-    a, b, d = matrix[0, 0], matrix[1, 0], matrix[1, 1]
-    half_gap = 0.5 * (d - a)
-    root = jnp.sqrt(half_gap**2 + b**2) + 1e-300
-    tangent = b / (half_gap + jnp.where(half_gap < 0, -root, root))
-    rotation = jnp.eye(2) + tangent * jnp.array([[0.0, 1.0], [-1.0, 0.0]])
-    values = jnp.diagonal(matrix) + tangent * b * jnp.array([-1.0, 1.0])
-    return values, rotation / jnp.sqrt(1 + tangent**2)

@@ -21,7 +21,7 @@ from l2ejax.models.base import Model
 from l2ejax.models.space import Origin, Space
 from l2ejax.models.wrapper import check_wrapped
 from l2ejax.results.fit import Fit
-from l2ejax.search.problem import Minimum, Problem, Solution
+from l2ejax.search.problem import Answer, Minimum, Problem
 from l2ejax.storage import archive, catalogue, formulas, own_models
 from l2ejax.storage.restored import NoRows, RestoredFit
 from l2ejax.storage.writing import FORMAT, VERSION
@@ -138,7 +138,7 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
     criterion, zero = catalogue.built_criterion(document["criterion"]), np.float64(0)
     shrinkage = document.get("shrinkage")
     # θ and the origin serve only kernels over the fitted rows.
-    solution = Solution(
+    solution = Answer(
         criterion=criterion,
         objective=Objective(space),
         setting=Setting(shared, np.float64(criterion.power), zero),

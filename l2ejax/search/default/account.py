@@ -5,11 +5,11 @@ import numpy as np
 from l2ejax.data.source import Source
 from l2ejax.data.tables import listed
 from l2ejax.search.default.relaxing import STEPS, WALKED, Relaxation, Relaxed
-from l2ejax.search.problem import Solution
+from l2ejax.search.problem import Answer
 
 
 def account(
-    rule: Relaxation, relaxed: Relaxed, solution: Solution, source: Source, pinned: float | None
+    rule: Relaxation, relaxed: Relaxed, solution: Answer, source: Source, pinned: float | None
 ) -> tuple[str, ...]:
     """`relaxed` is that of one member, without the leading axis."""
     notes = [] if pinned else [_alpha(relaxed)]
@@ -40,7 +40,7 @@ def _alpha(relaxed: Relaxed) -> str:
     return f"{fell} for efficiency, as the fit moved by less than its sampling error."
 
 
-def _set_aside(rule: Relaxation, fenced: np.ndarray, solution: Solution, source: Source) -> str:
+def _set_aside(rule: Relaxation, fenced: np.ndarray, solution: Answer, source: Source) -> str:
     labels, rows = source.labels, rule.samples.rows
     columns = labels.x or [f"X[:, {j}]" for j in range(len(fenced) - 1)]
     names = np.array([*(labels.y or ["y"]), *columns])[fenced]

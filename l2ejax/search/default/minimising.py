@@ -24,7 +24,7 @@ from l2ejax.search.divergence import Minima, finished, integrated, minima_at, mi
 from l2ejax.search.endings import Endings, ended, has_starts
 from l2ejax.search.minima import merged, same, valid
 from l2ejax.search.passes import Candidate
-from l2ejax.search.problem import Problem, Solution
+from l2ejax.search.problem import Answer, Problem
 from l2ejax.search.solutions import candidates, solution_of
 from l2ejax.search.starts import Draws, Starts, starts
 
@@ -68,7 +68,7 @@ def searched(
 
 def minimised(
     problem: Problem, cohort: Cohort, criterion: DPD, found: Searched | None = None
-) -> Solution:
+) -> Answer:
     """One member's solution. The default halves α until the majority has a fit, or α is 0."""
     found = found or searched(problem, cohort, criterion)
     if not criterion.adapts:
@@ -115,7 +115,7 @@ def _plain_alpha(problem: Problem, cohort: Cohort, criterion: DPD) -> np.ndarray
 
 def _plain(
     problem: Problem, cohort: Cohort, criterion: DPD, alpha: float, found: Searched | None
-) -> Solution:
+) -> Answer:
     """The plain divergence. An optimiser that ends at a regular minimum hands over to the rule."""
     solution = minimise_at(problem, cohort, DPD(alpha, criterion.ranking), found and found.endings)
     regular = solution.status == "converged" and not solution.obstacle
@@ -132,7 +132,7 @@ def _relax(
     begun: Starts | None,
     problem: Problem,
     found: Searched | None,
-) -> Solution:
+) -> Answer:
     alpha, ranking = float(now.alpha[0]), criterion.ranking
     endings = found.endings if found else ended(problem, cohort, criterion, now.alpha, begun)
     minima = minima_at(problem, cohort, criterion, endings)

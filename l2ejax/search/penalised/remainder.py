@@ -32,7 +32,7 @@ from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.minimising import minimised
 from l2ejax.search.default.views import surprises
 from l2ejax.search.penalised.columns import ScaledColumns
-from l2ejax.search.problem import Problem, Solution
+from l2ejax.search.problem import Answer, Problem
 
 _LARGEST = 1e100
 """No derivative is larger, and an impossible row's loss is its square."""
@@ -126,7 +126,7 @@ class Losses:
     """The rows' losses as functions of their predictor, with the other parameters held."""
 
     remainder: Remainder
-    solution: Solution
+    solution: Answer
     source: MemorySource
     about: np.ndarray
     """The predictor that `solution` was fitted about."""

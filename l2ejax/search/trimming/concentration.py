@@ -1,7 +1,8 @@
 """Concentration steps: refit each lane to the rows that it fits best, until they stay the same."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,14 @@ from jax import Array
 
 from l2ejax.criteria.objective import Objective
 from l2ejax.criteria.trimmed import Ranks
+from l2ejax.execution.fusing import (
+    either,
+    is_fused,
+    picked,
+    repeated,
+    some,
+    xp,
+)
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.descent import descend
@@ -21,14 +30,19 @@ from l2ejax.search.samples import Samples
 from l2ejax.search.subsets import with_full_rank
 from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming.rising import lowered
-from l2ejax.search.weighted import best_fitted, has_start, log_densities, weighted_fits
+from l2ejax.search.weighted import (
+    best_distinct,
+    best_fitted,
+    has_start,
+    log_densities,
+    weighted_fits,
+)
 from l2ejax.solvers.status import Status
 
 SAME_BASIN = 0.6
 """Minima that share more than this part of their kept rows tell the same story."""
 _GAIN = 1e-12
 """A step that lowers the objective by less ends a lane."""
-_SAME = 1e-8
 _MOST_STEPS = 200
 _MOST_REPAIRED = 2**13
 _FEWEST_LANES = 16
@@ -45,11 +59,21 @@ class TrimmedRows:
     """Per member, the weight to keep."""
     ranks: Ranks
     scale_ratio: float
+    tied: bool = True
+    """Whether any member may be one that `has_ties`."""
 
     def take(self, members: np.ndarray) -> "TrimmedRows":
         if len(members) == len(self.keep):
             return self
         return replace(self, samples=self.samples.take(members), keep=self.keep[members])
+
+    def where(self, wanted: Any, work: Callable[["TrimmedRows", Any], Any], state: Any) -> Any:
+        """`work(task, state)` for the `wanted` members. The others keep their state."""
+
+        def part(inputs: tuple[Any, ...]) -> Any:
+            return work(replace(self, samples=inputs[0], keep=inputs[1]), inputs[2])
+
+        return some(wanted, part, (self.samples, self.keep, state), state)
 
     @property
     def length(self) -> int:
@@ -65,33 +89,29 @@ class TrimmedRows:
         """How much of each row is among the `keep` of least loss. Of tied rows, the first stay."""
         weight, keep = self.samples.rows.weight[:, None], self.keep[:, None]
         kept, cut = best_fitted(loss, weight, keep)
-        excess = kept.sum(-1) - keep
-        if (over := excess > 0).any():
-            tied = kept[over] * (loss[over] == cut[over])
-            later = tied.sum(-1, keepdims=True) - np.cumsum(tied, -1)
-            kept[over] -= np.clip(excess[over][:, None] - later, 0, tied)
-        return kept
+        lines = [each.reshape(-1, each.shape[-1]) for each in (kept, loss, cut)]
+        excess = (kept.sum(-1) - keep).ravel()
+        return some(excess > 0, _without_ties, (*lines, excess), lines[0]).reshape(kept.shape)
 
     def judged(self, theta: np.ndarray, log_f: np.ndarray) -> "TrimmedLanes":
         """The lanes at θ, where the rows have these log densities."""
         loss = -log_f
         weight = kept = self.kept(loss)
         if not self.ranks.flat and not self.ranks.last:
-            order = np.argsort(loss, kind="stable")
-            through = np.cumsum(np.take_along_axis(kept, order, -1), -1)
-            weight = np.empty_like(kept)
+            order = xp.argsort(loss, stable=True)
+            through = xp.cumsum(xp.take_along_axis(kept, order, -1), -1)
             shares = self.ranks.between(through / through[..., -1:])
-            np.put_along_axis(weight, order, shares * through[..., -1:], -1)
-        counted = np.clip(loss, -1e290, 1e290)
+            weight = xp.take_along_axis(shares * through[..., -1:], xp.argsort(order), -1)
+        counted = xp.clip(loss, -1e290, 1e290)
         if self.ranks.last:
-            value = np.where(kept > 0, counted, -np.inf).max(-1)
+            value = xp.where(kept > 0, counted, -np.inf).max(-1)
         else:
-            value = np.einsum("mln,mln->ml", weight, counted) / self.keep[:, None]
-        value = np.where(value < 1e270, value, np.inf)
-        status = np.full(value.shape, Status.CONVERGED)
+            value = xp.vecdot(weight, counted) / self.keep[:, None]
+        value = xp.where(value < 1e270, value, np.inf)
+        status = xp.full(value.shape, Status.CONVERGED, int)
         weight = kept if self.ranks.rising else weight
         return TrimmedLanes(
-            theta, loss, weight, value, status, np.ones_like(status), np.zeros_like(theta)
+            theta, loss, weight, value, status, xp.ones_like(status), xp.zeros_like(theta)
         )
 
     def at(self, theta: np.ndarray) -> "TrimmedLanes":
@@ -120,13 +140,16 @@ class TrimmedLanes(NamedTuple):
     """How many starts the lane stands for."""
     drift: Any
 
-    def take(self, lanes: np.ndarray, members: Any = None) -> "TrimmedLanes":
-        members = np.arange(len(lanes)) if members is None else members
-        return TrimmedLanes(*(array[members[:, None], lanes] for array in self))
+
+def _without_ties(lines: tuple[Any, ...]) -> Any:
+    kept, loss, cut, excess = lines
+    tied = kept * (loss == cut)
+    later = tied.sum(-1, keepdims=True) - tied.cumsum(-1)
+    return kept - xp.clip(excess[:, None] - later, 0, tied)
 
 
 def joined(*parts: TrimmedLanes) -> TrimmedLanes:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), *parts)
+    return jax.tree.map(lambda *arrays: xp.concatenate(arrays, 1), *parts)
 
 
 def best(task: TrimmedRows, lanes: TrimmedLanes, number: int) -> TrimmedLanes:
@@ -136,17 +159,9 @@ def best(task: TrimmedRows, lanes: TrimmedLanes, number: int) -> TrimmedLanes:
         # A mixture's likelihood grows without limit along a spike.
         fixed = task.problem.fixed
         ratio = tiled(_scale_ratios, space, fixed, task.keep, lanes.theta, rows=32, width=32)
-        lanes = lanes._replace(value=np.where(ratio <= task.scale_ratio, lanes.value, np.inf))
-    order = np.argsort(lanes.value, 1, kind="stable")
-    value, hits = (np.take_along_axis(array, order, 1) for array in (lanes.value, lanes.hits))
-    with np.errstate(invalid="ignore"):
-        new = ~(np.diff(value, axis=1, prepend=-np.inf) < _SAME)
-    group, totals = np.cumsum(new, 1) - 1, np.zeros_like(hits)
-    np.add.at(totals, (np.arange(len(hits))[:, None], group), hits)
-    hits = np.take_along_axis(totals, group, 1) * new
-    chosen = np.argsort(~new, 1, kind="stable")[:, :number]
-    taken = lanes.take(np.take_along_axis(order, chosen, 1))
-    return taken._replace(hits=np.take_along_axis(hits, chosen, 1))
+        lanes = lanes._replace(value=xp.where(ratio <= task.scale_ratio, lanes.value, np.inf))
+    chosen, hits = best_distinct(lanes.value, lanes.hits, number)
+    return picked(lanes, chosen)._replace(hits=hits)
 
 
 def _scale_ratios(space: Space, fixed: Params, _: Any, theta: Array) -> Array:
@@ -156,16 +171,15 @@ def _scale_ratios(space: Space, fixed: Params, _: Any, theta: Array) -> Array:
 
 def concentrated(task: TrimmedRows, lanes: TrimmedLanes, steps: int) -> TrimmedLanes:
     """Quick steps, for as long as they help."""
-    return _repeated(_quick_step, task, lanes, np.ones_like(lanes.value, bool), steps)
+    return _repeated(_quick_step, task, lanes, xp.ones_like(lanes.value, bool), steps)
 
 
 def settled(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     """Exact steps, to a checked minimum or to a status that says why there is none."""
-    first = TrimmedLanes(*map(np.array, exact_step(task, lanes)._replace(hits=lanes.hits)))
+    first = exact_step(task, lanes)._replace(hits=lanes.hits)
     # Only rounding makes a step go uphill: that of an exact fit's residuals, over a scale near 0.
     uphill = first.value > lanes.value + 1
-    for array, old in zip(first[:4], lanes[:4], strict=True):
-        array[uphill] = old[uphill]
+    first = TrimmedLanes(*either(uphill, lanes[:4], first[:4]), *first[4:])
     lanes = _repeated(exact_step, task, first, _unfinished(task, lanes, first), _MOST_STEPS)
     by_bfgs = task.ranks.rising or not (task.closed_form or task.problem.newton)
     if not by_bfgs:
@@ -183,21 +197,27 @@ def _repeated(
     step: Any, task: TrimmedRows, lanes: TrimmedLanes, active: np.ndarray, steps: int
 ) -> TrimmedLanes:
     """Step the active lanes for as long as they improve. No lane depends on another."""
-    lanes, active = TrimmedLanes(*map(np.array, lanes)), active & (lanes.hits > 0)
-    for _ in range(steps):
-        members = np.flatnonzero(active.any(1))
-        if not len(members):
-            break
-        number = max(active.sum(1).max(), _FEWEST_LANES if len(members) > 1 else 1)
-        index = np.argsort(~active[members], 1, kind="stable")[:, :number]
-        old, place = lanes.take(index, members), (members[:, None], index)
-        new = step(task.take(members), old)._replace(hits=old.hits)
-        accepted = active[place] & (new.value <= old.value + _GAIN)
-        active[place] &= (new.value < old.value - _GAIN) & _unfinished(task, old, new)
-        row, column = np.nonzero(accepted)
-        for array, update in zip(lanes, new, strict=True):
-            array[members[row], index[row, column]] = update[row, column]
-    return lanes
+
+    def once(_: Any, state: tuple[TrimmedLanes, Any]) -> tuple[TrimmedLanes, Any]:
+        return task.where(state[1].any(1), partial(_stepped, step), state)
+
+    return repeated(once, (lanes, active & (lanes.hits > 0)), lambda state: state[1], steps)[0]
+
+
+def _stepped(step: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[TrimmedLanes, Any]:
+    old, active = state
+    count = active.shape[1]
+    fewest = _FEWEST_LANES if len(active) > 1 else 1
+    number = count if is_fused() else max(active.sum(1).max(), fewest)
+    if number < count:
+        order = np.argsort(~active, 1, stable=True)
+        new = step(task, picked(old, order[:, :number]))
+        new = picked(new, np.minimum(np.argsort(order), number - 1))
+    else:
+        new = step(task, old)
+    new = new._replace(hits=old.hits)
+    onward = active & (new.value < old.value - _GAIN) & _unfinished(task, old, new)
+    return either(active & (new.value <= old.value + _GAIN), new, old), onward
 
 
 def _quick_step(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
@@ -216,13 +236,13 @@ def exact_step(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     problem, weight = task.problem, lanes.weight
     if task.ranks.rising:
         return _lowered(task, lanes, 20)
-    if task.samples.length <= _MOST_REPAIRED:
+    if task.tied and task.samples.length <= _MOST_REPAIRED:
         # A category that lost all its rows gets one back, which the others' fit does not feel.
         weight = weight + (with_full_rank(task.samples, weight > 0, problem.seed) & (weight == 0))
     if task.closed_form:
         return task.fitted(weight, lanes.theta)
     ended = _descended(task, lanes.theta, weight)
-    status = np.where(valid(problem, ended), Status.CONVERGED, ended.status)
+    status = xp.where(valid(problem, ended), Status.CONVERGED, ended.status)
     return task.at(ended.theta)._replace(
         status=status.astype(int), drift=drift(problem, ended.status, ended.step)
     )

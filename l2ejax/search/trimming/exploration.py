@@ -1,12 +1,19 @@
 """The search on a small sample: many subsets, concentration, and hops between nearby minima."""
 
 import math
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.execution.fusing import (
+    repeated,
+    taken,
+    xp,
+)
 from l2ejax.search.given import placed
 from l2ejax.search.starts import beginnings, own_start
+from l2ejax.search.subsets import unpacked
 from l2ejax.search.trimming.concentration import (
     TrimmedLanes,
     TrimmedRows,
@@ -28,38 +35,48 @@ class Explored(NamedTuple):
     """The best distinct minima, in order. A lane without hits repeats another."""
     starts: np.ndarray
     """Per member, how many were tried."""
-    note: np.ndarray
+    note: str
 
 
-def explore(task: TrimmedRows, *, whole: bool) -> Explored:
-    """Search members that have equal counts and keep as many rows.
+class Plan(NamedTuple):
+    """All that `explore` needs from the host."""
 
-    Args:
-        whole: Whether these are all of the rows. On a sample, the basin is all that matters.
-    """
+    subsets: Subsets
+    begin: np.ndarray
+    """The `beginnings` of each member, or the user's only start."""
+    rows: int
+    """How many a member has."""
+    whole: bool
+    """Whether those are all. On a sample, the basin is all that matters."""
+
+
+def planned(task: TrimmedRows, *, whole: bool) -> Plan:
     problem, samples = task.problem, task.samples
-    subsets = subsets_for(task, whole=whole)
-    lanes = task.at(own_start(problem, samples)) if problem.only_start else _begun(task, subsets)
-    starts = np.full(len(task.keep), lanes.value.shape[1])
-    notes = np.full(len(starts), subsets.note, object)
+    begin = (own_start if problem.only_start else beginnings)(problem, samples)
+    return Plan(subsets_for(task, whole=whole), begin, int(samples.count[0]), whole)
 
+
+def explore(task: TrimmedRows, plan: Plan) -> Explored:
+    """Search members that have equal counts and keep as many rows."""
+    problem, subsets = task.problem, plan.subsets
+    lanes = task.at(plan.begin) if problem.only_start else _begun(task, subsets, plan.begin)
+    starts = xp.full(len(task.keep), lanes.value.shape[1])
     if not subsets.complete:
         lanes = _screened(task, lanes)
     lanes = best(task, concentrated(task, best(task, lanes, 4 * FINALISTS), 30), FINALISTS)
-    if not whole:
-        return Explored(lanes, starts, notes)
+    if not plan.whole:
+        return Explored(lanes, starts, subsets.note)
     if problem.restarts != 0 and not subsets.complete and (task.ranks.rising or not subsets.runs):
-        lanes, hops = _hopped(task, lanes)
+        lanes, hops = _hopped(task, lanes, plan.rows)
         starts += hops
-    return Explored(best(task, settled(task, lanes), FINALISTS), starts, notes)
+    return Explored(best(task, settled(task, lanes), FINALISTS), starts, subsets.note)
 
 
-def _begun(task: TrimmedRows, subsets: Subsets) -> TrimmedLanes:
+def _begun(task: TrimmedRows, subsets: Subsets, begin: np.ndarray) -> TrimmedLanes:
     """A fit to each subset, after the user's own start."""
     problem, samples = task.problem, task.samples
-    theta = beginnings(problem, samples).take(range(subsets.masks.shape[1]), axis=1, mode="wrap")
-    weight = subsets.masks * samples.rows.weight[:, None]
-    lanes = task.fitted(weight, theta, first=True)
+    weight = unpacked(samples, subsets.masks)
+    lanes = task.fitted(weight, begin[:, np.arange(weight.shape[1]) % begin.shape[1]], first=True)
     if subsets.complete and (task.ranks.rising or not task.closed_form):
         lanes = exact_step(task, lanes._replace(weight=weight))
     if not problem.start:
@@ -90,30 +107,35 @@ def _hops(task: TrimmedRows) -> int:
     )
 
 
-def _hopped(task: TrimmedRows, lanes: TrimmedLanes) -> tuple[TrimmedLanes, np.ndarray]:
+def _hopped(task: TrimmedRows, lanes: TrimmedLanes, count: int) -> tuple[TrimmedLanes, Any]:
     """Concentrate from the best minima, with their rows' ranks shaken. Keep whatever is better."""
-    rng, count = np.random.default_rng(task.problem.seed), int(task.samples.count[0])
-    number, (idle, tried) = _hops(task), np.zeros((2, len(task.keep)), int)
-    lanes = TrimmedLanes(*map(np.array, lanes))
-    patience = _PATIENCE if task.samples.length <= 128 else 1
-    for _ in range(3 * patience):
-        members = np.flatnonzero(idle < patience)
-        if not len(members):
-            break
-        part, old = task.take(members), TrimmedLanes(*(array[members] for array in lanes))
-        index = np.arange(number) % old.value.shape[1]
-        loss = np.where(part.samples.rows.weight[:, None] > 0, old.loss, np.inf)
-        rank = np.argsort(np.argsort(loss, kind="stable"))[:, index]
-        strength = rng.uniform(0.1, 0.6, (number, 1)) * count / 2
-        shape, padding = (number, count), ((0, 0), (0, task.length - count))
-        shaken = part.kept(rank + strength * np.pad(rng.standard_normal(shape), padding))
-        thinned = np.pad(rng.exponential(size=shape) ** rng.uniform(0, 2, (number, 1)), padding)
-        new = part.fitted(shaken * thinned, old.theta[:, index])
-        new = concentrated(part, new, 2 if task.ranks.rising else 10)
-        new = best(task, joined(old, new), old.value.shape[1])
-        improved = new.value[:, 0] < old.value[:, 0] - 1e-6
-        idle[members] = np.where(improved, 0, idle[members] + 1)
-        for array, update in zip(lanes, new, strict=True):
-            array[members] = update
-        tried[members] += number
-    return lanes, tried
+    number, patience = _hops(task), _PATIENCE if task.samples.length <= 128 else 1
+    shakes = _shakes(task.problem.seed, 3 * patience, number, count, task.length)
+
+    def once(round_: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        return task.where(state[1] < patience, partial(_hop, taken(shakes, round_)), state)
+
+    state: Any = lanes, *xp.zeros((2, len(task.keep)), int)
+    lanes, _, rounds = repeated(once, state, lambda state: state[1] < patience, 3 * patience)
+    return lanes, rounds * number
+
+
+def _hop(shake: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[Any, ...]:
+    (shift, thinning), (old, idle, rounds) = shake, state
+    index = np.arange(len(shift)) % old.value.shape[1]
+    loss = xp.where(task.samples.rows.weight[:, None] > 0, old.loss, np.inf)
+    rank = xp.argsort(xp.argsort(loss, stable=True))[:, index]
+    new = task.fitted(task.kept(rank + shift) * thinning, old.theta[:, index])
+    new = concentrated(task, new, 2 if task.ranks.rising else 10)
+    new = best(task, joined(old, new), old.value.shape[1])
+    return new, xp.where(new.value[:, 0] < old.value[:, 0] - 1e-6, 0, idle + 1), rounds + 1
+
+
+@lru_cache(maxsize=8)
+def _shakes(seed: int, rounds: int, number: int, count: int, length: int) -> np.ndarray:
+    """For each round and hop, how far each row's rank moves, and a factor on its weight."""
+    rng, shakes = np.random.default_rng(seed), np.zeros((rounds, 2, number, length))
+    for shift, thinning in shakes[..., :count]:
+        shift[:] = rng.uniform(0.1, 0.6, (number, 1)) * count / 2 * rng.standard_normal(shift.shape)
+        thinning[:] = rng.exponential(size=shift.shape) ** rng.uniform(0, 2, (number, 1))
+    return shakes

@@ -15,6 +15,9 @@ from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Ranks
 from l2ejax.data.rows import Rows, bucket
+from l2ejax.execution.fusing import (
+    xp,
+)
 from l2ejax.models.space import Space
 from l2ejax.search.descent import as_evaluation, gradient_scale
 from l2ejax.search.problem import Problem
@@ -46,7 +49,7 @@ def lowered(
     width = 16 if work < 2**11 else 4 if work < 2**16 else 1
     static = space, ranks.last
     moved = tiled(_lower, static, shared, samples.rows, (theta, kept), rows=length, width=width)
-    return np.where(is_spurious(problem, samples, moved)[..., None], theta, moved)
+    return xp.where(is_spurious(problem, samples, moved)[..., None], theta, moved)
 
 
 def _lower(static: tuple[Space, bool], shared: Any, rows: Rows, lanes: Any) -> Array:

@@ -11,9 +11,15 @@ from l2ejax.criteria.trimmed import Ranks
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Labels, Source
+from l2ejax.execution.fusing import (
+    picked,
+    xp,
+)
+from l2ejax.search.cohort import POOL
 from l2ejax.search.edges import slid
 from l2ejax.search.passes import Candidate
 from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.search.stages import STAGES
 from l2ejax.search.trimming.concentration import (
     SAME_BASIN,
     TrimmedLanes,
@@ -26,8 +32,6 @@ from l2ejax.search.trimming.exploration import FINALISTS
 from l2ejax.search.trimming.passes import Cut, Passes
 from l2ejax.solvers.status import Status
 
-GUIDE_ROWS = 4096
-_MIDDLE_ROWS = 32768
 MOST_SORTED = 2**17
 """Up to this many rows are held in memory, where concentration ends at an exact fixed point."""
 _MOST_RIVALS = 3
@@ -38,7 +42,7 @@ class Found(NamedTuple):
     """The minima of one member, best first."""
 
     task: TrimmedRows
-    """On all of the rows if they are few, and otherwise on `GUIDE_ROWS` of them."""
+    """On all of the rows if they are few, and otherwise on a `POOL` of them."""
     lanes: TrimmedLanes
     """Its `value`, `theta`, `status` and `drift` are for all of the rows."""
     cuts: list[Cut]
@@ -56,7 +60,7 @@ def resized(task: TrimmedRows, rows: Rows, share: float) -> TrimmedRows:
 
 def kept_of(rows: Rows, share: Any, fullness: int) -> np.ndarray:
     total = rows.weight.sum(1)
-    return np.minimum(np.maximum(np.round(share * total), fullness), total)
+    return xp.minimum(xp.maximum(xp.round(share * total), fullness), total)
 
 
 def cuts_of(task: TrimmedRows, lanes: TrimmedLanes) -> list[Cut]:
@@ -70,7 +74,7 @@ def cuts_of(task: TrimmedRows, lanes: TrimmedLanes) -> list[Cut]:
 
 def extended(found: Found, source: Source, keep: int) -> Found:
     """The minima of a sample, carried to the whole source."""
-    task, size = found.task, source.count if source.count <= 2 * GUIDE_ROWS else GUIDE_ROWS
+    task, size = found.task, source.count if source.count <= 2 * POOL else POOL
     rows = source.sample(max(size, int(task.samples.count[0])), task.problem.seed)
     task, whole = resized(task, rows, keep / source.total), len(rows.weight) == source.count
     lanes = _carried(task, found.lanes, exact=whole or not task.closed_form)
@@ -89,7 +93,7 @@ def along_edges(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     objective, zero = Objective.likelihood(problem.space), np.float64(0)
     centred, first = jax.tree.map(np.zeros_like, samples.origin), np.zeros((1, 1), int)
     for _ in range(_MOST_SLIDES):
-        old = lanes.take(first)
+        old = picked(lanes, first)
         rows = samples.rows._replace(weight=old.weight[:, 0])
         source = MemorySource(rows.take(0), problem.space.layout, Labels())
         setting, value = Setting(problem.fixed, zero, zero), float(old.value[0, 0])
@@ -122,7 +126,7 @@ def _rivals(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
             hits[0, twins[0]] += hits[0, lane]
         else:
             chosen.append(int(lane))
-    return lanes._replace(hits=hits).take(np.array([chosen[:_MOST_RIVALS]]))
+    return picked(lanes._replace(hits=hits), np.array([chosen[:_MOST_RIVALS]]))
 
 
 def _on_all_rows(passes: Passes, lanes: TrimmedLanes) -> tuple[TrimmedLanes, list[Cut]]:
@@ -130,7 +134,7 @@ def _on_all_rows(passes: Passes, lanes: TrimmedLanes) -> tuple[TrimmedLanes, lis
     theta, share = lanes.theta[0], keep / source.total
     stages = [passes]
     if source.count > MOST_SORTED:
-        rows = source.sample(_MIDDLE_ROWS, guide.problem.seed)
+        rows = source.sample(STAGES[-1], guide.problem.seed)
         middle = MemorySource(rows, source.layout, Labels())
         stages.insert(0, replace(passes, source=middle, keep=share * middle.total))
     for stage in stages:
@@ -153,7 +157,7 @@ def _on_all_rows(passes: Passes, lanes: TrimmedLanes) -> tuple[TrimmedLanes, lis
     ended = guide.at(theta[None])._replace(value=values[None], hits=lanes.hits, drift=lanes.drift)
     ended = ended._replace(status=np.where(np.isfinite(values), lanes.status, Status.INVALID))
     order = np.argsort(values)
-    return ended.take(order[None]), [cuts[lane] for lane in order]
+    return picked(ended, order[None]), [cuts[lane] for lane in order]
 
 
 def _smoothed(passes: Passes, ranks: Ranks) -> tuple[Passes, Ranks]:

@@ -8,18 +8,18 @@ import numpy as np
 
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
-from l2ejax.search.subsets import large_subsets, random_subsets, with_full_rank
+from l2ejax.search.subsets import large_subsets, packed, random_subsets, with_full_rank
 from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.weighted import has_start
 
-_MOST, _FEWEST, _WITHOUT_START = 512, 96, 48
+MOST_SUBSETS, _FEWEST, _WITHOUT_START = 512, 96, 48
 _SCREENING_WORK = 4e7  # subsets × rows × subset size²
 _MOST_CELLS = 2**21  # runs × rows
 
 
 class Subsets(NamedTuple):
     masks: np.ndarray
-    """Of shape (members, subsets, rows)."""
+    """Of shape (members, subsets, rows), and `packed` once they are chosen."""
     note: str = ""
     """For the summary, if they are all the subsets of their kind."""
     complete: bool = False
@@ -35,7 +35,7 @@ def budget(problem: Problem, samples: Samples) -> int:
     if not has_start(problem, samples):
         return _WITHOUT_START
     work = samples.length * problem.subset_size**2
-    return int(np.clip(_SCREENING_WORK / work, _FEWEST, _MOST))
+    return int(np.clip(_SCREENING_WORK / work, _FEWEST, MOST_SUBSETS))
 
 
 def subsets_for(task: TrimmedRows, *, whole: bool) -> Subsets:
@@ -54,7 +54,7 @@ def subsets_for(task: TrimmedRows, *, whole: bool) -> Subsets:
     if plain and keep < count and _at_most(count, keep, few):
         masks = every(keep)
         note = f"All {masks.shape[1]:,} subsets of {keep} rows were tried: the optimum is global."
-        return Subsets(masks, note, complete=True)
+        return Subsets(packed(masks), note, complete=True)
 
     large = large_subsets(samples)[:, :number]
     univariate = not samples.rows.known and not problem.space.layout.event
@@ -66,7 +66,7 @@ def subsets_for(task: TrimmedRows, *, whole: bool) -> Subsets:
     else:
         chosen = Subsets(random_subsets(samples, size, number - large.shape[1], problem.seed))
     masks = with_full_rank(samples, np.concatenate([large, chosen.masks], 1), problem.seed)
-    return chosen._replace(masks=masks)
+    return chosen._replace(masks=packed(masks))
 
 
 def _at_most(count: int, size: int, limit: int) -> bool:

@@ -1,8 +1,5 @@
 """What the best lanes amount to: a minimum, an exact fit, or an error that says why not."""
 
-from typing import Any
-
-import jax
 import numpy as np
 
 from l2ejax.criteria.objective import Objective, Setting
@@ -10,11 +7,10 @@ from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.rows import PREDICTORS
 from l2ejax.data.source import Source
 from l2ejax.errors import FitError
-from l2ejax.models.base import Params
-from l2ejax.models.space import Origin, Space
+from l2ejax.execution.fusing import xp
 from l2ejax.search.exact import ExactFit, can_fit_exactly, through
-from l2ejax.search.problem import Minimum, Solution
-from l2ejax.search.tiles import tiled
+from l2ejax.search.given import natural_values
+from l2ejax.search.problem import Answer, Minimum
 from l2ejax.search.trimming.concentration import SAME_BASIN, TrimmedLanes, TrimmedRows
 from l2ejax.search.trimming.keep import USE_DPD
 from l2ejax.solvers.status import Status
@@ -27,7 +23,7 @@ _PERFECT = 1e-3
 
 def sound(lanes: TrimmedLanes) -> np.ndarray:
     """Which lanes are distinct, checked minima."""
-    return (lanes.status == Status.CONVERGED) & np.isfinite(lanes.value) & (lanes.hits > 0)
+    return (lanes.status == Status.CONVERGED) & xp.isfinite(lanes.value) & (lanes.hits > 0)
 
 
 def suspect(task: TrimmedRows, lanes: TrimmedLanes) -> np.ndarray:
@@ -35,11 +31,11 @@ def suspect(task: TrimmedRows, lanes: TrimmedLanes) -> np.ndarray:
     space, rows = task.problem.space, task.samples.rows
     if space.model.discrete:
         return lanes.value[:, 0] < _PERFECT
-    y = np.where(lanes.weight[:, 0, :, None] > 0, rows.y.reshape(*rows.weight.shape, -1), np.nan)
+    y = xp.where(lanes.weight[:, 0, :, None] > 0, rows.y.reshape(*rows.weight.shape, -1), np.nan)
     with np.errstate(divide="ignore", over="ignore"):
-        spread = np.log(np.nanmax(y, 1) - np.nanmin(y, 1)).sum(-1)
+        spread = xp.log(xp.nanmax(y, 1) - xp.nanmin(y, 1)).sum(-1)
     least = lanes.loss[:, 0].min(1)
-    return np.isfinite(least) & ((least < spread - _TIGHT) | np.isneginf(spread))
+    return xp.isfinite(least) & ((least < spread - _TIGHT) | xp.isneginf(spread))
 
 
 def exact(task: TrimmedRows, lanes: TrimmedLanes, source: Source, keep: int) -> ExactFit | None:
@@ -117,24 +113,12 @@ def failure(task: TrimmedRows, lanes: TrimmedLanes, keep: int) -> FitError | Non
     )
 
 
-def natural_values(task: TrimmedRows, theta: np.ndarray) -> np.ndarray:
-    """The flat parameters in the data's units, for θ of shape (members, lanes, q)."""
-    problem = task.problem
-    return tiled(
-        _natural, problem.space, problem.fixed, task.samples.origin, theta, rows=32, width=8
-    )
-
-
-def _natural(space: Space, fixed: Params, origin: Origin, theta: Any) -> Any:
-    return jax.vmap(space.natural, (0, None, None))(theta, fixed, origin)
-
-
 def solution(
     task: TrimmedRows, lanes: TrimmedLanes, criterion: Trimming, starts: int, rows: int
-) -> Solution:
+) -> Answer:
     """Sound lanes of a single member, as the bare optimum and its rivals."""
     problem, kept = task.problem, lanes.weight[0] > 0
-    natural = natural_values(task, lanes.theta + 1e3 * lanes.drift)[0]
+    natural = natural_values(problem, task.samples.origin, lanes.theta + 1e3 * lanes.drift)[0]
     # Nearby minima differ in a few rows. Only one that keeps quite other rows is a serious rival.
     rival = (kept & kept[0]).sum(1) < SAME_BASIN * kept[0].sum()
     rival &= lanes.value[0] < lanes.value[0, 0] + 1 / np.sqrt(rows)
@@ -144,7 +128,7 @@ def solution(
             natural, lanes.value[0], lanes.hits[0], [True, *rival[1:]], strict=True
         )
     )
-    return Solution(
+    return Answer(
         criterion,
         Objective.likelihood(problem.space),
         Setting(problem.fixed, np.float64(0), np.float64(0)),

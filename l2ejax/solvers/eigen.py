@@ -1,0 +1,78 @@
+"""Eigenvalues of many small symmetric matrices, where LAPACK's cost is mostly that of a call."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_LARGEST, _FEWEST = 8, 32
+"""Rotations win up to this order, once there are so many matrices to fill the vector units."""
+_SWEEPS, _NEGLIGIBLE = 12, 1e-15
+
+
+@jax.custom_batching.custom_vmap
+def eigh(matrices: Array) -> tuple[Array, Array]:
+    """The values, in any order, and the vectors of matrices whose entries are near 1 or under."""
+    *batch, order, _ = matrices.shape
+    if order == 2:
+        a, b, d = matrices[..., 0, 0], matrices[..., 1, 0], matrices[..., 1, 1]
+        tangent = _tangent(a, b, d)[..., None]
+        turn = jnp.eye(2) + tangent[..., None] * jnp.array([[0.0, 1.0], [-1.0, 0.0]])
+        values = jnp.stack([a, d], -1) + tangent * b[..., None] * jnp.array([-1.0, 1.0])
+        return values, turn / jnp.sqrt(1 + tangent[..., None] ** 2)
+    if not 2 < order <= _LARGEST or math.prod(batch) < _FEWEST:
+        vectors, values = jax.lax.linalg.eigh(matrices, symmetrize_input=False)
+        return values, vectors
+    even = order + order % 2
+    lower = jnp.where(np.tri(order, dtype=bool), matrices, matrices.mT).reshape(-1, order, order)
+    padded = jnp.pad(lower.transpose(1, 2, 0), [(0, even - order)] * 2 + [(0, 0)])
+    diagonal, vectors = _jacobi(padded)
+    values = diagonal[np.arange(order), np.arange(order)].T.reshape(*batch, order)
+    return values, vectors[:order, :order].T.reshape(matrices.shape)
+
+
+@eigh.def_vmap
+def _all_at_once(_: int, __: Any, matrices: Array) -> Any:
+    return eigh(matrices), (True, True)
+
+
+def _tangent(a: Array, b: Array, d: Array) -> Array:
+    """Of the least rotation that makes [[a, b], [b, d]] diagonal."""
+    gap = (d - a) / 2
+    root = jnp.sqrt(gap**2 + b**2) + 1e-150
+    return b / (gap + jnp.where(gap < 0, -root, root))
+
+
+def _jacobi(matrices: Array) -> tuple[Array, Array]:
+    """Along the last axis. Each round turns half of the rows against the others, who then move
+    on as in a tournament (Brent and Luk 1985). After a sweep all are back in their places.
+    """
+    order = len(matrices)
+    half, identity = order // 2, np.eye(order)[..., None]
+    upper, lower = np.arange(half), np.arange(half, order)
+
+    def round_(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        matrices, vectors = state
+        corners = matrices[upper, upper], matrices[upper, lower], matrices[lower, lower]
+        tangent = _tangent(*corners)[:, None]
+        cosine = jax.lax.rsqrt(1 + tangent**2)
+
+        def turned(rows: Array) -> Array:
+            first = cosine * rows[:half] - cosine * tangent * rows[half:]
+            second = cosine * tangent * rows[:half] + cosine * rows[half:]
+            return jnp.concatenate([first[:1], second[:1], first[1:-1], second[1:], first[-1:]])
+
+        return turned(turned(matrices).swapaxes(0, 1)), turned(vectors)
+
+    def sweep(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        return state[0] + 1, jax.lax.fori_loop(0, order - 1, round_, state[1])
+
+    least = _NEGLIGIBLE * abs(matrices).max((0, 1))
+    return jax.lax.while_loop(
+        lambda state: (state[0] < _SWEEPS) & (abs(state[1][0]) * (1 - identity) > least).any(),
+        sweep,
+        (0, (matrices, jnp.broadcast_to(identity, matrices.shape))),
+    )[1]
