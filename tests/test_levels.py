@@ -108,5 +108,5 @@ def test_a_batch_notices_which_members_have_lost_a_level():
         design = np.c_[np.ones(len(X)), X - samples.origin.x]
         right = np.append(np.linalg.lstsq(design, mean - samples.origin.y)[0], 0.0)
         theta = np.stack([right, right + 30 * (np.arange(len(right)) == 5), right])
-        lost = has_lost_levels(problem, samples.take(np.zeros(3, int)), theta)
+        lost = has_lost_levels(problem, samples.take(np.zeros(3, int)), theta[:, None])
     assert lost.tolist() == [False, True, False]

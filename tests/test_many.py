@@ -374,3 +374,25 @@ def test_large_batches_of_solves_are_taken_apart():
         expected = 1.5 * np.tanh(expected) / scales[..., None, None]
     found = tiled(_two_solves, None, (), columns, matrices, rows=128, width=8)
     assert_allclose(found, expected.mean((2, 3)))
+
+
+@pytest.mark.parametrize("criterion", [None, pytest.param(l2.Trimmed(), marks=pytest.mark.slow)])
+def test_errors_over_clusters_are_found_together(criterion, alone):
+    ys, X = lines(6)
+    groups = np.random.default_rng(0).integers(3, 11, ys.shape) ** 2 * 1.0
+    ys[1, 4], groups[2], groups[3, 0] = np.nan, 7, np.nan
+    options = {"criterion": criterion, "missing": "drop"}
+    fits = l2.fit_many(LINE, ys, X, groups=groups, **options)
+    assert sorted(alone) == [2, 3]
+    assert "one cluster" in fits.messages[2] and "no label at row 0" in fits.messages[3]
+    for member in (0, 1, 4, 5):
+        fit = l2.fit(LINE, ys[member], X[member], groups=groups[member], **options)
+        assert_allclose(fits.conf_int()["coef"][member], fit.conf_int()["coef"], rtol=1e-6)
+        assert_allclose(fits[member].stderr["coef"], fit.stderr["coef"], rtol=1e-6)
+
+
+def test_a_trimmed_fit_can_be_clustered_again():
+    (y,), (x,) = lines(1)
+    fit, (first, second) = l2.fit(LINE, y, x, criterion=l2.Trimmed()), np.divmod(np.arange(21), 4)
+    again = fit.clustered(first).clustered(second)
+    assert_allclose(again.stderr["coef"], fit.clustered(second).stderr["coef"])

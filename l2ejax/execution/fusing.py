@@ -38,14 +38,16 @@ def is_fused() -> bool:
 
 
 class _Library:
-    def __init__(self, plain: Any, fused: Any) -> None:
-        self._both = plain, fused
+    def __init__(self, plain: Any, fused: Any, **quicker: Callable) -> None:
+        self._plain, self._fused, self._quicker = plain, fused, quicker
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._both[_deferred.get() is not None], name)
+        if _deferred.get() is None:
+            return getattr(self._plain, name)
+        return self._quicker.get(name) or getattr(self._fused, name)
 
 
-xp: Any = _Library(np, jnp)
+xp: Any = _Library(np, jnp, vecdot=lambda a, b: (a * b).sum(-1))  # XLA's calls a library a row
 special: Any = _Library(scipy.special, jax.scipy.special)
 
 

@@ -121,7 +121,7 @@ def cluster_errors(
         middle[:, -spare:, -spare:] = np.eye(spare)
     method += f" over {count.max():,} clusters"
     kept = {name: getattr(errors, name) for name in ("outside", "bread", "alone", "model")}
-    return Errors.of(back, middle, meat, count - 1.0, method, **kept)
+    return Errors.of(back, middle, meat, count - 1.0, method, unclustered=errors.back, **kept)
 
 
 def _left_out(space: Space, free: np.ndarray, gradients: Any, hessians: Any) -> tuple[Any, ...]:
@@ -145,8 +145,7 @@ def members_errors(
 ) -> Errors:
     """`cluster_errors` for padded members, whose rows have these `codes` from 0 without gaps."""
     (members, length), count = codes.shape, codes.max(1) + 1
-    back = None if errors.factors is None else errors.factors[0]
-    member, lanes = (rows, point.origin, point.tuning, point.cut, back), point.theta[:, None]
+    member, lanes = (rows, point.origin, point.tuning, point.cut, errors.back), point.theta[:, None]
     each = tiled(
         _by_row, (point.objective, order), point.fixed, member, lanes, rows=length, width=1
     )

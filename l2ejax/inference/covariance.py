@@ -60,6 +60,13 @@ class Errors:
     """A root of the covariance that the model gives to what a single row decides."""
     model: np.ndarray | None = None
     """H⁻¹/n, under maximum likelihood."""
+    unclustered: np.ndarray | None = None
+    """B as it was before any clusters."""
+
+    @property
+    def back(self) -> Any:
+        """That B, which maps a row's own terms to the natural parameters."""
+        return self.factors and self.factors[0] if self.unclustered is None else self.unclustered
 
     def propagated(self, slopes: np.ndarray, *, diagonal: bool = False) -> np.ndarray:
         """The covariance of values with these derivatives in the natural parameters."""

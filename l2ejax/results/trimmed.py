@@ -63,8 +63,7 @@ class TrimmedFit(Fit):
         return (share * np.interp(loss, *profile) for share, loss in self.raw._kept_shares())
 
     def _row_moves(self) -> Iterator[np.ndarray]:
-        assert self.errors.factors is not None
-        return self._mapped(block_moves, self._space, self.taper, self.errors.factors[0])
+        return self._mapped(block_moves, self._space, self.taper, self.errors.back)
 
     def _kept_shares(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """How much of each row's frequency is kept, and its loss. Of tied rows, the first stay."""

@@ -36,7 +36,8 @@ def eigh(matrices: Array) -> tuple[Array, Array]:
 
 @eigh.def_vmap
 def _all_at_once(_: int, __: Any, matrices: Array) -> Any:
-    return eigh(matrices), (True, True)
+    with jax.numpy_rank_promotion("allow"):  # a user's `vmap` calls this under their own setting
+        return eigh(matrices), (True, True)
 
 
 def _tangent(a: Array, b: Array, d: Array) -> Array:
