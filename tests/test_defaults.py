@@ -5,6 +5,7 @@ Each bound is the benchmark's target, less about three Monte Carlo errors at thi
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_iris
 
 import l2ejax as l2
 from benchmarks import defaults, efficiency
@@ -75,3 +76,11 @@ def test_known_outliers_are_flagged(case, outliers, sound):
         flagged = set(np.flatnonzero(fit.outliers()) + 1)
         assert flagged >= set(outliers)
         assert not flagged & set(sound)
+
+
+@pytest.mark.slow
+def test_a_mixture_finds_the_species_of_iris():
+    iris = load_iris()
+    fit = l2.fit(l2.Mixture(l2.MultivariateNormal(), 3), iris.data)
+    rank = np.argsort(np.argsort(fit.params["loc"][:, 2]))  # the species, by petal length
+    assert (rank[fit.membership().argmax(1)] == iris.target).sum() >= 140  # the likelihood has 145

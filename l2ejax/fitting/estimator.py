@@ -118,7 +118,13 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
         prepared = self.prepared(cohort)
         values = {"fixed": problem.fixed, "start": problem.start}
         bare = replace(self, problem=replace(problem, **dict.fromkeys(values, ())))  # type: ignore[arg-type]
-        members = samples, cohort.drawn and cohort.pool, cohort.count, cohort.total, prepared
+        members = (
+            samples,
+            None if cohort.whole else cohort.pool,
+            cohort.count,
+            cohort.total,
+            prepared,
+        )
         found, rare = fused(_estimates, (bare, values), members, rows=cohort.pool.length, most=most)
         point = found.point._replace(fixed=problem.fixed)
         return found._replace(members=np.arange(len(rare)), point=point).take(~rare)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Self
 
 import jax
@@ -41,7 +41,7 @@ class Cohort:
     pooled_whole: bool = True
     """Whether `pool` has."""
     drawn: Callable[[int], Rows] | None = None
-    """The rows for a member's pool, if that has more than its sample."""
+    """The rows for a member's pool, as its source gives them."""
     pooled: Samples | None = None
     """The pool, if it came ready made."""
 
@@ -55,9 +55,16 @@ class Cohort:
         """Members with these `rows_to_search`, which are of one length."""
         count, total = np.array([(each.count, each.total) for each in sources]).T
         samples, numbers = prepare(problem.space, _stacked(rows)), np.arange(len(rows))
-        size, drawn = max(POOL, samples.length), None
-        if (samples.count < np.minimum(count, size)).any():
-            drawn = cache(lambda number: sources[number].sample(size, problem.seed))
+        size = max(POOL, samples.length)
+
+        @cache
+        def drawn(number: int) -> Rows:
+            return (
+                sources[number].sample(size, problem.seed)
+                if size > samples.length
+                else rows[number]
+            )
+
         members = samples, count.astype(int), total, numbers, sources.__getitem__
         whole = bool((samples.count == count).all())
         return cls(problem, *members, whole, bool(count.max() <= size), drawn)
@@ -85,8 +92,9 @@ class Cohort:
     def pool(self) -> Samples:
         """More rows, in no order, about the origin of `samples`."""
         samples = self.samples
-        if self.pooled or not self.drawn:
+        if self.pooled or self.whole or samples.length >= POOL:
             return self.pooled or samples
+        assert self.drawn is not None
         length = bucket(int(self.pool_count.max()))
         rows = _stacked([self.drawn(number).padded(length) for number in self.numbers.tolist()])
         rows = Origin(*(each[:, None] for each in samples.origin)).centred(rows)
@@ -110,9 +118,8 @@ class Cohort:
         """The rows of its `pool`, for passes."""
         if self.pooled_whole:
             return self.source
-        sample = partial(self.source.sample, self.samples.length, self.problem.seed)
-        rows = self.drawn(self.numbers.item()) if self.drawn else sample()
-        return MemorySource(rows, self.source.layout, Labels())
+        assert self.drawn is not None
+        return MemorySource(self.drawn(self.numbers.item()), self.source.layout, Labels())
 
 
 def _stacked(rows: Sequence[Rows]) -> Rows:

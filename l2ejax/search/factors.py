@@ -22,7 +22,8 @@ def factors(x: np.ndarray, intercept: bool) -> list[np.ndarray]:
     used = np.append(intercept, coding_columns(x[None], np.ones((1, len(x)), bool))[0])
     design = np.column_stack([np.ones(len(x)), x])[:, used]
     size = np.abs(design).max(0, initial=1e-300)
-    inverse = np.linalg.pinv(design / size) / size[:, None]
+    unit = design / size
+    inverse = np.linalg.pinv(unit.T @ unit, 1e-13, hermitian=True) / size[:, None] @ unit.T
 
     def in_span(sets: np.ndarray) -> np.ndarray:
         exact = (np.abs(design @ (inverse @ sets) - sets) < _EXACT).all(0)

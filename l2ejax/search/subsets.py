@@ -100,15 +100,17 @@ def _grow(masks: np.ndarray, x: np.ndarray, seed: int) -> None:
     basis, singular, _ = np.linalg.svd(design, full_matrices=False)
     basis = basis[:, singular > 1e-9 * singular[0]]
     rank = basis.shape[1]
-    gram = np.stack([basis[mask].T @ basis[mask] for mask in masks]) + 1e-13 * np.eye(rank)
+    values, vectors = np.linalg.eigh(np.stack([basis[mask].T @ basis[mask] for mask in masks]))
+    null = vectors * (values < 1e-12)[:, None] @ vectors.mT  # projects on what a subset lacks
     pending = np.arange(len(masks))
     for _ in range(rank):
-        # The ridge turns a random vector into its part in the subset's null space.
-        probe = 1e-13 * np.linalg.solve(gram[pending], rng.standard_normal((len(pending), rank, 1)))
-        helps = np.abs(probe[..., 0] @ basis.T) > 1e-5
-        pending, helps = pending[helps.any(1)], helps[helps.any(1)]
+        probe = (null @ rng.standard_normal((len(pending), rank, 1)))[..., 0]
+        helps = np.abs(probe @ basis.T) > 1e-5
+        if not (lacking := helps.any(1)).all():
+            pending, helps, null = pending[lacking], helps[lacking], null[lacking]
         if not len(pending):
             return
         added = (helps * rng.random(helps.shape)).argmax(1)
         masks[pending, added] = True
-        gram[pending] += basis[added, :, None] * basis[added, None]
+        gained = null @ basis[added, :, None]
+        null -= gained / (gained.mT @ gained) * gained.mT

@@ -44,8 +44,12 @@ class Caution(NamedTuple):
 
 
 def first_alpha(space: Space, total: Any) -> Any:
-    """min(0.5, 0.8/√d, n/(8q)): larger values implode in small or high-dimensional samples."""
-    return xp.minimum(min(0.5, 0.8 / math.sqrt(space.dimension)), total / (8 * space.size))
+    """min(0.5, 0.8/√d, n/(8q)): larger values implode in small or high-dimensional samples.
+
+    A mixture needs twice the rows, as one component can implode while the others take its rows.
+    """
+    needed = 8 * space.size * (2 if space.model.mixture else 1)
+    return xp.minimum(min(0.5, 0.8 / math.sqrt(space.dimension)), total / needed)
 
 
 def caution(problem: Problem, samples: Samples, starts: np.ndarray, total: np.ndarray) -> Caution:
