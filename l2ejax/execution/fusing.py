@@ -17,7 +17,7 @@ import scipy.special
 
 _Tree = TypeVar("_Tree")
 
-_PARTS = 8
+_PARTS = 4
 """Fused work for some of the members takes one part in so many of them at a time."""
 _deferred: ContextVar[list[Any] | None] = ContextVar("deferred", default=None)
 

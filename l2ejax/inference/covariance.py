@@ -31,6 +31,7 @@ _JACKKNIFE_WORK = 2**27  # rows × q³
 LEAST_PIVOT = 0.1
 _MOST_EXCESS = 0.25  # in a logarithm or a logit
 _SINGULAR = "none, as the rows that the fit believes leave its Hessian singular"
+_NO_PULL = 1e-8  # of the mean f^α
 _MOSTLY_KNOWN = 0.25
 """Where less than this share of the variance is estimated, the degrees of freedom grow."""
 
@@ -108,6 +109,8 @@ class Spread(NamedTuple):
     outside: Any
     inverse: Any = None
     """Of the mean Hessian in θ, if the objective is a sum over rows."""
+    pulling: Any = True
+    """False for rows that are known to have no say in the fit."""
 
 
 def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
@@ -122,7 +125,7 @@ def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
     dof = degrees_of_freedom(space, rows.weight.sum(1).round(6))
     with np.errstate(all="ignore"):
         to_theta = xp.where(free & free.mT, spread.to_theta, np.eye(space.size))
-        model = blend(point, rows, middle, to_theta)
+        model = blend(point, rows, spread.pulling, middle, to_theta)
         if maybe(model.changed):
             middle, alone = model.middle, jacobian @ model.alone
             dof /= xp.minimum(model.estimated / _MOSTLY_KNOWN, 1) ** 2
@@ -263,6 +266,7 @@ def _jackknife(objective: Objective, fixed: Params, member: Any, lanes: Array) -
         (gradients * weight) @ gradients.T,
         each.outside @ weight,
         whiten.T @ left * total,
+        each.mass * total > _NO_PULL * (each.mass @ weight),
     )
     return jax.tree.map(lambda array: array[None], found)
 

@@ -83,7 +83,7 @@ def representatives(source: Source) -> Rows:
     return rows._replace(weight=rows.weight * np.where(common, scale, 1))
 
 
-def blend(point: Point, rows: Rows, middle: Any, to_theta: Any) -> Blend:
+def blend(point: Point, rows: Rows, pulling: Any, middle: Any, to_theta: Any) -> Blend:
     """The errors of centred rows, from their empirical covariance and its map to θ."""
     space = point.objective.space
     if not len(located(space)):
@@ -92,11 +92,14 @@ def blend(point: Point, rows: Rows, middle: Any, to_theta: Any) -> Blend:
         telling = rows.weight * is_telling(space, rows)
         weight = xp.where(telling.sum(1, keepdims=True) > space.size, telling, rows.weight)
         exact = point._replace(objective=replace(point.objective, space=space.uncensored))
-        return blend(exact, Rows(rows.y, without_ends(rows.known), weight), middle, to_theta)
+        return blend(
+            exact, Rows(rows.y, without_ends(rows.known), weight), pulling, middle, to_theta
+        )
     start = xp.where(rows.weight.sum(1) <= SMALL_SAMPLE, _JACKKNIFE_START, _SANDWICH_START)
     known = ~(space.unitless & ~point.held).any(1) | (space.size == 1)
     counts = known & space.model.discrete & (rows.y.reshape(len(known), -1).max(1) > 1)
-    thin = _thin(space, rows, xp.where(counts, _COUNTS[0], start))
+    used = rows._replace(weight=rows.weight * pulling)
+    thin = _thin(space, used, xp.where(counts, _COUNTS[0], start))
     inputs = point[2:], rows, middle, to_theta, start[:, None], known, counts
     return some(thin, partial(_blended, *point[:2]), inputs, Blend.none(middle))
 

@@ -13,7 +13,7 @@ from l2ejax.execution.fusing import fusing
 from l2ejax.execution.place import current_device
 from l2ejax.search.tiles import in_memory, launched, shares
 
-_CALLS, _MOST_IN_CALL = 16, 64
+_CALLS, _MOST_IN_CALL = 2, 64
 """On a CPU, so many calls share the most members that a search has, and stay in cache."""
 
 
@@ -55,7 +55,7 @@ def fused(
     dealt = np.minimum(np.arange(-(-count // devices) * devices), count - 1).reshape(devices, -1)
     call = _search, (search, common, frame), shared, (), [array[dealt] for array in members]
     if current_device().platform == "cpu":
-        width = min(max(most // _CALLS, 2), _MOST_IN_CALL)
+        width = min(-(-most // _CALLS), _MOST_IN_CALL)
     else:
         width = in_memory(*call, (1, -(-most // devices)))[1]
     frame, results, deferred = jax.tree.map(

@@ -131,8 +131,8 @@ def tiled(
     count, lane_count = jax.tree.leaves(lanes)[0].shape[:2]
     on_cpu = current_device().platform == "cpu"
     depth, height, narrow = _in_cache(count, lane_count, bucket(rows), width)
-    if is_fused():
-        shape = (min(height, count), min(narrow, lane_count)) if on_cpu else (count, lane_count)
+    if is_fused():  # no small batch is padded here, so a tile may be higher
+        shape = (min(2 * height, count), min(narrow, lane_count)) if on_cpu else (count, lane_count)
         return _within(kernel, static, shape, shared, members, lanes)
     call = kernel, static, shared, members, lanes
     if on_cpu:

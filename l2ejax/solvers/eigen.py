@@ -10,7 +10,8 @@ from jax import Array
 
 _LARGEST, _FEWEST = 8, 32
 """Rotations win up to this order, once there are so many matrices to fill the vector units."""
-_SWEEPS, _NEGLIGIBLE = 12, 1e-15
+_SWEEPS, _SLIGHT, _ROUNDING = 12, 1e-7, 1e-15
+"""An entry that is slight beside its two diagonal ones changes the values by its square."""
 
 
 @jax.custom_batching.custom_vmap
@@ -71,9 +72,11 @@ def _jacobi(matrices: Array) -> tuple[Array, Array]:
     def sweep(state: tuple[Any, ...]) -> tuple[Any, ...]:
         return state[0] + 1, jax.lax.fori_loop(0, order - 1, round_, state[1])
 
-    least = _NEGLIGIBLE * abs(matrices).max((0, 1))
-    return jax.lax.while_loop(
-        lambda state: (state[0] < _SWEEPS) & (abs(state[1][0]) * (1 - identity) > least).any(),
-        sweep,
-        (0, (matrices, jnp.broadcast_to(identity, matrices.shape))),
-    )[1]
+    def unfinished(state: tuple[Any, ...]) -> Array:
+        count, (now, _) = state
+        diagonal = abs(now[np.arange(order), np.arange(order)])
+        least = _SLIGHT**2 * diagonal * diagonal[:, None] + _ROUNDING**2
+        return (count < _SWEEPS) & (now**2 * (1 - identity) > least).any()
+
+    first = matrices, jnp.broadcast_to(identity, matrices.shape)
+    return jax.lax.while_loop(unfinished, sweep, (0, first))[1]
