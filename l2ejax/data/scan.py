@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import jax
@@ -9,11 +10,13 @@ import numpy as np
 
 from l2ejax.data.tables import Table
 from l2ejax.execution.place import working
+from l2ejax.execution.threads import overlapped
 
 MEND_OR_DROP = 'Mend such rows, or pass missing="drop" to leave them out.'
 
 _PAGE = 2**17
 """How many entries are tested at a time: few enough for the outcome to stay in cache."""
+_PAGES = 16  # in one thread's job
 
 Test = Callable[[Any], Any]
 
@@ -37,13 +40,20 @@ def failing(values: Any, test: Test) -> np.ndarray | None:
     if isinstance(values, jax.Array):
         with working():
             return None if _all_pass(test, values) else np.asarray(_rows_fail(test, values))
-    bad = None
     step = max(1, _PAGE * len(values) // values.size)
-    for start in range(0, len(values), step):
-        passed = test(values[start : start + step])
-        if not passed.all():
-            bad = np.zeros(len(values), dtype=bool) if bad is None else bad
-            bad[start : start + step] = ~passed.reshape(len(passed), -1).all(axis=1)
+
+    def faults(first: int) -> list[np.ndarray]:
+        found = []
+        for start in range(first, min(first + _PAGES * step, len(values)), step):
+            if not (passed := test(values[start : start + step])).all():
+                found.append(start + np.flatnonzero(~passed.reshape(len(passed), -1).all(axis=1)))
+        return found
+
+    jobs = [partial(faults, first) for first in range(0, len(values), _PAGES * step)]
+    if not (found := list(chain.from_iterable(overlapped(jobs)))):
+        return None
+    bad = np.zeros(len(values), dtype=bool)
+    bad[np.concatenate(found)] = True
     return bad
 
 

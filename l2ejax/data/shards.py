@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,11 +16,13 @@ from l2ejax.data.cores import Cores
 from l2ejax.data.pages import Runner, Task
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.execution.place import working
+from l2ejax.execution.threads import streamed
 
 _AXIS = "rows"
 _BLOCK_NUMBERS = 2**23
 """On an accelerator, enough work to hide the launch of each operation."""
 _PAGE_NUMBERS = 2**25
+_PAGES_AHEAD = 4
 _UNKNOWN_ROOM = 2**28
 """The bytes to keep on a device that does not report its memory."""
 
@@ -98,12 +101,19 @@ class Shards(Runner):
             yield jax.tree.map(_over_devices, result) if task.summed else result, count
 
     def _placed(self, pieces: Iterable[Any]) -> Iterator[_Placed]:
-        for piece in pieces:
-            if isinstance(piece, _Placed):
-                yield piece
-                continue
-            for rows in pages.split(piece, self.rows):
-                yield self._put(pages.owned(rows).padded(self.rows), len(rows.weight))
+        """Threads convert and transpose the next pages while the devices work."""
+
+        def ready(part: Any) -> Any:
+            if isinstance(part, _Placed):
+                return part
+            return pages.owned(part).padded(self.rows), len(part.weight)
+
+        parts = chain.from_iterable(
+            [piece] if isinstance(piece, _Placed) else pages.split(piece, self.rows)
+            for piece in pieces
+        )
+        for page in streamed((partial(ready, part) for part in parts), _PAGES_AHEAD):
+            yield page if isinstance(page, _Placed) else self._put(*page)
 
     def _put(self, page: Rows, count: int) -> _Placed:
         with working():

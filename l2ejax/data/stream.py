@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import chain, zip_longest
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from l2ejax.data.rows import Rows, without_ends
 from l2ejax.data.sampling import Picked, Pool
 from l2ejax.errors import InputError
 from l2ejax.execution.place import Devices
+from l2ejax.execution.threads import streamed
 
 _UNKNOWN_COUNT = 2**62
 
@@ -46,11 +48,11 @@ class StreamSource(PagedSource):
             )
         self._shapes = jax.tree.map(lambda column: np.empty((0, *column.shape[1:])), first)
         self._size = max(plan(first, _UNKNOWN_COUNT, devices).rows, ONE_CALL)
-        pieces = ((rows, len(rows.weight)) for rows in self._regrouped(chain([first], blocks)))
-        for rows, count in watched(pieces, 1, None):
+        pieces = ((piece, piece[1][0]) for piece in self._marked(chain([first], blocks)))
+        for (rows, mark, _), count in watched(pieces, 1, None):
             self._pool.add(rows, self.count)
             self._spares.add(rows, self.count)
-            self._marks.append(_mark(rows))
+            self._marks.append(mark)
             self.count += count
             self.total += float(rows.weight.sum())
 
@@ -86,14 +88,24 @@ class StreamSource(PagedSource):
         return self._shapes
 
     def _pieces(self) -> Iterator[Rows]:
-        pieces = zip_longest(self._regrouped(self._reader.rows()), self._marks)
-        for at, (rows, mark) in enumerate(pieces):
-            if rows is None or _mark(rows) != mark:
-                raise InputError(self._change(at * self._size, rows, mark))
+        pieces = zip_longest(self._marked(self._reader.rows()), self._marks)
+        for at, (piece, before) in enumerate(pieces):
+            rows, mark, block = piece or (self._shapes, (0, 0), 0)
+            if mark != before:
+                rows_before = before[0] if before else 0
+                raise InputError(self._change(at * self._size, mark[0], rows_before, block))
             yield rows
 
-    def _change(self, start: int, rows: Rows | None, mark: tuple[int, int] | None) -> str:
-        now, before = 0 if rows is None else len(rows.weight), mark[0] if mark else 0
+    def _marked(self, blocks: Iterable[Rows]) -> Iterator[Any]:
+        """Each piece, its mark, and its last block. Threads mark them while the next is read."""
+
+        def marked(rows: Rows, block: int) -> Any:
+            return rows, _mark(rows), block
+
+        jobs = (partial(marked, rows, self._reader.number) for rows in self._regrouped(blocks))
+        return streamed(jobs, 1)
+
+    def _change(self, start: int, now: int, before: int, block: int) -> str:
         if start + now == 0:
             return (
                 f"`Chunks` gave {self.count} rows on pass 1 and none on pass {self.passes}: "
@@ -103,15 +115,10 @@ class StreamSource(PagedSource):
         if now < before:
             what = f"ended after {start + now} rows, not {self.count}"
         elif now > before:
-            what = (
-                f"went on past the {self.count} rows of the first, to block {self._reader.number}"
-            )
+            what = f"went on past the {self.count} rows of the first, to block {block}"
         else:
             first, last = self.labels.position(start), self.labels.position(start + now - 1)
-            what = (
-                f"gave other values somewhere in rows {first} to {last}, "
-                f"by block {self._reader.number}"
-            )
+            what = f"gave other values somewhere in rows {first} to {last}, by block {block}"
         return (
             f"The data changed between passes: pass {self.passes} {what}. The factory of `Chunks` "
             "must give the same rows in the same order each time: seed any random numbers inside "

@@ -47,7 +47,26 @@ class _Library:
         return self._quicker.get(name) or getattr(self._fused, name)
 
 
-xp: Any = _Library(np, jnp, vecdot=lambda a, b: (a * b).sum(-1))  # XLA's calls a library a row
+def as_ordered(bits: Any) -> Any:
+    """The bits of floats as integers in the same order, or the reverse."""
+    return bits ^ ((bits >> 63) & np.iinfo(np.int64).max)
+
+
+def _argsort(values: Any, axis: int = -1, *, stable: bool = True) -> Any:
+    """XLA sorts one array five times faster than two. Positions replace each key's last bits."""
+    axis %= values.ndim
+    spare = (1 << values.shape[axis].bit_length()) - 1
+    keys = as_ordered(jnp.fmin(values.astype(float), jnp.inf).view(int)) & ~spare
+    keys |= jax.lax.broadcasted_iota(int, values.shape, axis)
+    return jax.lax.sort(keys, axis, is_stable=False) & spare
+
+
+xp: Any = _Library(
+    np,
+    jnp,
+    argsort=_argsort,
+    vecdot=lambda a, b: (a * b).sum(-1),
+)
 special: Any = _Library(scipy.special, jax.scipy.special)
 
 

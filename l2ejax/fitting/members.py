@@ -38,6 +38,8 @@ from l2ejax.search.samples import rows_to_search, search_size
 
 _HOST_NUMBERS = 2**22
 """Members × starts × rows in one step. The search holds a few arrays of this size."""
+_MOST_IN_STEP = 1024
+"""Or too few steps would share out evenly among threads."""
 _SPARE_ROWS = 2**19
 """So many rows of padding cost less than compiling for a shorter length."""
 _FUSED_MEMBERS = 8192
@@ -268,8 +270,8 @@ def held_at_once(problem: Problem, length: int) -> int:
 
 def _step_size(estimator: Estimator, length: int) -> int:
     """How many members to search at once: a power of 2, so that they fill whole tiles."""
-    numbers = _HOST_NUMBERS * (1 if current_device().platform == "cpu" else 8)
-    return 1 << int(np.log2(max(numbers / estimator.numbers(length), 1)))
+    members = np.clip(_HOST_NUMBERS / estimator.numbers(length), 1, _MOST_IN_STEP)
+    return (1 if current_device().platform == "cpu" else 8) << int(np.log2(members))
 
 
 def _buckets(count: np.ndarray) -> np.ndarray:

@@ -51,6 +51,9 @@ _OVERSAMPLED = 1.5
 _LONGEST = 0.7
 """Of a step, in standard deviations of one row."""
 _LONGEST_UNITLESS = 1.5
+_RETURNED = 3
+"""Times what the leverages take from the meat. Once makes it unbiased, and twice is a jackknife.
+Intervals need a third in few rows, where the rows in the taper make the errors themselves noisy."""
 _FADED = 1e-9
 """The information a row at which a coordinate that keeps running counts as at its limit."""
 
@@ -208,7 +211,10 @@ def errors(task: TrimmedRows, found: Reweighted, source: Source | None = None) -
     point, terms, rows = point_of(task, found), found.terms, task.samples.rows
     if source is not None:
         rows = task.samples.take(0).origin.centred(representatives(source)).take(None)
-    inverse, middle = inverted(terms.information, point.held), terms.meat + terms.absorbed
+    inverse, middle = (
+        inverted(terms.information, point.held),
+        terms.meat + _RETURNED * terms.absorbed,
+    )
     inverse = inverse if found.shrink is None else inverse @ found.shrink
     spread = Spread(jacobians(point), inverse, middle, terms.meat, np.zeros(len(inverse)))
     return errors_of(point, rows, spread, "sandwich of the reweighted fit")

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.execution.fusing import (
+    as_ordered,
     is_fused,
     some,
     xp,
@@ -38,10 +39,7 @@ def weighted_quantile(values: Any, weight: Any, mass: Any) -> Any:
 def _bisected(values: Array, weight: Array, mass: Array) -> Array:
     """XLA sorts twenty times slower than NumPy. This halves a range whose ends are values."""
 
-    def flipped(bits: Array) -> Array:  # so that the integers have the order of the floats
-        return bits ^ ((bits >> 63) & _GREATEST)
-
-    keys = flipped(jnp.fmin(values, jnp.inf).view(jnp.int64))
+    keys = as_ordered(jnp.fmin(values, jnp.inf).view(jnp.int64))
 
     def halved(ends: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = ends
@@ -57,7 +55,7 @@ def _bisected(values: Array, weight: Array, mass: Array) -> Array:
 
     ends = keys.min(-1), keys.max(-1)
     ends = jax.lax.while_loop(lambda ends: jnp.less(*ends).any(), halved, ends)
-    return flipped(ends[1]).view(jnp.float64)
+    return as_ordered(ends[1]).view(jnp.float64)
 
 
 def reaching(through: Any, wanted: Any) -> Any:

@@ -23,7 +23,7 @@ from l2ejax.search.passes import Candidate, Descent
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, within
 
-STAGES = (POOL, 32768)
+_STAGES = (POOL, 32768)
 _MOST_CANDIDATES = 6
 
 
@@ -59,14 +59,13 @@ def refined(
 ) -> list[Candidate]:
     """The minima that survive, with the best first and exact over all rows; none if it fails."""
     sample = samples.take(0)
-    stages = list(_stages(source, problem.seed, candidates[0].rows))
     contenders = candidates[:_MOST_CANDIDATES]
     losers: list[Candidate] = []
     if not problem.newton:
         contenders, losers = _split(contenders)
     if problem.limited:
         contenders, losers = contenders[:1], contenders[1:] + losers
-    for stage in stages:
+    for stage in stages(source, problem.seed, candidates[0].rows):
         move = Descent(
             problem, objective, stage, sample, final and stage is source, len(contenders) > 1
         )
@@ -84,16 +83,21 @@ def refined(
     return contenders + [each for each in losers if each.checked] if contenders else []
 
 
-def _stages(source: Source, seed: int, searched: int) -> Iterator[Source]:
-    for size in STAGES:
+def stages(source: Source, seed: int, searched: int) -> Iterator[Source]:
+    """The ever larger samples between so many rows and all of them, and then the source."""
+    for size in _STAGES:
         if 2 * searched <= size < source.count / 2:
             yield MemorySource(source.sample(size, seed), source.layout, Labels())
     yield source
 
 
+def contends(score: Any, best: Any, rows: Any) -> Any:
+    """Whether more rows could still prove a minimum best, from scores in nats on these."""
+    return score <= best + 5 / np.sqrt(rows)
+
+
 def _split(ranked: list[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
-    """Those that more rows could still prove best, and the rest."""
-    close = sum(each.score <= ranked[0].score + 5 / np.sqrt(each.rows) for each in ranked)
+    close = sum(contends(each.score, ranked[0].score, each.rows) for each in ranked)
     return ranked[:close], ranked[close:]
 
 

@@ -19,7 +19,7 @@ from l2ejax.search.cohort import POOL
 from l2ejax.search.edges import slid
 from l2ejax.search.passes import Candidate
 from l2ejax.search.quantiles import weighted_quantile
-from l2ejax.search.stages import STAGES
+from l2ejax.search.stages import contends, stages
 from l2ejax.search.trimming.concentration import (
     SAME_BASIN,
     TrimmedLanes,
@@ -118,7 +118,7 @@ def _rivals(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     """The best lane, and those that keep quite other rows and could win on more."""
     chosen: list[int] = []
     hits, kept = lanes.hits.copy(), lanes.weight[0] > 0
-    close = lanes.value[0] <= lanes.value[0, 0] + 5 / np.sqrt(task.samples.count[0])
+    close = contends(lanes.value[0], lanes.value[0, 0], task.samples.count[0])
     for lane in np.flatnonzero(close & (hits[0] > 0)):
         shared = (kept[chosen] & kept[lane]).sum(1) / kept[lane].sum()
         twins = np.array(chosen, int)[shared > SAME_BASIN]
@@ -132,12 +132,8 @@ def _rivals(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
 def _on_all_rows(passes: Passes, lanes: TrimmedLanes) -> tuple[TrimmedLanes, list[Cut]]:
     guide, source, keep = passes.guide, passes.source, passes.keep
     theta, share = lanes.theta[0], keep / source.total
-    stages = [passes]
-    if source.count > MOST_SORTED:
-        rows = source.sample(STAGES[-1], guide.problem.seed)
-        middle = MemorySource(rows, source.layout, Labels())
-        stages.insert(0, replace(passes, source=middle, keep=share * middle.total))
-    for stage in stages:
+    for rows in stages(source, guide.problem.seed, int(guide.samples.count[0])):
+        stage = passes if rows is source else replace(passes, source=rows, keep=share * rows.total)
         stage, ranks = _smoothed(stage, guide.ranks)
         ends = [stage.minimised(each, ranks) for each in theta]
         theta = np.array([each for each, _ in ends])
