@@ -21,6 +21,7 @@ from l2ejax import compiling
 WORKLOADS = {
     "Regression, 1e6 × 20": ("fit", data.regression, 10**6, 20),
     "1,000 regressions, 100 × 5": ("fit_many", data.regressions, 1000, 100, 4),
+    "10,000 regressions, 100 × 5": ("fit_many", data.regressions, 10**4, 100, 4),
 }
 seen = Counter()
 

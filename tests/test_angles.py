@@ -33,6 +33,7 @@ def test_von_mises_against_scipy(concentration):
     assert tail == pytest.approx(2 * integrate.quad(exact.pdf, 2 * width, end)[0], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_fit_is_the_same_in_any_turn_and_its_intervals_wrap(tmp_path):
     concentration, loc, _ = stats.vonmises.fit(Y, fscale=1)
     for y in (Y, Y % TURN, Y % TURN - 3 * TURN):

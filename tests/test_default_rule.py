@@ -31,6 +31,7 @@ def said(fit):
     return " ".join(fit.summary().split())
 
 
+@pytest.mark.slow
 def test_the_estimate_maximises_the_documented_objective():
     y = np.r_[rng(0).gamma(2.0, 3.0, 95), rng(1).uniform(300, 400, 5)]
     fit = l2.fit(l2.Gamma(), y)
@@ -59,6 +60,7 @@ def test_its_efficiency_and_influence_are_those_of_the_normalised_loss():
     assert_allclose(found["scale"], ((1 + alpha) * z**2 - 1) * pull, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_spline_stays_within_its_data():
     boston = data("boston")
     fit = l2.fit_formula("nox ~ bs(dis, df=4)", boston)
@@ -66,6 +68,7 @@ def test_a_spline_stays_within_its_data():
     assert fit.problem.bases == (0, 1, 2, 3)
 
 
+@pytest.mark.slow
 def test_epilepsy_agrees_with_both_of_rs_fits():
     fit = l2.fit_formula("Ysum ~ Age10 + Base4*Trt", data("epilepsy"), family=l2.Poisson())
     assert fit.to_frame().estimate["Base4"] == pytest.approx(0.085, abs=0.025)  # glm and glmrob
@@ -73,6 +76,7 @@ def test_epilepsy_agrees_with_both_of_rs_fits():
     assert "describes the data badly: the counts vary" in said(fit)
 
 
+@pytest.mark.slow
 def test_clean_curves_of_16_points_agree_with_nls():
     def curve(p, x):
         return p["top"] / (1 + jnp.exp((p["middle"] - jnp.log(x[0])) / p["width"]))
@@ -99,6 +103,7 @@ def test_rousseeuw_and_leroys_outliers(name, known, doubtful):
     assert flagged(l2.fit(LINE, table.iloc[:, -1], table.iloc[:, :-1])) - doubtful == known
 
 
+@pytest.mark.slow
 def test_masked_rows_of_a_small_multivariate_sample():
     found = flagged(l2.fit(l2.MultivariateNormal(), data("wood").iloc[:, :5]))
     assert {4, 6, 8, 19} <= found and len(found) <= 7
@@ -130,6 +135,7 @@ def moved_logistic(seed):
     return y, x + 8 * (np.arange(500) < 50)
 
 
+@pytest.mark.slow
 def test_rows_with_a_wrong_predictor_are_set_aside():
     model, (y, x) = l2.Regression(l2.Binomial()), moved_logistic(0)
     fit = l2.fit(model, y, pd.DataFrame({"dose": x}))
@@ -164,6 +170,7 @@ def test_far_predictors_that_agree_are_kept():
     assert fit.stderr["coef"][0] == pytest.approx(stats.linregress(x, y).stderr, rel=0.4)
 
 
+@pytest.mark.slow
 def test_overdispersed_counts_keep_all_their_rows():
     x = rng(0).normal(size=200)
     y = rng(1).poisson(1e5 * np.exp(0.5 * x) * rng(2).gamma(11, 1 / 11, 200))

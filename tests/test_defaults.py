@@ -12,6 +12,7 @@ from benchmarks import defaults, efficiency
 from tests.reference import CASES, data_of
 
 
+@pytest.mark.slow
 def test_clean_regressions_of_few_rows():
     squared_error, scale, imploded, covered = efficiency.clean_regression(21, 4, 300)
     assert squared_error < 1.25
@@ -33,6 +34,7 @@ def test_dirty_regressions(n, p, kind, share, least):
     assert defaults.success(defaults.dirty_samples(n, p, kind, share, 40)) >= least
 
 
+@pytest.mark.slow
 def test_covariances():
     collapsed, resisted = defaults.covariance_rates(2, 30)
     assert collapsed == 0
@@ -45,6 +47,7 @@ def test_mixtures(outliers):
     assert defaults.mixture_rate([0.75, 0.25], [0, 3], [1, 1 / 3], outliers, 20) >= 0.8
 
 
+@pytest.mark.slow
 def test_a_mixture_keeps_its_smaller_component():
     """Both components can settle on the larger group, and leave the smaller standing apart."""
     rng = np.random.default_rng(0)

@@ -55,6 +55,7 @@ def documented():
 
 
 @pytest.mark.parametrize("integral", [None, normal_integral])
+@pytest.mark.slow
 def test_users_normal_matches_the_built_in_one_in_any_units(integral):
     model, expected = l2.Density(normal, NORMAL, log_integral=integral), l2.fit(l2.Normal(), Y)
     for factor, shift in UNITS:
@@ -70,6 +71,7 @@ def test_users_normal_matches_the_built_in_one_in_any_units(integral):
         assert wild.weights[0] == 0
 
 
+@pytest.mark.slow
 def test_an_explicit_gauss_hermite_rule_is_refined_until_it_holds():
     model = l2.Density(
         lambda p, y: jax.scipy.stats.logistic.logpdf(y, p["loc"], 2.0),
@@ -154,6 +156,7 @@ def test_autoregression_in_any_units(documented):
         assert (level - shift) / factor == pytest.approx(5, abs=0.7)
 
 
+@pytest.mark.slow
 def test_an_undeclared_kink_is_noticed():
     model = l2.Density(
         lambda p, y: -abs(y - p["loc"]) / p["scale"] - jnp.log(2 * p["scale"]),
@@ -172,6 +175,7 @@ def test_an_undeclared_kink_is_noticed():
     assert l2.fit(model, y).params == pytest.approx({"loc": 3, "scale": 2}, abs=0.5)
 
 
+@pytest.mark.slow
 def test_an_end_of_the_support_that_moves():
     model = l2.Density(
         lambda p, y: -(y - p["low"]) / p["scale"] - jnp.log(p["scale"]),
@@ -195,6 +199,7 @@ def test_an_end_of_the_support_that_moves():
     assert np.isnan(fit.stderr["low"])
 
 
+@pytest.mark.slow
 def test_numpyro_distribution_against_scipy():
     y = np.random.default_rng(0).gumbel(3e8, 2e7, SIZE)
     fit = l2.fit(l2.from_numpyro(dist.Gumbel), y, criterion=l2.MLE())

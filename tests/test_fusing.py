@@ -11,7 +11,7 @@ from numpyro.distributions import constraints
 
 import l2ejax as l2
 from l2ejax.execution.fusing import fusing, some
-from l2ejax.fitting import members
+from l2ejax.fitting import members, steps
 from l2ejax.search import fused, tiles
 from l2ejax.search.default import gaps
 from l2ejax.search.quantiles import reaching, weighted_quantile
@@ -109,7 +109,7 @@ def lines(count=12, rows=45):
 def assert_fuses(monkeypatch, launches, model, *data, **options):
     """Returns the kernels that ran apart from the fused search, and the members that did."""
     plain = l2.fit_many(model, *data, **options)
-    monkeypatch.setattr(members, "_FUSED_MEMBERS", 1)
+    monkeypatch.setattr(steps, "_FUSED_MEMBERS", 1)
     again, together = [], members.Members._together
     spy = lambda self, own, *rest: again.extend(own) or together(self, own, *rest)  # noqa: E731
     monkeypatch.setattr(members.Members, "_together", spy)
@@ -133,6 +133,7 @@ def test_the_default_is_one_program(monkeypatch, launches):
     assert assert_fuses(monkeypatch, launches, LINE, *lines()) == (set(), [])
 
 
+@pytest.mark.slow
 def test_rare_members_are_searched_again(monkeypatch, launches):
     ys = [rng(n).normal(size=33 + n) for n in range(12)]
     ys[0][:30], ys[1][5] = 1.0, np.nan
@@ -141,10 +142,18 @@ def test_rare_members_are_searched_again(monkeypatch, launches):
 
 def test_devices_share_a_fused_search(monkeypatch, launches):
     ys = rng(0).normal(size=(11, 30))
-    monkeypatch.setattr(members, "_FUSED_MEMBERS", 1)
+    monkeypatch.setattr(steps, "_FUSED_MEMBERS", 1)
     fits = l2.fit_many(l2.Normal(), ys, criterion=l2.MLE(), restarts=1, devices=3)
     assert set(launches) == {fused._search}
     assert_allclose(fits.params["scale"], ys.std(1))
+
+
+def test_a_search_that_cannot_fuse_takes_the_same_tight_padding(monkeypatch):
+    ys = rng(0).normal(size=(2, 1001))
+    plain = l2.fit_many(l2.Normal(), ys, criterion=l2.Hellinger())
+    monkeypatch.setattr(steps, "_FUSED_MEMBERS", 1)
+    tight = l2.fit_many(l2.Normal(), ys, criterion=l2.Hellinger())
+    assert_allclose(tight.stderr["scale"], plain.stderr["scale"])
 
 
 def _logistic(p, y):
@@ -189,10 +198,10 @@ def test_a_fused_tile_fits_an_accelerators_memory(monkeypatch, gigabytes):
     def launch(*args):
         raise Launched(*args)
 
-    for module in (tiles, fused, members):
+    for module in (tiles, fused, steps):
         monkeypatch.setattr(module, "current_device", lambda: card)
     monkeypatch.setattr(tiles, "_one", launch)
-    monkeypatch.setattr(members, "_FUSED_MEMBERS", 1)
+    monkeypatch.setattr(steps, "_FUSED_MEMBERS", 1)
     with pytest.raises(Launched) as launched:
         l2.fit_many(LINE, *lines(4, 100), criterion=l2.L2E())
     with jax.enable_x64(True):

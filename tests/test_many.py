@@ -306,6 +306,7 @@ def test_errors_name_the_fault(arguments, options, words):
         l2.fit_many(NORMAL, *arguments, **options)
 
 
+@pytest.mark.slow
 def test_five_hundred_lengths_compile_little(compilations):
     rng = np.random.default_rng(0)
     ys = [rng.normal(size=n) for n in range(12, 512)]
@@ -314,6 +315,7 @@ def test_five_hundred_lengths_compile_little(compilations):
     assert_allclose(fits.params["scale"], [y.std() for y in ys], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_loop_of_fits_compiles_once_and_keeps_nothing(compilations):
     rng = np.random.default_rng(0)
 
@@ -330,6 +332,7 @@ def test_a_loop_of_fits_compiles_once_and_keeps_nothing(compilations):
     assert (growth < 10).all()  # anything kept by every call would add 50
 
 
+@pytest.mark.slow
 def test_devices_share_the_members():
     ys = normals(40)
     ys[9, 0] = np.nan

@@ -33,6 +33,7 @@ def rainfall(seed):
     return rng.gamma(20, np.exp(1 + 0.5 * X) / 20) * (rng.random(ROWS) > 0.3)
 
 
+@pytest.mark.slow
 def test_zero_inflated_counts_match_statsmodels():
     rng = np.random.default_rng(1)
     y = rng.poisson(np.exp(1 + 0.5 * X)) * (rng.random(ROWS) > 0.3)
@@ -44,6 +45,7 @@ def test_zero_inflated_counts_match_statsmodels():
     assert_allclose(fit.cdf(2), peer.predict(which="prob")[:, :3].sum(1), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_truncated_counts_match_statsmodels():
     rates = np.exp(0.3 + 0.5 * X)
     y = stats.poisson.isf(np.random.default_rng(2).random(ROWS) * -np.expm1(-rates), rates)
@@ -89,6 +91,7 @@ def test_a_truncated_normal_resists_outliers_and_describes_the_recorded_rows(tmp
     assert_allclose(fit.quantile([0, 0.1, 0.9, 1]), law.ppf([0, 0.1, 0.9, 1]), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_zeros_are_part_of_a_positive_family():
     y = rainfall(5)
     wet = (y > 0) & (np.arange(ROWS) >= 10)
@@ -110,6 +113,7 @@ def test_zeros_are_part_of_a_positive_family():
     assert np.mean(fit.sample(4000, X=[0]) == 0) == pytest.approx(zeros, abs=0.03)
 
 
+@pytest.mark.slow
 def test_zeros_outside_the_support_point_to_zero_inflated():
     y = rainfall(6)
     assert "ZeroInflated" in l2.fit(l2.LogNormal(), y).summary()
@@ -117,6 +121,7 @@ def test_zeros_outside_the_support_point_to_zero_inflated():
         l2.fit(l2.LogNormal(), y, criterion=l2.MLE())
 
 
+@pytest.mark.slow
 def test_the_components_of_a_mixture_share_their_zeros():
     rng = np.random.default_rng(7)
     y = rng.poisson(rng.choice([4, 25], ROWS)) * (rng.random(ROWS) > 0.3)

@@ -30,6 +30,7 @@ OF_EACH_KIND = [
         pytest.param("normal_on_exponential", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_the_likelihood_is_not_lost_in_rounding_noise(name):
     for units in (0, 1):
         y, x, truth = data(name, units, spoilt=0)
@@ -74,6 +75,7 @@ def test_a_missing_constant_is_refused_before_the_search_compiles(criterion, com
     assert len(compilations) < 5
 
 
+@pytest.mark.slow
 def test_a_constant_that_is_found_gives_the_right_fit_and_errors():
     y = stats.gennorm(4, 3, 2).rvs(1500, random_state=0)
     model = l2.Density(quartic, {"m": REAL, "s": POSITIVE}, normalize=True)
@@ -135,6 +137,7 @@ def test_a_refined_rule_finds_a_mode_that_no_parameter_marks():
     assert found == pytest.approx(-np.log(4 * np.sqrt(np.pi)), abs=1e-7)
 
 
+@pytest.mark.slow
 def test_a_row_without_a_derivative_is_named():
     model = l2.Density(
         lambda p, y: -jnp.sqrt(y / p["s"]) - jnp.log(2 * p["s"]),

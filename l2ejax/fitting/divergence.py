@@ -4,10 +4,7 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Setting, equation_nine
-from l2ejax.execution.fusing import (
-    taken,
-    usual,
-)
+from l2ejax.execution.fusing import taken, usual
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.inference.covariance import divergence_errors, suits_jackknife, summed_errors
 from l2ejax.inference.expected import Point
@@ -80,7 +77,8 @@ class DivergenceEstimator(Estimator[DPD, Searched | None]):
         if point and estimates.found.relaxed:
             thetas.append(point.theta)
         sound = (endings.alpha == 0) | ~has_lost_levels(problem, cohort.pool, np.stack(thetas, 1))
-        return sound & (
-            not point
-            or accurate(problem, point.objective, cohort.samples, point.theta, point.tuning[0])
-        )
+        if point:
+            sound &= accurate(
+                problem, point.objective, cohort.samples, point.theta, point.tuning[0]
+            )
+        return sound

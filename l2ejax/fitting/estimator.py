@@ -15,9 +15,7 @@ import numpy as np
 from l2ejax.criteria.base import Criterion
 from l2ejax.data.rows import bucket
 from l2ejax.data.source import Source
-from l2ejax.execution.fusing import (
-    taken,
-)
+from l2ejax.execution.fusing import taken
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.expected import Point
 from l2ejax.models.base import Params
@@ -61,9 +59,6 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
     criterion: _Criterion
     ragged: ClassVar[bool] = True
     """Whether one fused program serves members with different counts of rows."""
-
-    clusters: ClassVar[bool] = True
-    """Whether a `Point` and its errors are enough to give each row's influence."""
 
     def numbers(self, length: int) -> int:
         """About the size of the largest array in the search of a member of this padded length."""
@@ -115,16 +110,10 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
         whole = cohort.pooled_whole and samples.length == bucket(samples.rows.weight.shape[1])
         if not (whole and self.fuses(cohort)):
             return None
-        prepared = self.prepared(cohort)
         values = {"fixed": problem.fixed, "start": problem.start}
         bare = replace(self, problem=replace(problem, **dict.fromkeys(values, ())))  # type: ignore[arg-type]
-        members = (
-            samples,
-            None if cohort.whole else cohort.pool,
-            cohort.count,
-            cohort.total,
-            prepared,
-        )
+        pool = None if cohort.whole else cohort.pool
+        members = samples, pool, cohort.count, cohort.total, self.prepared(cohort)
         found, rare = fused(_estimates, (bare, values), members, rows=cohort.pool.length, most=most)
         point = found.point._replace(fixed=problem.fixed)
         return found._replace(members=np.arange(len(rare)), point=point).take(~rare)

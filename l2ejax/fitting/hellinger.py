@@ -63,8 +63,6 @@ class _Distances(NamedTuple):
 
 
 class HellingerEstimator(Estimator[Hellinger, _Distances]):
-    clusters = False
-
     def size(self, source: Source) -> int:
         _support(self.problem, source.per_row)
         if source.count > MOST_ROWS:

@@ -10,17 +10,13 @@ from typing import Any
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.criteria.dpd import DPD
 from l2ejax.data.batch import Batch
 from l2ejax.data.inputs import Request
 from l2ejax.data.rows import ENDS, PREDICTORS, Rows, bucket
 from l2ejax.data.source import Source
 from l2ejax.errors import InputError
-from l2ejax.execution.fusing import (
-    picked,
-    taken,
-)
-from l2ejax.execution.place import current_device, working
+from l2ejax.execution.fusing import taken
+from l2ejax.execution.place import working
 from l2ejax.execution.progress import Advance
 from l2ejax.execution.threads import overlapped
 from l2ejax.fitting.batch_checks import checked_rows, doubtful_columns
@@ -28,22 +24,14 @@ from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.options import problem_for
 from l2ejax.fitting.ranges import refuse_unsuited, require_fittable
 from l2ejax.fitting.single import estimator_for, explaining, fit_source
-from l2ejax.inference.clusters import derivative_order, members_errors
+from l2ejax.fitting.steps import Step, buckets, steps
+from l2ejax.inference.clusters import derivative_order, members_codes, members_errors
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import CONVERGED, Outcomes, RowValue
 from l2ejax.search.cohort import POOL, Cohort
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import rows_to_search, search_size
-
-_HOST_NUMBERS = 2**22
-"""Members × starts × rows in one step. The search holds a few arrays of this size."""
-_MOST_IN_STEP = 1024
-"""Or too few steps would share out evenly among threads."""
-_SPARE_ROWS = 2**19
-"""So many rows of padding cost less than compiling for a shorter length."""
-_FUSED_MEMBERS = 8192
-"""So many of one length repay the compiling of their whole search as one program."""
 
 
 @dataclass(frozen=True)
@@ -66,18 +54,9 @@ class Members:
         problem, count = self.problem, self.batch.count
         refuse_unsuited(problem.space, self.criterion)
         outcomes = Outcomes.blank(problem.space, len(count))
-        shared = np.flatnonzero((count > 0) & (problem.penalty is None))
-        steps = []
-        for members, length in _lengths(count, shared, 2 * search_size(problem)):
-            size = _step_size(self._estimator, length)
-            fuses = len(members) * max(self.planned / len(count), 1) >= _FUSED_MEMBERS
-            fuses &= self._estimator.ragged or not np.ptp(count[members])
-            if fuses:  # a program of their own needs no room for other lengths
-                length = max(-(-int(count[members].max()) // 8) * 8, 16)
-            parts = np.split(members, range(size, len(members), size))
-            steps += [partial(self._step, part, length, fuses * size, outcomes) for part in parts]
+        shared = [] if problem.penalty else steps(self._estimator, count, self.planned)
         left = np.ones(len(count), bool)
-        for done in overlapped(steps):
+        for done in overlapped([partial(self._step, step, outcomes) for step in shared]):
             left[done] = False
             advance(len(done))
         for member in np.flatnonzero(left).tolist():
@@ -120,26 +99,28 @@ class Members:
     def _estimator(self) -> Estimator:
         return estimator_for(self.problem, self.criterion)
 
-    def _step(self, members: np.ndarray, length: int, fused: int, outcomes: Outcomes) -> list[int]:
-        """Record the members that can share a search, and return them.
-
-        Args:
-            fused: The most members in a step, if their search is to be one program. Otherwise 0.
-        """
-        short, done = length <= 2 * search_size(self.problem), []
+    def _step(self, step: Step, outcomes: Outcomes) -> list[int]:
+        """Record the members that can share a search, and return them."""
+        (members, length, fused), done = step, []
+        short = length <= 2 * search_size(self.problem)
         for own, cohort in self._short(members, length) if short else self._long(members):
             kinds = self._estimator.kinds(cohort)
             for kind in np.unique(kinds[kinds != ALONE]):
                 alike = np.flatnonzero(kinds == kind)
                 done += own[alike].tolist()
-                part = cohort.take(alike)
-                most = 2 * len(alike) > len(members)
-                if fused and most and (found := self._estimator.fused_estimates(part, fused)):
-                    found = self._record(own[alike], part, found, outcomes)
-                    alike = np.delete(alike, found.members[found.settled])
+                if fused and 2 * len(alike) > len(members):  # lesser kinds would each compile
+                    alike = alike[self._fused(own[alike], cohort.take(alike), fused, outcomes)]
                 if len(alike):
                     self._together(own[alike], cohort.take(alike), outcomes)
         return done
+
+    def _fused(self, members: np.ndarray, cohort: Cohort, most: int, into: Outcomes) -> np.ndarray:
+        """Record those that one program settles, and return the positions of the others."""
+        left = np.arange(len(members))
+        if (found := self._estimator.fused_estimates(cohort, most)) is None:
+            return left
+        found = self._record(members, cohort, found, into)
+        return np.delete(left, found.members[found.settled])
 
     def _short(self, members: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, Cohort]]:
         """Cohorts of the members that pass the checks, each with one `bucket` of usable rows."""
@@ -151,9 +132,9 @@ class Members:
                 rows_to_search(self.problem, self._source(members[at]))
             except InputError:
                 passed[at] = False
-        buckets = _buckets(used.sum(1))
-        for size in np.unique(buckets[passed]):
-            alike = passed & (buckets == size)
+        sizes = buckets(used.sum(1))
+        for size in np.unique(sizes[passed]):
+            alike = passed & (sizes == size)
             own, numbers = rows if alike.all() else rows.take(alike), members[alike]
             yield numbers, Cohort.short(self.problem, own, numbers, self._source)
 
@@ -200,11 +181,8 @@ class Members:
             return found
         done = members[kept.members]
         into.natural[done], into.objective[done] = kept.natural, kept.objective
-        into.nobs[done], into.code[done], into.dof[done] = (
-            cohort.total[kept.members],
-            CONVERGED,
-            np.inf,
-        )
+        into.nobs[done], into.code[done] = cohort.total[kept.members], CONVERGED
+        into.dof[done] = np.inf
         if (errors := kept.errors) is not None:
             variance = np.diagonal(errors.covariance, axis1=1, axis2=2)
             into.stderr[done], into.dof[done] = np.sqrt(np.abs(variance)), errors.dof
@@ -213,24 +191,19 @@ class Members:
 
     def _in_clusters(self, members: np.ndarray, found: Estimates) -> Estimates:
         """With cluster-robust errors, and without the members that need to find theirs alone."""
-        (rows, used), problem, clusters = self._rows(members), self.problem, self.batch.clusters
-        assert clusters is not None
-        count, labels = used.sum(1), self.batch.gathered(clusters, members, used.shape[1])
-        first = np.argsort(~used, 1, stable=True)
-        labels = picked(labels, np.where(rows.weight > 0, first, first[:, :1]))
-        order = np.argsort(labels)
-        steps = np.diff(picked(labels, order), prepend=-1) != 0
-        codes = picked(steps.cumsum(1) - 1, np.argsort(order))
-        order = derivative_order(problem.space, codes.max(1) + 1, count, smooth=problem.smooth)
-        errors: Any = found.errors
-        usable = (codes.max(1) > 0) & ~np.isnan(labels).any(1)
-        usable &= (order == order.max()) & self._estimator.clusters
-        usable &= errors is not None and np.isfinite(errors.covariance).all((1, 2))
-        found = found.take(usable)
+        (rows, used), point, errors = self._rows(members), found.point, found.errors
+        assert self.batch.clusters is not None and point is not None
+        if errors is None or (errors.bread is None and point.cut is None):
+            return found.take(np.arange(0))
+        codes = members_codes(self.batch.gathered(self.batch.clusters, members, len(used.T)), used)
+        count, problem = codes.max(1) + 1, self.problem
+        order = derivative_order(problem.space, count, used.sum(1), smooth=problem.smooth)
+        usable = (count > 1) & (order == order.max()) & np.isfinite(errors.covariance).all((1, 2))
         if not usable.any():
-            return found
-        own: Any = found.point, rows.take(usable), found.errors, codes[usable]
-        return found._replace(errors=members_errors(*own, int(order.max())))  # type: ignore[call-arg]
+            return found.take(usable)
+        own = taken((rows, errors, codes), usable)
+        errors = members_errors(point.take(usable), *own, int(order.max()))
+        return found.take(usable)._replace(errors=errors)
 
     def _rows(self, members: np.ndarray) -> tuple[Rows, np.ndarray]:
         """The usable rows of some members, in their order; and where those were."""
@@ -261,31 +234,3 @@ class Members:
     def _source(self, member: int) -> Source:
         model = self.problem.space.model
         return self.batch.source(member, Request(model.multivariate, model.discrete, self.missing))
-
-
-def held_at_once(problem: Problem, length: int) -> int:
-    """How many samples of this padded length a study should make at a time."""
-    return 8 * _step_size(estimator_for(problem, DPD()), length)
-
-
-def _step_size(estimator: Estimator, length: int) -> int:
-    """How many members to search at once: a power of 2, so that they fill whole tiles."""
-    members = np.clip(_HOST_NUMBERS / estimator.numbers(length), 1, _MOST_IN_STEP)
-    return (1 if current_device().platform == "cpu" else 8) << int(np.log2(members))
-
-
-def _buckets(count: np.ndarray) -> np.ndarray:
-    counts, which = np.unique(count, return_inverse=True)
-    return np.array([bucket(each) for each in counts.tolist()], int)[which]
-
-
-def _lengths(
-    count: np.ndarray, members: np.ndarray, short: int
-) -> Iterator[tuple[np.ndarray, int]]:
-    """The members by padded length. A small group takes that of a longer one that is `short`."""
-    buckets, length = _buckets(count[members]), 0
-    for size in np.unique(buckets)[::-1].tolist():
-        group = members[buckets == size]
-        if not 0 < length <= short or len(group) * (length - size) > _SPARE_ROWS:
-            length = size
-        yield group, length

@@ -12,12 +12,7 @@ from l2ejax.criteria.trimmed import Trimming
 from l2ejax.data.rows import Rows
 from l2ejax.data.source import Source
 from l2ejax.errors import FitError, InputError
-from l2ejax.execution.fusing import (
-    picked,
-    taken,
-    usual,
-    xp,
-)
+from l2ejax.execution.fusing import picked, taken, usual, xp
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.reweighted import reported, reweighted
 from l2ejax.inference import reweighting

@@ -15,6 +15,9 @@ from l2ejax.data.rows import Rows
 from l2ejax.data.source import Labels
 from l2ejax.data.tables import Table, aligned
 from l2ejax.errors import InputError
+from l2ejax.execution.fusing import (
+    picked,
+)
 from l2ejax.inference.covariance import (
     JACKKNIFE_ROWS,
     LEAST_PIVOT,
@@ -52,6 +55,15 @@ def cluster_codes(groups: Any, labels: Labels, count: int) -> np.ndarray:
     if codes.max() == 0:
         raise InputError("`groups` has one cluster. Errors need several, and ideally 20 or more.")
     return codes
+
+
+def members_codes(labels: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """The same for each member's `used` rows, moved to the front; or 0s if a label is missing."""
+    first = np.argsort(~used, 1, stable=True)
+    labels = picked(labels, np.where(picked(used, first), first, first[:, :1]))
+    order = np.argsort(labels)
+    steps = np.diff(picked(labels, order), prepend=-1) != 0
+    return picked(steps.cumsum(1) - 1, np.argsort(order)) * ~np.isnan(labels).any(1, keepdims=True)
 
 
 def derivative_order(space: Space, clusters: Any, rows: Any, *, smooth: bool) -> Any:

@@ -13,11 +13,7 @@ from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Source
-from l2ejax.execution.fusing import (
-    maybe,
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import maybe, taken, xp
 from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import SMALL_SAMPLE, blend, representatives
 from l2ejax.models.base import Params

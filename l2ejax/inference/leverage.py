@@ -16,14 +16,7 @@ from l2ejax.criteria.objective import Objective
 from l2ejax.data import rare
 from l2ejax.data.rows import PREDICTORS, Rows, without_ends
 from l2ejax.data.source import Source
-from l2ejax.execution.fusing import (
-    either,
-    maybe,
-    picked,
-    some,
-    special,
-    xp,
-)
+from l2ejax.execution.fusing import either, maybe, picked, some, special, xp
 from l2ejax.inference.expected import Expected, Point, expected, located
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space

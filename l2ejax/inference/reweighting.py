@@ -19,12 +19,7 @@ from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Labels, Source
-from l2ejax.execution.fusing import (
-    either,
-    maybe,
-    repeated,
-    xp,
-)
+from l2ejax.execution.fusing import either, maybe, repeated, xp
 from l2ejax.inference import truncation
 from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted, jacobians
 from l2ejax.inference.expected import Point
@@ -51,9 +46,6 @@ _OVERSAMPLED = 1.5
 _LONGEST = 0.7
 """Of a step, in standard deviations of one row."""
 _LONGEST_UNITLESS = 1.5
-_RETURNED = 3
-"""Times what the leverages take from the meat. Once makes it unbiased, and twice is a jackknife.
-Intervals need a third in few rows, where the rows in the taper make the errors themselves noisy."""
 _FADED = 1e-9
 """The information a row at which a coordinate that keeps running counts as at its limit."""
 
@@ -213,7 +205,7 @@ def errors(task: TrimmedRows, found: Reweighted, source: Source | None = None) -
         rows = task.samples.take(0).origin.centred(representatives(source)).take(None)
     inverse, middle = (
         inverted(terms.information, point.held),
-        terms.meat + _RETURNED * terms.absorbed,
+        terms.meat + terms.absorbed,
     )
     inverse = inverse if found.shrink is None else inverse @ found.shrink
     spread = Spread(jacobians(point), inverse, middle, terms.meat, np.zeros(len(inverse)))

@@ -17,13 +17,14 @@ from jax import Array
 
 from l2ejax.data.pages import fitting
 from l2ejax.data.rows import Rows
-from l2ejax.execution.fusing import (
-    xp,
-)
+from l2ejax.execution.fusing import xp
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Origin, Space
 
 TAPER = 3.0
+_RETURNED = 3
+"""Times what a row's leverage takes from K. Once makes K unbiased, and twice is a jackknife.
+Intervals need a third in small samples, where K itself is noisy."""
 _BLOCK_NUMBERS = 2**18
 _RADII = np.polynomial.legendre.leggauss(96)
 
@@ -41,7 +42,7 @@ class TaperedSums(NamedTuple):
     meat: Any
     """K = Σ w²(s − a)(s − a)ᵀ."""
     absorbed: Any
-    """What K lacks because each row pulls the fit towards itself: Σ leverageᵢ·Jᵢ."""
+    """What K lacks because each row pulls the fit towards itself: Σ min(3·leverageᵢ, 1)·Jᵢ."""
     moments: Any
     """The weighted sums of E[u], E[u²] and E[u³] under the model."""
 
@@ -133,7 +134,7 @@ def terms(
             pooled @ centre,
             information(pooled),
             (residual.T * rows.weight) @ residual,
-            information(pooled * jnp.clip(leverage, 0, 1)),
+            information(pooled * jnp.clip(_RETURNED * leverage, 0, 1)),
             pooled @ moments,
         )
 

@@ -11,10 +11,7 @@ import numpy as np
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import PREDICTORS, Rows, bucket
 from l2ejax.data.source import Labels, Source
-from l2ejax.execution.fusing import (
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import taken, xp
 from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, prepare, rows_to_search, within

@@ -12,9 +12,7 @@ from l2ejax.compiling import sums
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums, box_cox, log_densities, row_losses
 from l2ejax.data.rows import Rows
-from l2ejax.execution.fusing import (
-    xp,
-)
+from l2ejax.execution.fusing import xp
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem

@@ -7,11 +7,7 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting, Sums
-from l2ejax.execution.fusing import (
-    maybe,
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import maybe, taken, xp
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.descent import Lanes, sample_means
 from l2ejax.search.kinks import secant_hessians, stuck_at_kink

@@ -6,10 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from l2ejax.execution.fusing import (
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import taken, xp
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem

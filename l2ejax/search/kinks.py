@@ -11,13 +11,7 @@ from jax.extend import core
 
 from l2ejax.criteria.objective import Objective, Sums
 from l2ejax.data.source import Source
-from l2ejax.execution.fusing import (
-    either,
-    maybe,
-    rare,
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import either, maybe, rare, taken, xp
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.descent import Lanes
 from l2ejax.search.minima import SOUND_SHARE, valid

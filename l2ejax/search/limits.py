@@ -10,10 +10,7 @@ import numpy as np
 from l2ejax.criteria.objective import Objective
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.source import Labels, Source
-from l2ejax.execution.fusing import (
-    rare,
-    xp,
-)
+from l2ejax.execution.fusing import rare, xp
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.passes import Candidate, pass_sums
 from l2ejax.search.samples import Samples

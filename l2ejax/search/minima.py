@@ -6,15 +6,7 @@ import jax
 import numpy as np
 
 from l2ejax.criteria.objective import Objective
-from l2ejax.execution.fusing import (
-    either,
-    is_fused,
-    picked,
-    rare,
-    repeated,
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import either, is_fused, picked, rare, repeated, taken, xp
 from l2ejax.search.descent import ITERATIONS, Lanes, descend
 from l2ejax.search.peaks import at_peak, may_have_peaks
 from l2ejax.search.problem import Problem

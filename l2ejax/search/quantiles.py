@@ -7,12 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.execution.fusing import (
-    as_ordered,
-    is_fused,
-    some,
-    xp,
-)
+from l2ejax.execution.fusing import as_ordered, is_fused, some, xp
 
 _ROUNDING = 1 - 1e-12
 _LEAST, _GREATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max

@@ -3,10 +3,7 @@
 import numpy as np
 
 from l2ejax.criteria.objective import Objective
-from l2ejax.execution.fusing import (
-    maybe,
-    xp,
-)
+from l2ejax.execution.fusing import maybe, xp
 from l2ejax.search.default.views import viewed
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples

@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2ejax.execution.fusing import (
-    picked,
-    xp,
-)
+from l2ejax.execution.fusing import picked, xp
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples, is_telling

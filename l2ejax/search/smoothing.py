@@ -89,7 +89,7 @@ def over_kernels(
     function: Callable[[Array, Array], Any], nodes: Array, y: Array, weight: Array
 ) -> Any:
     """Stack `function(kernels, weights)` over blocks of rows. A kernel is one copy's share of ĝ."""
-    size = min(max(_BLOCK_NUMBERS // len(nodes), 1), len(y))
+    size = math.gcd(max(_BLOCK_NUMBERS // len(nodes), 1), len(y))
     height = 1 / (math.sqrt(2 * math.pi) * weight.sum())
 
     def block(rows: tuple[Array, Array]) -> Any:

@@ -8,14 +8,7 @@ from jax import Array
 
 from l2ejax.data.rows import Rows
 from l2ejax.errors import FitError
-from l2ejax.execution.fusing import (
-    maybe,
-    picked,
-    rare,
-    some,
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import maybe, picked, rare, some, taken, xp
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.models.within import tail_probability

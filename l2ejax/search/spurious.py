@@ -13,9 +13,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.data.rows import Rows
-from l2ejax.execution.fusing import (
-    xp,
-)
+from l2ejax.execution.fusing import xp
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
 from l2ejax.integrals.locate import finite
 from l2ejax.models.base import Model, Params

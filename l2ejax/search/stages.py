@@ -12,10 +12,7 @@ from l2ejax.criteria.objective import Objective, Setting, row_losses
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.data.source import Labels, Source
-from l2ejax.execution.fusing import (
-    either,
-    taken,
-)
+from l2ejax.execution.fusing import either, taken
 from l2ejax.search.cohort import POOL
 from l2ejax.search.descent import Lanes, descend, in_nats
 from l2ejax.search.minima import merged, valid

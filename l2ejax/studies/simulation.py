@@ -16,8 +16,9 @@ from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded, working
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.many import shared_problem, varying
-from l2ejax.fitting.members import Members, held_at_once
+from l2ejax.fitting.members import Members
 from l2ejax.fitting.options import checked_count, checked_criterion, require_rows
+from l2ejax.fitting.steps import held_at_once
 from l2ejax.inference.intervals import check_level, covers
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened

@@ -6,10 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.criteria.adaptive import Adaptive
-from l2ejax.execution.fusing import (
-    picked,
-    xp,
-)
+from l2ejax.execution.fusing import picked, xp
 from l2ejax.models.space import Space
 from l2ejax.search.default.views import viewed
 from l2ejax.search.minima import SOUND_SHARE

@@ -6,11 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.data.rows import PREDICTORS, Rows
-from l2ejax.execution.fusing import (
-    picked,
-    some,
-    xp,
-)
+from l2ejax.execution.fusing import picked, some, xp
 from l2ejax.search.quantiles import reaching, weighted_quantile
 
 _FAR = 4.0

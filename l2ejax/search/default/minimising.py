@@ -11,10 +11,7 @@ from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Setting
 from l2ejax.errors import FitError, InputError
-from l2ejax.execution.fusing import (
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import taken, xp
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.account import account
 from l2ejax.search.default.caution import Caution, caution, first_alpha, rivals

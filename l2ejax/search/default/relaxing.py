@@ -9,14 +9,7 @@ import numpy as np
 
 from l2ejax.criteria.adaptive import Adaptive, normaliser
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.execution.fusing import (
-    either,
-    maybe,
-    picked,
-    some,
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import either, maybe, picked, some, taken, xp
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Space
 from l2ejax.search.default import gaps

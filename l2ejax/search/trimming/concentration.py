@@ -11,14 +11,7 @@ from jax import Array
 
 from l2ejax.criteria.objective import Objective
 from l2ejax.criteria.trimmed import Ranks
-from l2ejax.execution.fusing import (
-    either,
-    is_fused,
-    picked,
-    repeated,
-    some,
-    xp,
-)
+from l2ejax.execution.fusing import either, is_fused, picked, repeated, some, xp
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.descent import descend

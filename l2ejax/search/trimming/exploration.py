@@ -6,11 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.execution.fusing import (
-    repeated,
-    taken,
-    xp,
-)
+from l2ejax.execution.fusing import repeated, taken, xp
 from l2ejax.search.given import placed
 from l2ejax.search.starts import beginnings, own_start
 from l2ejax.search.subsets import unpacked

@@ -15,9 +15,7 @@ from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Ranks
 from l2ejax.data.rows import Rows, bucket
-from l2ejax.execution.fusing import (
-    xp,
-)
+from l2ejax.execution.fusing import xp
 from l2ejax.models.space import Space
 from l2ejax.search.descent import as_evaluation, gradient_scale
 from l2ejax.search.problem import Problem

@@ -11,10 +11,7 @@ from l2ejax.criteria.trimmed import Ranks
 from l2ejax.data.memory import MemorySource
 from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Labels, Source
-from l2ejax.execution.fusing import (
-    picked,
-    xp,
-)
+from l2ejax.execution.fusing import picked, xp
 from l2ejax.search.cohort import POOL
 from l2ejax.search.edges import slid
 from l2ejax.search.passes import Candidate
