@@ -15,9 +15,7 @@ from l2ejax.data.rows import Rows
 from l2ejax.data.source import Labels
 from l2ejax.data.tables import Table, aligned
 from l2ejax.errors import InputError
-from l2ejax.execution.fusing import (
-    picked,
-)
+from l2ejax.execution.fusing import picked
 from l2ejax.inference.covariance import (
     JACKKNIFE_ROWS,
     LEAST_PIVOT,

@@ -262,7 +262,7 @@ def _jackknife(objective: Objective, fixed: Params, member: Any, lanes: Array) -
         (gradients * weight) @ gradients.T,
         each.outside @ weight,
         whiten.T @ left * total,
-        each.mass * total > _NO_PULL * (each.mass @ weight),
+        ~(each.mass * total < _NO_PULL * (each.mass @ weight)),
     )
     return jax.tree.map(lambda array: array[None], found)
 

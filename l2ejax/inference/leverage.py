@@ -85,9 +85,8 @@ def blend(point: Point, rows: Rows, pulling: Any, middle: Any, to_theta: Any) ->
         telling = rows.weight * is_telling(space, rows)
         weight = xp.where(telling.sum(1, keepdims=True) > space.size, telling, rows.weight)
         exact = point._replace(objective=replace(point.objective, space=space.uncensored))
-        return blend(
-            exact, Rows(rows.y, without_ends(rows.known), weight), pulling, middle, to_theta
-        )
+        events = Rows(rows.y, without_ends(rows.known), weight)
+        return blend(exact, events, pulling, middle, to_theta)
     start = xp.where(rows.weight.sum(1) <= SMALL_SAMPLE, _JACKKNIFE_START, _SANDWICH_START)
     known = ~(space.unitless & ~point.held).any(1) | (space.size == 1)
     counts = known & space.model.discrete & (rows.y.reshape(len(known), -1).max(1) > 1)
@@ -173,7 +172,7 @@ def _basis(rows: Rows, weight: np.ndarray) -> np.ndarray:
     """Orthonormal columns that span √weight·[1, X]."""
     x = rows.known.get(PREDICTORS, xp.zeros((*weight.shape, 0)))
     design = xp.concatenate([xp.ones((*weight.shape, 1)), x / 2 - x[..., :1, :] / 2], -1)
-    design *= xp.sqrt(weight / weight.max(-1, keepdims=True))[..., None]
+    design *= xp.sqrt(weight / (weight.max(-1, keepdims=True) + 1e-300))[..., None]
     design /= xp.abs(design).max(-2, keepdims=True) + 1e-300
     values, vectors = xp.linalg.eigh(design.mT @ design)
     values = xp.where(values > 1e-14 * values[..., -1:], values, np.inf)

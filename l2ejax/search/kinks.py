@@ -103,10 +103,8 @@ def secant_hessians(means: Callable[[Any, int], Sums], theta: np.ndarray, total:
             secant = xp.subtract(*xp.split(ends.gradient, 2, 1)) @ axes / (2 * span)
             secant = (secant + secant.mT) / 2
             usable = pending & ~edge & xp.isfinite(secant).all((1, 2))
-            usable &= (
-                xp.linalg.eigvalsh(either(usable, secant, xp.zeros(secant.shape)))[:, 0]
-                > 0.02 * centre.mass
-            )
+            least = xp.linalg.eigvalsh(xp.where(usable[:, None, None], secant, 0))[:, 0]
+            usable &= least > 0.02 * centre.mass
             hessian = either(usable, inverse.mT @ secant @ inverse, hessian)
             curved = curved | usable
             pending &= ~(edge | usable)
