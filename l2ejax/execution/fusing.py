@@ -61,12 +61,12 @@ def _argsort(values: Any, axis: int = -1, *, stable: bool = True) -> Any:
     return jax.lax.sort(keys, axis, is_stable=False) & spare
 
 
-xp: Any = _Library(
-    np,
-    jnp,
-    argsort=_argsort,
-    vecdot=lambda a, b: (a * b).sum(-1),
-)
+def _vecdot(a: Any, b: Any) -> Any:
+    """XLA's own calls a library for each row."""
+    return (a * b).sum(-1)
+
+
+xp: Any = _Library(np, jnp, argsort=_argsort, vecdot=_vecdot)
 special: Any = _Library(scipy.special, jax.scipy.special)
 
 

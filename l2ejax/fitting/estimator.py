@@ -114,9 +114,9 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
         bare = replace(self, problem=replace(problem, **dict.fromkeys(values, ())))  # type: ignore[arg-type]
         pool = None if cohort.whole else cohort.pool
         members = samples, pool, cohort.count, cohort.total, self.prepared(cohort)
-        found, rare = fused(_estimates, (bare, values), members, rows=cohort.pool.length, most=most)
+        found, void = fused(_estimates, (bare, values), members, rows=cohort.pool.length, most=most)
         point = found.point._replace(fixed=problem.fixed)
-        return found._replace(members=np.arange(len(rare)), point=point).take(~rare)
+        return found._replace(members=np.arange(len(void)), point=point).take(~void)
 
 
 def _estimates(shared: tuple[Estimator, dict[str, Any]], members: Any) -> Estimates:

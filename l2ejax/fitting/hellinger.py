@@ -102,12 +102,8 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
         return accurate(self.problem, point.objective, cohort.samples, point.theta, 0.0)
 
     def finish(self, cohort: Cohort, found: _Distances, given: Params) -> Fit:
-        problem, samples, source, (estimate, lanes) = (
-            self.problem,
-            cohort.samples,
-            cohort.source,
-            found,
-        )
+        problem, samples, source = self.problem, cohort.samples, cohort.source
+        estimate, lanes = found
         if problem.smooth and _is_stuck(problem, lanes)[0]:
             return replace(self, problem=replace(problem, smooth=False)).fit(cohort, given)
         minima, bandwidth = (

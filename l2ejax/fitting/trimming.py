@@ -63,10 +63,8 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
 
     def numbers(self, length: int) -> int:
         problem = self.problem
-        searched = (
-            min(length, 2 * search_size(problem)) if problem.space.model.normalisable else length
-        )
-        return max(super().numbers(length), searched * (problem.restarts or MOST_SUBSETS))
+        most = 2 * search_size(problem) if problem.space.model.normalisable else length
+        return max(super().numbers(length), min(length, most) * (problem.restarts or MOST_SUBSETS))
 
     def size(self, source: Source) -> int | None:
         refuse_unsuited(self.problem)

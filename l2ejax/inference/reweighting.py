@@ -203,10 +203,7 @@ def errors(task: TrimmedRows, found: Reweighted, source: Source | None = None) -
     point, terms, rows = point_of(task, found), found.terms, task.samples.rows
     if source is not None:
         rows = task.samples.take(0).origin.centred(representatives(source)).take(None)
-    inverse, middle = (
-        inverted(terms.information, point.held),
-        terms.meat + terms.absorbed,
-    )
+    inverse, middle = inverted(terms.information, point.held), terms.meat + terms.absorbed
     inverse = inverse if found.shrink is None else inverse @ found.shrink
     spread = Spread(jacobians(point), inverse, middle, terms.meat, np.zeros(len(inverse)))
     return errors_of(point, rows, spread, "sandwich of the reweighted fit")

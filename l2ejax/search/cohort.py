@@ -56,11 +56,9 @@ class Cohort:
 
         @cache
         def drawn(number: int) -> Rows:
-            return (
-                sources[number].sample(size, problem.seed)
-                if size > samples.length
-                else rows[number]
-            )
+            if size <= samples.length:
+                return rows[number]
+            return sources[number].sample(size, problem.seed)
 
         members = samples, count.astype(int), total, numbers, sources.__getitem__
         whole = bool((samples.count == count).all())

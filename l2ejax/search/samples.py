@@ -56,9 +56,7 @@ class Samples(NamedTuple):
 def search_size(problem: Problem) -> int:
     """How many rows are searched. Data up to twice this size are searched whole."""
     size = problem.subset_size
-    each = max(
-        16, round(4 / (1 - problem.space.model.core_share))
-    )  # more, to see a small component
+    each = max(16, round(4 / (1 - problem.space.model.core_share)))  # to see a small component
     return bucket(max(512, min(each * size, 2**15), 2 * size))
 
 

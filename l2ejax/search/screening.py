@@ -64,10 +64,8 @@ def shortlisted(
     lanes = min(max(8 * round(_DESCENT_WORK / (samples.length * size**2) / 8), 12), 64)
     lanes = min(lanes, _MOST_DEAR_LANES) if problem.dear else lanes
     lanes = min(fits.theta.shape[1], lanes, 8 * max(size, 2))
-    promising, few = (
-        math.ceil(2 * (lanes - large) / 3),
-        majority and _screens_well(problem, samples),
-    )
+    promising = math.ceil(2 * (lanes - large) / 3)
+    few = majority and _screens_well(problem, samples)
     telling = ranked & is_telling(problem.space, samples.rows)
     enough = xp.vecdot(weight, telling) > 2 * problem.subset_size
     judges = (weight * xp.where(enough[:, None], telling, ranked))[:, None]

@@ -49,11 +49,9 @@ def random_subsets(samples: Samples, size: int, number: int, seed: int) -> np.nd
 def _drawn(count: int, length: int, size: int, number: int, seed: int) -> np.ndarray:
     rng = np.random.default_rng(seed)
     # The subsets' first rows are spread evenly over the order of y, so no cluster is missed.
-    anchors = (count * ((rng.random() + np.arange(number) * (math.sqrt(5) - 1) / 2) % 1)).astype(
-        int
-    )
+    anchors = count * ((rng.random() + np.arange(number) * (math.sqrt(5) - 1) / 2) % 1)
     keys = rng.random((number, count))
-    keys[np.arange(number), anchors] = -1
+    keys[np.arange(number), anchors.astype(int)] = -1
     size = min(size, count)
     mask = np.zeros((number, length), bool)
     np.put_along_axis(mask, np.argpartition(keys, size - 1)[:, :size], True, 1)
