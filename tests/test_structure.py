@@ -43,6 +43,6 @@ def test_a_fit_and_its_summary_import_no_optional_library():
     code = (
         "import sys, l2ejax as l2\n"
         "l2.fit(l2.Normal(), [1, 2, 4, 7], criterion=l2.MLE()).summary()\n"
-        "assert not {'matplotlib', 'pandas', 'pyarrow'} & set(sys.modules)"
+        "assert not {'matplotlib', 'pandas', 'pyarrow', 'scipy.optimize'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import linalg, optimize
+from scipy import linalg
 
 from l2ejax.compiling import program
 from l2ejax.criteria.objective import Objective
@@ -28,6 +28,8 @@ _STEPS = 2.0 ** -np.arange(1, 44)
 
 def slid(objective: Objective, source: Source, samples: Samples, found: Candidate) -> Candidate:
     """Move each nearest end by values alone, then all that leaves the ends in place, and repeat."""
+    from scipy.optimize import minimize  # slow to import, and few models need it
+
     sample, theta, value = samples.take(0), found.theta, found.value
 
     def at(theta: np.ndarray) -> tuple[float, np.ndarray]:
@@ -52,7 +54,7 @@ def slid(objective: Objective, source: Source, samples: Samples, found: Candidat
                 return value, gradient @ basis
 
             with np.errstate(all="ignore"):
-                best = optimize.minimize(sliding, np.zeros(along.shape[1]), jac=True, tol=1e-9)
+                best = minimize(sliding, np.zeros(along.shape[1]), jac=True, tol=1e-9)
             if best.fun < value:
                 theta, value = theta + along @ best.x, best.fun
         if before - value < 1e-10:
