@@ -17,6 +17,7 @@ from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.search.default import gaps
 
 LINE = l2.Regression(l2.Normal())
+COUNTS = l2.NegativeBinomial()
 
 
 def data(name):
@@ -177,6 +178,51 @@ def test_overdispersed_counts_keep_all_their_rows():
     fit = l2.fit(l2.Regression(l2.Poisson()), y, x)
     assert np.median(fit.weights) > 0.9
     assert abs(fit.params["coef"][0] - 0.5) < 3 * fit.stderr["coef"][0] < 0.15
+
+
+def counts_with_zeros(law):
+    """Sixteen samples of y and X. The law is a negative binomial, or the share that is not 0."""
+    draw = rng(0)
+    X = draw.standard_normal((16, 60, 2))
+    mean = np.exp(4 + X @ [0.4, -0.2])
+    if law == "dispersed":
+        y = draw.poisson(mean * draw.gamma(1 / 6, 6, mean.shape)) * 1.0
+    else:
+        y = np.round(mean * draw.gamma(3, 1 / 3, mean.shape)) * (draw.random(mean.shape) < law)
+    return zip(y, X, strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("law", ["dispersed", 0.6, 0.35])
+def test_a_long_tail_does_not_take_in_gross_counts(law):
+    for y, X in counts_with_zeros(law):
+        y[:6] += 20 * y.max()
+        for fit in l2.fit(l2.Regression(COUNTS), y, X), l2.fit(COUNTS, y):
+            assert np.median(fit.predict()) < 2 * y[6:].mean()
+
+
+@pytest.mark.slow
+def test_a_majority_of_zeros_is_not_fitted_alone():
+    for y, X in counts_with_zeros(0.35):
+        assert 0.5 < l2.fit(l2.Regression(COUNTS), y, X).predict().mean() / y.mean() < 2
+
+
+@pytest.mark.slow
+def test_zeros_beside_large_counts_keep_their_mean_by_every_route(tmp_path):
+    y = np.round(rng(0).gamma(5, 300, 200)) * (rng(1).random(200) < 0.57)
+    dirty = np.r_[y, np.full(20, 1e5)]
+    clean, fit = l2.fit(COUNTS, y), l2.fit(COUNTS, dirty)
+    for each in clean, fit:
+        assert 0.5 < each.params["mean"] / y.mean() < 2  # the family is wrong, so they differ
+    without = l2.fit(COUNTS, y, criterion=fit.criterion)
+    assert fit.params["mean"] == pytest.approx(without.params["mean"], rel=1e-4)
+    assert "20 row(s) beyond a gap in 'y'" in said(fit)
+    fit.save(tmp_path / "fit")
+    assert said(l2.load(tmp_path / "fit")) == said(fit)
+    streamed = l2.fit(COUNTS, l2.Chunks(np.split(dirty, 4)))
+    for other in streamed, l2.fit_many(COUNTS, [dirty, dirty]):
+        assert_allclose(other.params["mean"], fit.params["mean"], rtol=1e-4)
+        assert_allclose(other.stderr["mean"], fit.stderr["mean"], rtol=1e-3)
 
 
 def test_a_stated_alpha_is_kept_and_the_chosen_one_repeats_the_fit():

@@ -166,6 +166,7 @@ OWN = l2.Density(_logistic, {"loc": constraints.real, "scale": constraints.posit
 CASES = {
     "trimmed": (LINE, (Y, X), {"criterion": l2.Trimmed()}),
     "counts": (l2.Regression(l2.Poisson()), (abs(Y).round(), X / 8), {}),
+    "counts alone": (l2.NegativeBinomial(), (abs(Y**3).round(),), {}),
     "a pool": (l2.Normal(), (lines(4, 1100)[0],), {"criterion": l2.Adaptive(0.2)}),
     "a kink": (l2.Laplace(), (Y,), {"criterion": l2.DPD(0.3)}),
     "a density": (OWN, (Y,), {"criterion": l2.DPD(0.3), "start": {"loc": 1.0}}),

@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.criteria import censored
-from l2ejax.data.rows import ENDS, PREDICTORS, Rows
+from l2ejax.data.rows import ENDS, Rows
 from l2ejax.execution.fusing import xp
 from l2ejax.models.base import Params
 from l2ejax.models.numeric import STRETCHED
@@ -83,7 +83,7 @@ class Setting(NamedTuple):
         """Which centred rows are inside the fences."""
         if self.fences is None:
             return True
-        x, (low, high) = rows.known[PREDICTORS], (end[..., None, :] for end in self.fences)
+        x, (low, high) = rows.x, (end[..., None, :] for end in self.fences)
         inside = ((low[..., 1:] <= x) & (x <= high[..., 1:])).all(-1)
         return inside & (low[..., 0] <= rows.y) & (rows.y <= high[..., 0])
 

@@ -51,6 +51,11 @@ class Rows(NamedTuple):
     """Frequencies. Padding repeats a real row with weight 0."""
 
     @property
+    def x(self) -> Any:
+        """The predictors, of which there may be no columns."""
+        return self.known.get(PREDICTORS, np.zeros((*self.weight.shape, 0)))
+
+    @property
     def ends(self) -> tuple[Any, Any]:
         """The interval that holds each y."""
         return self.known.get(ENDS[0], self.y), self.known.get(ENDS[1], self.y)

@@ -170,7 +170,7 @@ def _thin(space: Space, rows: Rows, start: np.ndarray) -> np.ndarray:
 
 def _basis(rows: Rows, weight: np.ndarray) -> np.ndarray:
     """Orthonormal columns that span √weight·[1, X]."""
-    x = rows.known.get(PREDICTORS, xp.zeros((*weight.shape, 0)))
+    x = rows.x
     design = xp.concatenate([xp.ones((*weight.shape, 1)), x / 2 - x[..., :1, :] / 2], -1)
     design *= xp.sqrt(weight / (weight.max(-1, keepdims=True) + 1e-300))[..., None]
     design /= xp.abs(design).max(-2, keepdims=True) + 1e-300

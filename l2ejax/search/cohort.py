@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from l2ejax.data.memory import MemorySource
-from l2ejax.data.rows import PREDICTORS, Rows, bucket
+from l2ejax.data.rows import Rows, bucket
 from l2ejax.data.source import Labels, Source
 from l2ejax.execution.fusing import taken, xp
 from l2ejax.models.space import Origin
@@ -93,8 +93,7 @@ class Cohort:
         length = bucket(int(self.pool_count.max()))
         rows = _stacked([self.drawn(number).padded(length) for number in self.numbers.tolist()])
         rows = Origin(*(each[:, None] for each in samples.origin)).centred(rows)
-        x = rows.known.get(PREDICTORS, np.zeros((*rows.weight.shape, 0)))
-        ordinary = within(x, samples.middle[:, None], samples.reach[:, None])
+        ordinary = within(rows.x, samples.middle[:, None], samples.reach[:, None])
         return samples._replace(rows=rows, ordinary=ordinary, order=None)
 
     @cached_property

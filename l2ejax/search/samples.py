@@ -92,10 +92,9 @@ def prepare(space: Space, rows: Rows) -> Samples:
     members, length = rows.weight.shape
     key = np.where(rows.weight > 0, rows.y.reshape(members, length, -1)[..., 0], np.inf)
     # Ties in y are broken by the first predictor.
-    x = rows.known.get(PREDICTORS, np.zeros((members, length, 0)))
-    order = np.lexsort((x[..., 0], key)) if x.size else np.argsort(key)
-    index = (np.arange(members)[:, None], order)
-    rows, x = rows.take(index), x[index]
+    order = np.lexsort((rows.x[..., 0], key)) if rows.x.size else np.argsort(key)
+    rows = rows.take((np.arange(members)[:, None], order))
+    x = rows.x
 
     middle, deviation = bulk(x, rows.weight)
     reach = fences(x, rows.weight, middle, deviation)

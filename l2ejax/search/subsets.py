@@ -71,8 +71,7 @@ def unpacked(samples: Samples, bits: Any) -> Any:
 
 def has_ties(samples: Samples) -> np.ndarray:
     """Per member, whether a column of X has enough to make a subset singular more than rarely."""
-    weight = samples.rows.weight
-    x = samples.rows.known.get(PREDICTORS, np.zeros((*weight.shape, 0)))
+    weight, x = samples.rows.weight, samples.rows.x
     values = np.sort(np.where(weight[..., None] > 0, x, np.nan).swapaxes(1, 2))
     lag = max(2, samples.length // 8)
     return (values[..., lag:] == values[..., :-lag]).any((1, 2))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.data.rows import PREDICTORS, Rows
+from l2ejax.data.rows import Rows
 from l2ejax.execution.fusing import picked, some, xp
 from l2ejax.search.quantiles import reaching, weighted_quantile
 
@@ -128,15 +128,17 @@ def fences(
             median does is the fit's fault.
         bases: Columns of X that are no raw predictors, such as a spline's, and have no fence.
     """
-    columns = xp.concatenate([rows.y[:, None], rows.known[PREDICTORS].mT], 1)
+    columns = xp.concatenate([rows.y[:, None], rows.x.mT], 1)
     weight = rows.weight[:, None]
     middle = weighted_quantile(columns, weight, weight.sum(-1) / 2)
     distance = xp.abs(columns / 2 - middle[..., None] / 2)
-    of_x = np.arange(columns.shape[1])[:, None] > 0
-    error = error[:, None]
-    suspect = Groups(rejected[:, None] & (of_x | (error < 4 * distance)), of_x | (error > distance))
     weight = weight * (distance > 0)  # or a column of mostly zeros would have no spread
     unit = weighted_quantile(distance, weight, weight.sum(-1) / 2)[..., None]
+    # A fit that a cluster has drawn away from most rows is near it, but explains nothing.
+    astray = 2 * xp.vecdot(rows.weight, error > 4 * unit[:, 0]) > rows.weight.sum(-1)
+    of_x, error = np.arange(columns.shape[1])[:, None] > 0, error[:, None]
+    unexplained = (error > distance) | astray[:, None, None]
+    suspect = Groups(rejected[:, None] & (of_x | (error < 4 * distance)), of_x | unexplained)
     with np.errstate(over="ignore", invalid="ignore"):
         found = edges(distance / unit, weight, suspect, stragglers=_STRAGGLERS)
         reach = (2 * unit * xp.minimum(*found))[..., 0]

@@ -31,6 +31,9 @@ _STILL, _AGREEING = (0.15, 0.6, 1.5), (0.25, 4.0, 0.0)
 freedom. Fits of the same rows differ less. One is for a step, and one for admitting rows."""
 _MOST_PULL = 0.5
 """Standard errors, by which the rows that stand apart may bias a fit."""
+_FARTHER = 1.5
+"""Admitting rows may multiply the absolute error of the others by this. A very long tail can cover
+them at little cost in log f, while they carry off its mean."""
 _REJECTED = 4.5
 """Standard deviations. A normal passes it once in 150,000 rows."""
 _NARROWER, _MINORITY = 0.15, 0.45
@@ -38,6 +41,8 @@ _NARROWER, _MINORITY = 0.15, 0.45
 _SHARPER = 0.15
 """And if its rows gain this many nats more than they would by merely cutting the others off, as an
 edge through the middle of one group does."""
+_MANY = 0.25
+"""So large a share of the rows, among nothing but zeros, is the data and not their outliers."""
 _WEIGHTLESS = 8.0
 """α times a surprise, at which a row's weight is too small to draw a fit towards it."""
 _NEARER = 0.02
@@ -108,7 +113,8 @@ class Relaxation:
             likeliest = weighted_fits(*self._where, *whole, first=True)[0]
             starts = xp.where(np.arange(len(STEPS))[:, None] < _FROM_MAJORITY, starts, likeliest)
         rungs = self.descend(starts, ladder, inner)
-        usable, view = valid(self.problem, rungs), self._view(rungs.theta)
+        view = self._view(rungs.theta)
+        usable = self._founded(valid(self.problem, rungs), view, inner)
 
         first = picked(view, usable.argmax(1))
         believed = self._weight * inner * xp.exp(-self.caution.alpha[:, None] * first.surprise)
@@ -129,7 +135,7 @@ class Relaxation:
         aside = (self._weight * ~inner).any(1)
         harmless = (picked(pulls, step) * ~inner).sum(-1) < _MOST_PULL
         if fences is not None:
-            before = lane, alpha, believed, picked(view.log_f, step)
+            before = lane, alpha, believed, jury, picked(view, step)
             lane, aside = self._for(aside & harmless, Relaxation._admitted, before, (lane, aside))
         fences = _only(aside, fences)
         return Relaxed(lane, valid(self.problem, lane), alpha, fences, step, step > walked)
@@ -155,11 +161,14 @@ class Relaxation:
     def _settled(self, theta: Any, alpha: Any, inner: Any) -> Lanes:
         return taken(self.descend(theta[:, None], alpha[:, None], inner), np.s_[:, 0])
 
-    def _admitted(self, lane: Lanes, alpha: Any, believed: Any, log_f: Any) -> tuple[Lanes, Any]:
+    def _admitted(
+        self, lane: Lanes, alpha: Any, believed: Any, jury: Any, old: View
+    ) -> tuple[Lanes, Any]:
         """The fit to every row if it agrees with `lane`; and where it does not."""
         every = self._settled(lane.theta, alpha, True)
-        moved = self._view(every.theta[:, None]).log_f[:, 0]
-        agree = valid(self.problem, every) & self._within(_AGREEING, believed, moved, log_f)
+        new = taken(self._view(every.theta[:, None]), np.s_[:, 0])
+        agree = valid(self.problem, every) & self._within(_AGREEING, believed, new.log_f, old.log_f)
+        agree &= xp.vecdot(jury, new.error) <= _FARTHER * xp.vecdot(jury, old.error)
         return either(agree, every, lane), ~agree
 
     @property
@@ -234,6 +243,16 @@ class Relaxation:
         """
         edge = np.inf if self.problem.bases else self._edges(z, self._voters * inner).cluster
         return self._weight * inner * ((z < edge) | (z > 4 * edge))
+
+    def _founded(self, usable: np.ndarray, view: View, inner: np.ndarray) -> np.ndarray:
+        """Less the steps that fit the zeros alone, and pass through a few of many other counts."""
+        if not self.problem.space.model.discrete:
+            return usable
+        voters = self._voters * inner
+        near = 2 * view.surprise < _REJECTED**2 * self.caution.excess[:, None, None]
+        few = voters.sum(1, keepdims=True) < _MANY * self._weight.sum(1, keepdims=True)
+        founded = usable & (few | (xp.vecdot(voters[:, None], near) >= self.problem.fullness))
+        return either(founded.any(1), founded, usable)
 
     def _within(self, bound: tuple[float, ...], believed: Any, new: Any, old: Any) -> Any:
         most = max(bound[0] * self.problem.space.size + bound[1], bound[2])

@@ -31,9 +31,13 @@ class View(NamedTuple):
 
 
 def predicts(space: Space) -> bool:
-    """Whether this is a regression of one variable on a line, with one fitted value a row."""
-    single = not (space.model.mixture or space.model.circular)
-    return space.layout.columns is not None and not space.layout.event and single
+    """Whether a fit of one variable on a line is also judged by its one fitted value a row.
+
+    A regression is. So are counts with a free shape, whose mean can run off while the zeros fit.
+    """
+    model = space.model
+    judged = space.layout.columns is not None or (model.discrete and space.size > 1)
+    return judged and not (space.layout.event or model.mixture or model.circular)
 
 
 def viewed(
@@ -83,7 +87,7 @@ def _view(objective: Objective, fixed: Params, member: tuple[Rows, Array], theta
         error = jnp.zeros_like(log_f)
         if predicts(space) and not space.layout.censored:
             params = fixed | space.constrain(theta)
-            centre = jax.vmap(lambda known: space.model.centre(params | known))(rows.known)
+            centre = jax.vmap(lambda row: space.model.centre(params | row.known))(rows)
             error = jnp.fmin(abs(rows.y - centre), IMPOSSIBLE**2)
         finite = jnp.where(log_f > -IMPOSSIBLE, jnp.minimum(log_f, IMPOSSIBLE), -IMPOSSIBLE)
         return View(finite, surprises(objective, theta, rows, Setting(fixed, alpha, 0.0)), error)

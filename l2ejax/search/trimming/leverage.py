@@ -37,7 +37,8 @@ def uncaptured(task: TrimmedRows, theta: np.ndarray) -> np.ndarray:
 
 
 def _are_counts(task: TrimmedRows) -> bool:
-    return task.problem.space.model.discrete and predicts(task.problem.space)
+    space = task.problem.space
+    return space.model.discrete and space.layout.columns is not None and predicts(space)
 
 
 def _keeps_any(task: TrimmedRows, theta: np.ndarray, rows: np.ndarray) -> np.ndarray:
