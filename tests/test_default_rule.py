@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -223,6 +224,19 @@ def test_zeros_beside_large_counts_keep_their_mean_by_every_route(tmp_path):
     for other in streamed, l2.fit_many(COUNTS, [dirty, dirty]):
         assert_allclose(other.params["mean"], fit.params["mean"], rtol=1e-4)
         assert_allclose(other.stderr["mean"], fit.stderr["mean"], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_density_of_counts_keeps_a_hump_beyond_a_gap():
+    def log_density(p, y):
+        poisson = jax.scipy.stats.poisson.logpmf(y, p["rate"]) + jnp.log1p(-p["zeros"])
+        return jnp.where(y == 0, jnp.logaddexp(jnp.log(p["zeros"]), poisson), poisson)
+
+    parameters = {"zeros": constraints.unit_interval, "rate": constraints.positive}
+    model = l2.Density(log_density, parameters, support=constraints.nonnegative_integer)
+    y = rng(0).poisson(5000, 500) * (rng(1).random(500) < 0.7)
+    fit = l2.fit(model, y)
+    assert abs(fit.params["zeros"] - 0.3) < 3 * fit.stderr["zeros"] < 0.1
 
 
 def test_a_stated_alpha_is_kept_and_the_chosen_one_repeats_the_fit():

@@ -106,6 +106,11 @@ class Model(ABC):
     # What kind of model this is
 
     @property
+    def loose_mean(self) -> bool:
+        """Whether it has one hump, and a tail that can carry off the mean while the bulk fits."""
+        return False
+
+    @property
     def discrete(self) -> bool:
         """Whether y is a count."""
         return False

@@ -24,6 +24,7 @@ class NegativeBinomial(Count):
 
     parameters: ClassVar = {"mean": constraints.positive, "dispersion": constraints.positive}
     linked = "mean"
+    loose_mean = True
 
     def _log_term(self, params: Params, k: Any, large: bool) -> Array:
         dispersion, error = params["dispersion"], stirling_series if large else stirling_error

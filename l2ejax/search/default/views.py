@@ -33,10 +33,10 @@ class View(NamedTuple):
 def predicts(space: Space) -> bool:
     """Whether a fit of one variable on a line is also judged by its one fitted value a row.
 
-    A regression is. So are counts with a free shape, whose mean can run off while the zeros fit.
+    A regression is. So is a family with a `loose_mean`.
     """
     model = space.model
-    judged = space.layout.columns is not None or (model.discrete and space.size > 1)
+    judged = space.layout.columns is not None or model.loose_mean
     return judged and not (space.layout.event or model.mixture or model.circular)
 
 
