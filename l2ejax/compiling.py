@@ -5,7 +5,10 @@ from functools import partial
 import jax
 from jax import Array
 
-_OPTIONS: dict[str, int | bool] = {"xla_cpu_prefer_vector_width": 512}
+_OPTIONS: dict[str, int | bool] = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 if jax.__version_info__ < (0, 11):
     # The older code generator, which later versions lack, takes half the time and is as good.
     _OPTIONS["xla_cpu_use_fusion_emitters"] = False

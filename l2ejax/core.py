@@ -13,9 +13,9 @@ from jax import Array, lax
 
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, row_losses
-from l2ejax.data.rows import PREDICTORS, Layout, Rows
 from l2ejax.errors import InputError
 from l2ejax.execution.stalls import unstalled
+from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space

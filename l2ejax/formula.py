@@ -9,20 +9,20 @@ import pandas as pd
 from formulaic.parser.types import Factor
 from formulaic.utils.context import capture_context
 
-from l2ejax.data.cells import cell, discrete, joined
-from l2ejax.data.design import Encoder
-from l2ejax.data.inputs import Request, as_numbers
-from l2ejax.data.matrix import names_in
-from l2ejax.data.rows import Layout
-from l2ejax.data.scan import MEND_OR_DROP
-from l2ejax.data.scope import Scope, bare
-from l2ejax.data.terms import CENSORINGS, lookup, parse, written
-from l2ejax.data.variables import Frame, kind
 from l2ejax.errors import InputError, SeparationError
 from l2ejax.fitting.single import BASES, fit
+from l2ejax.formulas.cells import cell, discrete, joined
+from l2ejax.formulas.design import Encoder
+from l2ejax.formulas.matrix import names_in
+from l2ejax.formulas.scope import Scope, bare
+from l2ejax.formulas.terms import CENSORINGS, lookup, parse, written
+from l2ejax.formulas.variables import Frame, kind
+from l2ejax.inputs.checks import Request, as_numbers
+from l2ejax.inputs.rows import Layout
+from l2ejax.inputs.scan import MEND_OR_DROP
 from l2ejax.models.base import Model
+from l2ejax.models.composite.regression import Regression
 from l2ejax.models.families.normal import Normal
-from l2ejax.models.regression import Regression
 
 if TYPE_CHECKING:
     from l2ejax.results.fit import Fit

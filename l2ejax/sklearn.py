@@ -7,8 +7,8 @@ from scipy.linalg import solve_triangular
 from scipy.special import chdtri, logsumexp, softmax
 
 import l2ejax as l2
-from l2ejax.data.tables import Table, aligned, as_numbers
 from l2ejax.errors import InputError
+from l2ejax.inputs.tables import Table, aligned, as_numbers
 
 try:
     from sklearn.base import BaseEstimator, DensityMixin, OutlierMixin, RegressorMixin

@@ -5,8 +5,8 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
 import l2ejax as l2
-from l2ejax.data.inputs import Request
-from l2ejax.data.opening import open_source
+from l2ejax.inputs.checks import Request
+from l2ejax.sources.opening import open_source
 
 
 def opened(y, X=None, devices=None, **options):

@@ -270,7 +270,7 @@ def test_a_damaged_file_is_named(folder, name, damage):
 
 
 def test_without_pyarrow_the_error_says_how_to_install_it(monkeypatch):
-    monkeypatch.delitem(sys.modules, "l2ejax.data.parquet", raising=False)
+    monkeypatch.delitem(sys.modules, "l2ejax.sources.parquet", raising=False)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match="pip install pyarrow"):
         _parquet("any")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import l2ejax as l2
-from l2ejax.data.rows import Layout
+from l2ejax.inputs.rows import Layout
 from l2ejax.models.space import Space
 
 FAMILIES = [name for name, module in l2._EXPORTS.items() if ".families." in module]

@@ -14,7 +14,7 @@ from scipy import optimize, stats
 from scipy.special import expit
 
 import l2ejax as l2
-from l2ejax.data.rows import PREDICTORS, Rows
+from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.search.default import gaps
 
 LINE = l2.Regression(l2.Normal())

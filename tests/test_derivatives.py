@@ -10,7 +10,7 @@ from numpyro.distributions import constraints
 from scipy import optimize, special
 
 import l2ejax as l2
-from l2ejax.models.derivatives import Differentiable
+from l2ejax.models.declared.derivatives import Differentiable
 
 
 @jax.custom_vjp

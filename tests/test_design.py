@@ -15,10 +15,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import zscore
 
 import l2ejax as l2
-from l2ejax.data.collinearity import dependent_columns
-from l2ejax.data.design import Encoder
-from l2ejax.data.terms import parse
-from l2ejax.data.variables import Frame
+from l2ejax.formulas.design import Encoder
+from l2ejax.formulas.terms import parse
+from l2ejax.formulas.variables import Frame
+from l2ejax.inputs.collinearity import dependent_columns
 
 N = 90
 LEVELS = ["low", "never", "mid", "high"]

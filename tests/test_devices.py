@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from l2ejax.data import shards
+from l2ejax.sources import shards
 from tests.passes import assert_identical, assert_reads, chunked, opened, regression
 
 

@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose
 
 import l2ejax as l2
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.rows import Layout, Rows
 from l2ejax.execution import threads
 from l2ejax.inference.covariance import _jackknife
+from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.space import Origin, Space
 from l2ejax.search import tiles
 

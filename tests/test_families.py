@@ -10,7 +10,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import l2ejax as l2
-from l2ejax.data.rows import Layout
+from l2ejax.inputs.rows import Layout
 from l2ejax.models.space import limits
 from l2ejax.models.special import log_gamma
 
@@ -260,7 +260,7 @@ def test_multivariate_families_against_scipy():
 def test_multivariate_normal_is_linear_in_its_features():
     rng = np.random.default_rng(1)
     params = {"loc": rng.normal(size=3), "cov": np.cov(rng.normal(size=(3, 8)))}
-    linear, y = l2.MultivariateNormal().linear(Layout((3,))), rng.normal(size=(6, 3))
+    linear, y = l2.MultivariateNormal().features(Layout((3,))), rng.normal(size=(6, 3))
     y[0] = [1e300, -1e300, 1e300]
 
     def through(y):

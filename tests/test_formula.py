@@ -17,9 +17,9 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import l2ejax as l2
-from l2ejax.data.design import Encoder
-from l2ejax.data.terms import parse
-from l2ejax.data.variables import Frame
+from l2ejax.formulas.design import Encoder
+from l2ejax.formulas.terms import parse
+from l2ejax.formulas.variables import Frame
 
 N = 60
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pytest
 
 import l2ejax as l2
-from l2ejax.data.inputs import Request, as_numbers, check, new_predictors, new_response
-from l2ejax.data.rows import PREDICTORS
+from l2ejax.inputs.checks import Request, as_numbers, check, new_predictors, new_response
+from l2ejax.inputs.rows import PREDICTORS
 
 LIBRARIES = {
     "pandas": pd.DataFrame,

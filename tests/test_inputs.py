@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from l2ejax.data import arrays
-from l2ejax.data.inputs import (
+from l2ejax.inputs import arrays
+from l2ejax.inputs.checks import (
     Request,
     as_numbers,
     check,
@@ -21,8 +21,8 @@ from l2ejax.data.inputs import (
     new_predictors,
     new_response,
 )
-from l2ejax.data.rows import PREDICTORS, Layout
-from l2ejax.data.source import Labels
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import PREDICTORS, Layout
 
 Y = np.array([1.0, 0.0, 1.0, 1.0, 0.0])
 X = np.array([[1.0, 0], [0, 1], [1, 1], [0, 0], [1, 0]])
@@ -208,7 +208,7 @@ def test_large_arrays_keep_their_type_and_device(monkeypatch):
 
 def test_arrays_load_no_frame_library():
     code = (
-        "import sys; from l2ejax.data.inputs import Request, check\n"
+        "import sys; from l2ejax.inputs.checks import Request, check\n"
         "check([1, 2], [[1], [None]], Request(missing='drop'))\n"
         "assert not {'narwhals', 'pandas'} & set(sys.modules)"
     )

@@ -11,7 +11,7 @@ from numpyro.distributions import constraints
 from scipy import integrate, special, stats
 
 import l2ejax as l2
-from l2ejax.data.rows import Layout
+from l2ejax.inputs.rows import Layout
 
 ALPHAS = np.array([0.0, 0.25, 1.0])
 REAL, POSITIVE = constraints.real, constraints.positive

@@ -6,11 +6,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import l2ejax as l2
-from l2ejax.data.opening import open_source
 from l2ejax.fitting.options import problem_for, request
 from l2ejax.search.cohort import Cohort
-from l2ejax.search.factors import factors
-from l2ejax.search.levels import has_lost_levels, recentred
+from l2ejax.search.guards.factors import factors
+from l2ejax.search.guards.levels import has_lost_levels, recentred
+from l2ejax.sources.opening import open_source
 
 LINE = l2.Regression(l2.Normal())
 LEVELS = 20

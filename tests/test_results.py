@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import l2ejax as l2
-from l2ejax.data import arrays
+from l2ejax.inputs import arrays
 from l2ejax.results import record
 
 LINE = l2.Regression(l2.Normal())

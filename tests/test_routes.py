@@ -11,7 +11,7 @@ import l2ejax as l2
 from benchmarks.data import separated
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.rows import Layout, Rows
+from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.space import Space
 
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import l2ejax as l2
-from l2ejax.data import released
+from l2ejax.formulas import released
 from l2ejax.storage.writing import VERSION
 from tests.saved_fits import OWN, report, row_report
 

@@ -9,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
-from l2ejax.data import rare
-from l2ejax.data.rows import Rows
 from l2ejax.execution import progress, threads
+from l2ejax.inputs.rows import Rows
+from l2ejax.sources import rare
 from tests.passes import assert_identical, assert_reads, moments, opened, regression
 
 LARGE_COUNT = 1_400_003  # three columns of these are just too many to be copied

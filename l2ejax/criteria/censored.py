@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.data.rows import Rows, without_ends
+from l2ejax.inputs.rows import Rows, without_ends
 from l2ejax.models.base import Params
 from l2ejax.models.within import interval, log_within
 
@@ -81,7 +81,7 @@ def row_terms(
 ) -> tuple[Callable[[Array], RowTerms], Array, Chain]:
     """The rows' terms as a function of a shift in their coordinates, a shift of 0, and `Chain`."""
     space, alpha = objective.space, setting.alpha
-    linear = space.model.linear(space.layout)
+    linear = space.model.features(space.layout)
     if linear and (linear.log_within is None or linear.parameters & set(rows.known)):
         linear = None
     model: Any = linear or space.model

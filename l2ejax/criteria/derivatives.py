@@ -26,10 +26,10 @@ from l2ejax.criteria.objective import (
     normalised,
     overflows,
 )
-from l2ejax.data.pages import width
-from l2ejax.data.rows import Rows
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Linear, Params
 from l2ejax.models.space import Space
+from l2ejax.sources.pages import width
 
 # Second derivatives taken row by row cost the square of the number of coordinates.
 _MOST_APART, _MOST_ROWWISE = 2, 4
@@ -50,7 +50,7 @@ def evaluate(objective: Objective, theta: Array, rows: Rows, setting: Setting, o
 
 def in_theta(space: Space, theta: Array, fixed: Params, totals: PredictorSums) -> Sums:
     """The chain rule. It costs q³, so a pass takes it once, and not for each block."""
-    linear = space.model.linear(space.layout)
+    linear = space.model.features(space.layout)
     assert linear is not None
 
     def pulled_back(theta: Array) -> tuple[Array, Array]:
@@ -73,7 +73,7 @@ def accumulate(
     space, rows = objective.space, setting.applied(rows)[0]
     if space.layout.censored:
         return _equation(objective, theta, rows, setting.by_row(rows), order)
-    linear = space.model.linear(space.layout)
+    linear = space.model.features(space.layout)
     if linear is not None and not linear.parameters & set(rows.known):
         shapes = jax.eval_shape(lambda t: _reduced(space, linear, t, setting.fixed), theta)
         others = jax.tree.leaves(shapes[1])

@@ -21,8 +21,8 @@ import numpy as np
 from jax import Array
 
 from l2ejax.criteria import censored
-from l2ejax.data.rows import ENDS, Rows
 from l2ejax.execution.fusing import xp
+from l2ejax.inputs.rows import ENDS, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.data.inputs import as_numbers
 from l2ejax.errors import InputError
 from l2ejax.execution.fusing import xp
+from l2ejax.inputs.checks import as_numbers
 
 _MOST_RANKS = 2**17
 """A function of rank is asked for no more values. Between them it counts as constant."""

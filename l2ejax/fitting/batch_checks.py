@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.fitting.ranges import are_fittable
+from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.search.problem import Problem
 
 

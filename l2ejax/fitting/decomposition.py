@@ -16,11 +16,11 @@ import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 from scipy.optimize import nnls
 
-from l2ejax.data.inputs import Request
-from l2ejax.data.opening import open_source
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
+from l2ejax.inputs.checks import Request
 from l2ejax.results.decomposition import Decomposition, log_normal, overlaps
+from l2ejax.sources.opening import open_source
 
 _MOST_ROWS = 2**20
 """More are sampled."""

@@ -10,14 +10,14 @@ from l2ejax.inference.covariance import divergence_errors, suits_jackknife, summ
 from l2ejax.inference.expected import Point
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
-from l2ejax.search.checks import accurate
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.minimising import Searched, minimised, relaxed_together, searched
 from l2ejax.search.descent import sample_means
 from l2ejax.search.endings import are_ordinary, are_regular, has_starts
-from l2ejax.search.levels import has_lost_levels
+from l2ejax.search.guards.checks import accurate
+from l2ejax.search.guards.levels import has_lost_levels
+from l2ejax.search.guards.spikes import explains_few
 from l2ejax.search.peaks import may_have_peaks
-from l2ejax.search.spikes import explains_few
 from l2ejax.search.starts import Draws, drawn
 
 

@@ -13,16 +13,16 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.data.rows import bucket
-from l2ejax.data.source import Source
 from l2ejax.execution.fusing import taken
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.expected import Point
+from l2ejax.inputs.rows import bucket
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.fused import fused
 from l2ejax.search.problem import Problem
+from l2ejax.sources.source import Source
 
 ALONE = -1
 """The kind of a member that shares its search with no other."""

@@ -17,21 +17,20 @@ from l2ejax.compiling import program
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.hellinger import Hellinger
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.rows import Rows
-from l2ejax.data.source import Source
 from l2ejax.errors import FitError, InputError
 from l2ejax.execution.fusing import taken
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.expected import Point
 from l2ejax.inference.hellinger import hellinger_errors
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
-from l2ejax.search.checks import accurate, refinement
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.descent import Lanes, descend
-from l2ejax.search.diagnosis import endings
+from l2ejax.search.guards.checks import accurate, refinement
+from l2ejax.search.guards.diagnosis import endings
 from l2ejax.search.minima import SOUND_SHARE, drift, merged, valid
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
@@ -39,6 +38,7 @@ from l2ejax.search.smoothing import Smoothed, default_bandwidth, smoothed
 from l2ejax.search.solutions import candidates, solution_of
 from l2ejax.search.starts import starts
 from l2ejax.solvers.status import Status
+from l2ejax.sources.source import Source
 
 MOST_ROWS = 100_000
 _FINENESS, _KINK_FINENESS = 3, 48

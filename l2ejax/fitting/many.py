@@ -8,18 +8,18 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.penalties import Penalty
-from l2ejax.data.batch import Batch, read_batch
-from l2ejax.data.inputs import Request
-from l2ejax.data.rows import ENDS, PREDICTORS, Layout
 from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.members import Members
 from l2ejax.fitting.options import checked_criterion, problem_for, with_penalty
+from l2ejax.inputs.checks import Request
+from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout
 from l2ejax.models.base import Model
 from l2ejax.models.nesting import flattened
 from l2ejax.results.many import INVALID, Fits
 from l2ejax.search.problem import Problem
+from l2ejax.sources.batch import Batch, read_batch
 
 
 def fit_many(

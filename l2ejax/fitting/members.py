@@ -10,10 +10,6 @@ from typing import Any
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.data.batch import Batch
-from l2ejax.data.inputs import Request
-from l2ejax.data.rows import ENDS, PREDICTORS, Rows, bucket
-from l2ejax.data.source import Source
 from l2ejax.errors import InputError
 from l2ejax.execution.fusing import taken
 from l2ejax.execution.place import working
@@ -26,12 +22,16 @@ from l2ejax.fitting.ranges import refuse_unsuited, require_fittable
 from l2ejax.fitting.single import estimator_for, explaining, fit_source
 from l2ejax.fitting.steps import Step, buckets, steps
 from l2ejax.inference.clusters import derivative_order, members_codes, members_errors
+from l2ejax.inputs.checks import Request
+from l2ejax.inputs.rows import ENDS, PREDICTORS, Rows, bucket
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import CONVERGED, Outcomes, RowValue
 from l2ejax.search.cohort import POOL, Cohort
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import rows_to_search, search_size
+from l2ejax.sources.batch import Batch
+from l2ejax.sources.source import Source
 
 
 @dataclass(frozen=True)

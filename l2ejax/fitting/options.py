@@ -10,9 +10,9 @@ from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
-from l2ejax.data.inputs import Request
-from l2ejax.data.rows import Layout
 from l2ejax.errors import InputError
+from l2ejax.inputs.checks import Request
+from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space
 from l2ejax.models.values import checked_values, named_values

@@ -13,19 +13,19 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.dpd import MLE
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.criteria.trimmed import Trimmed
-from l2ejax.data.opening import open_source
-from l2ejax.data.rows import Rows
 from l2ejax.errors import FitError, InputError
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.options import checked_criterion, problem_for, request, with_penalty
 from l2ejax.fitting.penalised import strength_path
 from l2ejax.fitting.single import fit_source
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model
 from l2ejax.results import rowwise
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import Outcomes
 from l2ejax.results.path import Path
+from l2ejax.sources.opening import open_source
 
 _FINE_UP_TO = 10_000  # rows
 _COMPARED_ROWS = 1024

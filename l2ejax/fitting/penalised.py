@@ -12,14 +12,12 @@ from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import equation_nine
 from l2ejax.criteria.penalties import Penalty
-from l2ejax.data.memory import MemorySource
-from l2ejax.data.rows import PREDICTORS
-from l2ejax.data.source import Source
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.shrinkage import effective_freedom, ridge_errors
+from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.results.many import Outcomes
@@ -32,6 +30,8 @@ from l2ejax.search.penalised.folds import Stand
 from l2ejax.search.penalised.remainder import Remainder
 from l2ejax.search.penalised.trust import Trial, Trusted
 from l2ejax.search.problem import Answer, Minimum, Problem, Shrinkage
+from l2ejax.sources.memory import MemorySource
+from l2ejax.sources.source import Source
 
 _SPARE_ROWS = 4
 """Beyond those that the unpenalised parameters need: to hold some out, and to reject some."""

@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.data.rows import OPEN, Rows
-from l2ejax.data.source import Source
 from l2ejax.errors import InputError
 from l2ejax.fitting.options import require_rows
+from l2ejax.inputs.rows import OPEN, Rows
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import Problem
+from l2ejax.sources.source import Source
 
 
 def refuse_unsuited(space: Space, criterion: Criterion) -> None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
-from l2ejax.data.source import Source
 from l2ejax.execution.fusing import taken
 from l2ejax.inference import reweighting
 from l2ejax.inference.covariance import Errors, divergence_errors
@@ -13,10 +12,11 @@ from l2ejax.inference.reweighting import Reweighted
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.minimising import minimised
 from l2ejax.search.given import natural_values
-from l2ejax.search.levels import recentred, retried
-from l2ejax.search.limits import FAR
+from l2ejax.search.guards.levels import recentred, retried
+from l2ejax.search.guards.limits import FAR
 from l2ejax.search.problem import Answer
 from l2ejax.search.trimming.concentration import TrimmedRows
+from l2ejax.sources.source import Source
 
 _SLOW = "as a least quantile converges more slowly than √n, and has no Wald errors: use `bootstrap`"
 

@@ -11,8 +11,6 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.hellinger import Hellinger
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.criteria.trimmed import Trimming
-from l2ejax.data.opening import open_source
-from l2ejax.data.source import Source
 from l2ejax.errors import ExactFitWarning, FitError
 from l2ejax.execution.place import working
 from l2ejax.fitting.divergence import DivergenceEstimator
@@ -30,8 +28,10 @@ from l2ejax.fitting.trimming import TrimmedEstimator
 from l2ejax.models.base import Model, Params
 from l2ejax.results.fit import Fit
 from l2ejax.search.cohort import Cohort
-from l2ejax.search.evidence import explained
+from l2ejax.search.guards.evidence import explained
 from l2ejax.search.problem import Problem
+from l2ejax.sources.opening import open_source
+from l2ejax.sources.source import Source
 
 BASES = "l2ejax.bases"
 """The key in a pandas frame's `attrs` under which a formula leaves `Problem.bases`."""

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
-from l2ejax.data.rows import bucket
 from l2ejax.execution.place import current_device
 from l2ejax.fitting.estimator import Estimator
 from l2ejax.fitting.single import estimator_for
+from l2ejax.inputs.rows import bucket
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import search_size
 

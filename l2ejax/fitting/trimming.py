@@ -9,25 +9,24 @@ import jax
 import numpy as np
 
 from l2ejax.criteria.trimmed import Trimming
-from l2ejax.data.rows import Rows
-from l2ejax.data.source import Source
 from l2ejax.errors import FitError, InputError
 from l2ejax.execution.fusing import picked, taken, usual, xp
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.reweighted import reported, reweighted
 from l2ejax.inference import reweighting
 from l2ejax.inference.covariance import Errors
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
 from l2ejax.results.trimmed import TrimmedFit
-from l2ejax.search.checks import accurate, refinement
 from l2ejax.search.cohort import Cohort
-from l2ejax.search.diagnosis import endings, refuse_undefined, refuse_undefined_slope
-from l2ejax.search.exact import ExactFit, is_rounding
 from l2ejax.search.given import natural_values
-from l2ejax.search.levels import has_lost_levels
-from l2ejax.search.limits import FAR
+from l2ejax.search.guards.checks import accurate, refinement
+from l2ejax.search.guards.diagnosis import endings, refuse_undefined, refuse_undefined_slope
+from l2ejax.search.guards.exact import ExactFit, is_rounding
+from l2ejax.search.guards.levels import has_lost_levels
+from l2ejax.search.guards.limits import FAR
 from l2ejax.search.samples import search_size
 from l2ejax.search.solutions import exact_solution
 from l2ejax.search.subsets import has_ties
@@ -41,6 +40,7 @@ from l2ejax.search.trimming.passes import Cut
 from l2ejax.search.trimming.stages import Found, along_edges, cuts_of, extended, kept_of
 from l2ejax.search.trimming.subsets import MOST_SUBSETS
 from l2ejax.solvers.status import Status
+from l2ejax.sources.source import Source
 
 _ROUNDED = "The values of y are rounded, and the kept rows all round to their fitted value."
 

@@ -13,17 +13,17 @@ from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.efficiency import Moments, moments
 from l2ejax.criteria.objective import Objective, log_densities
-from l2ejax.data.inputs import as_numbers, new_predictors, new_response
-from l2ejax.data.rows import PREDICTORS, Layout, Rows, bucket
-from l2ejax.data.source import Labels
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
+from l2ejax.inputs.checks import as_numbers, new_predictors, new_response
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import PREDICTORS, Layout, Rows, bucket
 from l2ejax.models.base import Model, Params
+from l2ejax.models.composite.wrapper import check_wrapped
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
 from l2ejax.models.values import checked_values, completed_values
-from l2ejax.models.wrapper import check_wrapped
 
 _ROWS_AT_ONCE = 32
 

@@ -11,9 +11,6 @@ from scipy.sparse import csr_array
 
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.rows import Rows
-from l2ejax.data.source import Labels
-from l2ejax.data.tables import Table, aligned
 from l2ejax.errors import InputError
 from l2ejax.execution.fusing import picked
 from l2ejax.inference.covariance import (
@@ -26,6 +23,9 @@ from l2ejax.inference.covariance import (
 )
 from l2ejax.inference.expected import Point
 from l2ejax.inference.truncation import block_moves
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import Rows
+from l2ejax.inputs.tables import Table, aligned
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.tiles import tiled

@@ -11,16 +11,16 @@ from jax import Array
 
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums
-from l2ejax.data.rows import Rows, bucket
-from l2ejax.data.source import Source
 from l2ejax.execution.fusing import maybe, taken, xp
 from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import SMALL_SAMPLE, blend, representatives
+from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.passes import pass_sums
 from l2ejax.search.problem import Answer
 from l2ejax.search.tiles import tiled
+from l2ejax.sources.source import Source
 
 JACKKNIFE_ROWS = SMALL_SAMPLE
 _JACKKNIFE_WORK = 2**27  # rows × q³

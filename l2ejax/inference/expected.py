@@ -10,9 +10,9 @@ from scipy.special import ndtr
 
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.rows import Rows
 from l2ejax.execution.fusing import taken
 from l2ejax.inference.truncation import fall, taper
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.tiles import tiled

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.data.rows import Rows
 from l2ejax.inference.covariance import Errors, Spread, errors_of, jacobians, scatter
 from l2ejax.inference.expected import Point
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.smoothing import Smoothed, over_kernels

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from l2ejax.data.tables import listed
 from l2ejax.errors import InputError
+from l2ejax.inputs.tables import listed
 
 Names = Mapping[str, Sequence[int]]
 """The positions in the flat parameters for which each name stands."""

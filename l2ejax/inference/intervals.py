@@ -7,8 +7,8 @@ import numpy as np
 from numpyro.distributions import constraints
 from scipy.special import expit, stdtr, stdtrit
 
-from l2ejax.data.source import Labels
 from l2ejax.errors import InputError
+from l2ejax.inputs.labels import Labels
 from l2ejax.models.base import Parameter
 from l2ejax.models.space import Space, limits
 from l2ejax.models.support import wrapped

@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.criteria.objective import Objective
-from l2ejax.data import rare
-from l2ejax.data.rows import PREDICTORS, Rows, without_ends
-from l2ejax.data.source import Source
 from l2ejax.execution.fusing import either, maybe, picked, some, special, xp
 from l2ejax.inference.expected import Expected, Point, expected, located
+from l2ejax.inputs.rows import PREDICTORS, Rows, without_ends
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.cohort import POOL
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import is_telling
+from l2ejax.sources import rare
+from l2ejax.sources.source import Source
 
 SMALL_SAMPLE = 1024
 """Up to so many rows have a jackknife, which needs the model later than the sandwich does."""

@@ -16,15 +16,14 @@ from jax import Array
 from scipy.special import expit, gammaincinv
 
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.memory import MemorySource
-from l2ejax.data.rows import Rows, bucket
-from l2ejax.data.source import Labels, Source
 from l2ejax.execution.fusing import either, maybe, repeated, xp
 from l2ejax.inference import truncation
 from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted, jacobians
 from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import representatives
 from l2ejax.inference.truncation import TaperedSums, block_weights, taper, typical_cut
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.quantiles import weighted_quantile
@@ -33,6 +32,8 @@ from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.trimming.passes import likelihood_sums
 from l2ejax.search.trimming.stages import MOST_SORTED, resized
 from l2ejax.search.weighted import weighted_fits
+from l2ejax.sources.memory import MemorySource
+from l2ejax.sources.source import Source
 
 _FIRST, _LATER, _FINAL = 6.0, 4.0, 2.0
 """Times d/n, how much wider each stage's cut is in a small sample."""

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.data.pages import fitting
-from l2ejax.data.rows import Rows
 from l2ejax.execution.fusing import xp
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Origin, Space
+from l2ejax.sources.pages import fitting
 
 TAPER = 3.0
 _RETURNED = 3

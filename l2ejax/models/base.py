@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints, transforms
 
-from l2ejax.data.rows import Layout
 from l2ejax.errors import InputError
+from l2ejax.inputs.rows import Layout
 from l2ejax.integrals.gauss_hermite import GaussHermite
 from l2ejax.models import numeric
 from l2ejax.models.integrand import Params as Params
@@ -51,6 +51,26 @@ class Linear(NamedTuple):
     """(eta, the other parameters and derived scalars, α) → log ∫f^(1+α)."""
     log_within: Callable[..., tuple[Array, Array]] | None = None
     """(eta, the other parameters, low, high, α) → as `Model.log_within`, for a censored y."""
+
+
+class Predictor(NamedTuple):
+    """The names in one linear predictor: `intercept` + x @ `coef` + `offset`. Any may be absent."""
+
+    intercept: str
+    coef: str
+    offset: str = ""
+    columns: tuple[int, ...] | None = None
+    """Those of X that it reads, or None for all."""
+    axis: int = -1
+    """The axis of `coef` that runs over the columns."""
+
+
+class Predicted(NamedTuple):
+    """A model whose rows depend on their x through linear predictors alone."""
+
+    model: "Model"
+    """The same for an X with no columns, where each predictor is its intercept."""
+    predictors: tuple[Predictor, ...]
 
 
 class Expansion(NamedTuple):
@@ -396,7 +416,12 @@ class Model(ABC):
         """The smallest share of the rows on which a start can be judged."""
         return 0.5
 
-    def linear(self, layout: Layout) -> Linear | None:
+    @property
+    def linear(self) -> Predicted | None:
+        """Its linear predictors, if x reaches a row only through some."""
+        return None
+
+    def features(self, layout: Layout) -> Linear | None:
         """The model through linear predictors, if it has that faster route."""
         return None
 

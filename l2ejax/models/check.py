@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.data.rows import PREDICTORS, Layout
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
+from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.integrals import brute
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
 from l2ejax.models import brute_force
@@ -147,7 +147,7 @@ def _measure(space: Space, values: Params, alphas: Array, shift: Array, seed: Ar
         "log_peak": model.log_peak(params),
         "tail": jax.vmap(partial(model.tail_probability, params))(y),
     }
-    if linear := model.linear(space.layout):
+    if linear := model.features(space.layout):
         coefficients, derived = linear.reduce(params)
         rest = {name: params[name] for name in params if name not in linear.parameters} | derived
         eta = jax.vmap(lambda y: coefficients @ linear.features(values, y))(y)

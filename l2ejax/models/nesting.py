@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpyro.distributions import constraints
 
-from l2ejax.data.rows import PREDICTORS
 from l2ejax.errors import InputError
+from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.base import Nesting, Parameter, Params
 
 _CONTAINERS = (Mapping, list, tuple)

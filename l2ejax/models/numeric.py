@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from l2ejax.data.rows import PREDICTORS
 from l2ejax.errors import InputError
+from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.integrals import continuous, counts, gauss_hermite, locate, tables
 from l2ejax.integrals.chart import Chart
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS, GaussHermite

@@ -12,7 +12,7 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
-from l2ejax.data.rows import ENDS, PREDICTORS, Layout, Rows
+from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout, Rows
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.support import wrapped
 from l2ejax.models.within import log_likelihood

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpyro.distributions import constraints
 
-from l2ejax.data.inputs import as_numbers
-from l2ejax.data.rows import Layout
 from l2ejax.errors import InputError
+from l2ejax.inputs.checks import as_numbers
+from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.nesting import flattened
 from l2ejax.models.space import is_angle, limits

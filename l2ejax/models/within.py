@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
-from l2ejax.data.rows import ENDS, OPEN
+from l2ejax.inputs.rows import ENDS, OPEN
 from l2ejax.models import numeric
 from l2ejax.models.base import Model, Params
 from l2ejax.models.numeric import FROM, STRETCHED, TO

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.special import chdtri, expit, logit
 
 import l2ejax
-from l2ejax.data.rows import PREDICTORS
 from l2ejax.errors import FitError, InputError
+from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.base import Params
-from l2ejax.models.components import each
+from l2ejax.models.composite.components import each
 from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, GUIDE, ROBUST
 from l2ejax.plots.rows import Shown, require, standardised

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.data.source import Labels
-from l2ejax.data.tables import listed
 from l2ejax.errors import FitError, InputError
 from l2ejax.inference import asymptotics, intervals
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.tables import listed
 from l2ejax.models.nesting import flattened
 from l2ejax.plots import canvas
 from l2ejax.plots.canvas import GUIDE, LITERAL, colour

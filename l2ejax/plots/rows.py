@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array
 
 import l2ejax
-from l2ejax.data.memory import MemorySource
-from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.errors import FitError, InputError
 from l2ejax.execution.place import working
+from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Model, Params
 from l2ejax.results import rowwise
 from l2ejax.results.base import BaseFit
 from l2ejax.results.explained import is_likelihood
+from l2ejax.sources.memory import MemorySource
 
 MOST_ROWS = 2**20
 _COMPARED_ROWS = 2**16

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.data.rows import OPEN, Rows, without_ends
+from l2ejax.inputs.rows import OPEN, Rows, without_ends
 from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, ROBUST
 from l2ejax.plots.rows import Shown, require

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from l2ejax.data.sampling import RESERVOIR
 from l2ejax.models.base import Model, Params
 from l2ejax.results import rowwise
 from l2ejax.results.prediction import NewRows
-from l2ejax.search.evidence import ZEROS
+from l2ejax.search.guards.evidence import ZEROS
+from l2ejax.sources.sampling import RESERVOIR
 
 _GROSS, _OUTSIDE = 1e-6, 0.01
 """Tail probabilities. Rows under the first are outliers, and say nothing about the family."""

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.data.rows import Rows
 from l2ejax.errors import InputError
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space
 from l2ejax.results import rowwise

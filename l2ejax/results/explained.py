@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.data.memory import MemorySource
-from l2ejax.data.sampling import RESERVOIR
-from l2ejax.data.source import Labels
+from l2ejax.inputs.labels import Labels
 from l2ejax.models.support import wrapped
 from l2ejax.results.fitted import FittedRows
 from l2ejax.results.record import Record
+from l2ejax.sources.memory import MemorySource
+from l2ejax.sources.sampling import RESERVOIR
 
 _LEVEL = 0.999
 """Rows outside this region are left out. It costs normal errors 1.2% of their variance."""

@@ -9,7 +9,7 @@ import numpy as np
 from l2ejax.inference import intervals
 from l2ejax.results import rowwise
 from l2ejax.results.record import Record
-from l2ejax.search.exact import fits_exactly
+from l2ejax.search.guards.exact import fits_exactly
 
 
 class FittedRows(Record):

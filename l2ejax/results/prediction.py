@@ -10,16 +10,16 @@ import numpy as np
 from jax import Array
 from scipy.special import ndtr
 
-from l2ejax.data.censored import unpacked
-from l2ejax.data.inputs import as_numbers, new_predictors, new_response
-from l2ejax.data.rows import PREDICTORS, without_ends
-from l2ejax.data.tables import read
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
 from l2ejax.inference.covariance import degrees_of_freedom
+from l2ejax.inputs.censored import unpacked
+from l2ejax.inputs.checks import as_numbers, new_predictors, new_response
+from l2ejax.inputs.rows import PREDICTORS, without_ends
+from l2ejax.inputs.tables import read
 from l2ejax.models.base import Params
-from l2ejax.models.mixture_integral import log_terms
+from l2ejax.models.composite.mixture_integral import log_terms
 from l2ejax.models.support import wrapped
 from l2ejax.models.values import checked_values
 from l2ejax.results import rowwise

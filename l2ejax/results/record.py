@@ -11,18 +11,19 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.penalties import Penalty
-from l2ejax.data.arrays import LARGE
-from l2ejax.data.rows import Rows
-from l2ejax.data.source import Labels, Source
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference.covariance import Errors
+from l2ejax.inputs.arrays import LARGE
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import nested
 from l2ejax.models.space import Space
-from l2ejax.search.exact import invertible
 from l2ejax.search.given import natural_values
+from l2ejax.search.guards.exact import invertible
 from l2ejax.search.problem import Answer, Minimum, Problem
+from l2ejax.sources.source import Source
 
 _SUMMED_BYTES = 2**30
 _PROBES = 4096

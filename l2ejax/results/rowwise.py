@@ -10,11 +10,11 @@ from jax import Array
 
 from l2ejax.compiling import program
 from l2ejax.criteria.objective import Objective, Setting, acting_log_densities
-from l2ejax.data.rows import ENDS, Rows, bucket
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference.expected import Point
 from l2ejax.inference.truncation import block_weights
+from l2ejax.inputs.rows import ENDS, Rows, bucket
 from l2ejax.models import within
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Origin, Space

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from l2ejax.data.rows import Rows
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.truncation import block_moves, block_weights
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
-from l2ejax.search.exact import fits_exactly
+from l2ejax.search.guards.exact import fits_exactly
 from l2ejax.search.problem import Answer
 from l2ejax.search.trimming.passes import Cut, block_losses
 

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from l2ejax.data.tables import as_numbers, listed
 from l2ejax.errors import InputError
 from l2ejax.execution.fusing import taken
 from l2ejax.inference import clusters, hypotheses, intervals, wald
 from l2ejax.inference.covariance import Errors
+from l2ejax.inputs.tables import as_numbers, listed
 from l2ejax.models.base import Params
 from l2ejax.models.nesting import nested
 from l2ejax.results.record import Record

@@ -8,13 +8,14 @@ from typing import Self
 import jax
 import numpy as np
 
-from l2ejax.data.memory import MemorySource
-from l2ejax.data.rows import Rows, bucket
-from l2ejax.data.source import Labels, Source
 from l2ejax.execution.fusing import taken, xp
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, prepare, rows_to_search, within
+from l2ejax.sources.memory import MemorySource
+from l2ejax.sources.source import Source
 
 POOL = 4096
 """So many rows rank the minima of a small sample, and settle the default's α."""

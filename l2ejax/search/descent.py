@@ -11,13 +11,13 @@ from jax import Array
 from l2ejax.compiling import sums
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums, box_cox, log_densities, row_losses
-from l2ejax.data.rows import Rows
 from l2ejax.execution.fusing import xp
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin
+from l2ejax.search.guards.spurious import is_spurious
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
-from l2ejax.search.spurious import is_spurious
 from l2ejax.search.tiles import tiled
 from l2ejax.solvers import bfgs, newton
 from l2ejax.solvers.loop import iterated

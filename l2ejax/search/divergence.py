@@ -9,33 +9,33 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.source import Source
 from l2ejax.errors import InputError
-from l2ejax.search.checks import refinement
 from l2ejax.search.cohort import Cohort
-from l2ejax.search.diagnosis import (
+from l2ejax.search.endings import SUSPICIOUS_GAIN, Endings, ended
+from l2ejax.search.given import placed
+from l2ejax.search.guards.checks import refinement
+from l2ejax.search.guards.diagnosis import (
     failure,
     refuse_impossible,
     refuse_undefined,
     refuse_undefined_slope,
 )
-from l2ejax.search.edges import slid
-from l2ejax.search.endings import SUSPICIOUS_GAIN, Endings, ended
-from l2ejax.search.exact import contradicts, exact_fit
-from l2ejax.search.given import placed
-from l2ejax.search.kinks import with_secant_hessian
-from l2ejax.search.levels import recentred, retried
-from l2ejax.search.limits import at_limits, short_of_limits
+from l2ejax.search.guards.edges import slid
+from l2ejax.search.guards.exact import contradicts, exact_fit
+from l2ejax.search.guards.kinks import with_secant_hessian
+from l2ejax.search.guards.levels import recentred, retried
+from l2ejax.search.guards.limits import at_limits, short_of_limits
+from l2ejax.search.guards.spikes import refuse_spike
 from l2ejax.search.minima import valid
 from l2ejax.search.passes import Candidate, Descent, pass_sums
 from l2ejax.search.problem import Answer, Problem
 from l2ejax.search.samples import Samples, search_size
 from l2ejax.search.solutions import candidates, exact_solution, solution_of
-from l2ejax.search.spikes import refuse_spike
 from l2ejax.search.stages import refined
 from l2ejax.search.training import trained
 from l2ejax.solvers.minibatch import Minibatch
 from l2ejax.solvers.status import Status
+from l2ejax.sources.source import Source
 
 _MOST_GATHERED = 20_000_000
 

@@ -10,8 +10,8 @@ from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.execution.fusing import maybe, taken, xp
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.descent import Lanes, sample_means
-from l2ejax.search.kinks import secant_hessians, stuck_at_kink
-from l2ejax.search.limits import running_off
+from l2ejax.search.guards.kinks import secant_hessians, stuck_at_kink
+from l2ejax.search.guards.limits import running_off
 from l2ejax.search.minima import explore, merged, valid
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples

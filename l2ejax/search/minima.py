@@ -8,11 +8,11 @@ import numpy as np
 from l2ejax.criteria.objective import Objective
 from l2ejax.execution.fusing import either, is_fused, picked, rare, repeated, taken, xp
 from l2ejax.search.descent import ITERATIONS, Lanes, descend
+from l2ejax.search.guards.spikes import without_spikes
 from l2ejax.search.peaks import at_peak, may_have_peaks
 from l2ejax.search.problem import Problem
 from l2ejax.search.roots import best_roots
 from l2ejax.search.samples import Samples
-from l2ejax.search.spikes import without_spikes
 from l2ejax.search.starts import Starts
 from l2ejax.solvers.status import Status
 

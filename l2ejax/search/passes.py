@@ -11,8 +11,7 @@ from jax import Array
 from l2ejax.compiling import program
 from l2ejax.criteria.derivatives import PredictorSums, accumulate, evaluate, in_theta
 from l2ejax.criteria.objective import Objective, Setting, Sums
-from l2ejax.data.rows import Rows
-from l2ejax.data.source import Source
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Origin
 from l2ejax.search.descent import as_evaluation, gradient_scale, in_nats
 from l2ejax.search.minima import drift
@@ -22,6 +21,7 @@ from l2ejax.solvers import bfgs, newton
 from l2ejax.solvers.loop import iterated
 from l2ejax.solvers.minibatch import Minibatch
 from l2ejax.solvers.status import Status
+from l2ejax.sources.source import Source
 
 _MOST_PASSES, _MOST_LIKELIHOOD_PASSES = 60, 300
 _MOST_BFGS_PASSES = 1000

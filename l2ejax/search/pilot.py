@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.data.rows import PREDICTORS, Rows
+from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.checks import refuse_unnormalised
 from l2ejax.search.given import placed
+from l2ejax.search.guards.checks import refuse_unnormalised
+from l2ejax.search.guards.spurious import measured
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import TYPICAL_ROWS, Samples
-from l2ejax.search.spurious import measured
 from l2ejax.search.tiles import tiled
 
 _PILOTS = 6

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from l2ejax.data.inputs import dependent_columns
-from l2ejax.data.rows import OPEN, PREDICTORS, Rows, bucket
-from l2ejax.data.source import Source
 from l2ejax.execution.fusing import is_fused, picked, taken, xp
+from l2ejax.inputs.checks import dependent_columns
+from l2ejax.inputs.rows import OPEN, PREDICTORS, Rows, bucket
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import reaching, weighted_quantile
+from l2ejax.sources.source import Source
 
 _FENCE = 6.0  # standard deviations
 _MOST_COPIES = 4096

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from scipy.special import expit, ndtri
 
-from l2ejax.data.rows import Rows, bucket
+from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.tiles import tiled
 

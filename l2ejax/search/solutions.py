@@ -7,16 +7,16 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective, Setting, equation_nine
-from l2ejax.data.source import Source
 from l2ejax.execution.fusing import taken
 from l2ejax.search.descent import Lanes
-from l2ejax.search.exact import ExactFit, flattened
 from l2ejax.search.given import natural_values
+from l2ejax.search.guards.exact import ExactFit, flattened
 from l2ejax.search.minima import SOUND_SHARE, drift
 from l2ejax.search.passes import Candidate
 from l2ejax.search.problem import HESSIAN_LIMIT, Answer, Minimum, Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers.status import Status
+from l2ejax.sources.source import Source
 
 _CLOSE = 2.0
 """A rival scores within about two standard errors of the best: this many nats over √n."""

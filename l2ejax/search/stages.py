@@ -9,16 +9,17 @@ import numpy as np
 from jax import Array
 
 from l2ejax.criteria.objective import Objective, Setting, row_losses
-from l2ejax.data.memory import MemorySource
-from l2ejax.data.rows import PREDICTORS, Rows
-from l2ejax.data.source import Labels, Source
 from l2ejax.execution.fusing import either, taken
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.search.cohort import POOL
 from l2ejax.search.descent import Lanes, descend, in_nats
 from l2ejax.search.minima import merged, valid
 from l2ejax.search.passes import Candidate, Descent
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, within
+from l2ejax.sources.memory import MemorySource
+from l2ejax.sources.source import Source
 
 _STAGES = (POOL, 32768)
 _MOST_CANDIDATES = 6

@@ -7,8 +7,8 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.execution.fusing import xp
-from l2ejax.search.checks import refuse_unnormalised
 from l2ejax.search.given import placed
+from l2ejax.search.guards.checks import refuse_unnormalised
 from l2ejax.search.pilot import pilots
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.data.rows import PREDICTORS
 from l2ejax.execution.fusing import xp
+from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples, bulk, fences, within
 

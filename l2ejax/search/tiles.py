@@ -15,12 +15,12 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from l2ejax.compiling import program
-from l2ejax.data.rows import bucket
 from l2ejax.execution import memory
 from l2ejax.execution.fusing import is_fused, taken
 from l2ejax.execution.place import MEMBERS, batch_mesh, current_device, working
 from l2ejax.execution.stalls import may_stall
 from l2ejax.execution.threads import overlapped
+from l2ejax.inputs.rows import bucket
 
 _CELLS = 2**13  # members × lanes × rows in one tile on a CPU, which should stay in cache
 _STACK = 16  # tiles in one call on a CPU

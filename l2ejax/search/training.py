@@ -12,12 +12,10 @@ from l2ejax.compiling import program
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data.pages import width
-from l2ejax.data.rows import Rows, bucket
-from l2ejax.data.source import Source
 from l2ejax.execution.fusing import picked
+from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.search.descent import as_evaluation, descend, in_nats
-from l2ejax.search.diagnosis import failure
+from l2ejax.search.guards.diagnosis import failure
 from l2ejax.search.passes import Candidate, Descent
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
@@ -27,6 +25,8 @@ from l2ejax.search.units import units_of
 from l2ejax.solvers.minibatch import Progress
 from l2ejax.solvers.newton import Evaluation
 from l2ejax.solvers.status import Status
+from l2ejax.sources.pages import width
+from l2ejax.sources.source import Source
 
 _POOL_NUMBERS = 2**23
 """Batches come from a pool of random rows of this size, which is drawn afresh once it is spent."""

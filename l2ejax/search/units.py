@@ -13,7 +13,7 @@ from jax import Array
 from scipy.special import exprel
 
 from l2ejax.compiling import program
-from l2ejax.data.rows import Rows
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.pilot import pilots

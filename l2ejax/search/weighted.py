@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from l2ejax.criteria.objective import Objective
-from l2ejax.data.rows import PREDICTORS, Rows
 from l2ejax.execution.fusing import picked, xp
+from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.descent import descend

@@ -8,7 +8,7 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.errors import InputError
 from l2ejax.models.base import Model
-from l2ejax.models.density import Density
+from l2ejax.models.declared.density import Density
 from l2ejax.search.problem import Shrinkage
 
 

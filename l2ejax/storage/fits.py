@@ -11,15 +11,15 @@ import numpy as np
 from formulaic.utils.context import capture_context
 
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.data import released
-from l2ejax.data.rows import Layout
-from l2ejax.data.source import Labels
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
+from l2ejax.formulas import released
 from l2ejax.inference.covariance import Errors
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Model
+from l2ejax.models.composite.wrapper import check_wrapped
 from l2ejax.models.space import Origin, Space
-from l2ejax.models.wrapper import check_wrapped
 from l2ejax.results.fit import Fit
 from l2ejax.search.problem import Answer, Minimum, Problem
 from l2ejax.storage import archive, catalogue, formulas, own_models

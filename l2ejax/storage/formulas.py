@@ -12,12 +12,12 @@ from formulaic.materializers.base import EncodedTermStructure
 from formulaic.materializers.types import EvaluatedFactor, FactorValues, ScopedFactor, ScopedTerm
 from formulaic.parser.types import Factor, Term
 
-from l2ejax.data.cells import Gaps
-from l2ejax.data.design import Encoder, _Module
-from l2ejax.data.names import as_python, quoted, unmasked
-from l2ejax.data.released import as_released
-from l2ejax.data.terms import Terms, lookup, mentioned
 from l2ejax.errors import InputError
+from l2ejax.formulas.cells import Gaps
+from l2ejax.formulas.design import Encoder, _Module
+from l2ejax.formulas.names import as_python, quoted, unmasked
+from l2ejax.formulas.released import as_released
+from l2ejax.formulas.terms import Terms, lookup, mentioned
 from l2ejax.storage import vetting
 from l2ejax.storage.archive import UnstorableError, encoded
 

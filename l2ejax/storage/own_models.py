@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.data.rows import Layout
 from l2ejax.errors import InputError
+from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Model
 from l2ejax.models.space import limits
 from l2ejax.results import rowwise

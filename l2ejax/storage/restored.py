@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from l2ejax.data.rows import Layout, Rows
-from l2ejax.data.source import Kernel, Labels, Source
 from l2ejax.errors import InputError
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
+from l2ejax.sources.source import Kernel, Source
 
 _NO_ROWS = (
     "This fit was loaded from a file, which holds no rows. Pass new ones, as to `predict(X)` or "

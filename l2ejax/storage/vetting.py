@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from l2ejax.data.names import as_python, unaliased
+from l2ejax.formulas.names import as_python, unaliased
 
 
 def _words(text: str) -> frozenset[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import l2ejax
-from l2ejax.data.design import Encoder
+from l2ejax.formulas.design import Encoder
 from l2ejax.results.base import BaseFit
 from l2ejax.storage import archive, catalogue, formulas, own_models
 

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.data.batch import Batch, Column
-from l2ejax.data.rows import Rows, bucket
 from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded, working
 from l2ejax.execution.progress import Advance, progress
 from l2ejax.fitting.members import Members
 from l2ejax.fitting.options import checked_count
 from l2ejax.fitting.steps import held_at_once
+from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.results import rowwise
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import BOUNDARY, Fits, Outcomes
+from l2ejax.sources.batch import Batch, Column
 from l2ejax.studies.replicates import Bootstrap
 
 _MOST_ROWS = 10**7

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.data.censored import Censored
-from l2ejax.data.rows import PREDICTORS, Layout
-from l2ejax.data.tables import as_numbers
 from l2ejax.errors import InputError
 from l2ejax.fitting.many import varying
+from l2ejax.inputs.censored import Censored
+from l2ejax.inputs.rows import PREDICTORS, Layout
+from l2ejax.inputs.tables import as_numbers
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened
 from l2ejax.models.values import checked_values

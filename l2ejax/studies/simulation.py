@@ -9,9 +9,6 @@ import jax
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.data.batch import read_batch
-from l2ejax.data.inputs import Request
-from l2ejax.data.rows import bucket
 from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded, working
 from l2ejax.execution.progress import progress
@@ -20,11 +17,14 @@ from l2ejax.fitting.members import Members
 from l2ejax.fitting.options import checked_count, checked_criterion, require_rows
 from l2ejax.fitting.steps import held_at_once
 from l2ejax.inference.intervals import check_level, covers
+from l2ejax.inputs.checks import Request
+from l2ejax.inputs.rows import bucket
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened
 from l2ejax.models.values import checked_values
 from l2ejax.results.many import packed
 from l2ejax.search.problem import Problem
+from l2ejax.sources.batch import read_batch
 from l2ejax.studies.sampling import Contamination, Sampler, from_function, from_model
 from l2ejax.studies.study import Study
 

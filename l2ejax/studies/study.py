@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.data.source import Labels
 from l2ejax.inference import intervals
+from l2ejax.inputs.labels import Labels
 from l2ejax.models.base import Model
 from l2ejax.models.space import Space
 from l2ejax.results.many import BOUNDARY, STATUSES, named, tally, tidy

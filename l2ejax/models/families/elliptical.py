@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from l2ejax.data.rows import Layout
 from l2ejax.errors import InputError
+from l2ejax.inputs.rows import Layout
 from l2ejax.models import weighted
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.links import Linkable

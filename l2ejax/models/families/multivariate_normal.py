@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.data.rows import Layout
+from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Linear, Params
 from l2ejax.models.families.elliptical import Elliptical, normal_points
 from l2ejax.models.special import HALF_LOG_2PI, upper_gamma
@@ -58,7 +58,7 @@ class MultivariateNormal(Elliptical):
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True
 
-    def linear(self, layout: Layout) -> Linear:
+    def features(self, layout: Layout) -> Linear:
         """The squared distance is linear in 1, y and the products of pairs of its entries."""
         (dimension,) = layout.event
         row, column = np.tril_indices(dimension + 1)

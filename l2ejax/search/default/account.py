@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from l2ejax.data.source import Source
-from l2ejax.data.tables import listed
+from l2ejax.inputs.tables import listed
 from l2ejax.search.default.relaxing import STEPS, WALKED, Relaxation, Relaxed
 from l2ejax.search.problem import Answer
+from l2ejax.sources.source import Source
 
 
 def account(

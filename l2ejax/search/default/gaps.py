@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.data.rows import Rows
 from l2ejax.execution.fusing import picked, some, xp
+from l2ejax.inputs.rows import Rows
 from l2ejax.search.quantiles import reaching, weighted_quantile
 
 _FAR = 4.0

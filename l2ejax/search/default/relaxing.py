@@ -16,10 +16,10 @@ from l2ejax.search.default import gaps
 from l2ejax.search.default.caution import Caution, first_alpha
 from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, viewed
 from l2ejax.search.descent import Lanes, descend
+from l2ejax.search.guards.spikes import without_spikes
 from l2ejax.search.minima import valid
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
-from l2ejax.search.spikes import without_spikes
 from l2ejax.search.weighted import weighted_fits
 
 STEPS = np.array([1, 0.6, 0.35, 0.2, 0.07, 0.2, 0.05, 0.005])

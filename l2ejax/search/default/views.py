@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from l2ejax.criteria.objective import Objective, Setting, acting_log_densities, log_integrals
-from l2ejax.data.rows import Rows
 from l2ejax.execution.fusing import special, xp
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import Problem

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2ejax.data.rows import Rows
+from l2ejax.inputs.rows import Rows
 from l2ejax.search.penalised.columns import ScaledColumns
 
 _FOLDS, _FEWER_FOLDS, _MANY_ROWS = 10, 5, 1000

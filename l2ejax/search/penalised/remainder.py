@@ -23,16 +23,16 @@ from l2ejax.criteria.objective import (
     normalised,
     row_losses,
 )
-from l2ejax.data.memory import MemorySource
-from l2ejax.data.rows import PREDICTORS, Layout, Rows, bucket
-from l2ejax.data.source import Labels
 from l2ejax.errors import FitError
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import PREDICTORS, Layout, Rows, bucket
 from l2ejax.models.space import Space
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.minimising import minimised
 from l2ejax.search.default.views import surprises
 from l2ejax.search.penalised.columns import ScaledColumns
 from l2ejax.search.problem import Answer, Problem
+from l2ejax.sources.memory import MemorySource
 
 _LARGEST = 1e100
 """No derivative is larger, and an impossible row's loss is its square."""

@@ -15,8 +15,8 @@ from l2ejax.execution.fusing import either, is_fused, picked, repeated, some, xp
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.descent import descend
-from l2ejax.search.kinks import stuck_at_kink
-from l2ejax.search.limits import running_off
+from l2ejax.search.guards.kinks import stuck_at_kink
+from l2ejax.search.guards.limits import running_off
 from l2ejax.search.minima import drift, valid
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples

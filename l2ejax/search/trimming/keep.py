@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from l2ejax.criteria.trimmed import Trimming
-from l2ejax.data.rows import Layout, Rows
 from l2ejax.errors import FitError, InputError
+from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from l2ejax.data.rows import PREDICTORS
 from l2ejax.execution.fusing import picked, xp
+from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.search.default import gaps
 from l2ejax.search.default.views import predicts
 from l2ejax.search.trimming.concentration import TrimmedRows

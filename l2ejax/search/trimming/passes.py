@@ -17,13 +17,13 @@ from jax import Array
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.criteria.trimmed import Ranks
-from l2ejax.data.rows import Rows
-from l2ejax.data.source import Source
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.weighted import log_densities
+from l2ejax.sources.source import Source
 
 _BINS = 1024
 _MOST_STEPS = 30

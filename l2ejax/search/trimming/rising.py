@@ -14,13 +14,13 @@ from jax import Array
 from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Ranks
-from l2ejax.data.rows import Rows, bucket
 from l2ejax.execution.fusing import xp
+from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.models.space import Space
 from l2ejax.search.descent import as_evaluation, gradient_scale
+from l2ejax.search.guards.spurious import is_spurious
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
-from l2ejax.search.spurious import is_spurious
 from l2ejax.search.tiles import tiled
 from l2ejax.solvers import bfgs
 from l2ejax.solvers.loop import iterated

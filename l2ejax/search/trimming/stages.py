@@ -8,12 +8,11 @@ import numpy as np
 
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Ranks
-from l2ejax.data.memory import MemorySource
-from l2ejax.data.rows import Rows, bucket
-from l2ejax.data.source import Labels, Source
 from l2ejax.execution.fusing import picked, xp
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.search.cohort import POOL
-from l2ejax.search.edges import slid
+from l2ejax.search.guards.edges import slid
 from l2ejax.search.passes import Candidate
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.stages import contends, stages
@@ -28,6 +27,8 @@ from l2ejax.search.trimming.concentration import (
 from l2ejax.search.trimming.exploration import FINALISTS
 from l2ejax.search.trimming.passes import Cut, Passes
 from l2ejax.solvers.status import Status
+from l2ejax.sources.memory import MemorySource
+from l2ejax.sources.source import Source
 
 MOST_SORTED = 2**17
 """Up to this many rows are held in memory, where concentration ends at an exact fixed point."""

@@ -4,16 +4,16 @@ import numpy as np
 
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Trimming
-from l2ejax.data.rows import PREDICTORS
-from l2ejax.data.source import Source
 from l2ejax.errors import FitError
 from l2ejax.execution.fusing import xp
-from l2ejax.search.exact import ExactFit, can_fit_exactly, through
+from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.search.given import natural_values
+from l2ejax.search.guards.exact import ExactFit, can_fit_exactly, through
 from l2ejax.search.problem import Answer, Minimum
 from l2ejax.search.trimming.concentration import SAME_BASIN, TrimmedLanes, TrimmedRows
 from l2ejax.search.trimming.keep import USE_DPD
 from l2ejax.solvers.status import Status
+from l2ejax.sources.source import Source
 
 _TIGHT = 8.0
 """A loss this many nats under the log of the spread of y may be an exact fit."""

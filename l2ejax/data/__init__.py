@@ -1,1 +1,0 @@
-"""Input checks, and the places where rows live."""

@@ -1,0 +1,60 @@
+"""Array code: functions that run directly on NumPy's arrays, and are traced on JAX's."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Arr = Any
+"""An array of either library. A docstring gives its axes."""
+Tree = TypeVar("Tree")
+
+
+def library(*arrays: Any) -> Any:
+    """`jax.numpy` if any array in these trees is JAX's, and otherwise `numpy`."""
+    for leaf in jax.tree.leaves(arrays):
+        if not isinstance(leaf, np.ndarray) and isinstance(leaf, jax.Array):
+            return jnp
+    return np
+
+
+def taken(arrays: Tree, index: Any) -> Tree:
+    """Index the leading axes of every array in a tree. Its texts and plain integers stay."""
+    convert = library(arrays, index).asarray
+    return jax.tree.map(lambda a: a if isinstance(a, str | int) else convert(a)[index], arrays)
+
+
+def picked(arrays: Tree, starts: Arr) -> Tree:
+    """From arrays with the axes (member, start), each member's own start, or its own several."""
+    return taken(arrays, (np.arange(len(starts)).reshape(-1, *[1] * (starts.ndim - 1)), starts))
+
+
+def either(mask: Arr, new: Tree, old: Tree) -> Tree:
+    """`new` where a mask of the leading axes is true, and `old` elsewhere."""
+    where = library(mask, new, old).where
+
+    def one(new: Arr, old: Arr) -> Arr:
+        return where(mask.reshape(*mask.shape, *[1] * (old.ndim - mask.ndim)), new, old)
+
+    return jax.tree.map(one, new, old)
+
+
+def repeated(
+    step: Callable[[Tree], Tree], state: Tree, most: Any, going: Callable[[Tree], Arr] | None = None
+) -> Tree:
+    """Apply `step` up to `most` times, and only while some entry of `going(state)` is true."""
+    if library(state) is np:
+        for _ in range(most):
+            if going and not going(state).any():
+                break
+            state = step(state)
+        return state
+    if going is None:
+        return jax.lax.fori_loop(0, most, lambda _, state: step(state), state)
+    return jax.lax.while_loop(
+        lambda carry: (carry[0] < most) & going(carry[1]).any(),
+        lambda carry: (carry[0] + 1, step(carry[1])),
+        (0, state),
+    )[1]

@@ -1,0 +1,348 @@
+"""Finite mixtures of any model."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from numbers import Integral
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import logsumexp
+from numpyro.distributions import constraints, transforms
+
+from l2ejax.errors import InputError
+from l2ejax.inputs.rows import Layout
+from l2ejax.integrals import tables
+from l2ejax.models import numeric
+from l2ejax.models.atoms import WithAtoms
+from l2ejax.models.base import Expansion, Family, Model, Nesting, Parameter, Params, Predicted
+from l2ejax.models.composite import mixture_integral as routes
+from l2ejax.models.composite import mixture_start
+from l2ejax.models.composite.components import each, one, split
+from l2ejax.models.composite.mixture_expansion import expanded
+from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
+from l2ejax.models.within import log_sum
+
+_TILTED_POINTS = 512
+_TABLE_POINTS = 4096
+_MOST_UNROLLED = 4
+"""A few light components, written out one by one, halve the cost of a row."""
+
+
+@dataclass(frozen=True, repr=False)
+class Mixture(WithAtoms):
+    """Σₖ `weights`[k]·fₖ, where each of the `components` densities fₖ is a member of `family`.
+
+    The family's parameters gain a leading axis, and are reported in order of location. Those that
+    are never estimated, such as `trials` and `offset`, are shared.
+
+    Examples:
+        >>> minutes = l2.datasets.load("faithful")["eruptions"]
+        >>> l2.fit(l2.Mixture(l2.Normal(), 2), minutes).params["loc"].round()
+        array([2., 4.])
+    """
+
+    family: Model
+    components: int
+    core_share = 0.9
+
+    def __post_init__(self) -> None:
+        check_wrapped(self.family, "family")
+        if not isinstance(self.components, Integral):
+            raise TypeError(f"`components` must be a whole number, not {self.components!r}.")
+        if self.components < 2:
+            raise InputError(f"`components` must be at least 2. For one, fit {self.family!r}.")
+        if self.family.own_search or self.family.mass_name:
+            raise InputError(f"{self.family!r} cannot be a component of a mixture.")
+
+    def __repr__(self) -> str:
+        return f"Mixture({self.family!r}, {self.components})"
+
+    @property
+    def discrete(self) -> bool:
+        return self.family.discrete
+
+    @property
+    def circular(self) -> bool:
+        return self.family.circular
+
+    @property
+    def constant(self) -> Literal["exact", "declared", "numerical"]:
+        return self.family.constant
+
+    @property
+    def multivariate(self) -> bool | None:
+        return self.family.multivariate
+
+    @property
+    def atoms(self) -> tuple[float, ...]:
+        return self.family.atoms
+
+    @property
+    def stretchable(self) -> Literal["atoms"] | None:
+        return "atoms" if self.mixed else None
+
+    @property
+    def dimension(self) -> int | None:
+        return self.family.dimension
+
+    @property
+    def samples(self) -> bool:
+        return self.family.samples
+
+    @property
+    def nesting(self) -> Nesting:
+        return self.family.nesting
+
+    @property
+    def smooth(self) -> bool:
+        return self.family.smooth
+
+    @property
+    def location(self) -> str | None:
+        return self.family.location
+
+    @property
+    def coefficients(self) -> tuple[str | None, str | None]:
+        return self.family.coefficients
+
+    @property
+    def mixture(self) -> Self:
+        return self
+
+    def declare(self, layout: Layout) -> dict[str, Parameter]:
+        own = self.family.declare(layout)
+        if "weights" in own:
+            raise InputError("Mixture adds `weights`, but the family has a parameter of that name.")
+        declared = {"weights": Parameter(constraints.simplex, (self.components,))}
+        for name, entry in own.items():
+            shared = name in self.family.shared or (entry.default is not None and not entry.shape)
+            declared[name] = (
+                entry if shared else entry._replace(shape=(self.components, *entry.shape))
+            )
+        return declared
+
+    def fullness(self, layout: Layout) -> int | None:
+        own = self.family.fullness(layout)
+        return own and self.components * own
+
+    def scale_ratio(self, params: Params) -> Array:
+        """The largest component's spread over the smallest's, in the direction where it is most.
+
+        A likelihood is unbounded unless this is bounded. For counts, where it never is, this is 1.
+        """
+        return jnp.ones(()) if self.discrete else self._ratios(params).max()
+
+    def narrowness(self, params: Params) -> Array:
+        """How many times narrower each component is than the heaviest of the others."""
+        heaviest = jnp.argmax(params["weights"] - np.eye(self.components), axis=1)
+        return self._ratios(params)[heaviest, np.arange(self.components)]
+
+    def _ratios(self, params: Params) -> Array:
+        """At [i, j], component i's spread over component j's, in the direction where it is most."""
+        if self.family.spread is None:
+            peaks = each(self.family.log_peak, params)
+            return jnp.exp(peaks - peaks[:, None])
+        spreads = jnp.asarray(params[self.family.spread])
+        if spreads.ndim == 1:
+            return spreads[:, None] / spreads
+        factors = jnp.linalg.cholesky(spreads)
+        wide, narrow = jnp.broadcast_arrays(factors[:, None], factors)
+        relative = jax.scipy.linalg.solve_triangular(narrow, wide, lower=True)
+        ratios = jnp.sqrt(jnp.linalg.eigvalsh(relative @ relative.mT).max(-1))
+        return jnp.where(jnp.isnan(ratios), jnp.inf, ratios)
+
+    def shares(self, params: Params, y: Array) -> Array:
+        """The probability that the row belongs to each component."""
+        return mixture_start.shares_of(self.family, params, y)
+
+    # The distribution of one row
+
+    def log_density(self, params: Params, y: Array) -> Array:
+        if not isinstance(self._leaf, routes.Panelled) or self.components > _MOST_UNROLLED:
+            return self._stacked_log_density(params, y)
+        parts = [one(params, k) for k in range(self.components)]
+        terms = [jnp.log(own["weights"]) + self.family.log_density(own, y) for own in parts]
+        top = jax.lax.stop_gradient(reduce(jax.lax.max, terms, jnp.asarray(-1e308)))
+        return top + jnp.log(sum(jnp.exp(term - top) for term in terms))
+
+    def _stacked_log_density(self, params: Params, y: Array) -> Array:
+        return log_sum(routes.log_terms(self.family.log_density, params, y))
+
+    def bounds(self, params: Params) -> tuple[Any, Any]:
+        if self.circular:
+            return numeric.turn(self, params)
+        low, high = self.family.bounds(one(params, 0))
+        if isinstance(low, Array):
+            low = each(lambda own: self.family.bounds(own)[0], params).min()
+        if isinstance(high, Array):
+            high = each(lambda own: self.family.bounds(own)[1], params).max()
+        return low, high
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        shares = each(lambda own: self.family.log_within(own, low, high, alpha)[0], params)
+        return None if shares is None else log_sum(jnp.log(params["weights"]) + shares), None
+
+    def recordable(self, known: Params, low: Any, high: Any) -> Any:
+        return self.family.recordable(known, low, high)
+
+    def derived(self, params: Params) -> Params:
+        return each(self.family.derived, params)
+
+    def embedding(self, params: Params) -> transforms.Transform:
+        return self.family.embedding(one(params, 0))
+
+    def landmarks(self, params: Params) -> list[Array]:
+        def marks(own: Params) -> Array:
+            return (self.family.landmarks(own) or [self.family.centre(own)])[0]
+
+        return [each(marks, params)]
+
+    def mean(self, params: Params) -> Array:
+        if self.circular:
+            return super().mean(params)
+        return params["weights"] @ each(self.family.mean, params)
+
+    def sample(self, params: Params, key: Array) -> Array:
+        first, second = jax.random.split(key)
+        index = jax.random.categorical(first, jnp.log(params["weights"]))
+        return self.family.sample(one(params, index), second)
+
+    # Its integral: by the family's own routes, or else by adaptive panels around the landmarks
+
+    @property
+    def _leaf(self) -> Any:
+        """The family, or the one inside a regression."""
+        return self.family.inner if isinstance(self.family, Wrapper) else self.family
+
+    def _leaf_params(self, params: Params) -> Params:
+        if not isinstance(self.family, Wrapper):
+            return params
+        family, names = self.family, split(params)[1].keys()
+        return each(
+            lambda own: {k: v for k, v in family.conditional(own).items() if k not in names}, params
+        )
+
+    @property
+    def closed_form(self) -> bool:
+        return False
+
+    @property
+    def own_nodes(self) -> bool:
+        return isinstance(self._leaf, routes.Panelled | routes.Tiltable)
+
+    @property
+    def integral_tolerance(self) -> float:
+        return 1e-3 if isinstance(self._leaf, routes.Tiltable) else super().integral_tolerance
+
+    def nodes(self, params: Params) -> tuple[Array, Array]:
+        if isinstance(self._leaf, routes.Panelled):
+            return routes.panel_nodes(self._leaf, self._leaf_params(params), self.resolution)
+        if not self.own_nodes:
+            return super().nodes(params)
+        y, log_weight = each(
+            lambda own: self._leaf.tilted_points(own, 0.0, _TABLE_POINTS), self._leaf_params(params)
+        )
+        y, log_mass = jnp.concatenate(y), (log_weight + jnp.log(params["weights"])[:, None]).ravel()
+        return y, log_mass - jax.vmap(self.log_density, (None, 0))(params, y)
+
+    def log_integral(self, params: Params, alpha: Array) -> Array:
+        if not self.own_nodes:
+            return super().log_integral(params, alpha)
+        leaf, own = self._leaf, self._leaf_params(params)
+        if isinstance(leaf, routes.Tiltable):
+            count = max(_TILTED_POINTS, 4 << own[str(self._leaf.location)].shape[1].bit_length())
+            value = routes.log_tilted_integral(leaf, own, alpha, count << self.resolution)
+        else:
+            y, log_weight = self.nodes(params)
+            log_f = jax.vmap(self._stacked_log_density, (None, 0))(params, y)
+            value = logsumexp((1 + alpha) * log_f + log_weight)
+        if isinstance(leaf, routes.Overlapping):
+            return jnp.where(alpha == 1, routes.log_square_integral(leaf, own), value)
+        return value
+
+    def integrates_each_row(self, layout: Layout) -> bool:
+        return layout.censored or self.family.integrates_each_row(layout)
+
+    def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
+        if not self.own_nodes:
+            return super().integral_error(params, alpha)
+        both = jnp.stack([jnp.zeros_like(alpha), alpha])
+        log_mass, value = jax.vmap(self.log_integral, (None, 0))(params, both)
+        return log_mass, jnp.abs(self.refined().log_integral(params, alpha) - value)
+
+    def log_peak(self, params: Params) -> Array:
+        if not self.own_nodes:
+            return super().log_peak(params)
+        centres = each(self.family.centre, params)
+        first, second = np.triu_indices(self.components, 1)
+        along = np.linspace(0, 1, 33).reshape(-1, *[1] * centres.ndim)
+        between = centres[first] + along * (centres[second] - centres[first])
+        y = between.reshape(-1, *centres.shape[1:])
+        return jax.vmap(self.log_density, (None, 0))(params, y).max()
+
+    def tail_probability(self, params: Params, y: Array) -> Array:
+        if not isinstance(self._leaf, routes.Tiltable):
+            return super().tail_probability(params, y)
+        points, log_weight = self.nodes(params)
+        levels = jax.vmap(self.log_density, (None, 0))(params, points)
+        table = levels, jnp.exp(levels + log_weight)
+        return tables.points_below(table, self.log_density(params, y))
+
+    # Aids to the search
+
+    def start(self, y: Array, weight: Array, known: Params) -> Params | None:
+        return mixture_start.clustered(self.family, self.components, y, weight, known)
+
+    def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
+        return mixture_start.em_step(self.family, params, y, weight, known)
+
+    @cached_property
+    def linear(self) -> Predicted | None:
+        inner = self.family.linear
+        return inner and inner._replace(model=replace(self, family=inner.model))
+
+    def expansion(self, params: Params, y: Array) -> Expansion | None:
+        many = isinstance(self.family, routes.Panelled) and self.components > _MOST_UNROLLED
+        return expanded(self, self.family, params, y) if many else None
+
+    def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
+        order = np.argsort(y.reshape(len(y), -1)[:, 0])
+        found = []
+        for rows in np.array_split(order, self.components):
+            centre = {self.location: np.median(y[rows], axis=0)} if self.location else {}
+            found.append(centre | self.family.suggest(y[rows], None if x is None else x[rows]))
+        stacked = {name: np.stack([own[name] for own in found]) for name in found[0]}
+        stacked |= {name: stacked[name].mean() for name in self.family.shared & stacked.keys()}
+        return {**stacked, "weights": np.full(self.components, 1 / self.components)}
+
+    def subset_size(self, layout: Layout) -> int | None:
+        own = self.family.fullness(layout)
+        return own and self.components * (own + max(own, 4))
+
+    def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
+        return self.family.movable(fixed, layout)
+
+    def translate(self, params: Params, y_shift: Any, x_shift: Any) -> Params:
+        def moved(own: Params) -> Params:
+            result = self.family.translate(own, y_shift, x_shift)
+            return {name: result[name] for name in split(params)[0]}
+
+        return {**params, **each(moved, params)}
+
+    def canonical(self, params: Params) -> Params:
+        stacked, shared = split(params)
+        stacked = each(lambda own: {k: self.family.canonical(own)[k] for k in stacked}, params)
+        family = self.family.plain
+        if family.location:
+            key = stacked[family.location]
+        elif isinstance(family, Family):
+            declared = family.declare(Layout()).items()
+            key = each(family.mean, {name: entry.default for name, entry in declared} | params)
+        else:
+            key = next(stacked[name] for name in params if name in stacked and name != "weights")
+        order = jnp.argsort(key.reshape(self.components, -1)[:, 0])
+        return {**shared, **{name: value[order] for name, value in stacked.items()}}

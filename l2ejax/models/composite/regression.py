@@ -1,0 +1,396 @@
+"""Regression: a family with one parameter that follows the predictors through a link."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+
+from l2ejax.errors import InputError
+from l2ejax.inputs.rows import PREDICTORS, Layout
+from l2ejax.models.base import (
+    Linear,
+    Model,
+    Nesting,
+    Parameter,
+    Params,
+    Predicted,
+    Predictor,
+    Unpenalised,
+)
+from l2ejax.models.composite.regression_start import Reweighting
+from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
+from l2ejax.models.declared.derivatives import Differentiable
+from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
+from l2ejax.models.nesting import declared, nested
+from l2ejax.models.space import is_angle, limits
+from l2ejax.models.within import log_within
+
+_WILD = "wild row"
+"""True where x puts a continuous density's scale beyond the floats. Such a row is left out."""
+
+
+@dataclass(frozen=True, repr=False)
+class Regression(Wrapper):
+    """y follows `family`, with link(linked parameter) = intercept + x @ coef + offset.
+
+    Args:
+        family: Any model without predictors. With a multivariate one, `intercept` has shape (d,)
+            and `coef` (columns, d).
+        link: "identity", "log", "logit", "probit" or "cloglog". The default is the identity for a
+            real parameter, log for a positive one and logit for a probability.
+        intercept: Whether the linear predictor has a constant term.
+        linked: For a family of your own, the parameter that follows the predictors. The default
+            is its location, or else its first parameter.
+        function: `(params, x)` → a nonlinear predictor to take the place of intercept + x @ coef.
+        parameters: The parameters of `function`, declared as for a `Density`.
+        scale_columns: The columns of X, or True for all, in a linear predictor for the logarithm
+            of `scale` (or of `shape`, `dispersion` or `precision`, whichever the family has).
+            Its parameters are then `scale_intercept` and `scale_coef`.
+
+    Examples:
+        >>> heat, light = l2.datasets.load("stars").values()
+        >>> fit = l2.fit(l2.Regression(l2.Normal()), light, heat)
+        >>> round(fit.params["coef"][0])
+        3
+    """
+
+    family: Model
+    link: str | None = None
+    intercept: bool = True
+    _: KW_ONLY
+    linked: str | None = None
+    function: Callable[[Params, Array], Array] | None = None
+    parameters: Mapping[str, Any] | None = field(default=None, hash=False)
+    scale_columns: Sequence[int] | bool | None = None
+
+    def __post_init__(self) -> None:
+        check_wrapped(self.family, "family")
+        if self.link is not None and self.link not in LINKS:
+            raise InputError(f"`link` must be one of {', '.join(LINKS)}, not {self.link!r}.")
+        if (self.function is None) != (self.parameters is None):
+            raise InputError("`function` and its `parameters` must be given together.")
+        if self.scale_columns is False:
+            object.__setattr__(self, "scale_columns", None)
+        elif self.scale_columns is not None and self.scale_columns is not True:
+            columns = np.ravel(self.scale_columns)
+            if columns.dtype.kind not in "iu":
+                raise TypeError("`scale_columns` must be True or the positions of columns of `X`.")
+            object.__setattr__(self, "scale_columns", tuple(columns.tolist()))
+        if isinstance(self.family.plain, Wrapper):
+            raise InputError("`family` must be a plain family. Put Regression(...) inside Partial.")
+        name, target = type(self.family).__name__, self._linked_parameter
+        if self.family.own_search:
+            raise InputError(f"{name} is fitted by a search of its own, so it has no regression.")
+        if target.shape and not self.inner.multivariate:
+            raise InputError(
+                f"A regression cannot link `{self.linked_name}` of {name}, which is a vector. "
+                "For a mixture of regressions, fit Mixture(Regression(...), components)."
+            )
+        if target.shape and (self.link_name != "identity" or self.scale_columns is not None):
+            raise InputError("A multivariate regression takes no `link` and no `scale_columns`.")
+
+    def __repr__(self) -> str:
+        shown = [repr(self.family)] + ([] if self.intercept else ["intercept=False"])
+        for name in ("link", "linked", "scale_columns"):
+            shown += [] if getattr(self, name) is None else [f"{name}={getattr(self, name)!r}"]
+        if self.function is not None:
+            shown.append(f"function={getattr(self.function, '__name__', '...')}")
+        return f"Regression({', '.join(shown)})"
+
+    # What is linked
+
+    @cached_property
+    def inner(self) -> Model:
+        return self.family.regressed()
+
+    @cached_property
+    def _own(self) -> tuple[dict[str, Parameter], Nesting]:
+        return ({}, {}) if self.parameters is None else declared(self.parameters)
+
+    @cached_property
+    def _function(self) -> Differentiable | None:
+        return self.function and Differentiable(self.function)
+
+    @property
+    def nesting(self) -> Nesting:
+        return self.inner.nesting | self._own[1]
+
+    @cached_property
+    def _estimated(self) -> dict[str, Parameter]:
+        layout = Layout((self.inner.dimension or 1,) if self.inner.multivariate else ())
+        return {
+            k: entry for k, entry in self.inner.declare(layout).items() if entry.default is None
+        }
+
+    @property
+    def linked_name(self) -> str:
+        """The parameter of `inner` that follows the predictors."""
+        family = self.inner.plain
+        own = family.linked if isinstance(family, Linkable) else family.location
+        return self.linked or own or next(iter(self._estimated))
+
+    @property
+    def _linked_parameter(self) -> Parameter:
+        family = self.inner.plain
+        valid = [family.linked] if isinstance(family, Linkable) else list(self._estimated)
+        if self.linked_name not in valid:
+            raise InputError(f"`linked` must be one of {valid}, not {self.linked!r}.")
+        return self._estimated[self.linked_name]
+
+    @cached_property
+    def _range(self) -> tuple[float, float]:
+        low, high = limits(self._linked_parameter.constraint)
+        return float(low), float(high)
+
+    @property
+    def link_name(self) -> str:
+        return self.link or {(0.0, 1.0): "logit", (0.0, math.inf): "log"}.get(
+            self._range, "identity"
+        )
+
+    @property
+    def scale_name(self) -> str:
+        """The parameter of `inner` that follows `scale_columns`."""
+        for name, entry in self._estimated.items():
+            if name != self.linked_name and tuple(limits(entry.constraint)) == (0, math.inf):
+                return name
+        raise InputError(f"{type(self.family).__name__} has no scale for `scale_columns` to drive.")
+
+    @property
+    def by_least_squares(self) -> bool:
+        """Whether least squares gives the coefficients of greatest likelihood."""
+        linear = self.link_name == "identity" and self.function is None
+        return linear and isinstance(self.inner, Linkable) and self.inner.least_squares
+
+    @property
+    def location(self) -> str | None:
+        shifts = self.link_name == "identity" and self.linked_name == self.inner.location
+        return "intercept" if shifts and self.intercept and self.function is None else None
+
+    @property
+    def spread(self) -> str | None:
+        return self.inner.spread if self.scale_columns is None else None
+
+    @property
+    def coefficients(self) -> tuple[str | None, str | None]:
+        return (None, None) if self.function else ("intercept" if self.intercept else None, "coef")
+
+    def declare(self, layout: Layout) -> dict[str, Parameter]:
+        if layout.columns is None:
+            raise InputError(f"Regression needs `X`. Without predictors, fit {self.family!r}.")
+        others = dict(self.inner.declare(Layout(layout.event)))
+        (constraint, shape, _), real = others.pop(self.linked_name), constraints.real
+        level = constraint if is_angle(constraint) and self.link_name == "identity" else real
+        if self.parameters is not None:
+            own = dict(self._own[0])
+        else:
+            own = {"intercept": Parameter(level, shape)} if self.intercept else {}
+            own["coef"] = Parameter(real, (layout.columns, *shape))
+        if self.scale_columns is not None:
+            del others[self.scale_name]
+            own[f"{self.scale_name}_intercept"] = Parameter(real)
+            own[f"{self.scale_name}_coef"] = Parameter(
+                real, self._scale_index(layout.columns).shape
+            )
+        if clash := sorted(own.keys() & {*others, self.linked_name, "offset"}):
+            raise InputError(f"The family already has a parameter called `{clash[0]}`: rename one.")
+        return {**own, **others, "offset": Parameter(real, default=0.0)}
+
+    def fullness(self, layout: Layout) -> int | None:
+        family = self.inner.fullness(Layout(layout.event))
+        if family is None:
+            return None
+        count = (layout.columns or 0) + self.intercept
+        if self.parameters is not None:
+            count = sum(math.prod(entry.shape) for entry in self._own[0].values())
+        if self.scale_columns is not None:
+            count += len(self._scale_index(layout.columns or 0))
+        return count + family - 1
+
+    # The distribution of one row
+
+    def _scale_index(self, columns: int) -> np.ndarray:
+        chosen = range(columns) if self.scale_columns is True else self.scale_columns or ()
+        if wrong := [column for column in chosen if not -columns <= column < columns]:
+            raise InputError(f"`scale_columns` names column {wrong[0]}, but `X` has {columns}.")
+        return np.array(chosen, int)
+
+    def scale_predictors(self, known: Params) -> Array:
+        x = known[PREDICTORS]
+        return x[..., self._scale_index(x.shape[-1])]
+
+    def linked_values(self, eta: Array) -> Params:
+        """The linked parameter, and the logarithms that keep it accurate, from its predictor."""
+        return LINKS[self.link_name].values(self.linked_name, eta, *self._range)
+
+    def _predictor(self, params: Params) -> Array:
+        x = params[PREDICTORS]
+        if self._function is None:
+            return (
+                x @ params["coef"] + params["intercept"] if self.intercept else x @ params["coef"]
+            )
+        eta = jnp.asarray(self._function(nested(self.nesting, params), x))
+        if eta.ndim != len(self._linked_parameter.shape):
+            raise InputError(
+                f"`function` returned shape {eta.shape} for one row of `X`. "
+                "It must return one value for each value of that row's y: index x, as in x[0]."
+            )
+        return eta
+
+    def _linked(self, params: Params, eta: Array, log_scale: Any = None) -> Params:
+        eta = eta + params.get("offset", 0.0)
+        own, wild = {**params, **self.linked_values(eta)}, False
+        if self.link_name != "identity" and self._range[0] == 0:
+            wild = abs(eta) > LOG_LARGEST
+        if log_scale is not None:
+            own[self.scale_name] = jnp.exp(jnp.clip(log_scale, -320.0, 320.0))
+            wild |= abs(log_scale) > 320
+        if self.discrete or wild is False:
+            return own
+        return own | {_WILD: wild | (abs(params[PREDICTORS]) > 1e150).any()}
+
+    def conditional(self, params: Params) -> Params:
+        log_scale = None
+        if self.scale_columns is not None:
+            name = self.scale_name
+            log_scale = self.scale_predictors(params) @ params[f"{name}_coef"]
+            log_scale += params[f"{name}_intercept"]
+        return self._linked(params, self._predictor(params), log_scale)
+
+    def _family_density(self, own: Params, y: Array) -> Array:
+        log_f = self.inner.log_density(own, y)
+        return jnp.where(own[_WILD], -jnp.inf, log_f) if _WILD in own else log_f
+
+    def _family_integral(self, own: Params, alpha: Array) -> Array:
+        """Leave out of a numerical integral what cannot change it, so that the rows share one."""
+        family, wild = self.inner, own.pop(_WILD, None)
+        standard, log_scale = own, jnp.zeros(())
+        if not family.closed_form and self.linked_name == family.location:
+            standard = {**own, self.linked_name: np.zeros(jnp.shape(own[self.linked_name]))}
+            del standard[PREDICTORS]
+            if family.rigid and family.spread and not family.multivariate:
+                standard[family.spread], log_scale = 1.0, jnp.log(own[family.spread])
+        value = family.log_integral(standard, alpha) - alpha * log_scale
+        return value if wild is None else jnp.where(wild, jnp.inf, value)
+
+    def _family_within(self, own: Params, *rest: Any) -> tuple[Array, Array]:
+        wild = own.pop(_WILD, False)
+        share, power = log_within(self.inner, own, *rest)
+        return jnp.where(wild, -jnp.inf, share), jnp.where(wild, -jnp.inf, power)
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        return self._family_within(self.conditional(params), low, high, alpha)
+
+    def log_density(self, params: Params, y: Array) -> Array:
+        return self._family_density(self.conditional(params), y)
+
+    def log_integral(self, params: Params, alpha: Array) -> Array:
+        return self._family_integral(self.conditional(params), alpha)
+
+    def integrates_each_row(self, layout: Layout) -> bool:
+        own = not self.inner.closed_form and self.linked_name != self.inner.location
+        if own or self.inner.integrates_each_row(layout):
+            return True
+        params = {name: np.zeros(entry.shape) for name, entry in self.declare(layout).items()}
+        row = nested(self.nesting, params), np.zeros(layout.columns or 0)
+        return self._function is not None and self._function.needs_rules(*row)
+
+    def refined(self) -> Self:
+        return replace(self, family=self.family.refined(), resolution=self.resolution + 1)
+
+    # Aids to the search
+
+    def start(self, y: Array, weight: Array, known: Params) -> Params | None:
+        return None if self.function else Reweighting(self, y, weight, known).first()
+
+    def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
+        return None if self.function else Reweighting(self, y, weight, known).step(params)
+
+    @property
+    def refits(self) -> bool:
+        return isinstance(self.inner.plain, Linkable) and not self.by_least_squares
+
+    def exact_start(self, fixed: Collection[str]) -> bool:
+        return self.by_least_squares and self.scale_columns is None
+
+    def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
+        return self.inner.suggest(y, None)
+
+    def predictor_residual(self, params: Params, y: Array) -> Array:
+        family = self.inner.plain
+        guess = family.guess(y, params) if isinstance(family, Linkable) else y
+        fitted = self._predictor(params) + params.get("offset", 0.0)
+        return LINKS[self.link_name].forward(guess) - fitted
+
+    def subset_size(self, layout: Layout) -> int | None:
+        size = self.fullness(layout)
+        return size and (3 * size if self.discrete else size)  # a few counts say too little
+
+    @cached_property
+    def linear(self) -> Predicted | None:
+        if self.function is not None:
+            return None
+        axis = -1 - len(self._linked_parameter.shape)
+        predictors = [Predictor("intercept", "coef", "offset", axis=axis)]
+        if scaled := self.scale_columns is not None:
+            columns: Any = None if self.scale_columns is True else self.scale_columns
+            names = f"{self.scale_name}_intercept", f"{self.scale_name}_coef"
+            predictors.append(Predictor(*names, columns=columns))
+        return Predicted(replace(self, intercept=True, scale_columns=scaled), tuple(predictors))
+
+    def features(self, layout: Layout) -> Linear | None:
+        if self.function is not None or layout.event:
+            return None
+        columns, scaled = layout.columns or 0, self.scale_columns is not None
+        names = [f"{self.scale_name}_intercept", f"{self.scale_name}_coef"] if scaled else []
+        constant = self.intercept or scaled
+
+        def features(known: Params, y: Array) -> Array:
+            return jnp.append(1.0, known[PREDICTORS]) if constant else known[PREDICTORS]
+
+        def reduce(params: Params) -> tuple[Array, Params]:
+            first = params["intercept"] if self.intercept else 0.0
+            rows = [jnp.append(first, params["coef"]) if constant else params["coef"]]
+            if scaled:
+                slopes = params[names[1]] @ np.eye(columns)[self._scale_index(columns)]
+                rows.append(jnp.append(params[names[0]], slopes))
+            return jnp.stack(rows), {}
+
+        def own(eta: Array, params: Params) -> Params:
+            return self._linked(params, eta[0], eta[1] if scaled else None)
+
+        return Linear(
+            frozenset({"intercept", "coef", *names}),
+            features,
+            reduce,
+            lambda eta, params, y: self._family_density(own(eta, params), y),
+            lambda eta, params, alpha: self._family_integral(own(eta, params), alpha),
+            lambda eta, params, *rest: self._family_within(own(eta, params), *rest),
+        )
+
+    def unpenalised(self, layout: Layout) -> Unpenalised:
+        if self.function is not None or not layout.columns:
+            return super().unpenalised(layout)
+        rest = replace(self, intercept=True, scale_columns=self.scale_columns is not None)
+        return Unpenalised(rest, self._scale_index(layout.columns), self.link_name == "identity")
+
+    def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
+        free = self.intercept and self.function is None and "intercept" not in fixed
+        pinned = self.scale_columns is not None and f"{self.scale_name}_intercept" in fixed
+        return free and self.location is not None, free and not pinned
+
+    def translate(self, params: Params, y_shift: Any, x_shift: Any) -> Params:
+        if not self.intercept or self.function is not None:
+            return params
+        moved = {"intercept": params["intercept"] + y_shift - x_shift @ params["coef"]}
+        if self.scale_columns is not None:
+            name = self.scale_name
+            change = self.scale_predictors({PREDICTORS: x_shift}) @ params[f"{name}_coef"]
+            moved[f"{name}_intercept"] = params[f"{name}_intercept"] - change
+        return {**params, **moved}

@@ -1,0 +1,94 @@
+"""Finish a fit whose density jumps at an end of the support that the parameters move.
+
+The objective then has a cliff wherever that end meets a row. A minimum lies on such a cliff, and
+gradients neither see the cliffs nor slide along one.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import linalg
+
+from l2ejax.compiling import program
+from l2ejax.criteria.objective import Objective
+from l2ejax.inputs.rows import Rows
+from l2ejax.models.base import Params
+from l2ejax.models.space import Space
+from l2ejax.search.passes import Candidate, pass_sums
+from l2ejax.search.samples import Samples
+from l2ejax.sources.source import Source
+
+_ROUNDS = 12
+_STEPS = 2.0 ** -np.arange(1, 44)
+
+
+def slid(objective: Objective, source: Source, samples: Samples, found: Candidate) -> Candidate:
+    """Move each nearest end by values alone, then all that leaves the ends in place, and repeat."""
+    from scipy.optimize import minimize  # slow to import, and few models need it
+
+    sample, theta, value = samples.take(0), found.theta, found.value
+
+    def at(theta: np.ndarray) -> tuple[float, np.ndarray]:
+        sums = pass_sums(source, objective, 1, theta, found.setting, sample.origin).mean()
+        return float(np.nan_to_num(sums.value, nan=np.inf)), np.asarray(sums.gradient)
+
+    for _ in range(_ROUNDS):
+        before = value
+        directions = _directions(objective.space, theta, found.setting.fixed, sample.rows)
+        if directions is None:
+            break
+        across, along = directions
+        for direction in across.T:
+            for step in _STEPS:
+                for move in (step * direction, -step * direction):
+                    while (trial := at(theta + move)[0]) < value:
+                        theta, value = theta + move, trial
+        if along.size:
+
+            def sliding(t: np.ndarray, origin: Any = theta, basis: Any = along) -> Any:
+                value, gradient = at(origin + basis @ t)
+                return value, gradient @ basis
+
+            with np.errstate(all="ignore"):
+                best = minimize(sliding, np.zeros(along.shape[1]), jac=True, tol=1e-9)
+            if best.fun < value:
+                theta, value = theta + along @ best.x, best.fun
+        if before - value < 1e-10:
+            break
+    return replace(found, theta=theta, value=value, natural=None)
+
+
+def _directions(space: Space, theta: np.ndarray, fixed: Params, rows: Rows) -> Any:
+    """Moves of θ that open one of the narrowest gaps by a typical gap, and those that open none."""
+    gaps, slopes, scores = map(np.asarray, _gaps(space, theta, fixed, rows))
+    inside = (rows.weight > 0) & np.isfinite(scores).all(1)
+    usable = inside[:, None] & np.isfinite(gaps) & (gaps >= 0)
+    if not (gaps[usable] > 0).any():
+        return None
+    gaps, slopes = gaps[usable], slopes[usable] / np.median(gaps[usable & (gaps > 0)])
+    size = np.maximum(np.median(abs(scores[inside]), axis=0), abs(slopes).mean(0))
+    scale = 1 / np.where(size > 0, size, 1.0)
+    nearest = np.zeros((0, space.size))
+    for slope in slopes[np.argsort(gaps)] * scale:
+        if np.linalg.matrix_rank(grown := np.vstack([nearest, slope]), tol=1e-6) > len(nearest):
+            nearest = grown
+    return scale[:, None] * np.linalg.pinv(nearest), scale[:, None] * linalg.null_space(nearest)
+
+
+@program(static_argnums=0)
+def _gaps(space: Space, theta: Array, fixed: Params, rows: Rows) -> tuple[Array, Array, Array]:
+    """Each row's distances from the two ends, their derivatives, and the row's score."""
+
+    def gaps(theta: Array) -> Array:
+        def one(y: Array, known: Params) -> Array:
+            low, high = space.model.bounds(fixed | space.constrain(theta) | known)
+            return jnp.stack([y - low, high - y])
+
+        return jax.vmap(one)(rows.y, rows.known)
+
+    scores = jax.jacfwd(space.log_densities)(theta, fixed, rows)
+    return gaps(theta), jax.jacfwd(gaps)(theta), scores

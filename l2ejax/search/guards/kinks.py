@@ -1,0 +1,127 @@
+"""Objectives with kinks: noticing one, and measuring the curvature that autodiff misses there."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from l2ejax.criteria.objective import Objective, Sums
+from l2ejax.execution.fusing import either, maybe, rare, taken, xp
+from l2ejax.models.space import Origin, Space
+from l2ejax.search.descent import Lanes
+from l2ejax.search.minima import SOUND_SHARE, valid
+from l2ejax.search.passes import Candidate, pass_sums
+from l2ejax.search.problem import Problem
+from l2ejax.search.samples import Samples
+from l2ejax.solvers.status import Status
+from l2ejax.sources.source import Source
+
+_BRANCHING = frozenset({"abs", "max", "min", "sign", "clamp", "lt", "le", "gt", "ge"})
+_NUDGE = 1e-5
+"""Standard deviations of a row's score: more than the solver leaves, and less than rows differ."""
+_may_branch: dict[Space, bool] = {}
+
+
+def stuck_at_kink(problem: Problem, samples: Samples, lanes: Lanes) -> np.ndarray:
+    """Per member, whether Newton's method stalled below every minimum, where a kink could be."""
+    stuck = (lanes.status == Status.STALLED) | (lanes.status == Status.RUNNING)
+    stuck &= lanes.share > SOUND_SHARE
+    best = xp.where(valid(problem, lanes), lanes.score, np.inf).min(1, keepdims=True)
+    stuck &= problem.space.model.spread is None or not problem.space.layout.event  # or collapsing
+    stuck = (stuck & (lanes.score < best - 1e-6)).any(1)
+    space = problem.space
+    stuck &= space.model.may_hide_kink
+    if len(rare(stuck)) and space not in _may_branch:
+        rows = samples.rows.take(0)
+        traced = jax.make_jaxpr(
+            lambda theta, y: space.log_densities(theta, problem.fixed, rows._replace(y=y))
+        )(lanes.theta[0, 0], rows.y)
+        _may_branch[space] = _branches(traced.jaxpr, [1, 2])
+    return stuck & _may_branch.get(space, False)
+
+
+def _branches(jaxpr: Any, inputs: list[int]) -> bool:
+    """Whether a branch depends on both θ (bit 1) and y (bit 2)."""
+    bits = dict(zip(jaxpr.invars, inputs, strict=True))
+    for equation in jaxpr.eqns:
+        operands = [0 if isinstance(v, core.Literal) else bits.get(v, 0) for v in equation.invars]
+        merged = int(np.bitwise_or.reduce([0, *operands]))
+        if merged == 3 and equation.primitive.name in _BRANCHING:
+            return True
+        for inner in core.jaxprs_in_params(equation.params):
+            direct = len(inner.invars) == len(operands)
+            if _branches(inner, operands if direct else [merged] * len(inner.invars)):
+                return True
+        bits |= dict.fromkeys(equation.outvars, merged)
+    return False
+
+
+class Secants(NamedTuple):
+    """Every array has a leading member axis."""
+
+    means: Sums
+    """With the secant Hessian, where the objective is `curved`."""
+    curved: Any
+    """Whether it curves upwards."""
+    edge: Any
+    """Whether the edge of the support moves across rows instead, so that no Wald errors exist."""
+
+
+def secant_hessians(means: Callable[[Any, int], Sums], theta: np.ndarray, total: Any) -> Secants:
+    """Check points by differences of the gradient, over a span that many rows' kinks fall in.
+
+    The span is n^(−1/3) standard deviations of a row's score, the rate of Hall and Sheather (1988).
+
+    Args:
+        means: From θ of shape (members, lanes, q), and an order, to the means over the rows.
+    """
+    centre = taken(means(theta[:, None], 3), np.s_[:, 0])
+    variance = xp.diagonal(centre.meat, axis1=1, axis2=2)[..., None]
+    pending = xp.isfinite(centre.meat).all((1, 2)) & (variance >= 0).all((1, 2))
+    curved = edge = xp.zeros(len(theta), bool)
+    hessian = centre.hessian
+    with np.errstate(all="ignore"):
+        scale = 1 / xp.sqrt(variance + 1e-300)
+        # A minimum sits on some rows' kinks. Rounding must not decide which side's score counts.
+        nudge = xp.where(variance > 0, _NUDGE * scale, 0).mT * centre.mass[:, None, None]
+        meat = means(theta[:, None] + nudge * xp.array([[1], [-1]]), 3).meat.mean(1)
+        centre = centre._replace(meat=xp.where(xp.isfinite(meat), meat, centre.meat))
+        scale = 1 / xp.sqrt(xp.diagonal(centre.meat, axis1=1, axis2=2)[..., None] + 1e-300)
+        values, vectors = xp.linalg.eigh(xp.nan_to_num(centre.meat * scale * scale.mT))
+        lengths = centre.mass[:, None, None] / xp.sqrt(xp.maximum(values, 1e-6))[:, None]
+        axes, inverse = scale * vectors * lengths, (vectors / lengths / scale).mT
+        for times in (1, 2, 4):
+            if not (len(rare(pending)) if times > 1 else maybe(pending)):
+                break
+            span = times * total[:, None, None] ** (-1 / 3)
+            ends = means(theta[:, None] + span * xp.hstack([axes.mT, -axes.mT]), 1)
+            edge = edge | pending & (ends.outside != centre.outside[:, None]).any(1)
+            secant = xp.subtract(*xp.split(ends.gradient, 2, 1)) @ axes / (2 * span)
+            secant = (secant + secant.mT) / 2
+            usable = pending & ~edge & xp.isfinite(secant).all((1, 2))
+            least = xp.linalg.eigvalsh(xp.where(usable[:, None, None], secant, 0))[:, 0]
+            usable &= least > 0.02 * centre.mass
+            hessian = either(usable, inverse.mT @ secant @ inverse, hessian)
+            curved = curved | usable
+            pending &= ~(edge | usable)
+    return Secants(centre._replace(hessian=hessian), curved, edge)
+
+
+def with_secant_hessian(
+    objective: Objective, source: Source, origin: Origin, found: Candidate
+) -> Candidate | None:
+    """The same check by passes. None if the point is no minimum, and no sums at an edge."""
+
+    def means(theta: np.ndarray, order: int) -> Sums:
+        kernel = partial(pass_sums, source, objective, order)
+        each = [kernel(one, found.setting, origin).mean() for one in theta[0]]
+        return jax.tree.map(lambda *values: np.array([values]), *each)
+
+    secant = taken(secant_hessians(means, found.theta[None], np.array([source.total])), 0)
+    if secant.edge and not source.layout.event:
+        return replace(found, sums=None)
+    return replace(found, sums=secant.means) if secant.curved else None

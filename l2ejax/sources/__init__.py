@@ -1,0 +1,1 @@
+"""Where rows live, and passes over them: memory, streams, devices and processes."""

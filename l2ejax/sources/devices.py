@@ -1,0 +1,44 @@
+"""Which devices a pass runs on."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from l2ejax.execution.place import Devices, current_device
+from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.sources.cores import Cores, OneCall
+from l2ejax.sources.pages import Runner
+from l2ejax.sources.shards import Shards
+
+ONE_CALL = 2048
+"""The most rows that a kernel sees whole. Any more share the one program for pages."""
+
+
+def holding(arrays: Iterable[Any]) -> Devices | None:
+    """The devices of the largest `jax.Array`, in the order of its rows. None if there is none."""
+    placed = [array for array in arrays if is_placed(array)]
+    if not placed:
+        return None
+    largest = max(placed, key=lambda array: array.nbytes)
+    parts = largest.sharding.devices_indices_map(largest.shape)
+    return tuple(sorted(parts, key=lambda device: (parts[device][0].start or 0, device.id)))
+
+
+def is_placed(value: Any) -> bool:
+    """Whether `value` is an array of rows on some device."""
+    return (
+        isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and value.ndim > 0
+    )
+
+
+def plan(like: Rows, count: int, devices: Sequence[Any] | None) -> Runner:
+    """How to run passes over `count` rows shaped as `like`. None means JAX's default device."""
+    devices = devices or [current_device()]
+    if len(devices) > 1:
+        return Shards.plan(like, count, devices)
+    # JAX keys its caches on this setting, so leave it unset where that means the same.
+    cores = Cores.plan(like, count, None if devices[0] == jax.local_devices()[0] else devices[0])
+    if count <= ONE_CALL:
+        return OneCall(bucket(count), bucket(count), cores.device)
+    return cores if devices[0].platform == "cpu" else Shards.plan(like, count, devices)
