@@ -10,12 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
-from numpyro.distributions.transforms import biject_to
 
+from l2ejax.execution.arrays import Arr, library
+from l2ejax.execution.kernels import over_groups
 from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout, Rows
+from l2ejax.models.array_code import relabelled, translated
 from l2ejax.models.base import Model, Parameter, Params
+from l2ejax.models.bijections import Bijection, is_angle
 from l2ejax.models.support import wrapped
 from l2ejax.models.within import log_likelihood
+
+_COMPLEX_STEP = 2.0**-70
+"""So small that its square is lost in rounding. No difference is taken, so nothing cancels."""
 
 
 class Origin(NamedTuple):
@@ -39,11 +45,15 @@ class Slot(NamedTuple):
     theta: slice
     theta_shape: tuple[int, ...]
     flat: slice
+    bijection: Bijection
 
 
 @dataclass(frozen=True)
 class Space:
-    """A model, the layout of its rows, and the names that the user fixed. Hashable."""
+    """A model, the layout of its rows, and the names that the user fixed. Hashable.
+
+    The maps to and from θ are array code, and θ may have any leading axes.
+    """
 
     model: Model
     layout: Layout
@@ -100,39 +110,75 @@ class Space:
         return [name for name, slot in self.slots.items() if is_angle(slot.parameter.constraint)]
 
     def _wrapped(self, params: Params) -> Params:
-        return params | {name: wrapped(params[name]) for name in self._angles}
+        turns = {name: (params[name].real + np.pi) // (2 * np.pi) for name in self._angles}
+        return params | {name: params[name] - 2 * np.pi * turns[name] for name in turns}
 
     def nearest(self, flat: np.ndarray, to: np.ndarray) -> np.ndarray:
         """Flat natural values, with each angle on the turn that is nearest to its like in `to`."""
         with np.errstate(invalid="ignore"):
             return np.where(self.angles & np.isfinite(to), wrapped(flat, to - np.pi), flat)
 
-    def constrain(self, theta: Any) -> Params:
+    def constrain(self, theta: Arr | tuple[Arr, ...]) -> Params:
         """The free parameters, from θ as an array or as a tuple of scalars."""
-        params = {
-            name: _bijection(slot.parameter.constraint)(
-                jnp.asarray(theta[slot.theta]).reshape(slot.theta_shape)
+        params = {}
+        for name, slot in self.slots.items():
+            if isinstance(theta, tuple):
+                piece = library(theta[slot.theta]).asarray(theta[slot.theta])
+            else:
+                piece = theta[..., slot.theta]
+            params[name] = slot.bijection.forward(
+                piece.reshape(piece.shape[:-1] + slot.theta_shape)
             )
-            for name, slot in self.slots.items()
-        }
         return self._wrapped(params)
 
-    def unconstrain(self, params: Params) -> Array:
-        pieces = [
-            _bijection(parameter.constraint).inv(
-                jnp.broadcast_to(jnp.asarray(params[name], float), parameter.shape)
-            )
-            for name, (parameter, *_) in self.slots.items()
-        ]
-        return jnp.concatenate([piece.ravel() for piece in pieces])
+    def unconstrain(self, params: Params) -> Arr:
+        """θ. The values' leading axes broadcast."""
+        xp, pieces = library(params), []
+        for name, slot in self.slots.items():
+            value, shape = xp.asarray(params[name], float), slot.parameter.shape
+            if value.shape[value.ndim - len(shape) :] != shape:
+                value = xp.broadcast_to(value, np.broadcast_shapes(value.shape, shape))
+            pieces.append(_flattened(slot.bijection.inverse(value), slot.theta_shape))
+        return _joined(pieces)
 
-    def natural(self, theta: Array, fixed: Params, origin: Origin) -> Array:
-        """The free parameters as the user sees them, flattened."""
-        params = self._wrapped(self.model.translate({**fixed, **self.constrain(theta)}, *origin))
-        params = params if self.fixed & self.distinguishing else self.model.canonical(params)
-        return jnp.concatenate([jnp.ravel(params[name]) for name in self.slots])
+    def natural(self, theta: Arr, fixed: Params, origin: Origin) -> Arr:
+        """The free parameters as the user sees them, flattened.
 
-    @property
+        `fixed` has no leading axes. Those of `origin` are as many as θ's, and broadcast.
+        """
+        params = self._wrapped(translated(self.model, self._every(theta, fixed), *origin))
+        if not self.fixed & self.distinguishing:
+            params = relabelled(self.model, params, theta.ndim - 1)
+        slots = self.slots.items()
+        return _joined([_flattened(params[name], slot.parameter.shape) for name, slot in slots])
+
+    def natural_jacobian(self, theta: Arr, fixed: Params, origin: Origin) -> Arr:
+        """The derivatives of `natural`, with the axes (..., flat, q)."""
+        axes = theta.ndim - 1
+        if library(theta, fixed, origin) is jnp:
+            return over_groups(_jacobian, self, (theta, _leading(fixed, axes), origin), axes)
+        stepped = theta[..., None, :] + 1j * _COMPLEX_STEP * np.eye(self.size)
+        origin = Origin(*(np.expand_dims(shift, axes) for shift in origin))
+        return self.natural(stepped, fixed, origin).imag.mT / _COMPLEX_STEP
+
+    def placed(self, theta: Arr, given: Params, fixed: Params, origin: Origin) -> Arr:
+        """θ with the free parameters in `given` overwritten. Those are in the data's own units."""
+        xp = library(theta, given)
+        given = {
+            name: xp.broadcast_to(xp.asarray(given[name], float), slot.parameter.shape)
+            for name, slot in self.slots.items()
+            if name in given
+        }
+        centred = self._every(theta, fixed)
+        natural = translated(self.model, centred, *origin) | _leading(given, theta.ndim - 1)
+        moved = translated(self.model, natural, -origin.y, -origin.x)
+        found = self.unconstrain(centred | {name: moved[name] for name in given})
+        return xp.broadcast_to(found, np.broadcast_shapes(found.shape, theta.shape)).copy()
+
+    def _every(self, theta: Arr, fixed: Params) -> Params:
+        return _leading(fixed, theta.ndim - 1) | self.constrain(theta)
+
+    @cached_property
     def distinguishing(self) -> frozenset[str]:
         """Parameters with an axis. Fixing one ties the labels of mixture components down."""
         declared = self.model.declare(self.layout)
@@ -156,13 +202,28 @@ class Space:
         return jax.vmap(lambda y, row: log_likelihood(self.model, params | row, y))(*rows[:2])
 
 
-def is_angle(constraint: constraints.Constraint) -> bool:
-    """Whether a parameter is on the circle. It is fitted on the line, so that it can pass ±π."""
-    return getattr(constraint, "base_constraint", constraint) is constraints.circular
+def _leading(values: Params, axes: int) -> Params:
+    """The values with so many leading axes of length 1."""
+    asarray = library(values).asarray
+    return {name: asarray(value)[(None,) * axes] for name, value in values.items()}
 
 
-def _bijection(constraint: constraints.Constraint) -> Any:
-    return biject_to(constraints.real if is_angle(constraint) else constraint)
+def _flattened(value: Arr, shape: tuple[int, ...]) -> Arr:
+    """With one last axis in place of those of this shape."""
+    return value.reshape(*value.shape[: value.ndim - len(shape)], math.prod(shape))
+
+
+def _joined(pieces: list[Arr]) -> Arr:
+    """Concatenate the last axes, and broadcast the others."""
+    xp, shapes = library(pieces), {piece.shape[:-1] for piece in pieces}
+    if len(shapes) > 1:
+        leading = np.broadcast_shapes(*shapes)
+        pieces = [xp.broadcast_to(piece, leading + piece.shape[-1:]) for piece in pieces]
+    return xp.concatenate(pieces, -1)
+
+
+def _jacobian(space: Space, values: tuple[Arr, Params, Origin]) -> Arr:
+    return jax.jacfwd(space.natural)(*values)
 
 
 def limits(constraint: constraints.Constraint) -> tuple[Any, Any]:
@@ -183,8 +244,9 @@ def _slots(space: Space) -> dict[str, Slot]:
     for name, parameter in space.model.declare(space.layout).items():
         if name in space.fixed or parameter.default is not None:
             continue
-        shape = tuple(_bijection(parameter.constraint).inverse_shape(parameter.shape))
+        bijection = Bijection(parameter.constraint)
+        shape = tuple(bijection.transform.inverse_shape(parameter.shape))
         theta = slice(in_theta, in_theta := in_theta + math.prod(shape))
         flat = slice(in_flat, in_flat := in_flat + math.prod(parameter.shape))
-        slots[name] = Slot(parameter, theta, shape, flat)
+        slots[name] = Slot(parameter, theta, shape, flat, bijection)
     return slots

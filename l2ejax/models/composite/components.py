@@ -5,19 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from l2ejax.execution.arrays import library
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.base import Params
 
 
-def split(params: Params, row_axes: int = 0) -> tuple[Params, Params]:
-    """The values that have a component axis, and those that all components share."""
+def split(params: Params, axes: int = 0) -> tuple[Params, Params]:
+    """The values that have a component axis after so many others, and those that are shared."""
     stacked = {
-        name: jnp.asarray(value)
+        name: value
         for name, value in params.items()
-        if name != PREDICTORS and jnp.ndim(value) > row_axes
+        if name != PREDICTORS and np.ndim(value) > axes
     }
     return stacked, {name: value for name, value in params.items() if name not in stacked}
+
+
+def as_groups(params: Params, axes: int) -> Params:
+    """The components as one more leading axis, along which the shared values broadcast."""
+    expand_dims, shared = library(params).expand_dims, split(params, axes)[1]
+    return params | {name: expand_dims(value, axes) for name, value in shared.items()}
 
 
 def each(function: Callable[[Params], Any], params: Params) -> Any:
@@ -29,4 +37,4 @@ def each(function: Callable[[Params], Any], params: Params) -> Any:
 def one(params: Params, index: Any) -> Params:
     """The parameters of one component."""
     stacked, shared = split(params)
-    return {**shared, **{name: value[index] for name, value in stacked.items()}}
+    return {**shared, **{name: jnp.asarray(value)[index] for name, value in stacked.items()}}

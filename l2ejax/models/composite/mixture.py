@@ -14,16 +14,19 @@ from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints, transforms
 
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import Layout
 from l2ejax.integrals import tables
 from l2ejax.models import numeric
+from l2ejax.models.array_code import array_code, relabelled, translated
 from l2ejax.models.atoms import WithAtoms
 from l2ejax.models.base import Expansion, Family, Model, Nesting, Parameter, Params, Predicted
 from l2ejax.models.composite import mixture_integral as routes
 from l2ejax.models.composite import mixture_start
-from l2ejax.models.composite.components import each, one, split
+from l2ejax.models.composite.components import as_groups, each, one, split
 from l2ejax.models.composite.mixture_expansion import expanded
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
+from l2ejax.models.distributions import Distributions
 from l2ejax.models.within import log_sum
 
 _TILTED_POINTS = 512
@@ -326,23 +329,38 @@ class Mixture(WithAtoms):
     def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
         return self.family.movable(fixed, layout)
 
-    def translate(self, params: Params, y_shift: Any, x_shift: Any) -> Params:
-        def moved(own: Params) -> Params:
-            result = self.family.translate(own, y_shift, x_shift)
-            return {name: result[name] for name in split(params)[0]}
+    @array_code
+    def translate(self, params: Params, y_shift: Arr, x_shift: Arr) -> Params:
+        xp, axes = library(y_shift, x_shift), x_shift.ndim - 1
+        shifts = (xp.expand_dims(shift, axes) for shift in (y_shift, x_shift))
+        moved = translated(self.family, as_groups(params, axes), *shifts)
+        return params | {name: moved[name] for name in split(params, axes)[0]}
 
-        return {**params, **each(moved, params)}
-
-    def canonical(self, params: Params) -> Params:
-        stacked, shared = split(params)
-        stacked = each(lambda own: {k: self.family.canonical(own)[k] for k in stacked}, params)
+    @array_code
+    def canonical(self, params: Params, axes: int = 0) -> Params:
+        xp, names = library(params), list(split(params, axes)[0])
+        own = relabelled(self.family, as_groups(params, axes), axes + 1)
         family = self.family.plain
         if family.location:
-            key = stacked[family.location]
+            key = own[family.location]
         elif isinstance(family, Family):
-            declared = family.declare(Layout()).items()
-            key = each(family.mean, {name: entry.default for name, entry in declared} | params)
+            key = _means(family, own, axes + 1)
         else:
-            key = next(stacked[name] for name in params if name in stacked and name != "weights")
-        order = jnp.argsort(key.reshape(self.components, -1)[:, 0])
-        return {**shared, **{name: value[order] for name, value in stacked.items()}}
+            key = next(own[name] for name in names if name != "weights")
+        first = key.real[(..., *[0] * (key.ndim - axes - 1))]
+        order = xp.argsort(first, axes, stable=True)
+
+        def ordered(value: Arr) -> Arr:
+            index = order.reshape(order.shape + (1,) * (value.ndim - order.ndim))
+            return xp.take_along_axis(value, index, axes)
+
+        return params | {name: ordered(own[name]) for name in names}
+
+
+def _means(family: Family, params: Params, axes: int) -> Arr:
+    """The mean in each group, where a value that is not given has its default."""
+    common = {
+        name: params[name].real if name in params else np.full((1,) * axes + shape, default, float)
+        for name, (_, shape, default) in family.declare(Layout()).items()
+    }
+    return Distributions(family, common, {}, axes).mean().squeeze(axes)

@@ -11,7 +11,9 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import Arr
 from l2ejax.inputs.rows import Layout
+from l2ejax.models.array_code import array_code, relabelled, translated
 from l2ejax.models.base import Linear, Model, Parameter, Params, Predicted
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.within import log_within
@@ -140,8 +142,10 @@ class Partial(Wrapper):
     def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
         return self.model.movable(fixed, layout)
 
-    def translate(self, params: Params, y_shift: Any, x_shift: Any) -> Params:
-        return self.model.translate(params, y_shift, x_shift)
+    @array_code
+    def translate(self, params: Params, y_shift: Arr, x_shift: Arr) -> Params:
+        return translated(self.model, params, y_shift, x_shift)
 
-    def canonical(self, params: Params) -> Params:
-        return self.model.canonical(params)
+    @array_code
+    def canonical(self, params: Params, axes: int = 0) -> Params:
+        return relabelled(self.model, params, axes)

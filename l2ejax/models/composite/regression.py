@@ -12,7 +12,9 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import Arr
 from l2ejax.inputs.rows import PREDICTORS, Layout
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import (
     Linear,
     Model,
@@ -385,12 +387,18 @@ class Regression(Wrapper):
         pinned = self.scale_columns is not None and f"{self.scale_name}_intercept" in fixed
         return free and self.location is not None, free and not pinned
 
-    def translate(self, params: Params, y_shift: Any, x_shift: Any) -> Params:
+    @array_code
+    def translate(self, params: Params, y_shift: Arr, x_shift: Arr) -> Params:
         if not self.intercept or self.function is not None:
             return params
-        moved = {"intercept": params["intercept"] + y_shift - x_shift @ params["coef"]}
+        coef = params["coef"]
+        if coef.ndim > x_shift.ndim:
+            change = (x_shift[..., None] * coef).sum(-2)
+        else:
+            change = (x_shift * coef).sum(-1)
+        moved = {"intercept": params["intercept"] + y_shift - change}
         if self.scale_columns is not None:
             name = self.scale_name
-            change = self.scale_predictors({PREDICTORS: x_shift}) @ params[f"{name}_coef"]
+            change = (self.scale_predictors({PREDICTORS: x_shift}) * params[f"{name}_coef"]).sum(-1)
             moved[f"{name}_intercept"] = params[f"{name}_intercept"] - change
         return {**params, **moved}
