@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.scipy.special
 import numpy as np
+import scipy.special
 
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.kernels import over_groups
@@ -27,10 +29,15 @@ def is_array_code(method: Callable[..., Any]) -> bool:
     return getattr(method, "is_array_code", False)
 
 
+def special(*arrays: Arr) -> Any:
+    """`scipy.special`, or JAX's like of it."""
+    return scipy.special if library(arrays) is np else jax.scipy.special
+
+
 def translated(model: Model, params: Params, y_shift: Arr, x_shift: Arr) -> Params:
     """`Model.translate`, where every value has the leading axes of `x_shift`. They broadcast."""
     model, axes = model.plain, np.ndim(x_shift) - 1
-    if axes < 0 or is_array_code(model.translate) or type(model).translate is Model.translate:
+    if is_array_code(model.translate) or type(model).translate is Model.translate:
         return model.translate(params, y_shift, x_shift)
     return params | with_slopes(_translate, model, (params, y_shift, x_shift), axes)
 

@@ -1,5 +1,6 @@
-"""Linear algebra on stacks of positive definite matrices, as array code. A failure gives NaN."""
+"""Linear algebra on stacks of matrices, as array code. A matrix that fails gives NaN."""
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -7,19 +8,35 @@ import numpy as np
 from jax.scipy.linalg import cho_solve
 
 from l2ejax.execution.arrays import Arr, library
+from l2ejax.models.special import cholesky_pair
 
 
-def cholesky(matrix: Arr) -> Arr:
-    if library(matrix) is np:
-        return _or_nan(np.linalg.cholesky, matrix)
-    return jnp.linalg.cholesky(matrix)
+def times(vectors: Arr, matrix: Arr) -> Arr:
+    """Each vector @ its matrix. Along the last leading axes that share one, it is one product."""
+    own = max((at + 1 for at, length in enumerate(matrix.shape[:-2]) if length > 1), default=0)
+    shared = vectors.shape[own:-1]
+    vectors = vectors.reshape(*vectors.shape[:own], math.prod(shared), vectors.shape[-1])
+    found = vectors @ matrix.reshape(matrix.shape[:own] + matrix.shape[-2:])
+    return found.reshape(found.shape[:own] + shared + found.shape[-1:])
+
+
+def cholesky(matrix: np.ndarray) -> np.ndarray:
+    return _or_nan(np.linalg.cholesky, matrix)
+
+
+def whitener(matrix: Arr) -> Arr:
+    """The inverse of the lower Cholesky factor."""
+    if library(matrix) is np:  # an upper triangle is inverted with no exchange of rows
+        return _or_nan(np.linalg.inv, cholesky(matrix).mT).mT
+    return jnp.vectorize(cholesky_pair, signature="(d,d)->(d,d),(d,d)")(matrix)[1]
 
 
 def solve(matrix: Arr, right: Arr) -> Arr:
-    """matrix⁻¹ @ right, for the same leading axes."""
-    if library(matrix, right) is np:
-        return _or_nan(np.linalg.solve, matrix, right)
-    return cho_solve((jnp.linalg.cholesky(matrix, symmetrize_input=False), True), right)
+    """matrix⁻¹ @ right, for positive definite matrices. Both have the same leading axes."""
+    if library(matrix, right) is not np:
+        return cho_solve((jnp.linalg.cholesky(matrix, symmetrize_input=False), True), right)
+    unit = matrix.diagonal(0, -2, -1)[..., None] ** -0.5  # or the units would choose the pivots
+    return unit * _or_nan(np.linalg.solve, matrix * unit * unit.mT, right * unit)
 
 
 def _or_nan(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarray:

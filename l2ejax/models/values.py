@@ -11,8 +11,9 @@ from l2ejax.errors import InputError
 from l2ejax.inputs.checks import as_numbers
 from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Model, Parameter, Params
+from l2ejax.models.bijections import is_angle
 from l2ejax.models.nesting import flattened
-from l2ejax.models.space import is_angle, limits
+from l2ejax.models.space import limits
 
 
 def checked_values(

@@ -27,6 +27,7 @@ from l2ejax.models.composite.components import as_groups, each, one, split
 from l2ejax.models.composite.mixture_expansion import expanded
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.distributions import Distributions
+from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.models.within import log_sum
 
 _TILTED_POINTS = 512
@@ -160,7 +161,7 @@ class Mixture(WithAtoms):
 
     def shares(self, params: Params, y: Array) -> Array:
         """The probability that the row belongs to each component."""
-        return mixture_start.shares_of(self.family, params, y)
+        return mixture_start.shares_of(routes.log_terms(self.family.log_density, params, y), 0)
 
     # The distribution of one row
 
@@ -297,11 +298,19 @@ class Mixture(WithAtoms):
 
     # Aids to the search
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params | None:
-        return mixture_start.clustered(self.family, self.components, y, weight, known)
+    @property
+    def has_start(self) -> bool:
+        return has_quick_fit(self.family)
 
-    def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
-        return mixture_start.em_step(self.family, params, y, weight, known)
+    @array_code
+    def start(
+        self, y: Arr, weight: Arr, known: Params, last: Params | None = None
+    ) -> Params | None:
+        if not self.has_start:
+            return None
+        if last is None:
+            return mixture_start.clustered(self.family, self.components, y, weight, known)
+        return mixture_start.EM(self.family, y, weight, known).step(last)
 
     @cached_property
     def linear(self) -> Predicted | None:

@@ -1,14 +1,19 @@
-"""Starts for a mixture: clusters around rows drawn as in k-means++, then steps of EM."""
+"""Starts for a mixture: clusters around rows drawn as in k-means++, then steps of EM.
 
-import jax
-import jax.numpy as jnp
-from jax import Array
+This is array code, with the axes of `quick_fit`. The components are one more axis of weightings.
+"""
 
+from typing import Any
+
+import numpy as np
+
+from l2ejax.execution.arrays import Arr, library, repeated
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models import weighted
 from l2ejax.models.base import Model, Params
-from l2ejax.models.composite.components import split
-from l2ejax.models.composite.mixture_integral import log_terms
+from l2ejax.models.composite.components import as_groups, split
+from l2ejax.models.distributions import Distributions
+from l2ejax.models.quick_fits import condensed, quick_fit
 
 _STEPS = 3
 _COMPONENTS_A_TRIAL = 3
@@ -17,71 +22,119 @@ _FAR = 100.0
 """Times the median squared distance from a seed."""
 
 
-def clustered(family: Model, count: int, y: Array, weight: Array, known: Params) -> Params | None:
+def clustered(family: Model, count: int, y: Arr, weight: Arr, known: Params) -> Params | None:
     """A fit from `count` clusters of the weighted rows. Different rows give different draws."""
-    points = jnp.column_stack([y, known[PREDICTORS]] if PREDICTORS in known else [y])
-    points = jnp.where(weight[:, None] > 0, points - weighted.average(points, weight), 0.0)
-    points /= weighted.positive(weighted.average(jnp.abs(points), weight))
+    key = (weight > 0) @ np.sqrt(np.arange(2.0, weight.shape[-1] + 2))
+    if not family.circular:
+        y, weight, known = condensed(y, weight, known)
+    points = _standardised(y, weight, known)
     trials = max(count // _COMPONENTS_A_TRIAL, 1)
-    key = jnp.sqrt(jnp.arange(2.0, len(y) + 2)) @ (weight > 0)
-    draws = (key * jnp.sqrt(jnp.arange(count * trials) + 1.5) % 1).reshape(count, trials)
-
-    def seed(nearest: Array, draws: Array) -> tuple[Array, Array]:
-        chance = jnp.cumsum(weight * (nearest + 1e-30))
-        tried = points[jnp.argmax(chance > draws[:, None] * chance[-1], 1)]
-        distances = jnp.sum((points - tried[:, None]) ** 2, axis=-1)
-        distance = distances[jnp.argmin(jnp.minimum(nearest, distances) @ weight)]
-        return jnp.minimum(nearest, distance), distance
-
     # The cap on the distance keeps a wild row from being a sure choice.
-    cap = 4.0 * points.shape[1] / trials**2
-    nearest, distances = jax.lax.scan(seed, jnp.full(len(y), cap), draws)
+    cap = 4.0 * points.shape[-2] / trials**2
+    distances = _distances_from_seeds(points, weight, key, count, trials, cap)
+    least = distances.min(-2)
     if trials > 1:  # among many clusters, the one that took the wild rows would be lost
-        weight = weight * (distances.min(0) <= _FAR * weighted.median(nearest, weight) + 1e-4 * cap)
-    shares = (distances == distances.min(0)).T
-    params = _maximised(family, None, shares / shares.sum(1, keepdims=True), y, weight, known)
-    if params is None:
-        return None
-    return jax.lax.fori_loop(0, _STEPS, lambda _, p: em_step(family, p, y, weight, known), params)
+        typical = weighted.median(least.clip(max=cap), weight)[..., None]
+        weight = weight * (least <= _FAR * typical + 1e-4 * cap)
+    nearest = distances == least[..., None, :]
+    em = EM(family, y, weight, known)
+    params: Any = em.maximised(nearest / nearest.sum(-2, keepdims=True))
+    return params and repeated(em.step, params, _STEPS)
 
 
-def em_step(family: Model, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
-    """Share each row among the components by its density under them, and refit each."""
-    shares = jax.vmap(lambda y, row: shares_of(family, {**params, **row}, y))(y, known)
-    return _maximised(family, params, shares, y, weight, known)
+def _standardised(y: Arr, weight: Arr, known: Params) -> Arr:
+    """y and x about their means, over their mean deviations, with the axes (..., value, row)."""
+    xp = library(y, weight, known)
+    parts = [y.mT if y.ndim > weight.ndim else y[..., None, :]]
+    parts += [known[PREDICTORS].mT] if PREDICTORS in known else []
+    weight = weight[..., None, :]
+    centred = [part - weighted.average(part, weight)[..., None] for part in parts]
+    points = xp.where(weight > 0, xp.concatenate(centred, -2), 0.0)
+    return points / weighted.positive(weighted.average(abs(points), weight))[..., None]
 
 
-def shares_of(family: Model, params: Params, y: Array) -> Array:
-    terms = log_terms(family.log_density, params, y)
-    return jax.nn.softmax(jnp.where(terms > -1e300, terms, -1e300))
+def _distances_from_seeds(
+    points: Arr, weight: Arr, key: Arr, count: int, trials: int, cap: float
+) -> Arr:
+    """Squared, with the axes (..., seed, row). Rows far from the earlier seeds are likelier."""
+    xp = library(points)
+
+    def seed(state: tuple[Any, Arr, Arr]) -> tuple[Any, Arr, Arr]:
+        at, nearest, found = state
+        draws = key[..., None] * xp.sqrt(at * trials + np.arange(trials) + 1.5) % 1
+        chance = (weight * (nearest + 1e-30)).cumsum(-1)[..., None, :]
+        drawn = (chance > draws[..., None] * chance[..., -1:]).argmax(-1)
+        tried = xp.take_along_axis(points, drawn[..., None, :], -1)
+        distances = ((points[..., None, :] - tried[..., None]) ** 2).sum(-3)
+        left = xp.vecdot(xp.minimum(nearest[..., None, :], distances), weight[..., None, :])
+        best = xp.take_along_axis(distances, left.argmin(-1)[..., None, None], -2)
+        found = xp.where(xp.arange(count)[:, None] == at, best, found)
+        return at + 1, xp.minimum(nearest, best[..., 0, :]), found
+
+    blank = xp.zeros((*weight.shape[:-1], count, weight.shape[-1]))
+    return repeated(seed, (0, xp.full(weight.shape, cap), blank), count)[2]
 
 
-def _maximised(
-    family: Model, params: Params | None, shares: Array, y: Array, weight: Array, known: Params
-) -> Params | None:
-    stacked, shared = split(known, row_axes=1)
-    # A trace of every row keeps a component from closing in on a few, where `_pooled` cannot.
-    trace = (1e-30 if family.spread or family.discrete else 0.02) / weight.sum()
-    weights = weight[:, None] * (shares + trace)
-
-    def refit(last: Params | None, weight: Array, own: Params) -> Params | None:
-        data = y, weight, {**shared, **own}
-        found = family.start(*data) if last is None else family.refit(last, *data)
-        return found and {name: value for name, value in found.items() if name not in known}
-
-    found = jax.vmap(refit, (0, 1, 1))(params and split(params)[0], weights, stacked)
-    if found is None:
-        return None
-    sizes = weights.sum(0)
-    if family.spread in found:
-        found[family.spread] = _pooled(found[family.spread], sizes)
-    found |= {name: found[name].mean() for name in family.shared & found.keys()}
-    return {**found, "weights": (sizes + 0.5) / jnp.sum(sizes + 0.5)}
+def shares_of(terms: Arr, axis: int) -> Arr:
+    """A row's probabilities from its log wₖfₖ. They are equal if no component can give it."""
+    xp = library(terms)
+    terms = xp.where(terms > -1e300, terms, -1e300)
+    relative = xp.exp(terms - terms.max(axis, keepdims=True))
+    return relative / relative.sum(axis, keepdims=True)
 
 
-def _pooled(spreads: Array, sizes: Array) -> Array:
+class EM:
+    """The weighted rows of one mixture, with an axis of components before that of the rows."""
+
+    def __init__(self, family: Model, y: Arr, weight: Arr, known: Params):
+        self.xp = xp = library(y, weight, known)
+        self.family, self.axes = family, weight.ndim - 1
+        self.y, self.weight = xp.expand_dims(y, self.axes), weight[..., None, :]
+        stacked, shared = split(known, self.axes + 1)
+        self.known = {
+            name: value.swapaxes(self.axes, self.axes + 1) for name, value in stacked.items()
+        }
+        self.known |= {name: xp.expand_dims(value, self.axes) for name, value in shared.items()}
+        self.fixed_weights = self.known.pop("weights", None)
+
+    def step(self, params: Params) -> Params | None:
+        """Share each row among the components by its density under them, and refit each."""
+        last = as_groups(params, self.axes)
+        last.pop("weights", None)
+        weights = params["weights"][..., None] if self.fixed_weights is None else self.fixed_weights
+        terms = self.xp.log(weights) + self._distributions(last).log_density(self.y)
+        return self.maximised(shares_of(terms, -2), last)
+
+    def maximised(self, shares: Arr, last: Params | None = None) -> Params | None:
+        """Each component's fit to its `shares` of the rows."""
+        family = self.family
+        # A trace of every row keeps a component from closing in on a few, where `_pooled` cannot.
+        trace = 1e-30 if family.spread or family.discrete else 0.02
+        weight = self.weight * (shares + trace / self.weight.sum(-1, keepdims=True))
+        found = quick_fit(family, self.y, weight, self.known, last)
+        if found is None:
+            return None
+        sizes = weight.sum(-1)
+        if family.spread in found:
+            found[family.spread] = _pooled(found[family.spread], sizes)
+        found |= {name: found[name].mean(self.axes) for name in family.shared & found.keys()}
+        return found | {"weights": weighted.shares(sizes + 0.5)}
+
+    def _distributions(self, params: Params) -> Distributions:
+        axes, common, own = self.axes + 1, dict(params), {}
+        for name, value in self.known.items():
+            if value.shape[axes] == 1 and name != PREDICTORS:
+                common[name] = value.squeeze(axes)
+            else:
+                own[name] = value
+        return Distributions.of(self.family, common, own, axes)
+
+
+def _pooled(spreads: Arr, sizes: Arr) -> Arr:
     """Give each component one more row, with the pooled variance, so that none is a spike."""
-    variances = spreads**2 if spreads.ndim == 1 else spreads
-    counts = sizes.reshape(-1, *[1] * (spreads.ndim - 1))
-    blended = (counts * variances + weighted.average(variances, sizes)) / (counts + 1)
-    return jnp.sqrt(blended) if spreads.ndim == 1 else blended
+    scalar, axis = spreads.ndim == sizes.ndim, sizes.ndim - 1
+    variances, counts = (spreads**2, sizes) if scalar else (spreads, sizes[..., None, None])
+    totals = counts * variances
+    pooled = totals.sum(axis, keepdims=True) / counts.sum(axis, keepdims=True)
+    blended = (totals + pooled) / (counts + 1)
+    return library(blended).sqrt(blended) if scalar else blended

@@ -16,6 +16,7 @@ from l2ejax.inputs.rows import Layout
 from l2ejax.models.array_code import array_code, relabelled, translated
 from l2ejax.models.base import Linear, Model, Parameter, Params, Predicted
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
+from l2ejax.models.quick_fits import has_quick_fit, quick_fit
 from l2ejax.models.within import log_within
 
 _START = {"mass": np.float64(0.8)}
@@ -98,13 +99,16 @@ class Partial(Wrapper):
     def refined(self) -> Self:
         return replace(self, model=self.model.refined(), resolution=self.resolution + 1)
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params | None:
-        found = self.model.start(y, weight, known)
-        return found and {**found, **_START}
+    @property
+    def has_start(self) -> bool:
+        return has_quick_fit(self.model)
 
-    def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
-        found = self.model.refit(params, y, weight, known)
-        return found and {**found, **_START}
+    @array_code
+    def start(
+        self, y: Arr, weight: Arr, known: Params, last: Params | None = None
+    ) -> Params | None:
+        found = quick_fit(self.model, y, weight, known, last)
+        return None if found is None else found | _START
 
     def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
         return {**self.model.suggest(y, x), **_START}

@@ -12,7 +12,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.errors import InputError
-from l2ejax.execution.arrays import Arr
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import (
@@ -25,12 +25,14 @@ from l2ejax.models.base import (
     Predictor,
     Unpenalised,
 )
+from l2ejax.models.bijections import is_angle
 from l2ejax.models.composite.regression_start import Reweighting
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.declared.derivatives import Differentiable
 from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
 from l2ejax.models.nesting import declared, nested
-from l2ejax.models.space import is_angle, limits
+from l2ejax.models.quick_fits import has_quick_fit
+from l2ejax.models.space import limits
 from l2ejax.models.within import log_within
 
 _WILD = "wild row"
@@ -124,26 +126,30 @@ class Regression(Wrapper):
         return self.inner.nesting | self._own[1]
 
     @cached_property
-    def _estimated(self) -> dict[str, Parameter]:
-        layout = Layout((self.inner.dimension or 1,) if self.inner.multivariate else ())
-        return {
-            k: entry for k, entry in self.inner.declare(layout).items() if entry.default is None
-        }
+    def inner_parameters(self) -> dict[str, Parameter]:
+        """Those of `inner`. A vector y is taken to have length 1, unless `inner` knows it."""
+        return self.inner.declare(
+            Layout((self.inner.dimension or 1,) if self.inner.multivariate else ())
+        )
+
+    @cached_property
+    def estimated(self) -> dict[str, Parameter]:
+        return {k: entry for k, entry in self.inner_parameters.items() if entry.default is None}
 
     @property
     def linked_name(self) -> str:
         """The parameter of `inner` that follows the predictors."""
         family = self.inner.plain
         own = family.linked if isinstance(family, Linkable) else family.location
-        return self.linked or own or next(iter(self._estimated))
+        return self.linked or own or next(iter(self.estimated))
 
     @property
     def _linked_parameter(self) -> Parameter:
         family = self.inner.plain
-        valid = [family.linked] if isinstance(family, Linkable) else list(self._estimated)
+        valid = [family.linked] if isinstance(family, Linkable) else list(self.estimated)
         if self.linked_name not in valid:
             raise InputError(f"`linked` must be one of {valid}, not {self.linked!r}.")
-        return self._estimated[self.linked_name]
+        return self.estimated[self.linked_name]
 
     @cached_property
     def _range(self) -> tuple[float, float]:
@@ -159,7 +165,7 @@ class Regression(Wrapper):
     @property
     def scale_name(self) -> str:
         """The parameter of `inner` that follows `scale_columns`."""
-        for name, entry in self._estimated.items():
+        for name, entry in self.estimated.items():
             if name != self.linked_name and tuple(limits(entry.constraint)) == (0, math.inf):
                 return name
         raise InputError(f"{type(self.family).__name__} has no scale for `scale_columns` to drive.")
@@ -223,13 +229,18 @@ class Regression(Wrapper):
             raise InputError(f"`scale_columns` names column {wrong[0]}, but `X` has {columns}.")
         return np.array(chosen, int)
 
-    def scale_predictors(self, known: Params) -> Array:
+    def scale_predictors(self, known: Params) -> Arr:
         x = known[PREDICTORS]
         return x[..., self._scale_index(x.shape[-1])]
 
-    def linked_values(self, eta: Array) -> Params:
+    def linked_values(self, eta: Arr) -> Params:
         """The linked parameter, and the logarithms that keep it accurate, from its predictor."""
         return LINKS[self.link_name].values(self.linked_name, eta, *self._range)
+
+    def scale_values(self, log_scale: Arr) -> Params:
+        """The parameter that follows `scale_columns`, from its predictor."""
+        xp = library(log_scale)
+        return {self.scale_name: xp.exp(xp.clip(log_scale, -320.0, 320.0))}
 
     def _predictor(self, params: Params) -> Array:
         x = params[PREDICTORS]
@@ -251,7 +262,7 @@ class Regression(Wrapper):
         if self.link_name != "identity" and self._range[0] == 0:
             wild = abs(eta) > LOG_LARGEST
         if log_scale is not None:
-            own[self.scale_name] = jnp.exp(jnp.clip(log_scale, -320.0, 320.0))
+            own |= self.scale_values(log_scale)
             wild |= abs(log_scale) > 320
         if self.discrete or wild is False:
             return own
@@ -308,15 +319,18 @@ class Regression(Wrapper):
 
     # Aids to the search
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params | None:
-        return None if self.function else Reweighting(self, y, weight, known).first()
+    @cached_property
+    def has_start(self) -> bool:
+        return self.function is None and has_quick_fit(self.inner)
 
-    def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
-        return None if self.function else Reweighting(self, y, weight, known).step(params)
-
-    @property
-    def refits(self) -> bool:
-        return isinstance(self.inner.plain, Linkable) and not self.by_least_squares
+    @array_code
+    def start(
+        self, y: Arr, weight: Arr, known: Params, last: Params | None = None
+    ) -> Params | None:
+        if not self.has_start:
+            return None
+        rows = Reweighting(self, y, weight, known)
+        return rows.first() if last is None else rows.step(last)
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return self.by_least_squares and self.scale_columns is None

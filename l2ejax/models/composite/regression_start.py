@@ -2,15 +2,16 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
+from l2ejax.execution.arrays import Arr, library, repeated
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models import weighted
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Params
 from l2ejax.models.links import LINKS, Linkable
+from l2ejax.models.matrices import times
+from l2ejax.models.quick_fits import by_row, quick_fit
 
 _STEPS = 4
 _LONGEST_STEP = 1.5
@@ -18,83 +19,108 @@ _LONGEST_STEP = 1.5
 
 
 class Reweighting:
-    """The weighted rows of one `Regression`, with fixed coefficients moved into the offset."""
+    """The weighted rows of one `Regression`, with fixed coefficients moved into the offset.
 
-    def __init__(self, model: Any, y: Array, weight: Array, known: Params):
+    This is array code, with the axes of `quick_fit`. β has those of the weightings, then one of
+    columns, then any of y's own.
+    """
+
+    def __init__(self, model: Any, y: Arr, weight: Arr, known: Params):
+        self.xp = xp = library(y, weight, known)
         self.model, self.y, self.every, self.known = model, y, weight, known
+        self.axes, self.vector = weight.ndim - 1, y.ndim > weight.ndim
         self.weight = weight * ~at_atoms(model, y) if model.atoms else weight
         self.family, self.link = model.inner.plain, LINKS[model.link_name]
+        self.scoring = isinstance(self.family, Linkable) and not model.by_least_squares
         x = known[PREDICTORS]
         self.free_intercept = model.intercept and "intercept" not in known
-        self.offset = self._by_row(known.get("offset", 0.0))
+        self.offset = self._against_y(known["offset"]) if "offset" in known else 0.0
         if "intercept" in known:
-            self.offset += known["intercept"]
+            self.offset = self.offset + known["intercept"]
         if "coef" in known:
-            self.offset += jax.vmap(jnp.matmul)(x, known["coef"])
-            x = x[:, :0]
-        self.design = jnp.column_stack([jnp.ones(len(x)), x]) if self.free_intercept else x
-
-    def _by_row(self, values: Any) -> Any:
-        """One value a row, against a y that may be a vector."""
-        return values[:, None] if self.y.ndim > jnp.ndim(values) > 0 else values
+            self.offset = self.offset + (self._against_y(x) * known["coef"]).sum(self.axes + 1)
+            x = x[..., :0]
+        ones = xp.ones((*x.shape[:-1], int(self.free_intercept)))
+        self.design = xp.concatenate([ones, x], -1)
 
     def first(self) -> Params | None:
         family, weight = self.family, self.weight
         guess = family.guess(self.y, self.known) if isinstance(family, Linkable) else self.y
         target = self.link.forward(guess) - self.offset
-        if family.spread in self.known and self.y.ndim == 1:
+        if family.spread in self.known and not self.vector:
             weight = weighted.precision(self.known[family.spread], weight)
-        params = self._completed(self._solve(target, weight))
-        if params is None or self.model.by_least_squares or not isinstance(family, Linkable):
-            return params
-        return jax.lax.fori_loop(0, _STEPS, lambda _, params: self.step(params), params)
+        params: Any = self._completed(self._solve(target, weight))
+        return repeated(self.step, params, _STEPS) if params and self.scoring else params
 
     def step(self, params: Params) -> Params | None:
-        model, family = self.model, self.family
-        if model.by_least_squares or not isinstance(family, Linkable):
+        if not self.scoring:
             return self.first()
-        pieces = [params["intercept"][None]] if self.free_intercept else []
+        xp, own = self.xp, by_row(params, self.axes)
+        pieces = [own["intercept"]] if self.free_intercept else []
         pieces += [] if "coef" in self.known else [params["coef"]]
-        beta = jnp.concatenate([jnp.zeros((0, *self.y.shape[1:])), *pieces])
+        none = np.zeros((*self.weight.shape[:-1], 0, *self.y.shape[self.axes + 1 :]))
+        beta = xp.concatenate([none, *pieces], self.axes)
 
-        def working(eta: Array, y: Array, row: Params) -> tuple[Array, Array]:
-            own = model.conditional({**params, **row})
-            residual, deviation = family.working(own, y)
-            if y.ndim:
-                return residual, deviation
-            low, high = family.bounds(own)
-            slope = jax.grad(self.link.inverse)(eta)
-            inside = (low <= y) & (y <= high) | family.circular
-            return jnp.where(inside, residual / slope, jnp.nan), deviation / slope
-
-        eta = self.design @ beta + self.offset
-        residual, deviation = jax.vmap(working)(eta, self.y, self.known)
-        weight = self.weight * (jnp.isfinite(deviation) & (deviation > 0))
+        residual, deviation = self._working(own | self.known, self._fitted(beta) + self.offset)
+        weight = self.weight * (xp.isfinite(deviation) & (deviation > 0))
         change = self._solve(residual, weighted.precision(deviation, weight))
-        if model.link_name != "identity":
-            length = weighted.root_mean_square(self.design @ change, self.weight)
-            change *= jnp.minimum(_LONGEST_STEP / length, 1.0)
-        return self._completed(beta + jnp.where(jnp.isfinite(change).all(), change, 0.0))
+        if self.model.link_name != "identity":
+            length = weighted.root_mean_square(self._fitted(change), self.weight)
+            change = change * xp.minimum(_LONGEST_STEP / length, 1.0)[..., None]
+        finite = xp.isfinite(change).all(tuple(range(self.axes, change.ndim)), keepdims=True)
+        return self._completed(beta + xp.where(finite, change, 0.0))
 
-    def _solve(self, target: Array, weight: Array) -> Array:
-        usable = jnp.isfinite(target).reshape(len(target), -1).all(1)
-        target = jnp.where(self._by_row(usable), target, 0.0)
-        return weighted.least_squares(self.design, target, weight * usable)
+    def _against_y(self, values: Arr) -> Arr:
+        """With a last axis of length 1 if y is a vector."""
+        return values[..., None] if self.vector else values
 
-    def _completed(self, beta: Array) -> Params | None:
-        """The coefficients by name, with the family's start for its other parameters."""
-        model = self.model
-        linked = model.linked_values(self.design @ beta + self.offset)
-        others = model.inner.start(self.y, self.every, {**self.known, **linked})
-        if others is None:
-            return None
-        params = {name: value for name, value in others.items() if name != model.linked_name}
+    def _fitted(self, beta: Arr) -> Arr:
+        return self.design @ beta if self.vector else times(beta, self.design.mT)
+
+    def _working(self, own: Params, eta: Arr) -> tuple[Arr, Arr]:
+        """Each row's residual and deviation on the scale of η."""
+        model, family, y = self.model, self.family, self.y
+        own = own | model.linked_values(eta)
         if model.scale_columns is not None:
-            columns = model.scale_predictors(self.known).shape[1]
-            params[f"{model.scale_name}_intercept"] = jnp.log(params.pop(model.scale_name))
-            params[f"{model.scale_name}_coef"] = jnp.zeros(columns)
+            name = model.scale_name
+            slopes = self.xp.vecdot(model.scale_predictors(own), own[f"{name}_coef"])
+            own |= model.scale_values(own[f"{name}_intercept"] + slopes)
+        residual, deviation = family.working(own, y)
+        if self.vector:
+            return residual, deviation
+        (low, high), slope = family.bounds(own), self.link.slope(eta)
+        inside = (low <= y) & (y <= high) | family.circular
+        return self.xp.where(inside, residual / slope, np.nan), deviation / slope
+
+    def _solve(self, target: Arr, weight: Arr) -> Arr:
+        usable = self.xp.isfinite(target)
+        if self.xp is not np or not usable.all():
+            usable = usable.all(-1) if self.vector else usable
+            target, weight = self.xp.where(self._against_y(usable), target, 0.0), weight * usable
+        return weighted.least_squares(self.design, target, weight)
+
+    def _completed(self, beta: Arr) -> Params | None:
+        """The coefficients by name, with the family's start for its other parameters."""
+        model, groups = self.model, (slice(None),) * self.axes
+        params = self._others(beta)
+        if params is None:
+            return None
+        if model.scale_columns is not None:
+            name, columns = model.scale_name, model.scale_predictors(self.known).shape[-1]
+            params[f"{name}_intercept"] = self.xp.log(params.pop(name))
+            params[f"{name}_coef"] = self.xp.zeros((*self.weight.shape[:-1], columns))
         if self.free_intercept:
-            params["intercept"] = beta[0]
+            params["intercept"] = beta[(*groups, 0)]
         if "coef" not in self.known:
-            params["coef"] = beta[int(self.free_intercept) :]
-        return {name: jnp.asarray(value, float) for name, value in params.items()}
+            params["coef"] = beta[(*groups, slice(int(self.free_intercept), None))]
+        return params
+
+    def _others(self, beta: Arr) -> Params | None:
+        model = self.model
+        if model.estimated.keys() - self.known.keys() <= {model.linked_name}:
+            return {}
+        linked = model.linked_values(self._fitted(beta) + self.offset)
+        known = {
+            name: value for name, value in self.known.items() if name in model.inner_parameters
+        }
+        return quick_fit(model.inner, self.y, self.every, known | linked)

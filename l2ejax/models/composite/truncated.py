@@ -10,10 +10,13 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import Arr
 from l2ejax.inputs.rows import Layout
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.composite.modified import Modified
 from l2ejax.models.links import inside
+from l2ejax.models.quick_fits import has_quick_fit, quick_fit
 from l2ejax.models.within import log_within
 
 _RECORDED = "log share recorded"
@@ -106,8 +109,12 @@ class Truncated(Modified):
         varying = layout.censored or layout.columns is not None
         return self.family.integrates_each_row(layout._replace(censored=varying))
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params | None:
-        return self.family.start(y, weight, known)
+    @property
+    def has_start(self) -> bool:
+        return has_quick_fit(self.family)
 
-    def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
-        return self.family.refit(params, y, weight, known)
+    @array_code
+    def start(
+        self, y: Arr, weight: Arr, known: Params, last: Params | None = None
+    ) -> Params | None:
+        return quick_fit(self.family, y, weight, known, last)

@@ -11,11 +11,14 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import Arr
 from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.models import weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.composite.modified import Modified
 from l2ejax.models.numeric import STRETCHED
+from l2ejax.models.quick_fits import has_quick_fit, quick_fit
 from l2ejax.models.space import Space
 from l2ejax.models.within import log_sum, log_within
 
@@ -123,22 +126,23 @@ class ZeroInflated(Modified):
         zero = jax.random.bernoulli(first, params["zero_prob"])
         return jnp.where(zero, 0.0, self.family.sample(params, second))
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params | None:
-        return _completed(self.family.start(y, weight * (y != 0), known), y, weight)
+    @property
+    def has_start(self) -> bool:
+        return has_quick_fit(self.family)
 
-    def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
-        return _completed(self.family.refit(params, y, weight * (y != 0), known), y, weight)
+    @array_code
+    def start(
+        self, y: Arr, weight: Arr, known: Params, last: Params | None = None
+    ) -> Params | None:
+        found = quick_fit(self.family, y, weight * (y != 0), known, last)
+        if found is None:
+            return None
+        return found | {"zero_prob": weighted.average(y == 0, weight).clip(*_FIRST_SHARES)}
 
     def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
         drawn = (y != 0) | (not y.any())
         own = self.family.suggest(y[drawn], None if x is None else x[drawn])
         return own | {"zero_prob": np.clip(np.mean(y == 0), *_FIRST_SHARES)}
-
-
-def _completed(found: Params | None, y: Array, weight: Array) -> Params | None:
-    return found and found | {
-        "zero_prob": jnp.clip(weighted.average(y == 0, weight), *_FIRST_SHARES)
-    }
 
 
 @lru_cache(maxsize=256)

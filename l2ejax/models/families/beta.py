@@ -9,7 +9,9 @@ from jax import Array
 from jax.scipy.special import betainc
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Model, Params
 from l2ejax.models.links import Linkable, inside, log_complement_of
 from l2ejax.models.numeric import STRETCHED
@@ -90,7 +92,8 @@ class Beta(Linkable):
     def regressed(self) -> Model:
         return BetaByMean(resolution=self.resolution)
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         mean, precision = _moments(y, weight, None)
         a, b = mean * precision, (1 - mean) * precision
         if "a" in known:
@@ -111,18 +114,20 @@ class BetaByMean(Beta):
         a, b = (params["precision"] * jnp.maximum(share, 1e-60) for share in shares)
         return a, b
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
         mean = params["mean"]
-        return y - mean, jnp.sqrt(mean * (1 - mean) / (1 + params["precision"]))
+        return y - mean, library(mean).sqrt(mean * (1 - mean) / (1 + params["precision"]))
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         mean, precision = _moments(y, weight, known.get("mean"))
         return {"mean": mean, "precision": precision}
 
 
-def _moments(y: Array, weight: Array, mean: Any) -> tuple[Array, Array]:
-    weight = weight * (y > 0) * (y < 1)
+def _moments(y: Arr, weight: Arr, mean: Arr | None) -> tuple[Arr, Arr]:
+    weight = weight * ((y > 0) & (y < 1))
     if mean is None:
-        mean = jnp.clip(weighted.average(y, weight), 1e-100, 1 - 1e-15)
+        mean = weighted.average(y, weight).clip(1e-100, 1 - 1e-15)[..., None]
     variance = weighted.root_mean_square(y - mean, weight) ** 2
-    return mean, jnp.clip(weighted.average(mean * (1 - mean), weight) / variance - 1, 0.1, 1e12)
+    precision = weighted.average(mean * (1 - mean), weight) / variance - 1
+    return mean[..., 0], precision.clip(0.1, 1e12)

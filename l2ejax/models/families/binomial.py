@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import counts, weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.families.count import Count
 from l2ejax.models.links import inside, log_complement_of, log_of
@@ -74,19 +76,20 @@ class Binomial(Count):
     def sample(self, params: Params, key: Array) -> Array:
         return jax.random.binomial(key, params["trials"], params["prob"])
 
-    def guess(self, y: Array, known: Params) -> Array:
+    def guess(self, y: Arr, known: Params) -> Arr:
         return (y + 0.5) / (known.get("trials", 1.0) + 1)
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        prob, trials = params["prob"], params["trials"]
-        variance = prob * jnp.exp(log_complement_of(params, "prob")) / trials
-        return y / trials - prob, jnp.sqrt(variance)
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        xp, prob, trials = library(params, y), params["prob"], params["trials"]
+        variance = prob * xp.exp(log_complement_of(params, "prob")) / trials
+        return y / trials - prob, xp.sqrt(variance)
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         trials = known.get("trials", 1.0)
-        weight = weight * (y >= 0) * (y <= trials)
+        weight = weight * ((y >= 0) & (y <= trials))
         successes, failures = (weighted.mean_count(k, weight) for k in (y, trials - y))
-        return {"prob": jnp.minimum(successes / (successes + failures), 1 - 1e-15)}
+        return {"prob": (successes / (successes + failures)).clip(max=1 - 1e-15)}
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from l2ejax.execution.arrays import Arr
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
 from l2ejax.models.special import log1p_square, log_gamma
@@ -25,7 +26,7 @@ class Cauchy(LocationScale):
     def log_shrinkage(self, params: Params, alpha: Array) -> Array:
         return log_gamma(alpha + 0.5) - log_gamma(alpha + 1) - math.lgamma(0.5)
 
-    def pull(self, params: Params, z: Array) -> Array:
+    def pull(self, params: Params, z: Arr) -> Arr:
         return 2 / (1 + z**2)
 
     def tail_probability(self, params: Params, y: Array) -> Array:

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from jax import Array
-
+from l2ejax.execution.arrays import Arr
 from l2ejax.models.base import Params
 from l2ejax.models.links import Linkable
 
@@ -20,5 +19,5 @@ class Count(Linkable):
     def bounds(self, params: Params) -> tuple[Any, Any]:
         return 0.0, math.inf
 
-    def guess(self, y: Array, known: Params) -> Array:
+    def guess(self, y: Arr, known: Params) -> Arr:
         return y + 0.5

@@ -12,6 +12,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import Layout
 from l2ejax.models import weighted
 from l2ejax.models.base import Parameter, Params
@@ -93,13 +94,14 @@ class Elliptical(Linkable):
     def mean(self, params: Params) -> Array:
         return params["loc"]
 
-    def moments(self, y: Array, weight: Array, known: Params) -> Params:
+    def moments(self, y: Arr, weight: Arr, known: Params) -> Params:
         """The weighted mean and covariance, which is positive definite even on tied rows."""
-        loc = known["loc"] if "loc" in known else weighted.average(y, weight)
-        residual = jnp.where(weight[:, None] > 0, jnp.clip(y - loc, -1e140, 1e140), 0.0)
-        cov = (residual.T * (weight / jnp.maximum(weight.sum(), 1e-300))) @ residual
-        cov = (cov + cov.T) / 2
-        return {"loc": loc, self.matrix: cov + jnp.diag(1e-13 * jnp.diag(cov) + 1e-280)}
+        xp, y, weight = library(y, weight, known), y.mT.copy(), weight[..., None, :]
+        loc = known["loc"].mT if "loc" in known else weighted.average(y, weight)[..., None]
+        residual = xp.where(weight > 0, (y - loc).clip(-1e140, 1e140), 0.0)
+        cov = (residual * weighted.shares(weight)) @ residual.mT
+        cov = (cov + cov.mT) / 2
+        return {"loc": loc[..., 0], self.matrix: cov + np.eye(y.shape[-2]) * (1e-13 * cov + 1e-280)}
 
 
 def _distance(whitener: Array, residual: Array) -> Array:

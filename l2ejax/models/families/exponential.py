@@ -11,7 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr
 from l2ejax.models import weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.incomplete import exponential_tail, log_between, log_ends
 from l2ejax.models.links import Linkable, inside, log_of
@@ -55,10 +57,11 @@ class Exponential(Linkable):
     def sample(self, params: Params, key: Array) -> Array:
         return params["scale"] * jax.random.exponential(key)
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
         return y - params["scale"], params["scale"]
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         return {"scale": weighted.positive(weighted.average(y, weight * (y >= 0)))}
 
     def exact_start(self, fixed: Collection[str]) -> bool:

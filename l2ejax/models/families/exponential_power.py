@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
@@ -38,11 +39,12 @@ class ExponentialPower(LocationScale):
     def log_shrinkage(self, params: Params, alpha: Array) -> Array:
         return -jnp.log1p(alpha) / params["power"]
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        size = jnp.clip(jnp.abs(self.standardise(params, y)), 1e-4, 1e20)
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        xp = library(params, y)
+        size = abs(self.standardise(params, y)).clip(1e-4, 1e20)
         # Past power 2 plain reweighting overshoots, and this factor makes it Newton's method.
-        residual = (y - params["loc"]) / jnp.maximum(params["power"] - 1, 1.0)
-        return residual, params["scale"] * size ** (1 - jnp.minimum(params["power"], 10.0) / 2)
+        residual = (y - params["loc"]) / xp.maximum(params["power"] - 1, 1.0)
+        return residual, params["scale"] * size ** (1 - xp.minimum(params["power"], 10.0) / 2)
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         fall = self.fall(params, self.standardise(params, y))
@@ -53,10 +55,11 @@ class ExponentialPower(LocationScale):
         reach = (2 * jax.random.gamma(first, 1 + 1 / params["power"])) ** (1 / params["power"])
         return params["loc"] + params["scale"] * reach * jax.random.uniform(second, minval=-1.0)
 
-    def start_scale(self, params: Params, residual: Array, weight: Array) -> Array:
+    def start_scale(self, params: Params, residual: Arr, weight: Arr) -> Arr:
         power = weighted.average(params["power"], weight)
-        largest = weighted.positive(jnp.max(jnp.where(weight > 0, jnp.abs(residual), 0.0)))
-        moment = weighted.average(jnp.minimum(jnp.abs(residual) / largest, 1.0) ** power, weight)
+        largest = weighted.positive(weighted.largest(abs(residual), weight, 0.0))
+        relative = (abs(residual) / largest[..., None]).clip(max=1.0)
+        moment = weighted.average(relative ** power[..., None], weight)
         return largest * (power / 2 * moment) ** (1 / power)
 
     def exact_start(self, fixed: Collection[str]) -> bool:

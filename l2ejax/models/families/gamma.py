@@ -3,16 +3,18 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import digamma, gammainc
+from jax.scipy.special import gammainc
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library, repeated
 from l2ejax.models import weighted
+from l2ejax.models.array_code import array_code, special
 from l2ejax.models.base import Model, Params
 from l2ejax.models.links import Linkable, inside, log_of
 from l2ejax.models.numeric import STRETCHED
@@ -79,15 +81,19 @@ class Gamma(Linkable):
     def regressed(self) -> Model:
         return GammaByMean(resolution=self.resolution)
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
-        weight = weight * (y > 0)
-        mean = weighted.positive(weighted.average(y, weight))
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
+        xp, weight = library(y, weight, known), weight * (y > 0)
         if "scale" in known:  # an approximate inverse of the digamma function
-            level = weighted.average(jnp.log(y) - jnp.log(known["scale"]), weight)
-            shape = jnp.where(level > -2.22, jnp.exp(level) + 0.5, -1 / (level + np.euler_gamma))
-            return {"shape": weighted.positive(shape), "scale": known["scale"]}
-        shape = known["shape"] if "shape" in known else _shape(y, weight, mean)
-        return {"shape": shape, "scale": mean / weighted.positive(weighted.average(shape, weight))}
+            level = weighted.average(xp.log(y) - xp.log(known["scale"]), weight)
+            shape = xp.where(level > -2.22, xp.exp(level) + 0.5, -1 / (level + np.euler_gamma))
+            return {"shape": weighted.positive(shape), "scale": known["scale"][..., 0]}
+        mean = weighted.positive(weighted.average(y, weight))
+        if "shape" in known:
+            shape = weighted.average(known["shape"], weight)
+        else:
+            shape = _shape(y, weight, mean[..., None])
+        return {"shape": shape, "scale": mean / weighted.positive(shape)}
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return "scale" not in fixed
@@ -102,21 +108,24 @@ class GammaByMean(Gamma):
     def log_mean(self, params: Params) -> Array:
         return log_of(params, "mean")
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        return y - params["mean"], params["mean"] / jnp.sqrt(params["shape"])
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        return y - params["mean"], params["mean"] / library(params).sqrt(params["shape"])
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         weight = weight * (y > 0)
-        mean = known.get("mean", weighted.positive(weighted.average(y, weight)))
-        return {"mean": mean, "shape": _shape(y, weight, mean)}
+        if (mean := known.get("mean")) is None:
+            mean = weighted.positive(weighted.average(y, weight))[..., None]
+        return {"mean": mean[..., 0], "shape": _shape(y, weight, mean)}
 
 
-def _shape(y: Array, weight: Array, mean: Any) -> Array:
+def _shape(y: Arr, weight: Arr, mean: Arr) -> Arr:
     """Solve log k − ψ(k) = gap. The left side is nearly proportional to 1/k."""
-    log_ratio = jnp.minimum(jnp.log(y) - jnp.log(mean), 300.0)
-    gap = jnp.clip(weighted.average(jnp.expm1(log_ratio) - log_ratio, weight), 1e-12, 1e6)
+    xp = library(y, weight, mean)
+    log_ratio = xp.minimum(xp.log(y) - xp.log(mean), 300.0)
+    gap = weighted.average(xp.expm1(log_ratio) - log_ratio, weight).clip(1e-12, 1e6)
 
-    def step(_: int, k: Array) -> Array:
-        return jnp.where(k > 1e3, 0.5 + 1 / (12 * k), k * (jnp.log(k) - digamma(k))) / gap
+    def step(k: Arr) -> Arr:
+        return xp.where(k > 1e3, 0.5 + 1 / (12 * k), k * (xp.log(k) - special(k).digamma(k))) / gap
 
-    return jax.lax.fori_loop(0, 12, step, 0.6 / gap)
+    return repeated(step, 0.6 / gap, 12)

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Model, Params
 from l2ejax.models.families.count import Count
 from l2ejax.models.links import inside, log_of
@@ -53,8 +55,9 @@ class Geometric(Count):
     def regressed(self) -> Model:
         return GeometricByMean(resolution=self.resolution)
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
-        return {"prob": 1 / (1 + jnp.clip(weighted.mean_count(y, weight), 1e-15, 1e140))}
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
+        return {"prob": 1 / (1 + weighted.mean_count(y, weight).clip(1e-15, 1e140))}
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True
@@ -70,8 +73,9 @@ class GeometricByMean(Geometric):
         log_mean = log_of(params, "mean")
         return jax.nn.log_sigmoid(-log_mean), jax.nn.log_sigmoid(log_mean)
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        return y - params["mean"], jnp.sqrt(params["mean"] * (1 + params["mean"]))
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        return y - params["mean"], library(params).sqrt(params["mean"] * (1 + params["mean"]))
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         return {"mean": weighted.mean_count(y, weight)}

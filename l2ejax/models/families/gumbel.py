@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
@@ -45,15 +46,17 @@ class Gumbel(LocationScale):
     def sample(self, params: Params, key: Array) -> Array:
         return params["loc"] + params["scale"] * jax.random.gumbel(key)
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        z = jnp.maximum(self.standardise(params, y), -3.0)
-        return -params["scale"] * jnp.expm1(-z), params["scale"]
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        z = self.standardise(params, y).clip(min=-3.0)
+        return -params["scale"] * library(z).expm1(-z), params["scale"]
 
-    def start_loc(self, y: Array, weight: Array, known: Params) -> Array:
+    def start_loc(self, y: Arr, weight: Arr, known: Params) -> Arr:
         mean = weighted.average(y, weight)
-        scale = weighted.root_mean_square(y - mean, weight) * math.sqrt(6) / math.pi
-        return mean - np.euler_gamma * weighted.average(known.get("scale", scale), weight)
+        if "scale" in known:
+            return mean - np.euler_gamma * weighted.average(known["scale"], weight)
+        scale = weighted.root_mean_square(y - mean[..., None], weight) * math.sqrt(6) / math.pi
+        return mean - np.euler_gamma * scale
 
-    def start_scale(self, params: Params, residual: Array, weight: Array) -> Array:
+    def start_scale(self, params: Params, residual: Arr, weight: Arr) -> Arr:
         second_moment = math.pi**2 / 6 + np.euler_gamma**2
         return weighted.root_mean_square(residual, weight) / math.sqrt(second_moment)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from l2ejax.execution.arrays import Arr
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
@@ -31,8 +32,8 @@ class Laplace(LocationScale):
     def log_shrinkage(self, params: Params, alpha: Array) -> Array:
         return -jnp.log1p(alpha)
 
-    def pull(self, params: Params, z: Array) -> Array:
-        return 1 / jnp.maximum(jnp.abs(z), 1e-4)
+    def pull(self, params: Params, z: Arr) -> Arr:
+        return 1 / abs(z).clip(min=1e-4)
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
         between = partial(log_between, laplace_tail, (low, high), params["loc"])
@@ -49,8 +50,8 @@ class Laplace(LocationScale):
     def sample(self, params: Params, key: Array) -> Array:
         return params["loc"] + params["scale"] * jax.random.laplace(key)
 
-    def start_scale(self, params: Params, residual: Array, weight: Array) -> Array:
-        return weighted.average(jnp.abs(residual), weight)
+    def start_scale(self, params: Params, residual: Arr, weight: Arr) -> Arr:
+        return weighted.average(abs(residual), weight)
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True

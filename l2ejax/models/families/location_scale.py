@@ -4,12 +4,13 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library, repeated
 from l2ejax.models import weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.links import Linkable
 
@@ -41,11 +42,11 @@ class LocationScale(Linkable):
     def log_shrinkage(self, params: Params, alpha: Array) -> Array:
         """log ∫g^(1+α) − α log g(0)."""
 
-    def pull(self, params: Params, z: Array) -> Array:
+    def pull(self, params: Params, z: Arr) -> Arr:
         """The derivative of `fall` over z: a row's weight in reweighted least squares."""
-        return jnp.ones_like(z)
+        return library(z).ones_like(z)
 
-    def standardise(self, params: Params, y: Array) -> Array:
+    def standardise(self, params: Params, y: Arr) -> Arr:
         return (y - params["loc"]) * (1 / params["scale"])
 
     def log_density(self, params: Params, y: Array) -> Array:
@@ -60,26 +61,29 @@ class LocationScale(Linkable):
     def mean(self, params: Params) -> Array:
         return params["loc"]
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        z = jnp.clip(self.standardise(params, y), -1e100, 1e100)
-        return y - params["loc"], params["scale"] * jax.lax.rsqrt(self.pull(params, z))
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        z = self.standardise(params, y).clip(-1e100, 1e100)
+        return y - params["loc"], params["scale"] / library(z).sqrt(self.pull(params, z))
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
-        loc = known["loc"] if "loc" in known else self.start_loc(y, weight, known)
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
+        loc = known["loc"] if "loc" in known else self.start_loc(y, weight, known)[..., None]
         scale = self.start_scale({**self.shapes, **known}, y - loc, weight)
-        return {**self.shapes, "loc": loc, "scale": weighted.positive(scale)}
+        return {**self.shapes, "loc": loc[..., 0], "scale": weighted.positive(scale)}
 
-    def start_loc(self, y: Array, weight: Array, known: Params) -> Array:
+    def start_loc(self, y: Arr, weight: Arr, known: Params) -> Arr:
         return weighted.median(y, weight / known.get("scale", 1.0))
 
-    def start_scale(self, params: Params, residual: Array, weight: Array) -> Array:
+    def start_scale(self, params: Params, residual: Arr, weight: Arr) -> Arr:
         """Reweighting from the geometric mean of the residuals, which a wild row hardly moves."""
-        size = jnp.abs(residual)
-        typical = jnp.exp(weighted.average(jnp.log(size), weight * (size > 0)))
+        xp, size = library(residual, weight), abs(residual)
+        typical = xp.exp(
+            weighted.average(xp.log(xp.where(size > 0, size, 1.0)), weight * (size > 0))
+        )
 
-        def step(_: int, scale: Array) -> Array:
-            z = jnp.minimum(size / scale, 1e100)
+        def step(scale: Arr) -> Arr:
+            z = xp.minimum(size / scale[..., None], 1e100)
             ratio = weighted.average(self.pull(params, z) * z**2, weight)
-            return weighted.positive(scale * jnp.sqrt(ratio))
+            return weighted.positive(scale * xp.sqrt(ratio))
 
-        return jax.lax.fori_loop(0, 6, step, weighted.positive(typical))
+        return repeated(step, weighted.positive(typical), 6)

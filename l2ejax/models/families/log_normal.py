@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import erfc
 
+from l2ejax.execution.arrays import Arr, library
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.families.normal import Normal
 from l2ejax.models.incomplete import log_between, log_ends, normal_tail
@@ -66,14 +68,17 @@ class LogNormal(Linkable):
     def sample(self, params: Params, key: Array) -> Array:
         return jnp.exp(_NORMAL.sample(params, key))
 
-    def guess(self, y: Array, known: Params) -> Array:
-        return jnp.log(jnp.where(y > 0, y, jnp.nan))
+    def guess(self, y: Arr, known: Params) -> Arr:
+        xp = library(y)
+        return xp.log(xp.where(y > 0, y, math.nan))
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
         return _NORMAL.working(params, self.guess(y, params))
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
-        return _NORMAL.start(jnp.log(jnp.where(y > 0, y, 1.0)), weight * (y > 0), known)
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
+        xp = library(y)
+        return _NORMAL.start(xp.log(xp.where(y > 0, y, 1.0)), weight * (y > 0), known)
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library, repeated
 from l2ejax.models import counts, weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.families.count import Count
 from l2ejax.models.links import inside, log_complement_of, log_of
@@ -26,8 +28,8 @@ class LogSeries(Count):
     def bounds(self, params: Params) -> tuple[float, float]:
         return 1.0, math.inf
 
-    def _normaliser(self, params: Params) -> Array:
-        return jnp.maximum(-log_complement_of(params, "prob"), 1e-100)
+    def _normaliser(self, params: Params) -> Arr:
+        return library(params).maximum(-log_complement_of(params, "prob"), 1e-100)
 
     def _log_term(self, params: Params, k: Any) -> Array:
         return self.log_peak(params) + (k - 1) * log_of(params, "prob") - jnp.log(k)
@@ -43,9 +45,9 @@ class LogSeries(Count):
         high = 26 / -jnp.minimum(log_of(params, "prob"), -1e-100)
         return counts.long_tailed_sum(lambda k, _: self._log_term(params, k), 1, 1.0, high, alpha)
 
-    def mean(self, params: Params) -> Array:
+    def mean(self, params: Params) -> Arr:
         total = self._normaliser(params)
-        return jnp.expm1(total) / total
+        return library(total).expm1(total) / total
 
     def sample(self, params: Params, key: Array) -> Array:
         # A geometric variable whose probability of success is (1 − prob)^U.
@@ -53,27 +55,29 @@ class LogSeries(Count):
         failure = jnp.log1p(-jnp.exp(-self._normaliser(params) * jax.random.uniform(first)))
         return 1 + jnp.floor(jax.random.exponential(second) / -failure)
 
-    def guess(self, y: Array, known: Params) -> Array:
-        return jnp.where(y >= 1, _prob(jnp.maximum(y, 1.0) - 0.5), jnp.nan)
+    def guess(self, y: Arr, known: Params) -> Arr:
+        return library(y).where(y >= 1, _prob(y.clip(min=1.0) - 0.5), math.nan)
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        prob, mean = params["prob"], self.mean(params)
-        variance = mean * jnp.maximum(jnp.exp(self._normaliser(params)) - mean, prob / 2)
-        return (y - mean) * prob / variance, prob / jnp.sqrt(variance)
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        xp, prob, mean = library(params, y), params["prob"], self.mean(params)
+        variance = mean * xp.maximum(xp.exp(self._normaliser(params)) - mean, prob / 2)
+        return (y - mean) * prob / variance, prob / xp.sqrt(variance)
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         return {"prob": _prob(weighted.mean_count(y - 1, weight))}
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True
 
 
-def _prob(excess: Array) -> Array:
+def _prob(excess: Arr) -> Arr:
     """The `prob` whose mean is 1 + `excess`, by Newton's method in −log(1 − prob)."""
-    target = jnp.log1p(jnp.clip(excess, 1e-7, 1e13))
+    xp = library(excess)
+    target = xp.log1p(excess.clip(1e-7, 1e13))
 
-    def newton(_: int, total: Array) -> Array:
-        slope = -1 / jnp.expm1(-total) - 1 / total
-        return total - (jnp.log(jnp.expm1(total) / total) - target) / slope
+    def newton(total: Arr) -> Arr:
+        slope = -1 / xp.expm1(-total) - 1 / total
+        return total - (xp.log(xp.expm1(total) / total) - target) / slope
 
-    return -jnp.expm1(-jax.lax.fori_loop(0, 5, newton, 2 * target))
+    return -xp.expm1(-repeated(newton, 2 * target, 5))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import logit
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
 from l2ejax.models.special import log_gamma
@@ -27,9 +28,9 @@ class Logistic(LocationScale):
     def log_shrinkage(self, params: Params, alpha: Array) -> Array:
         return 2 * log_gamma(1 + alpha) - log_gamma(2 + 2 * alpha) + alpha * math.log(4)
 
-    def pull(self, params: Params, z: Array) -> Array:
-        size = jnp.maximum(jnp.abs(z), 1e-8)
-        return jnp.tanh(size / 2) / size
+    def pull(self, params: Params, z: Arr) -> Arr:
+        size = abs(z).clip(min=1e-8)
+        return library(z).tanh(size / 2) / size
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         return 2 * jax.nn.sigmoid(-jnp.abs(self.standardise(params, y)))

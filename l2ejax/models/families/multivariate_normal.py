@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from l2ejax.execution.arrays import Arr
 from l2ejax.inputs.rows import Layout
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Linear, Params
 from l2ejax.models.families.elliptical import Elliptical, normal_points
 from l2ejax.models.special import HALF_LOG_2PI, upper_gamma
@@ -49,10 +51,11 @@ class MultivariateNormal(Elliptical):
         factor = self.factor(params)
         return params["loc"] + jax.random.normal(key, (len(factor),)) @ factor.T
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        return y - params["loc"], jnp.ones(())
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        return y - params["loc"], np.ones(())
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         return self.moments(y, weight, known)
 
     def exact_start(self, fixed: Collection[str]) -> bool:

@@ -10,9 +10,13 @@ from jax import Array
 from numpyro.distributions import constraints
 from scipy.special import log_ndtr
 
+from l2ejax.execution.arrays import Arr, library, repeated
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.families import elliptical_t
 from l2ejax.models.families.elliptical import Elliptical, normal_points
+from l2ejax.models.matrices import times, whitener
+from l2ejax.models.quick_fits import by_row
 
 _START_DF = 5.0
 
@@ -55,15 +59,19 @@ class MultivariateStudentT(Elliptical):
         normal = jax.random.normal(first, (len(factor),)) @ factor.T
         return params["loc"] + normal * jnp.sqrt(half / jax.random.gamma(second, half))
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        variance = (params["df"] + self.distance(params, y)) / (params["df"] + len(y))
-        return y - params["loc"], jnp.sqrt(variance)
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        xp, residual = library(params, y), y - params["loc"]
+        standard = times(residual.clip(-1e150, 1e150), whitener(params[self.matrix]).mT)
+        variance = (params["df"] + xp.vecdot(standard, standard)) / (params["df"] + y.shape[-1])
+        return residual, xp.sqrt(variance)
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
-        def step(_: int, params: Params) -> Params:
-            rows = jax.vmap(lambda y, row: self.working({**params, **row}, y)[1])(y, known)
-            pull = jnp.where(weight > 0, weight / jnp.minimum(rows, 1e100) ** 2, 0.0)
-            return {**params, **self.moments(y, pull, known)}
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
+        xp, shape = library(y, weight, known), {"df": np.float64(_START_DF)}
 
-        first = {**self.moments(y, weight, known), "df": np.float64(_START_DF)}
-        return jax.lax.fori_loop(0, 4, step, first)
+        def step(params: Params) -> Params:
+            deviation = self.working(shape | by_row(params, weight.ndim - 1) | known, y)[1]
+            pull = xp.where(weight > 0, weight / xp.minimum(deviation, 1e100) ** 2, 0.0)
+            return self.moments(y, pull, known)
+
+        return repeated(step, self.moments(y, weight, known), 4) | shape

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import counts, weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.families.count import Count
 from l2ejax.models.links import inside, log_of
@@ -61,13 +63,15 @@ class NegativeBinomial(Count):
         factor = params["dispersion"] * jax.random.gamma(first, 1 / params["dispersion"])
         return counts.poisson_draw(second, params["mean"] * factor)
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
         mean = params["mean"]
-        return y - mean, jnp.sqrt(mean * (1 + params["dispersion"] * mean))
+        return y - mean, library(mean).sqrt(mean * (1 + params["dispersion"] * mean))
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         weight = weight * (y >= 0)
-        mean = known.get("mean", weighted.positive(weighted.mean_count(y, weight)))
+        if (mean := known.get("mean")) is None:
+            mean = weighted.positive(weighted.mean_count(y, weight))[..., None]
         level = weighted.positive(weighted.average(mean, weight))
         excess = weighted.average((y - mean) ** 2 / mean, weight) - 1
-        return {"mean": mean, "dispersion": jnp.clip(excess / level, 0.1 / (1 + level), 100.0)}
+        return {"mean": mean[..., 0], "dispersion": (excess / level).clip(0.1 / (1 + level), 100.0)}

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import erfc, ndtri
 
+from l2ejax.execution.arrays import Arr
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.location_scale import LocationScale
@@ -60,12 +61,12 @@ class Normal(LocationScale):
     def sample(self, params: Params, key: Array) -> Array:
         return params["loc"] + params["scale"] * jax.random.normal(key)
 
-    def start_loc(self, y: Array, weight: Array, known: Params) -> Array:
+    def start_loc(self, y: Arr, weight: Arr, known: Params) -> Arr:
         if "scale" in known:
             weight = weighted.precision(known["scale"], weight)
         return weighted.average(y, weight)
 
-    def start_scale(self, params: Params, residual: Array, weight: Array) -> Array:
+    def start_scale(self, params: Params, residual: Arr, weight: Arr) -> Arr:
         return weighted.root_mean_square(residual, weight)
 
     def exact_start(self, fixed: Collection[str]) -> bool:

@@ -12,7 +12,9 @@ from jax import Array
 from numpyro.distributions import constraints
 from scipy import special
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import counts, weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.families.count import Count
 from l2ejax.models.links import inside, log_of
@@ -63,10 +65,11 @@ class Poisson(Count):
     def sample(self, params: Params, key: Array) -> Array:
         return counts.poisson_draw(key, params["rate"])
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        return y - params["rate"], jnp.sqrt(params["rate"])
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        return y - params["rate"], library(params).sqrt(params["rate"])
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         return {"rate": weighted.mean_count(y, weight)}
 
     def exact_start(self, fixed: Collection[str]) -> bool:

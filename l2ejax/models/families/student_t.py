@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr
 from l2ejax.models.base import Params
 from l2ejax.models.families import elliptical_t
 from l2ejax.models.families.location_scale import LocationScale
@@ -30,7 +31,7 @@ class StudentT(LocationScale):
     def log_shrinkage(self, params: Params, alpha: Array) -> Array:
         return elliptical_t.log_shrinkage(params["df"], 1, alpha)
 
-    def pull(self, params: Params, z: Array) -> Array:
+    def pull(self, params: Params, z: Arr) -> Arr:
         return (params["df"] + 1) / (params["df"] + z**2)
 
     def tail_probability(self, params: Params, y: Array) -> Array:

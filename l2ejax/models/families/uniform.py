@@ -11,6 +11,9 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.errors import FitError, InputError
+from l2ejax.execution.arrays import Arr
+from l2ejax.models import weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Family, Params
 from l2ejax.models.links import inside
 
@@ -56,10 +59,11 @@ class Uniform(Family):
     def sample(self, params: Params, key: Array) -> Array:
         return self.quantile(params, jax.random.uniform(key))
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
-        low = jnp.min(jnp.where(weight > 0, known.get("low", y), jnp.inf))
-        high = jnp.max(jnp.where(weight > 0, known.get("high", y), -jnp.inf))
-        return {"low": low, "high": jnp.maximum(high, low + 1e-15 * jnp.abs(low) + 1e-140)}
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
+        low = -weighted.largest(-known.get("low", y), weight)
+        high = weighted.largest(known.get("high", y), weight)
+        return {"low": low, "high": high.clip(min=low + 1e-15 * abs(low) + 1e-140)}
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True

@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import i0e, i1e
+from jax.scipy.special import i0e
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import weighted
+from l2ejax.models.array_code import array_code, special
 from l2ejax.models.base import Params
 from l2ejax.models.links import Linkable
 from l2ejax.models.support import wrapped
@@ -64,30 +66,34 @@ class VonMises(Linkable):
     def mean(self, params: Params) -> Array:
         return params["loc"]
 
-    def guess(self, y: Array, known: Params) -> Array:
-        return wrapped(y, _direction(y, jnp.ones_like(y)) - math.pi)
+    def guess(self, y: Arr, known: Params) -> Arr:
+        return wrapped(y, _direction(y, 1.0) - math.pi)
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
         concentration = params["concentration"]
-        length = i1e(concentration) / i0e(concentration)
-        return jnp.sin(y - params["loc"]) / length, (concentration * length) ** -0.5
+        functions = special(concentration)
+        length = functions.i1e(concentration) / functions.i0e(concentration)
+        return library(params, y).sin(y - params["loc"]) / length, (concentration * length) ** -0.5
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         """The mean direction, and a close rational approximation to the concentration."""
         loc = known["loc"] if "loc" in known else _direction(y, weight)
         short = weighted.average(_versine(y - loc), weight)
-        length = jnp.maximum(1 - short, 0)
+        length = (1 - short).clip(min=0)
         concentration = length * (2 - length**2) / (short * (1 + length))
-        return {"loc": loc, "concentration": jnp.clip(concentration, *_CONCENTRATIONS)}
+        return {"loc": loc[..., 0], "concentration": concentration.clip(*_CONCENTRATIONS)}
 
 
-def _versine(angle: Array) -> Array:
+def _versine(angle: Arr) -> Arr:
     """1 − cos, which keeps its digits near 0."""
-    return 2 * jnp.sin(angle / 2) ** 2
+    return 2 * library(angle).sin(angle / 2) ** 2
 
 
-def _direction(y: Array, weight: Array) -> Array:
-    return jnp.arctan2(weight @ jnp.sin(y), weight @ jnp.cos(y))
+def _direction(y: Arr, weight: Arr) -> Arr:
+    """The mean direction, with a row axis of length 1."""
+    xp = library(y, weight)
+    return xp.arctan2(*((weight * part(y)).sum(-1, keepdims=True) for part in (xp.sin, xp.cos)))
 
 
 def _log_width(concentration: Array) -> Array:

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import weighted
+from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.families.gumbel import Gumbel
 from l2ejax.models.incomplete import log_ends, log_extreme_between
@@ -33,10 +35,11 @@ class Weibull(Linkable):
     def bounds(self, params: Params) -> tuple[float, float]:
         return 0.0, math.inf
 
-    def _log_hazard(self, params: Params, y: Array) -> Array:
+    def _log_hazard(self, params: Params, y: Arr) -> Arr:
         """log (y/scale)^shape, or 0 outside the support."""
-        log_ratio = jnp.log(jnp.where(y > 0, y, 1.0)) - log_of(params, "scale")
-        return params["shape"] * jnp.where(y > 0, log_ratio, 0.0)
+        xp = library(params, y)
+        log_ratio = xp.log(xp.where(y > 0, y, 1.0)) - log_of(params, "scale")
+        return params["shape"] * xp.where(y > 0, log_ratio, 0.0)
 
     def _log_density(self, params: Params, log_hazard: Array) -> Array:
         shape = params["shape"]
@@ -79,19 +82,23 @@ class Weibull(Linkable):
     def sample(self, params: Params, key: Array) -> Array:
         return params["scale"] * jax.random.exponential(key) ** (1 / params["shape"])
 
-    def working(self, params: Params, y: Array) -> tuple[Array, Array]:
-        deviation = params["scale"] / params["shape"]
-        return deviation * jnp.expm1(jnp.minimum(self._log_hazard(params, y), 3.0)), deviation
+    def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:
+        xp, deviation = library(params, y), params["scale"] / params["shape"]
+        return deviation * xp.expm1(xp.minimum(self._log_hazard(params, y), 3.0)), deviation
 
-    def start(self, y: Array, weight: Array, known: Params) -> Params:
+    @array_code
+    def start(self, y: Arr, weight: Arr, known: Params) -> Params:
         # −log y has a Gumbel distribution, with scale 1/shape.
-        weight, log_y = weight * (y > 0), jnp.log(jnp.where(y > 0, y, 1.0))
+        xp = library(y, weight, known)
+        weight, log_y = weight * (y > 0), xp.log(xp.where(y > 0, y, 1.0))
         given = {"loc": -log_of(known, "scale")} if "scale" in known else {}
-        shape = jnp.minimum(1 / Gumbel().start(-log_y, weight, given)["scale"], 1e6)
-        power = weighted.positive(weighted.average(known.get("shape", shape), weight))
-        top = jnp.max(jnp.where(weight > 0, log_y, -745.0))
-        moment = weighted.average(jnp.exp(power * (log_y - top)), weight)
-        return {"shape": shape, "scale": weighted.positive(jnp.exp(top) * moment ** (1 / power))}
+        shape = xp.minimum(1 / Gumbel().start(-log_y, weight, given)["scale"], 1e6)
+        if "scale" in known:
+            return {"shape": shape, "scale": known["scale"][..., 0]}
+        power = weighted.positive(weighted.average(known.get("shape", shape[..., None]), weight))
+        top = weighted.largest(log_y, weight, -745.0)
+        moment = weighted.average(xp.exp(power[..., None] * (log_y - top[..., None])), weight)
+        return {"shape": shape, "scale": weighted.positive(xp.exp(top) * moment ** (1 / power))}
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return "shape" in fixed
