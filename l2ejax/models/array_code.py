@@ -65,7 +65,7 @@ def with_slopes(function: Callable[[Any, Any], Any], static: Any, values: Any, a
 
 
 def _differentiated(static: tuple[Callable, Any], parts: tuple[Any, Any]) -> Any:
-    return jax.jvp(partial(*static), parts[:1], parts[1:])
+    return jax.jvp(partial(static[0], static[1]), parts[:1], parts[1:])
 
 
 def _translate(model: Model, values: tuple[Params, Arr, Arr]) -> Params:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from l2ejax.execution.arrays import Arr, library
@@ -143,7 +144,7 @@ def _own_start(model: Model, y: Arr, weight: Arr, known: Params) -> Params | Non
             np.reshape(each, (*weight.shape[:-1], -1)) for each in zip(*drawn, strict=True)
         )
         y, known = _rows_at((y, known), index)
-    return over_groups(_one_start, model, (y, weight, known), axes)
+    return over_groups(_one_start, model, (y, weight, known), axes)[0]
 
 
 def _to_kernel_length(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -159,14 +160,12 @@ def _to_kernel_length(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return index, np.full(_KERNEL_ROWS, share)
 
 
-def _one_start(model: Model, rows: tuple[Arr, Arr, Params]) -> Params | None:
-    y, weight, known = jax.tree.map(
-        lambda array: jax.numpy.broadcast_to(array, (len(rows[1]), *array.shape[1:])), rows
-    )
+def _one_start(model: Model, rows: tuple[Arr, Arr, Params]) -> tuple[Params | None, Arr]:
+    """The start, and the total weight, since a kernel needs some result when there is none."""
+    count = len(rows[1])
+    y, weight, known = jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape[1:])), rows)
     found = model.start(y, weight, known)
-    return found and {
-        name: jax.numpy.asarray(value) for name, value in _unknown(found, known).items()
-    }
+    return jax.tree.map(jnp.asarray, found and _unknown(found, known)), weight.sum()
 
 
 @lru_cache(maxsize=256)

@@ -20,6 +20,8 @@ _COMPONENTS_A_TRIAL = 3
 """Many clusters are rarely all hit by luck, so each seed is the best of several draws."""
 _FAR = 100.0
 """Times the median squared distance from a seed."""
+_TIED = 1 + 1e-12
+"""A count halfway between two seeds belongs to both, however its distances are rounded."""
 
 
 def clustered(family: Model, count: int, y: Arr, weight: Arr, known: Params) -> Params | None:
@@ -36,7 +38,7 @@ def clustered(family: Model, count: int, y: Arr, weight: Arr, known: Params) -> 
     if trials > 1:  # among many clusters, the one that took the wild rows would be lost
         typical = weighted.median(least.clip(max=cap), weight)[..., None]
         weight = weight * (least <= _FAR * typical + 1e-4 * cap)
-    nearest = distances == least[..., None, :]
+    nearest = distances <= _TIED * least[..., None, :]
     em = EM(family, y, weight, known)
     params: Any = em.maximised(nearest / nearest.sum(-2, keepdims=True))
     return params and repeated(em.step, params, _STEPS)

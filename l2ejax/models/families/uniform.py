@@ -61,7 +61,7 @@ class Uniform(Family):
 
     @array_code
     def start(self, y: Arr, weight: Arr, known: Params) -> Params:
-        low = -weighted.largest(-known.get("low", y), weight)
+        low = -weighted.largest(-known["low"] if "low" in known else -y, weight)
         high = weighted.largest(known.get("high", y), weight)
         return {"low": low, "high": high.clip(min=low + 1e-15 * abs(low) + 1e-140)}
 
