@@ -27,7 +27,7 @@ from l2ejax.models.composite.components import as_groups, each, one, split
 from l2ejax.models.composite.mixture_expansion import expanded
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.distributions import Distributions
-from l2ejax.models.quick_fits import has_quick_fit
+from l2ejax.models.quick_fits import has_quick_fit, refit
 from l2ejax.models.within import log_sum
 
 _TILTED_POINTS = 512
@@ -301,6 +301,8 @@ class Mixture(WithAtoms):
     @property
     def has_start(self) -> bool:
         return has_quick_fit(self.family)
+
+    refit = refit
 
     @array_code
     def start(

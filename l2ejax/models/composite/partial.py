@@ -16,7 +16,7 @@ from l2ejax.inputs.rows import Layout
 from l2ejax.models.array_code import array_code, relabelled, translated
 from l2ejax.models.base import Linear, Model, Parameter, Params, Predicted
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
-from l2ejax.models.quick_fits import has_quick_fit, quick_fit
+from l2ejax.models.quick_fits import has_quick_fit, quick_fit, refit
 from l2ejax.models.within import log_within
 
 _START = {"mass": np.float64(0.8)}
@@ -102,6 +102,8 @@ class Partial(Wrapper):
     @property
     def has_start(self) -> bool:
         return has_quick_fit(self.model)
+
+    refit = refit
 
     @array_code
     def start(

@@ -31,7 +31,7 @@ from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.declared.derivatives import Differentiable
 from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
 from l2ejax.models.nesting import declared, nested
-from l2ejax.models.quick_fits import has_quick_fit
+from l2ejax.models.quick_fits import has_quick_fit, refit
 from l2ejax.models.space import limits
 from l2ejax.models.within import log_within
 
@@ -322,6 +322,8 @@ class Regression(Wrapper):
     @cached_property
     def has_start(self) -> bool:
         return self.function is None and has_quick_fit(self.inner)
+
+    refit = refit
 
     @array_code
     def start(
