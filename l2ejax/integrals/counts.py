@@ -2,25 +2,25 @@
 
 A short panel is summed term by term. A long one uses the integers nearest its Gauss points, with
 weights that sum polynomials exactly. The summand is never evaluated between integers.
+This is array code.
 """
 
 from functools import cache, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.integrals import locate
 from l2ejax.integrals.chart import is_finite
-from l2ejax.integrals.locate import NEGLIGIBLE, SIDES, Curve
+from l2ejax.integrals.locate import SIDES, Curve, joined, merged
 from l2ejax.integrals.rule import Rule
 from l2ejax.integrals.tables import Cells
 
 ORDER = 12
 """Terms in a panel."""
 
-_FEW = 10 * ORDER
+FEW = 10 * ORDER
 """A support this short has no more terms than adaptive panels would, so it is summed whole."""
 _PROBES = (1 + np.cos(np.linspace(np.pi, 0, 9))) / 2
 _MIDPOINT = (1, -1 / 6, 7 / 360, -31 / 15120, 127 / 604800, -73 / 3421440)
@@ -41,101 +41,100 @@ def _constants() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return nodes, squeeze, np.array(series)
 
 
-def panel_rule(length: Array) -> tuple[Array, Array]:
-    """Integers in [0, length) and weights for a sum over that range, for each of the lengths."""
-    nodes, squeeze, series = _constants()
-    size = jnp.maximum(length, ORDER)[:, None]
-    offset = jnp.floor((size + nodes[None] * jnp.sqrt(size**2 - squeeze[None])) / 2)
+def _panel_rule(length: Arr) -> tuple[Arr, Arr]:
+    """Integers in [0, length) and weights for a sum over that range, along a new last axis."""
+    xp, (nodes, squeeze, series) = library(length), _constants()
+    size = xp.maximum(length, ORDER)[..., None]
+    offset = xp.floor((size + nodes * xp.sqrt(size**2 - squeeze)) / 2)
     x = (2 * offset + 1) / size - 1
-    at_nodes = (
-        reduce(lambda total, term: total / size**2 + term[None], series[::-1], 0.0) * size / 2
-    )
-    # Lagrange's basis on the integers, at the Gauss nodes: (panel, integer, node, other integer)
-    same = np.eye(ORDER, dtype=bool)[None]
-    above = jnp.where(same[:, :, None], 1.0, nodes[None, None, :, None] - x[:, None, None]).prod(-1)
-    below = jnp.where(same, 1.0, x[:, :, None] - x[:, None]).prod(-1)
-    weight = (above * at_nodes[:, None]).sum(-1) / below
-    return offset, jnp.where(size > ORDER, weight, offset < length[:, None])
+    at_nodes = reduce(lambda total, term: total / size**2 + term, series[::-1], 0.0) * size / 2
+    # Lagrange's basis on the integers, at the Gauss nodes, with the axes (integer, node)
+    gaps = nodes - x[..., None]
+    gaps = xp.where(gaps == 0, 1e-20, gaps)
+    above = ((gaps.prod(-2) * at_nodes)[..., None, :] / gaps).sum(-1)
+    below = (x[..., None, :] - x[..., None] + np.eye(ORDER)).prod(-2)
+    return offset, xp.where(size > ORDER, above / below, offset < length[..., None])
 
 
 class Ranges(NamedTuple):
-    """Ranges of integers that hold the mass of a summand."""
+    """Ranges of integers, in order, that hold the mass of a summand."""
 
-    starts: Array
-    lengths: Array
-    mode: Array
+    starts: Arr
+    lengths: Arr
+    mode: Arr
 
-    def point(self, position: Array) -> Array:
+    def point(self, position: Arr) -> Arr:
         """The integer k whose interval (k, k + 1] holds the position."""
-        return jnp.maximum(jnp.ceil(position - 1e-9) - 1, self.starts[0])
+        xp = library(position)
+        return xp.maximum(xp.ceil(position - 1e-9) - 1, self.starts[..., :1])
 
     def rule(self) -> Rule:
         """The terms of every panel."""
-        offset, weight = panel_rule(self.lengths)
-        return Rule((self.starts[:, None] + offset).ravel(), jnp.log(weight).ravel())
+        offset, weight = _panel_rule(self.lengths)
+        return Rule(merged(self.starts[..., None] + offset), merged(library(weight).log(weight)))
 
     def cells(self, log_f: Curve, count: int) -> Cells:
         """`count` cells in each panel, measured at two integers: exactly, if they have no more."""
-        starts, lengths = lax.sort((self.starts, self.lengths), num_keys=1)
-        cuts = jnp.floor(lengths[:, None] * np.linspace(0, 1, count + 1)[None])
-        starts, lengths = (starts[:, None] + cuts[:, :-1]).ravel(), jnp.diff(cuts).ravel()
-        margin = jnp.floor(lengths * (1 - 3**-0.5) / 2)
-        apart = jnp.maximum(lengths - 1 - 2 * margin, 0)
-        level = locate.finite(log_f(jnp.stack([starts + margin, starts + margin + apart], axis=1)))
-        return Cells.measured(starts, lengths, level, level, lengths / jnp.maximum(apart, 1))
+        xp = library(self.lengths)
+        if xp is np:
+            count = int(np.fmin(count, self.lengths.max() // 2 + 1))
+        cuts = xp.floor(self.lengths[..., None] * np.arange(count + 1) / count)
+        starts, lengths = merged(self.starts[..., None] + cuts[..., :-1]), merged(xp.diff(cuts))
+        margin = xp.floor(lengths * (1 - 3**-0.5) / 2)
+        apart = xp.maximum(lengths - 1 - 2 * margin, 0)
+        level = locate.finite(
+            log_f(merged(xp.stack([starts + margin, starts + margin + apart], -1)))
+        )
+        return Cells.measured(starts, lengths, level, level, lengths / xp.maximum(apart, 1))
+
+    def log_peak(self, log_f: Curve) -> Arr:
+        """The largest log f."""
+        return locate.finite(log_f(joined(self.rule().y, self.mode))).max(-1, keepdims=True)
 
 
-def panels(log_g: Curve, low: Any, high: Any, marks: Array, splits: Any, capacity: int) -> Ranges:
-    """Cover the mass of g with panels that meet at its mode and the marks, then add `splits`.
+def every_term(low: Arr, high: Arr, terms: int) -> Ranges:
+    """The whole of a support that has no more than so many `terms`."""
+    starts = low + np.arange(0.0, terms, ORDER)
+    return Ranges(starts, library(starts).clip(high + 1 - starts, 0, ORDER), starts[..., :1])
 
-    The terms at a finite end, where counts are often inflated, have a panel to themselves.
+
+def panels(log_g: Curve, low: Arr, high: Arr, marks: Arr, count: int, flat: float) -> Ranges:
+    """Cover the mass of g with `count` panels, some of which meet at its mode and the marks.
+
+    The terms at a finite end, where counts are often inflated, have a further panel to themselves.
     """
-    if not isinstance(high - low, Array) and high - low < _FEW:
-        starts = jnp.arange(low, high + 1, ORDER, float)
-        return Ranges(starts, jnp.minimum(high + 1 - starts, ORDER), starts[0])
-    eps, _ = locate.precision()
-    first = jnp.maximum(jnp.asarray(low, marks.dtype), -0.25 / eps)
-    last = jnp.minimum(jnp.asarray(high, marks.dtype), 0.25 / eps)
-    origin = jnp.where(is_finite(low), first, 0.0)
-    limits = jnp.minimum(first + 1, last), jnp.maximum(last - 1, jnp.minimum(first + 1, last))
+    xp, (eps, _) = library(marks), locate.precision()
+    first, last = xp.atleast_1d(xp.maximum(low, -0.25 / eps), xp.minimum(high, 0.25 / eps))
+    origin, second = xp.where(is_finite(low), first, 0.0), xp.minimum(first + 1, last)
+    limits = second, xp.maximum(last - 1, second)
 
-    def height(k: Array) -> Array:
-        return log_g(jnp.round(k))
+    def place(signs: Arr, logs: Arr) -> Arr:
+        return origin + signs * xp.exp(logs)
 
-    def probe(k: Array) -> tuple[Array, Array]:
-        here, after = height(jnp.stack([k, k + 1]))
-        return here, after - here
+    marks = xp.clip(xp.round(xp.nan_to_num(marks)), *limits)
+    peak = locate.climb(log_g, place, marks, limits, 1.0, flat)
+    room = xp.where(SIDES < 0, peak.point - limits[0], limits[1] - peak.point)
+    _, reach = locate.extent(lambda k: log_g(xp.round(k)), peak, room, 1.0, 1.0)
 
-    def place(logs: np.ndarray) -> Array:
-        return jnp.clip(origin + SIDES * np.exp(np.minimum(logs, 40)), *limits)
+    def error(edges: Arr) -> Arr:
+        lengths = xp.diff(edges)
+        size = xp.maximum(lengths, ORDER)[..., None]
+        offset = np.arange(len(_PROBES)) + xp.round((size - len(_PROBES)) * _PROBES)
+        heights = log_g(merged(edges[..., :-1, None] + offset)) - peak.height
+        rough = locate.roughness(2 * offset / (size - 1) - 1, heights.reshape(offset.shape))
+        return xp.where(lengths > ORDER, lengths * rough, -1.0)
 
-    marks = jnp.clip(jnp.round(marks), *limits)
-    best, top, heights = locate.survey(height, place, marks)
-    mode, top = locate.climb(probe, best, top, limits, grain=0.5)
-    mode = jnp.round(mode)
-    least = jnp.full(2, 0.25, marks.dtype)
-    room = jnp.maximum(SIDES * (jnp.stack(limits) - mode), least)
-    known = jnp.where(heights > top - NEGLIGIBLE, marks - mode, 0.0)
-    _, reach = locate.extent(lambda offset: height(mode + offset), top, least, room, known, 0.5)
-
-    head = jnp.minimum(first + ORDER, last + 1)
-    foot = jnp.maximum(last + 1 - ORDER, head)
-    start, end = jnp.clip(mode + SIDES * (jnp.ceil(reach) + 1), head, foot)
-    edges = jnp.sort(jnp.clip(jnp.append(marks, jnp.stack([start, mode, end])), start, end))
-
-    def error(starts: Array, ends: Array) -> Array:
-        size = jnp.maximum(ends - starts, ORDER)[:, None]
-        offset = np.arange(len(_PROBES))[None] + jnp.round((size - len(_PROBES)) * _PROBES[None])
-        rough = locate.roughness(2 * offset / (size - 1) - 1, log_g(starts[:, None] + offset) - top)
-        return jnp.where(ends - starts > ORDER, size[:, 0] * rough, -1.0)
-
-    def middle(start: Array, end: Array) -> Array:
+    def middle(start: Arr, end: Arr) -> Arr:
         near, far = start - origin, end - origin
-        cut = jnp.where((near > 0) & (far > 8 * near), jnp.sqrt(near * far), (near + far) / 2)
-        return jnp.floor(origin + cut)
+        cut = xp.where((near > 0) & (far > 8 * near), xp.sqrt(near * far), (near + far) / 2)
+        return xp.floor(origin + cut)
 
-    starts, ends = locate.subdivide(error, middle, edges, splits, capacity)
-    starts, ends = jnp.append(first, starts), jnp.append(head, ends)
-    if is_finite(high) is not False:
-        starts, ends = jnp.append(starts, foot), jnp.append(ends, last + 1)
-    return Ranges(starts, ends - starts, mode)
+    head = xp.minimum(first + ORDER, last + 1)
+    foot = xp.maximum(last + 1 - ORDER, head)
+    ends = xp.clip(peak.point + SIDES * (xp.ceil(reach) + 1), head, foot)
+    inner = xp.clip(joined(peak.point, marks), ends[..., :1], ends[..., 1:])
+    edges = locate.subdivide(error, middle, joined(ends, inner), count)
+    starts, lengths = joined(first, edges[..., :-1]), joined(head - first, xp.diff(edges))
+    if not isinstance(high, float) or high < np.inf:
+        starts, lengths = joined(starts, foot), joined(lengths, last + 1 - foot)
+    return Ranges(starts, lengths, peak.point)

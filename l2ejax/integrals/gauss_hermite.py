@@ -11,8 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from l2ejax.errors import InputError
-from l2ejax.integrals import continuous, locate
+from l2ejax.execution.arrays import Arr, library, repeated
+from l2ejax.integrals import locate
 from l2ejax.integrals.chart import Chart
+from l2ejax.integrals.continuous import Bell
 from l2ejax.integrals.locate import Curve
 from l2ejax.integrals.rule import Rule
 
@@ -71,28 +73,28 @@ def scattered(dimension: int) -> Grid:
     return points, -log_density - np.log(len(points))
 
 
-def univariate(log_g: Curve, chart: Chart, marks: Array, grid: Grid) -> Rule:
-    """The rule for g on the chart's support, matched to the mean and variance of g in z."""
-    height = chart.height(log_g)
-    mode, _, width, reach, cut_short = continuous.bell(height, chart, chart.invert(marks))
-    nodes, log_weights = grid[0][:, 0], grid[1]
+def univariate(log_g: Curve, chart: Chart, marks: Arr, grid: Grid) -> Rule:
+    """The rule for g on the chart's support, matched to its mean and variance in z. Array code."""
+    xp, height = library(marks), chart.height(log_g)
+    bell = Bell.of(height, chart, chart.invert(marks))
+    mode, reach, nodes, log_weights = bell.mode, bell.reach, grid[0][:, 0], grid[1]
 
-    def match(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def match(state: tuple[Arr, Arr]) -> tuple[Arr, Arr]:
         centre, scale = state
-        share = jax.nn.softmax(locate.finite(height(mode + centre + scale * nodes)) + log_weights)
-        mean = share @ nodes
-        spread = jnp.sqrt(share @ (nodes - mean) ** 2)
-        return centre + scale * mean, scale * jnp.clip(spread, 0.5, 2.0)
+        share = locate.shares(locate.finite(height(mode + centre + scale * nodes)) + log_weights)
+        mean = (share * nodes).sum(-1, keepdims=True)
+        spread = xp.sqrt((share * (nodes - mean) ** 2).sum(-1, keepdims=True))
+        return centre + scale * mean, scale * xp.clip(spread, 0.5, 2.0)
 
-    centre, scale = lax.fori_loop(0, 3, match, (jnp.zeros_like(mode), width.mean()))
+    centre, scale = repeated(match, (xp.zeros_like(mode), bell.width.mean(-1, keepdims=True)), 3)
     offset = centre + scale * nodes
     y, error = chart.rounded(mode, offset)
-    log_slope = jnp.log(scale) + chart.log_slope(mode + offset)
-    moved = jnp.clip(jnp.nan_to_num(error * jnp.exp(-log_slope) * nodes), -1e-3, 1e-3)
-    inside = (offset > -1.5 * reach[0]) & (offset < 1.5 * reach[1])
-    log_weight = jnp.where(inside, log_weights + log_slope + moved, -jnp.inf)
-    bounded = jnp.array([chart.has_low, chart.has_high])
-    return Rule(y, log_weight, anchored=bounded & (cut_short | (reach > 2)))
+    log_slope = xp.log(scale) + chart.log_slope(mode + offset)
+    moved = xp.clip(xp.nan_to_num(error * xp.exp(-log_slope) * nodes), -1e-3, 1e-3)
+    inside = (offset > -1.5 * reach[..., :1]) & (offset < 1.5 * reach[..., 1:])
+    log_weight = xp.where(inside, log_weights + log_slope + moved, -np.inf)
+    bounded = bell.by_side(chart.has_low, chart.has_high)
+    return Rule(y, log_weight, bounded & (bell.cut_short | (reach > 2)))
 
 
 def summit(height: Surface, guesses: Array) -> tuple[Array, Array, Array]:
@@ -107,8 +109,8 @@ def summit(height: Surface, guesses: Array) -> tuple[Array, Array, Array]:
         point, widths = state
         axis = axes[turn % dimension] > 0
         section = jnp.vectorize(lambda value: height(jnp.where(axis, value, point)))
-        mode, _, width, _, _ = continuous.bell(section, line, point[turn % dimension][None])
-        return jnp.where(axis, mode, point), jnp.where(axis, width.mean(), widths)
+        bell = Bell.of(section, line, point[turn % dimension][None])
+        return jnp.where(axis, bell.mode, point), jnp.where(axis, bell.width.mean(), widths)
 
     point = guesses[jnp.argmax(locate.finite(jax.vmap(height)(guesses)))]
     point, widths = lax.fori_loop(0, _SWEEPS * dimension, along, (point, jnp.ones_like(point)))

@@ -1,180 +1,201 @@
-"""Find where a function of one variable has its mass, knowing nothing of its units.
+"""Find where functions of one variable have their mass, knowing nothing of their units.
 
-Each search is one loop around one call of the function, with its state in one array. That keeps
-the number of compiled kernels, and so the wait for a first fit, small.
+This is array code. Every array has the axes of a batch of functions, and then one of points, whose
+length is 1 for a single value. Each search takes a few rounds of many points, and no derivatives.
 Heights are logarithms, and one that is not finite counts as no mass.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
-from jax import Array, lax
 
-Curve = Callable[[Array], Array]
-"""An elementwise function of an array of any shape."""
+from l2ejax.execution.arrays import Arr, library, repeated
+
+Curve = Callable[[Arr], Arr]
+"""A batch of functions, each applied to its own points along the last axis."""
 
 NEGLIGIBLE = 28.0
 """How far the log of an integrand falls below its peak before the rest is ignored."""
-SIDES: Any = np.array([-1, 1], np.int8)
+EXACTLY = 1e-10
+"""How far below its top a peak may be left when that height is the answer."""
+SIDES = np.array([-1.0, 1.0])
 
-_DECADES = (-90, -12, -4, -1, 0, 1, 2, 4, 7, 10, 14, 110)
-_SURVEY_ROUNDS = 64
-_MOST_STEPS = 72
+_RADII = np.append(5.0 ** np.arange(-9, 0), np.arange(1, 23)) / 22
+"""Shares of an interval. The small ones soon confirm a centre that is already the mode."""
+_AROUND = np.concatenate([[0], -_RADII, _RADII])
+_RUNGS = (np.arange(len(_AROUND)) - 1) % len(_RADII)
 _GOLDEN = 0.6180339887498949
+_BLIND_ROUNDS, _MOST_ROUNDS = 24, 64
+_STEPS = np.linspace(0, 1, 32)
+_CLIFF = 100.0
+"""Nats below the negligible. A function that falls there at once has an edge."""
+_ROUGHEST = 300.0
+"""Panels whose errors are within this factor of the worst are split in the same round."""
 
 
 def precision() -> tuple[float, float]:
     """The relative spacing of floats, and the largest magnitude at which nodes are placed."""
-    info = np.finfo(jnp.result_type(float))
+    info = np.finfo(jax.dtypes.canonicalize_dtype(float))
     return float(info.eps), float(info.max) ** 0.65
 
 
-def finite(height: Array) -> Array:
+def finite(height: Arr) -> Arr:
     """Replace NaN and +inf by −inf."""
-    return jnp.where(jnp.isfinite(height), height, -jnp.inf)
+    return library(height).where(height < np.inf, height, -np.inf)
 
 
-def survey(
-    height: Curve, place: Callable[[np.ndarray], Any], marks: Array
-) -> tuple[Array, Array, Array]:
-    """Try the marks and points of all magnitudes, and further points until one has mass.
+def joined(*arrays: Arr) -> Arr:
+    """Concatenate along the last axis, and broadcast along the others."""
+    xp = library(arrays)
+    batch = np.broadcast_shapes(*(each.shape[:-1] for each in arrays))
+    return xp.concatenate([xp.broadcast_to(each, (*batch, each.shape[-1])) for each in arrays], -1)
 
-    `place` turns logs of magnitudes into points, on either side along the last axis.
-    Returns the best point, its height, and the heights of the marks.
-    """
-    rungs = np.arange(len(_DECADES))
-    later = (rungs + np.arange(1, _SURVEY_ROUNDS)[:, None] * _GOLDEN % 1) / len(rungs)
-    logs = np.vstack([np.log(10) * np.array(_DECADES), 2 + np.sinh(8 * later - 4)])
-    ladders = jnp.asarray(place(np.stack([logs, logs], axis=-1)), marks.dtype)
 
-    def attempt(state: Array) -> Array:
-        points = jnp.append(marks, ladders[state[0].astype(int)])
-        heights = finite(height(points))
-        best = jnp.argmax(heights)
-        return jnp.append(
-            jnp.stack([state[0] + 1, points[best], heights[best]]), heights[: len(marks)]
-        )
+def merged(array: Arr, axes: int = 2) -> Arr:
+    """With the last few axes as one."""
+    return array.reshape(*array.shape[:-axes], -1)
 
-    state = lax.while_loop(
-        lambda state: (state[0] < _SURVEY_ROUNDS) & (state[2] == -jnp.inf),
-        attempt,
-        jnp.asarray(np.append(0, np.full(2 + len(marks), -np.inf)), marks.dtype),
-    )
-    return state[1], state[2], state[3:]
+
+def at_highest(values: Arr, heights: Arr) -> Arr:
+    """The first of the values whose height is greatest."""
+    return library(values).take_along_axis(values, heights.argmax(-1, keepdims=True), -1)
+
+
+def shares(heights: Arr) -> Arr:
+    """exp(heights), scaled to sum to 1."""
+    terms = library(heights).exp(heights - heights.max(-1, keepdims=True))
+    return terms / terms.sum(-1, keepdims=True)
+
+
+class Peak(NamedTuple):
+    """A local maximum."""
+
+    point: Arr
+    height: Arr
+    radius: Arr
+    """The distance to the points beside it that were tried."""
+    known: Arr
+    """On each side, the distance to the furthest mark that has mass."""
 
 
 def climb(
-    probe: Callable[[Array], tuple[Array, Array]],
-    point: Array,
-    height: Array,
-    limits: tuple[Any, Any],
-    grain: float = 0.0,
-) -> tuple[Array, Array]:
-    """Bisect to a local maximum no lower than `point`. `probe` gives a height and a slope.
-
-    The exponent is bisected before the digits. Slopes decide between points of equal height,
-    since far from a narrow peak the heights differ by less than their rounding.
-    """
-    eps, huge = precision()
-
-    def step(state: Array) -> Array:
-        count, low, high, best, top = state
-        near = jnp.maximum(jnp.minimum(abs(low), abs(high)), 1 / huge)
-        far = jnp.maximum(abs(low), abs(high))
-        middle = jnp.sign(low + high) * jnp.sqrt(near) * jnp.sqrt(far)
-        middle = jnp.where(far > 4 * near, middle, (low + high) / 2)
-        middle = jnp.where((low < 0) & (high > 0), 0.0, middle)
-        middle = jnp.where(count == 0, best, middle)  # a landmark is often the mode itself
-        value, slope = probe(middle)
-        better = jnp.isfinite(value) & (value >= top - 1e3 * eps * (1 + abs(top)))
-        right = jnp.where(better & ~jnp.isnan(slope), slope > 0, best > middle)
-        done = better & (abs(slope) * (high - low) < eps**0.7)
-        done |= high - low <= jnp.maximum(grain, 2 * eps * far)
-        low, high = jnp.where(right, middle, low), jnp.where(right, high, middle)
-        best, top = jnp.where(better, middle, best), jnp.where(better, value, top)
-        return jnp.stack([jnp.where(done, _MOST_STEPS, count + 1), low, high, best, top])
-
-    state = jnp.array([0, *limits, point, height], point.dtype)
-    state = lax.while_loop(lambda state: state[0] < _MOST_STEPS, step, state)
-    return state[3], state[4]
-
-
-def extent(
     height: Curve,
-    top: Array,
-    least: Array,
-    room: Array,
-    offsets: Array,
-    grain: float = 0.0,
-    power: Any = 1.0,
-) -> tuple[Array, Array]:
-    """The width of a peak on its two sides, and the distances beyond which no mass is left.
-
-    Each is a bisection in the log of the distance, between `least` and `room`. A gradual fall is
-    found roughly, and a cliff exactly.
+    place: Callable[[Arr, Arr], Arr],
+    marks: Arr,
+    limits: tuple[Arr, Arr],
+    grain: float,
+    flat: float,
+) -> Peak:
+    """Try the marks and points of all magnitudes, then ever finer grids about the best point.
 
     Args:
-        height: A function of the offset from the peak.
-        offsets: Those of points that are known to have mass.
+        place: From signs and logs of magnitudes to points.
+        grain: 1 for a function of the integers, and otherwise 0.
+        flat: The search ends when the points beside the best are lower by no more than this.
+    """
+    xp, (eps, huge) = library(marks), precision()
+
+    def step(state: tuple) -> tuple:
+        turn, going, centre, top, radius, _ = state
+        rungs = (_RUNGS + turn * _GOLDEN % 1) / len(_RADII)
+        blind = place(np.sign(_AROUND), 2 + xp.sinh((4 + turn % 3) * (2 * rungs - 1)))
+        points = joined(marks, xp.where(top > -np.inf, centre + radius * _AROUND, blind))
+        points = xp.clip(xp.round(points) if grain else points, *limits)
+        heights = finite(height(points))
+        best, highest = at_highest(points, heights), heights.max(-1, keepdims=True)
+
+        offset = points - best
+        left = xp.where(offset < 0, -offset, np.inf).min(-1, keepdims=True)
+        right = xp.where(offset > 0, offset, np.inf).min(-1, keepdims=True)
+        left, right = xp.where(best > limits[0], left, 0), xp.where(best < limits[1], right, 0)
+        gap = xp.maximum(left, right)
+        lowest = xp.where(abs(offset) <= gap, heights, np.inf).min(-1, keepdims=True)
+        found = (highest - lowest < flat) | (gap <= grain + 4 * eps * abs(best) + 1 / huge)
+        gap = xp.where(gap < np.inf, gap, 1e3 * xp.minimum(left, right))  # it is the last point
+        again = xp.where(highest > -np.inf, ~found, turn < _BLIND_ROUNDS)
+        kept = map(xp.where, [going] * 3, (best, highest, gap), (centre, top, radius))
+        return turn + 1, going & again, *kept, heights[..., : marks.shape[-1]]
+
+    zero = xp.zeros((*marks.shape[:-1], 1))
+    state = xp.zeros(()), zero == 0, zero, zero - np.inf, zero, xp.zeros_like(marks)
+    _, _, centre, top, radius, marked = repeated(step, state, _MOST_ROUNDS, lambda state: state[1])
+    offset = xp.where(marked > top - NEGLIGIBLE, marks - centre, 0.0)
+    return Peak(centre, top, radius, (SIDES[:, None] * offset[..., None, :]).max(-1, initial=0.0))
+
+
+def extent(height: Curve, peak: Peak, room: Arr, grain: float, power: Arr) -> tuple[Arr, Arr]:
+    """The width of a peak on its two sides, and the distances beyond which no mass is left.
+
+    All four are bracketed together, by grids in the log of the distance, up to `room`. A gradual
+    fall is found roughly, and a cliff exactly.
+
+    Args:
         power: That of the density in the height. It deepens the valley before a second mode.
     """
-    known = jnp.max(SIDES[:, None] * offsets[None], axis=1, initial=0.0)
+    xp, (eps, huge) = library(peak), precision()
+    least = xp.maximum(peak.radius, eps * abs(peak.point) + 1 / huge)
+    is_reach = np.array([False, True])
+    depth = xp.where(is_reach, NEGLIGIBLE * power, 0.5) - peak.height
 
-    def step(state: Array) -> Array:
-        count, near, far, sheer, width = state
-        first, middle = width == jnp.inf, jnp.sqrt(near) * jnp.sqrt(far)
-        value = finite(height(SIDES * middle)) + jnp.log(jnp.maximum(middle / width, 1.0))
-        excess = value - top + jnp.where(first, 0.5, NEGLIGIBLE * power)
-        near, far = jnp.where(excess > 0, middle, near), jnp.where(excess > 0, far, middle)
-        sheer = jnp.where(excess > 0, (excess > 4) & ~first, sheer)
-        done = ((far < 1.05 * near) & (sheer == 0)) | (far - near <= grain)
-        going = [jnp.where(done, _MOST_STEPS, count + 1), near, far, sheer, width]
-        again = [0 * count, jnp.minimum(jnp.maximum(near, known), room), room, 1 + 0 * count, near]
-        after = jnp.where((first & done)[None], jnp.stack(again), jnp.stack(going))
-        return jnp.where((count >= _MOST_STEPS)[None], state, after)
+    def step(state: tuple) -> tuple:
+        """The logs of the brackets have the axes (side, width or reach)."""
+        going, near, far, _ = state
+        logs = near[..., None] + (far - near)[..., None] * _STEPS
+        offset = merged(SIDES[:, None, None] * xp.exp(logs), 3)
+        excess = finite(height(peak.point + offset)).reshape(logs.shape) + depth[..., None, :, None]
+        width = xp.where(excess > 0, logs, logs[..., :1])[..., :1, :].max(-1, keepdims=True)
+        excess = excess + is_reach[:, None] * xp.maximum(logs - width, 0.0)
 
-    zero = jnp.zeros_like(room)
-    state = jnp.stack([zero, least, room, zero, zero + jnp.inf])
-    _, near, far, _, width = lax.while_loop(lambda state: state[0].min() < _MOST_STEPS, step, state)
-    return width, jnp.where(far == room, room, near)
+        outside = (excess <= 0) & (_STEPS > 0)
+        around = outside.argmax(-1, keepdims=True) + np.array([-1, 0])
+        ends, levels = (xp.take_along_axis(each, around, -1) for each in (logs, excess))
+        ends = xp.where(outside.any(-1, keepdims=True), ends, far[..., None])
+        inner, outer, sheer = ends[..., 0], ends[..., 1], levels[..., 1] < -_CLIFF
+        rough = (outer - inner > 0.4) | (sheer & (levels[..., 0] > 4) & is_reach)
+        rough &= (outer - inner > 200 * eps) & (xp.exp(outer) - xp.exp(inner) > grain)
+        found = inner, outer, xp.where(sheer | ~is_reach, inner, outer)
+        return going & rough, *map(xp.where, [going] * 3, found, state[1:])
+
+    near = xp.where(is_reach, xp.maximum(peak.known, least)[..., None], least[..., None])
+    room = xp.maximum(room, 1 / huge)
+    far = xp.log(room)[..., None] + xp.zeros_like(near)
+    state = xp.ones(near.shape, bool), xp.minimum(xp.log(near), far), far, far
+    found = repeated(step, state, _MOST_ROUNDS, lambda state: state[0])[3]
+    found = xp.where(found < far, xp.exp(found), room[..., None])
+    return found[..., 0], found[..., 1]
 
 
-def subdivide(
-    error: Callable[[Array, Array], Array],
-    middle: Callable[[Array, Array], Array],
-    edges: Array,
-    splits: Any,
-    capacity: int,
-) -> tuple[Array, Array]:
-    """Split the panels between the `edges`, each time the one with the largest `error`.
+def subdivide(error: Curve, middle: Callable[[Arr, Arr], Arr], edges: Arr, count: int) -> Arr:
+    """Split the worst of the panels between the `edges`, round by round, until there are `count`.
 
-    Returns their starts and ends in no order, with empty panels for any unused `capacity`.
+    A panel whose `error` is negative is left whole. The edges are returned in order, and the last
+    one is repeated for any panels that were not needed.
     """
-    first = len(edges) - 1
-    slots = np.arange(first + capacity)[None]
+    xp, slots = library(edges), np.arange(count)
 
-    def split(fresh: Array, panels: Array) -> Array:
-        worst = jnp.argmax(panels[2])
-        start, end, _ = panels[:, worst]
-        cut = middle(start, end)
-        starts, ends = jnp.stack([start, cut]), jnp.stack([cut, end])
-        halves = jnp.stack([starts, ends, error(starts, ends)])
-        return jnp.where(
-            slots == fresh, halves[:, 1:], jnp.where(slots == worst, halves[:, :1], panels)
-        )
+    def step(state: tuple) -> tuple:
+        edges = state[1]
+        starts, ends, last = edges[..., :-1], edges[..., 1:], edges[..., -1:]
+        used = ends > starts
+        errors = xp.where(used, error(edges) + 1e-12, -1.0)
+        spare = count - used.sum(-1, keepdims=True)
+        rough = (errors > 0) & (errors * _ROUGHEST >= errors.max(-1, keepdims=True))
+        cuts = xp.where(rough, middle(starts, ends), last)
+        cuts = xp.where(slots < spare, xp.take_along_axis(cuts, xp.argsort(-errors), -1), last)
+        edges = xp.sort(xp.concatenate([xp.where(used, starts, last), cuts, last], -1))
+        splits = rough.sum(-1, keepdims=True)
+        return (splits > 0) & (splits < spare), edges[..., : count + 1]
 
-    starts, ends = edges[np.minimum(slots[0], first)], edges[np.minimum(slots[0] + 1, first)]
-    panels = jnp.stack([starts, ends, jnp.where(ends > starts, jnp.inf, -jnp.ones_like(ends))])
-    starts, ends, _ = lax.fori_loop(first, first + splits, split, panels)
-    return starts, ends
+    edges = xp.sort(edges[..., np.minimum(np.arange(count + 1), edges.shape[-1] - 1)])
+    state = xp.ones(edges[..., :1].shape, bool), edges
+    return repeated(step, state, count, lambda state: state[0])[1]
 
 
-def roughness(points: Any, heights: Array) -> Array:
+def roughness(points: Arr, heights: Arr) -> Arr:
     """The two highest divided differences of exp(heights), along the last axis of `points`."""
-    gaps = (
-        points[..., :, None] - points[..., None, :] + np.eye(points.shape[-1], dtype=np.int8)[None]
-    )
-    weights = jnp.stack([1 / gaps.prod(-1), points / gaps.prod(-1)])
-    return abs((weights * jnp.exp(jnp.minimum(finite(heights), 60.0))[None]).sum(-1)).sum(0)
+    xp = library(heights)
+    gaps = points[..., :, None] - points[..., None, :] + np.eye(points.shape[-1])
+    terms = xp.exp(xp.minimum(finite(heights), 60.0)) / gaps.prod(-1)
+    return abs(terms.sum(-1)) + abs((terms * points).sum(-1))

@@ -17,7 +17,7 @@ from l2ejax.errors import InputError
 from l2ejax.inputs.rows import Layout
 from l2ejax.integrals.gauss_hermite import GaussHermite
 from l2ejax.models import numeric
-from l2ejax.models.integrand import Params as Params
+from l2ejax.models.numeric import Params as Params
 
 Nesting = dict[str, Any]
 """A user's dicts, lists and tuples of parameters, with the flat names as leaves."""

@@ -3,19 +3,27 @@
 A regression's columns are multiplied out first, so that nothing compiled depends on their number.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from l2ejax.execution.arrays import Arr, library
+from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.execution.kernels import BLOCK, over_rows
-from l2ejax.inputs.rows import PREDICTORS
-from l2ejax.models import within
+from l2ejax.inputs.rows import ENDS, PREDICTORS
+from l2ejax.integrals.univariate import Univariate
+from l2ejax.models import methods, within
 from l2ejax.models.base import Model, Params, Predictor
+from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE, STRETCHED, on_a_line
+from l2ejax.models.support import wrapped
 
 _SOLVED_BLOCK = 512
 """Rows in a block for a constant that is an integral, which each block finds again."""
+_CHUNK = 128
+"""The distributions whose nodes are placed together."""
 
 
 class Distributions(NamedTuple):
@@ -59,51 +67,292 @@ class Distributions(NamedTuple):
 
     def apply(self, function: Callable[..., Any], y: Arr, *common: Any) -> Any:
         """`function(model, a row's params, its y, *common)`, for any function at module level."""
-        block = _SOLVED_BLOCK if self.model.constant == "numerical" and not self.own else BLOCK
+        solved = self.model.constant == "numerical" and CONSTANT not in self.common
+        block = _SOLVED_BLOCK if solved and not self.own else BLOCK
         values = (self.common, common), (self.own, y)
         return over_rows(_applied, (function, self.model), *values, self.axes, block)
 
     def log_density(self, y: Arr) -> Arr:
-        return self.apply(_log_density, y)
+        return self._normalised(y).apply(_log_density, y)
 
     def log_likelihood(self, y: Arr) -> Arr:
         """`log_density`, except that a censored row has the log probability of its interval."""
-        return self.apply(within.log_likelihood, y)
+        if ENDS[0] not in self.own | self.common:
+            return self.log_density(y)
+        return self._without(RULE, MASS_RULE).apply(within.log_likelihood, y)
 
     def tail_probability(self, y: Arr) -> Arr:
-        return self.apply(within.tail_probability, y)
+        """P(f(Y) ≤ f(y)). An interval is outside a region of high density only if all of it is."""
+        if ENDS[0] not in self.own | self.common:
+            return self._tail_probability(y)
+        xp = library(self.common, self.own, y)
+        low, high = within.interval({name: self._by_row(name) for name in ENDS})
+        at_ends = [self._tail_probability(xp.where(xp.isinf(end), y, end)) for end in (low, high)]
+        inside = xp.where(low < high, xp.exp(self.log_likelihood(y)), 0.0)
+        return xp.fmax(xp.maximum(*at_ends), inside)
+
+    def _tail_probability(self, y: Arr) -> Arr:
+        xp, whole = library(self.common, self.own, y), self._normalised(y)
+        level = whole.log_density(y)
+        if self._adaptive("tail_probability", y):
+            found = np.clip(whole._standard()._each(Univariate.mass_below, level), 0.0, 1.0)
+        else:
+            found = whole.apply(_tail_probability, y)
+        return xp.where(xp.isfinite(level), found, 0.0)
 
     def quantile(self, probability: Arr) -> Arr:
-        return self.apply(_quantile, probability)
+        if not self._adaptive("quantile", probability):
+            return self._without(RULE, MASS_RULE).apply(_quantile, probability)
+        centred, shift = self._normalised()._centred()
+        return centred._each(Univariate.quantile, probability) + shift
 
     # These have one value a row, or a row axis of length 1 where nothing varies by row.
 
     def mean(self) -> Arr:
-        return self._asked("mean")
+        if not self._adaptive("mean"):
+            return self._closed("mean")
+        centred, shift = self._normalised()._centred()
+        if self.model.circular:
+            return wrapped(centred._each(Univariate.mean_direction)[..., 0], self.bounds()[0])
+        return centred._each(Univariate.mean)[..., 0] + shift
 
     def centre(self) -> Arr:
-        return self._asked("centre")
+        return self.mean() if methods.is_numerical(self.model, "centre") else self._closed("centre")
 
     def log_peak(self) -> Arr:
-        return self._asked("log_peak")
+        if not self._adaptive("log_peak"):
+            return self._closed("log_peak")
+        return self._normalised()._standard()._each(Univariate.log_peak)[..., 0]
 
     def bounds(self) -> tuple[Arr, Arr]:
-        return self._asked("bounds")
+        if (ends := self._fixed_bounds()) is None:
+            return self._closed("bounds")
+        full = partial(library(self.common, self.own).full, (1,) * (self.axes + 1))
+        return full(ends[0]), full(ends[1])
 
     def nodes(self) -> tuple[Arr, Arr]:
         """Points and log weights, with an axis of nodes after that of the rows."""
-        return self._asked("nodes")
+        if not self._adaptive("nodes"):
+            return self._asked("nodes")
+        centred, shift = self._normalised()._centred()
+        y, log_weight = centred._each(Univariate.nodes)
+        y = y + shift[..., None]
+        return y, np.broadcast_to(log_weight, y.shape)
 
-    def integral_error(self, alpha: Arr) -> tuple[Arr, Arr]:
-        """As `Model.integral_error`, with an α for each group."""
-        return self._asked("integral_error", alpha)
+    def log_integral(self, alpha: Arr, stretched: bool = False) -> Arr:
+        """log ∫f^(1+α), with an α for each group. In NumPy it has no derivatives."""
+        if not self._adaptive("log_integral", alpha):
+            return self._stretched(stretched)._asked("log_integral", alpha)
+        standard = self._normalised()._standard()
+        return standard._each(Univariate.log_integral, 1 + alpha[..., None], stretched)
 
-    def _asked(self, method: str, *common: Arr) -> Any:
-        rows = self.own, np.zeros((1,) * (self.axes + 1))
-        block = BLOCK // 8 if self.own else 1
-        return over_rows(
-            _method, (method, self.model), (self.common, common), rows, self.axes, block
+    def integral_error(self, alpha: Arr, stretched: bool = False) -> tuple[Arr, Arr]:
+        """As `Model.integral_error`, with an α for each group. A closed form has no error."""
+        zero = library(alpha).zeros_like(alpha)[..., None]
+        if self.model.closed_form and self.model.constant == "exact":
+            return zero, zero
+        if not self._adaptive("integral_error", alpha):
+            return self._stretched(stretched)._asked("integral_error", alpha)
+        each = self._normalised()._standard()._each
+        finer = partial(Univariate.log_integral, doublings=1)
+        # The rule that found a constant would only agree with itself.
+        mass = finer if self.model.constant == "numerical" else Univariate.log_integral
+        log_mass = each(mass, 1 + zero) - self._log_share()
+        if self.model.closed_form:
+            return log_mass, np.zeros_like(log_mass)
+        power = 1 + alpha[..., None]
+        change = abs(
+            each(finer, power, stretched) - each(Univariate.log_integral, power, stretched)
         )
+        return log_mass, np.where(np.isfinite(change), change, np.inf)
+
+    def with_nodes(self, alpha: Arr, stretched: bool = False) -> "Distributions":
+        """With the rules for f^(1+α) and for a missing constant ready made, if they are numerical.
+
+        The model's `log_integral` and `log_density` then trace only the sums over them.
+        """
+        if not self._adaptive("log_integral", alpha) or self.model.rigid:
+            return self
+        standard, copies = (
+            self._as_written()._standard(),
+            getattr(self.model.mixture, "components", 1),
+        )
+
+        def placed(power: Arr, stretched: bool) -> Arr:
+            packed = standard._each(_packed_rule, power[..., None], stretched, same_size=True)
+            return packed[..., None, :].repeat(copies, -2)
+
+        rules = {RULE: placed(1 + alpha, stretched)}
+        if self._lacks_constant():
+            rules[MASS_RULE] = placed(np.ones_like(alpha), False)
+        return self._given(rules, standard._varying())
+
+    # Which values there are
+
+    def _by_row(self, name: str) -> Arr:
+        return self.own[name] if name in self.own else self.common[name][..., None]
+
+    def _without(self, *names: str) -> "Distributions":
+        common, own = ({k: v for k, v in each.items() if k not in names} for each in self[1:3])
+        return self._replace(common=common, own=own)
+
+    def _given(self, values: Params, by_row: Any) -> "Distributions":
+        """With more values. They have an axis of rows, whose length is 1 unless `by_row`."""
+        if by_row:
+            return self._replace(own=self.own | values)
+        first = (slice(None),) * self.axes + (0,)
+        return self._replace(common=self.common | {k: v[first] for k, v in values.items()})
+
+    def _stretched(self, stretched: bool) -> "Distributions":
+        return self._given({STRETCHED: np.ones((1,) * (self.axes + 1))} if stretched else {}, False)
+
+    def _varying(self) -> list[str]:
+        """The values that can give rows distributions of different shapes."""
+        moving = () if self.model.mixture else methods.locations(self.model)
+        return [name for name in self.own if name not in (*ENDS, *moving)]
+
+    def _centred(self) -> tuple["Distributions", Arr]:
+        """Without any location that varies by row, and that location."""
+        name, zero = self.model.location, np.zeros((1,) * (self.axes + 1))
+        if name not in self.own or self.model.mixture or self.model.circular:
+            return self, zero
+        return self._replace(own=self.own | {name: zero}), self.own[name]
+
+    def _standard(self) -> "Distributions":
+        """Distributions of the same shapes, with no location, and without x if it is only that."""
+        zero, common, own = np.zeros((1,) * self.axes), dict(self.common), dict(self.own)
+        for name in () if self.model.mixture else methods.locations(self.model):
+            common |= {name: zero} if name in common else {}
+            own |= {name: zero[..., None]} if name in own else {}
+        left = methods.innermost(self.model).unshifted(own)
+        common |= {name: left[name][(None,) * self.axes] for name in left.keys() - own.keys()}
+        return self._replace(common=common, own={name: own[name] for name in own if name in left})
+
+    # A density that lacks its constant
+
+    def _lacks_constant(self) -> bool:
+        family = methods.innermost(self.model)
+        plain = family.plain is family and not family.mixture
+        return plain and family.constant == "numerical" and CONSTANT not in self.common | self.own
+
+    def _as_written(self) -> "Distributions":
+        bare = self._without(RULE, MASS_RULE)
+        if not self._lacks_constant():
+            return bare
+        return bare._given(
+            {CONSTANT: np.zeros((1,) * (self.axes + 1))}, bare._standard()._varying()
+        )
+
+    def _normalised(self, *arguments: Arr) -> "Distributions":
+        """With any missing constant, so that the kernel need not find it."""
+        if not (self._lacks_constant() and self._adaptive("log_integral", *arguments)):
+            return self._without(RULE, MASS_RULE)
+        written = self._as_written()
+        log_mass = written._standard()._each(
+            Univariate.log_integral, np.ones((1,) * (self.axes + 1))
+        )
+        return written._given({CONSTANT: log_mass - self._log_share()}, CONSTANT in written.own)
+
+    def _log_share(self) -> Arr:
+        return np.log(self._by_row(self.model.mass_name)) if self.model.mass_name else 0.0
+
+    # Closed forms, through kernels
+
+    def _asked(self, method: str | Callable, *common: Arr) -> Any:
+        bare = self._without(RULE, MASS_RULE, CONSTANT)
+        rows = bare.own, np.zeros((1,) * (self.axes + 1))
+        block = BLOCK // 8 if bare.own else 1
+        return over_rows(
+            _method, (method, self.model), (bare.common, common), rows, self.axes, block
+        )
+
+    def _closed(self, method: str) -> Any:
+        """The methods that are quick to compile have one kernel between them."""
+        together = library(self.common, self.own) is np and method in methods.quick(self.model)
+        return self._asked(methods.described)[method] if together else self._asked(method)
+
+    def _fixed_bounds(self) -> tuple[float, float] | None:
+        bare = self._without(RULE, MASS_RULE, CONSTANT)
+        shapes = [(name, value.shape[self.axes :]) for name, value in bare.common.items()]
+        shapes += [(name, value.shape[self.axes + 1 :]) for name, value in bare.own.items()]
+        return methods.fixed_bounds(self.model, tuple(shapes))
+
+    # Numerical defaults, in NumPy
+
+    def _adaptive(self, method: str, *arguments: Arr) -> bool:
+        """Whether the adaptive rules answer, from the kernel of the log density alone."""
+        x = self.common.get(PREDICTORS)
+        columns = PREDICTORS in self.own or (x is not None and x.size > 0)
+        in_numpy = library(self.common, self.own, arguments) is np
+        return in_numpy and methods.is_adaptive(self.model, method, columns)
+
+    def _each(
+        self,
+        question: Callable[..., Any],
+        argument: Arr | None = None,
+        stretched: bool = False,
+        same_size: bool = False,
+    ) -> Any:
+        """`question(some of the distributions, their arguments)`, once for each that is distinct.
+
+        Args:
+            argument: It has the axes of the groups and one of rows, and so has the answer. The
+                answer has a further axis, of points, without an argument or with `same_size`.
+            same_size: Whether the number of nodes must not depend on the values.
+        """
+        axes, model, described = self.axes, self.model, self._asked(methods.described)
+        first = (slice(None),) * axes + (slice(1),)
+        own = {name: value[first] if name in ENDS else value for name, value in self.own.items()}
+        given = [] if argument is None else [argument]
+        arrays = [*self.common.values(), *own.values(), *given]
+        groups = np.broadcast_shapes(*(each.shape[:axes] for each in arrays))
+        rows = max((each.shape[axes] for each in own.values()), default=1)
+
+        def flat(array: Arr, leading: tuple[int, ...] = (*groups, rows)) -> Arr:
+            tail = array.shape[len(leading) :]
+            return np.broadcast_to(array, leading + tail).reshape(math.prod(leading), *tail)
+
+        def by_distribution(array: Arr) -> Arr:
+            return flat(array[(slice(None),) * axes + (slice(rows),)])
+
+        common = {name: flat(value, groups) for name, value in self.common.items()}
+        own = {name: flat(value)[:, None] for name, value in own.items()}
+        given = [flat(each)[:, None] if rows > 1 else flat(each, groups) for each in given]
+        group, marks = (
+            np.arange(math.prod(groups)).repeat(rows),
+            by_distribution(described["marks"]),
+        )
+        fixed = self._fixed_bounds()
+        ends = [by_distribution(end)[:, None] for end in described["bounds"]]
+        options = {"by_row": bool(self._varying())}
+        if not (fixed or same_size):
+            options["terms"] = np.max(ends[1] - ends[0]) + 1
+
+        def answer(some: np.ndarray) -> Any:
+            part = Distributions(model, taken(common, group[some]), taken(own, some), 1)
+            low, high = fixed or taken(ends, some)
+            log_stretch = model.log_stretch if stretched else None
+            log_f = partial(part.apply, _log_density)
+            line = on_a_line(
+                model, log_f, low, high, marks[some], log_stretch=log_stretch, **options
+            )
+            return question(line, *taken(given, some))
+
+        distinct, inverse = _distinct([group, *own.values(), *given] if rows > 1 else [group])
+        answers = [answer(distinct[at : at + _CHUNK]) for at in range(0, len(distinct), _CHUNK)]
+        shape = (*groups, rows, -1) if argument is None or same_size else (*groups, -1)
+        return jax.tree.map(lambda *parts: np.concatenate(parts)[inverse].reshape(shape), *answers)
+
+
+def _distinct(columns: list[Arr]) -> tuple[np.ndarray, np.ndarray]:
+    """The first of each set of equal rows, and each row's place among those."""
+    table = np.column_stack([each.reshape(len(each), -1) for each in columns])
+    keys = np.ascontiguousarray(table).view((np.void, table.itemsize * table.shape[1]))
+    return np.unique(keys[:, 0], return_index=True, return_inverse=True)[1:]
+
+
+def _packed_rule(line: Univariate, power: Arr) -> Arr:
+    return line.rule(power)[0].packed()
 
 
 def _product(predictor: Predictor, x: Arr, coef: Arr, axes: int) -> Arr:
@@ -127,8 +376,14 @@ def _applied(static: tuple[Callable, Model], common: Any, row: Any) -> Any:
     return function(model, common[0] | row[0], row[1], *common[1])
 
 
-def _method(static: tuple[str, Model], common: Any, row: Any) -> Any:
-    return getattr(static[1], static[0])(common[0] | row[0], *common[1])
+def _method(static: tuple[str | Callable, Model], common: Any, row: Any) -> Any:
+    method, model = static
+    bound = getattr(model, method) if isinstance(method, str) else partial(method, model)
+    return bound(common[0] | row[0], *common[1])
+
+
+def _tail_probability(model: Model, params: Params, y: Arr) -> Arr:
+    return model.tail_probability(params, y)
 
 
 def _log_density(model: Model, params: Params, y: Arr) -> Arr:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import logsumexp
 
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import ENDS, OPEN
 from l2ejax.models import numeric
 from l2ejax.models.base import Model, Params
@@ -115,10 +116,11 @@ def log_sum(terms: Array) -> Array:
 # A row that may be censored
 
 
-def interval(params: Params) -> tuple[Array, Array]:
-    """The ends of a censored row."""
+def interval(params: Params) -> tuple[Arr, Arr]:
+    """The ends of censored rows. This is array code."""
     low, high = (params[name] for name in ENDS)
-    return jnp.where(low > -OPEN / 2, low, -jnp.inf), jnp.where(high < OPEN / 2, high, jnp.inf)
+    where = library(low, high).where
+    return where(low > -OPEN / 2, low, -np.inf), where(high < OPEN / 2, high, np.inf)
 
 
 def log_likelihood(model: Model, params: Params, y: Array) -> Array:

@@ -18,11 +18,10 @@ from l2ejax.models.atoms import WithAtoms, at_atoms
 from l2ejax.models.base import Nesting, Parameter, Params
 from l2ejax.models.declared.declaration import Declaration, accepts, check_layout, with_predictors
 from l2ejax.models.nesting import declared, flattened
+from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE
 
 _UNSHIFTED = "shape of X"
 """In place of the row's x, it marks parameters that describe the density of the residual."""
-_CONSTANT = "log of the constant"
-"""What is taken from the function under `normalize`. At 0 the model is the function as written."""
 
 
 class Density(WithAtoms):
@@ -204,7 +203,7 @@ class Density(WithAtoms):
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
         if self.circular:
-            return numeric.turn(self, params | {_CONSTANT: 0.0})
+            return numeric.turn(self, params | {CONSTANT: 0.0})
         return supports.ends(self._given.constraint(params))
 
     def embedding(self, params: Params) -> transforms.Transform:
@@ -223,16 +222,18 @@ class Density(WithAtoms):
         given = self._given
         if not given.normalize:
             return {}
-        if _CONSTANT in params:
-            return {_CONSTANT: params[_CONSTANT]}
+        if CONSTANT in params:
+            return {CONSTANT: params[CONSTANT]}
         if not accepts(given.log_density, 3) and self.location:  # rows then share the constant
             params = {name: value for name, value in params.items() if name != PREDICTORS}
             params[self.location] = np.zeros(given.parameters[self.location].shape)
-        return {_CONSTANT: self.log_integral(params | {_CONSTANT: 0.0}, jnp.zeros(()))}
+        as_written = {name: value for name, value in params.items() if name != RULE}
+        as_written |= {CONSTANT: 0.0} | ({RULE: params[MASS_RULE]} if MASS_RULE in params else {})
+        return {CONSTANT: self.log_integral(as_written, jnp.zeros(()))}
 
     def log_density(self, params: Params, y: Array) -> Array:
         value = self._as_written(params, jnp.asarray(y, float))
-        return value - self.derived(params)[_CONSTANT] if self._given.normalize else value
+        return value - self.derived(params)[CONSTANT] if self._given.normalize else value
 
     def _as_written(self, params: Params, y: Array) -> Array:
         if _UNSHIFTED in params and (residual := self._given.residual(len(params[_UNSHIFTED]))):
@@ -247,7 +248,7 @@ class Density(WithAtoms):
         if self._given.log_integral is None:
             return super().log_integral(params, alpha)
         value = jnp.asarray(self._given.apply("log_integral", params, alpha), float)
-        return value - (1 + alpha) * self.derived(params).get(_CONSTANT, 0.0)
+        return value - (1 + alpha) * self.derived(params).get(CONSTANT, 0.0)
 
     def sample(self, params: Params, key: Array) -> Array:
         if self._given.sample is None:
@@ -260,10 +261,10 @@ class Density(WithAtoms):
         return layout.censored or not shared
 
     def unshifted(self, params: Params) -> Params:
-        if PREDICTORS not in params or not self._given.residual(len(params[PREDICTORS])):
+        if PREDICTORS not in params or not self._given.residual(params[PREDICTORS].shape[-1]):
             return params
         own = {name: value for name, value in params.items() if name != PREDICTORS}
-        return own | {_UNSHIFTED: np.zeros(len(params[PREDICTORS]))}
+        return own | {_UNSHIFTED: np.zeros(params[PREDICTORS].shape[-1])}
 
     # Aids to the search
 
