@@ -6,12 +6,13 @@ With release 0.1.0 installed, `main("tests/data/fits-0.1.0")` writes those that 
 import json
 import pickle
 from pathlib import Path
+from types import MappingProxyType
 
 import joblib
 import numpy as np
 import pandas as pd
 from jax.scipy.stats import norm
-from numpyro.distributions import constraints
+from numpyro.distributions import Normal, constraints
 
 import l2ejax as l2
 
@@ -71,7 +72,58 @@ def row_report(fit):
     return {"weights": fit.weights.tolist(), "residuals": fit.residuals.tolist()}
 
 
+class OwnNormal(l2.Family):
+    parameters = MappingProxyType(
+        {"centre": l2.Parameter(constraints.real), "width": l2.Parameter(constraints.positive)}
+    )
+
+    def log_density(self, params, y):
+        return log_normal(params, y)
+
+
+def blocks():
+    return np.split(np.random.default_rng(3).normal(size=40), 2)
+
+
+def collection():
+    """Other kinds of fit, and the results that hold fits, all in one object."""
+    y, normal, criterion = np.concatenate(blocks()), l2.Normal(), l2.DPD(0.5)
+    plain = l2.fit(normal, y, criterion=criterion)
+    X, g = np.linspace(1, 2, 40)[:, None], np.arange(40) // 2
+    frame = {"y": np.exp(y), "t 0": X[:, 0]}
+    path = l2.fit_path(normal, y, alphas=[0.1, 0.5])
+    return {
+        "twice": (plain, plain),
+        "fits": [
+            l2.fit(OwnNormal(), y, criterion=criterion),
+            l2.fit(l2.from_numpyro(Normal), y, criterion=criterion),
+            l2.fit(normal, l2.Chunks(blocks), criterion=criterion),
+            l2.fit(normal, y, criterion=l2.MLE(), fixed={"scale": X[:, 0]}, groups=g),
+            l2.fit(normal, y, criterion=l2.Trimmed()).raw,
+            l2.fit_formula("y ~ np.log(`t 0`)", frame, family=l2.Gamma(), criterion=criterion),
+        ],
+        "path": path,
+        "many": l2.fit_many(normal, np.stack(blocks()), criterion=criterion),
+        "bootstrap": l2.bootstrap(plain, 20),
+        "study": l2.simulate(normal, {"loc": 0, "scale": 1}, n=20, replications=4),
+    }
+
+
+def collection_report(held):
+    fits, study = [*held["fits"], held["path"].best], held["study"]
+    values = {f"weights {at}": fit.weights for at, fit in enumerate(fits)}
+    values |= {f"estimates {at}": fit.to_frame()["estimate"] for at, fit in enumerate(fits)}
+    values |= {name: held[name].conf_int()["loc"] for name in ("path", "many", "bootstrap")}
+    values |= {"study": study.to_frame()["estimate"], "sample": study.sample(1)}
+    values |= {"predictions": fits[5].predict({"t 0": [1, 3]})}
+    return {name: np.asarray(each).tolist() for name, each in values.items()}
+
+
 def main(folder):
+    if not (path := Path(folder, "collection.pickle")).exists():
+        record = collection_report(held := collection())  # and so the pickle has cached values
+        path.write_bytes(pickle.dumps(held))
+        path.with_suffix(".json").write_text(json.dumps(record) + "\n")
     for name, fit, new in fits():
         if not (path := Path(folder, f"{name}.pickle")).exists():
             path.write_bytes(pickle.dumps(fit))

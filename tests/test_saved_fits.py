@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +9,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import l2ejax as l2
-from l2ejax.formulas import released
 from l2ejax.storage.writing import VERSION
-from tests.saved_fits import OWN, report, row_report
+from tests import saved_fits
+from tests.saved_fits import OWN, collection_report, report, row_report
 
 DATA = Path(__file__).parent / "data"
 RELEASED = DATA / "fits-0.1.0"
@@ -58,17 +57,32 @@ def test_a_released_pickle_has_its_rows(name):
 
 
 @pytest.mark.parametrize("name", PICKLES)
-def test_the_pickle_module_still_opens_a_released_fit(name):
-    assert_reports(pickle.loads((RELEASED / name).read_bytes()), recorded(RELEASED / name))
+def test_a_released_fit_can_be_pickled_again(name, tmp_path):
+    (path := tmp_path / name).write_bytes(pickle.dumps(l2.load(RELEASED / name, trust=True)))
+    assert_reports(pickle.loads(path.read_bytes()), recorded(RELEASED / name))
+    assert_reports(l2.load(path, trust=True), recorded(RELEASED / name))
 
 
-def test_a_class_that_has_moved_is_found(monkeypatch):
-    monkeypatch.delattr(sys.modules[l2.Normal.__module__], "Normal")
-    with pytest.raises(ValueError, match=r"needs code that is not here.*Normal"):
-        l2.load(RELEASED / "default.pickle", trust=True)
-    old, new = "l2ejax.models.families.normal:Normal", "l2ejax.models.families.laplace:Laplace"
-    monkeypatch.setitem(released._MOVED, old, new)
-    assert l2.load(RELEASED / "default.pickle", trust=True).model.family == l2.Laplace()
+def test_whatever_holds_released_fits_reports_the_same():
+    held = l2.load(path := RELEASED / "collection.pickle", trust=True)
+    found = collection_report(held)
+    for key, values in recorded(path).items():
+        assert_allclose(found[key], values, rtol=1e-9, atol=1e-12, err_msg=key)
+    assert held["twice"][0] is held["twice"][1] is held["bootstrap"].fit
+    assert b"stand_ins" not in pickle.dumps(held)
+    with pytest.raises(ValueError, match=r"0\.1\.0.*fit it again"):
+        held["many"][0]
+
+
+def test_missing_code_of_the_users_own_is_named(monkeypatch):
+    monkeypatch.delattr(saved_fits, "log_normal")
+    with pytest.raises(ValueError, match=r"needs code that is not here.*log_normal"):
+        l2.load(RELEASED / "own.joblib", trust=True)
+
+
+def test_a_pickle_of_release_0_2_0_is_refused_with_a_remedy():
+    with pytest.raises(ValueError, match=r"from l2ejax 0\.2\.0.*`save` the fit"):
+        l2.load(DATA / "fits-0.2.0" / "default.pickle", trust=True)
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("format-*/*.fit")), ids=lambda path: path.stem)

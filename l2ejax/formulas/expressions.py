@@ -12,7 +12,6 @@ import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
 from l2ejax.formulas.names import as_python, identifier
-from l2ejax.formulas.released import as_released
 
 _FUNCTIONS = {**TRANSFORMS, "offset": lambda x: x, "cbind": lambda *xs: np.column_stack(xs)}
 
@@ -62,8 +61,7 @@ class Evaluator(ast.NodeTransformer):
         function = self._functions.get(getattr(node, "id", "")) or self._run(node)
         if not getattr(function, "__is_stateful_transform__", False):
             return function
-        key = code if self._learning or code in self._state else as_released(code)
-        function = partial(function, _state=self._state.setdefault(key, {}), _context=self._names)
+        function = partial(function, _state=self._state.setdefault(code, {}), _context=self._names)
         return partial(_on_finite, function)
 
     def _bound(self, value: Any) -> ast.Name:

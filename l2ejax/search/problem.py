@@ -131,7 +131,3 @@ class Answer:
     def noted(self, *notes: str) -> "Answer":
         """With those of these sentences that are not empty."""
         return replace(self, notes=(*self.notes, *filter(None, notes)))
-
-
-Solution = Answer
-"""Its name in the pickles of release 0.1.0."""

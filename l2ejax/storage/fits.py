@@ -13,7 +13,6 @@ from formulaic.utils.context import capture_context
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
-from l2ejax.formulas import released
 from l2ejax.inference.covariance import Errors
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Layout
@@ -22,7 +21,7 @@ from l2ejax.models.composite.wrapper import check_wrapped
 from l2ejax.models.space import Origin, Space
 from l2ejax.results.fit import Fit
 from l2ejax.search.problem import Answer, Minimum, Problem
-from l2ejax.storage import archive, catalogue, formulas, own_models
+from l2ejax.storage import archive, catalogue, formulas, own_models, pickles
 from l2ejax.storage.restored import NoRows, RestoredFit
 from l2ejax.storage.writing import FORMAT, VERSION
 
@@ -40,7 +39,8 @@ def load(
         path: The file.
         model: The model again, if it has your own code in it. It is checked against the file.
         trust: Whether the file may run code. A formula that uses more than the known transforms
-            needs this, and so does a pickle or joblib file, which comes back with its rows.
+            needs this, and so does a pickle or joblib file of this version or of release 0.1.0,
+            which comes back with its rows.
         context: The functions that such a formula uses and that cannot be imported, by name.
             `None` looks among the caller's variables.
 
@@ -58,13 +58,13 @@ def load(
         raise TypeError(f"`trust` must be True or False, not {trust!r}.")
     if model is not None:
         check_wrapped(model, "model")
-    if released.is_pickle(path):
+    if pickles.is_pickle(path):
         if not trust:
             raise InputError(
                 f"{str(path)!r} looks like a pickle, and opening one can run any code. If you know "
                 "where it came from, pass trust=True, and then `save` it in the safe format."
             )
-        return released.unpickled(path)
+        return pickles.unpickled(path)
 
     with _intact(path):
         document = archive.read(path, _require_known_format)

@@ -1,6 +1,7 @@
 """A formula's encoding as plain data: its terms, levels, knots and constants."""
 
 import ast
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -15,8 +16,7 @@ from formulaic.parser.types import Factor, Term
 from l2ejax.errors import InputError
 from l2ejax.formulas.cells import Gaps
 from l2ejax.formulas.design import Encoder, _Module
-from l2ejax.formulas.names import as_python, quoted, unmasked
-from l2ejax.formulas.released import as_released
+from l2ejax.formulas.names import _ALIAS, as_python, quoted, unaliased, unmasked
 from l2ejax.formulas.terms import Terms, lookup, mentioned
 from l2ejax.storage import vetting
 from l2ejax.storage.archive import UnstorableError, encoded
@@ -186,10 +186,21 @@ def _learnt(node: ast.AST, state: dict[Any, Any]) -> Iterator[tuple[str, str, An
         if ("summary", code) in state:
             yield "summaries", code, state["summary", code]
             return
-        if (learnt := state.get(code, state.get(as_released(code)))) is not None:
-            yield "transforms", code, learnt
+        if code in state:
+            yield "transforms", code, state[code]
     for child in ast.iter_child_nodes(node):
         yield from _learnt(child, state)
+
+
+def rekeyed(terms: Terms, sums: dict[str, Any], state: dict[Any, Any]) -> dict[Any, Any]:
+    """The state of release 0.1.0, whose keys had `_` for all that a name in Python cannot hold."""
+    state = dict(state)
+    for factor in _code([*terms.response, *_evaluated(terms, sums)]):
+        for code in map(ast.unparse, ast.walk(_parsed(factor.expr))):
+            key = _ALIAS.sub(lambda name: re.sub(r"^(?=\d)|\W", "_", unaliased(name[0])), code)
+            if key in state:
+                state[code] = state[key]
+    return state
 
 
 # The caller's variables
