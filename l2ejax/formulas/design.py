@@ -187,7 +187,7 @@ class Encoder:
             self.state["categories", name] = values.cat.categories.tolist(), values.cat.ordered
         elif declared := self.state.get(("categories", name)):
             levels.require_seen(quoted(name), values, declared[0], rows)
-            return pd.Series(pd.Categorical(values.astype(object), *declared))
+            return pd.Series(pd.Categorical(np.asarray(values.astype(object)), *declared))
         return values.astype("category")
 
     def numbers(self, factors: Iterable[Factor], scope: Scope) -> np.ndarray:

@@ -54,8 +54,8 @@ def unpickled(path: Path) -> Any:
                     return super().find_class(module, name)
                 if is_released and f"{within}:{name}" in STAND_INS:
                     return STAND_INS[f"{within}:{name}"]
-                if name in dir(l2ejax):
-                    return getattr(l2ejax, name)
+                if isinstance(public := getattr(l2ejax, name, None), type):
+                    return public
                 return super().find_class(released.MOVED.get(module, module), name)
 
         is_released = _RELEASED in data
