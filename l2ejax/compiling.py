@@ -1,8 +1,10 @@
 """How l2ejax compiles its own programs. Nothing here touches a user's."""
 
 from functools import partial
+from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 _OPTIONS: dict[str, int | bool] = {
@@ -17,13 +19,20 @@ program = partial(jax.jit, compiler_options=_OPTIONS)
 """`jax.jit` for a function that is called from Python only, and never inside another."""
 
 
+def row_sums(terms: list[Any]) -> list[Any]:
+    """The sums of arrays of one shape along their last axis, which are NumPy's or are traced."""
+    if isinstance(terms[0], np.ndarray) or "xla_cpu_use_fusion_emitters" not in _OPTIONS:
+        return [term.sum(-1) for term in terms]
+    return _in_one_loop(terms)
+
+
 @jax.custom_jvp
-def sums(terms: list[Array]) -> list[Array]:
-    """The sum of each of several vectors. The older generator makes one vector loop of them all."""
-    if "xla_cpu_use_fusion_emitters" not in _OPTIONS or jax.default_backend() != "cpu":
-        return [term.sum() for term in terms]
-    zeros = [term.dtype.type(0) for term in terms]
-    return list(jax.lax.reduce(terms, zeros, partial(jax.tree.map, jax.lax.add), (0,)))
+def _in_one_loop(terms: list[Array]) -> list[Array]:
+    """The older code generator makes one vector loop of them all."""
+    zeros, last = [term.dtype.type(0) for term in terms], terms[0].ndim - 1
+    return list(jax.lax.reduce(terms, zeros, partial(jax.tree.map, jax.lax.add), (last,)))
 
 
-sums.defjvp(lambda terms, tangents: (sums(*terms), [each.sum() for each in tangents[0]]))
+_in_one_loop.defjvp(
+    lambda terms, tangents: (_in_one_loop(*terms), [each.sum(-1) for each in tangents[0]])
+)

@@ -11,16 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from l2ejax.criteria.derivatives import evaluate
-from l2ejax.criteria.objective import Objective, Setting, row_losses
+from l2ejax.criteria.evaluation import evaluate, row_terms
+from l2ejax.criteria.objective import Objective, Setting, Sums, log_densities
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import repeated, taken
 from l2ejax.execution.stalls import unstalled
 from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened, nested
+from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.models.space import Space
 from l2ejax.models.values import named_values
-from l2ejax.search.descent import ITERATIONS, as_evaluation, newton_descent, top_level
+from l2ejax.search.descent import GAIN, ITERATIONS, answer, minimised_from, top_level
+from l2ejax.search.weighted import quick_theta
+from l2ejax.solvers import newton
 from l2ejax.solvers.status import Status
 
 __all__ = ["Solution", "covariance", "objective", "solve"]
@@ -62,7 +66,8 @@ def objective(
 
     @unstalled
     def mean_loss(params: Params) -> Array:
-        loss = row_losses(target, target.space.unconstrain(params), rows, setting)[0]
+        theta = target.space.unconstrain(params)[None, None]
+        loss = row_terms(target, theta, rows.take(None), setting, 0).loss[0, 0]
         return jnp.average(loss, weights=rows.weight)
 
     loss = mean_loss(_floats(model, params))
@@ -101,16 +106,16 @@ def solve(
     @unstalled
     def descended(rows: Rows, setting: Setting, start: Params | None) -> tuple[Array, ...]:
         first = space.unconstrain(start) if start else _concentrated(space, rows, setting.fixed)
-        level = top_level(target, first, setting.fixed, rows)
-        found = newton_descent(target, first, rows, setting._replace(level=level), iterations)
-        return *found, level
+        theta, rows = first[None, None], rows.take(None)
+        level = top_level(target, theta, setting.fixed, rows)
+        setting, state = setting._replace(level=level), newton.init(theta)
+        state = minimised_from(target, state, rows, setting, None, iterations, 4 * GAIN)
+        return taken((answer(state), state.status, level), (0, 0))
 
     minimum, status, level = descended(*lax.stop_gradient((rows, setting, given)))
 
     def slope(theta: Array) -> Array:
-        return as_evaluation(
-            evaluate(target, theta, rows, setting._replace(level=level), 1)
-        ).gradient
+        return _sums(target, theta, rows, setting._replace(level=level), 1).mean().gradient
 
     def undo(linear: Any, change: Array) -> Array:
         return jnp.linalg.solve(jax.jacfwd(linear)(change), change)
@@ -156,12 +161,18 @@ def covariance(
     @unstalled
     def sandwich(params: Params) -> Array:
         theta = space.unconstrain(params)
-        level = lax.stop_gradient(top_level(target, theta, setting.fixed, rows))
-        sums = evaluate(target, theta, rows, setting._replace(level=level), 3)
+        level = lax.stop_gradient(
+            top_level(target, theta[None, None], setting.fixed, rows.take(None))
+        )
+        sums = _sums(target, theta, rows, setting._replace(level=level), 3)
         bread = jnp.linalg.solve(sums.hessian, jax.jacfwd(flat)(theta).T)
         return bread.T @ sums.meat @ bread
 
     return sandwich(_floats(model, params))
+
+
+def _sums(target: Objective, theta: Array, rows: Rows, setting: Setting, order: int) -> Sums:
+    return taken(evaluate(target, theta[None, None], rows.take(None), setting, order), (0, 0))
 
 
 def _floats(model: Model, values: Values) -> Params:
@@ -194,18 +205,15 @@ def _problem(
 
 def _concentrated(space: Space, rows: Rows, fixed: Params) -> Array:
     """A fit to the rows with central y, refitted a few times to the better half."""
-    count = len(rows.weight)
-    known = {name: jnp.broadcast_to(v, (count, *v.shape)) for name, v in fixed.items()} | rows.known
+    if not has_quick_fit(space.model):
+        raise InputError(f"{space.model!r} offers no start of its own here. Give `start`.")
+    member = rows.take(None)
 
     def fitted(closeness: Array) -> Array:
         kept = closeness >= jnp.quantile(closeness, 1 - space.model.core_share, method="lower")
-        params = space.model.start(rows.y, rows.weight * kept, known)
-        if params is None:
-            raise InputError(f"{space.model!r} offers no start of its own here. Give `start`.")
-        return space.unconstrain(params)
+        return quick_theta(space, fixed, member, (rows.weight * kept).reshape(1, 1, -1))
 
-    gap = jnp.abs(rows.y - jnp.median(rows.y, axis=0)).reshape(count, -1)
+    gap = jnp.abs(rows.y - jnp.median(rows.y, axis=0)).reshape(len(rows.y), -1)
     theta = fitted(-(gap / (gap.mean(0) + 1e-300)).max(1))
-    return lax.fori_loop(
-        0, _CONCENTRATIONS, lambda _, theta: fitted(space.log_densities(theta, fixed, rows)), theta
-    )
+    refit = lambda theta: fitted(log_densities(space, theta, fixed, member))  # noqa: E731
+    return repeated(refit, theta, _CONCENTRATIONS)[0, 0]

@@ -17,9 +17,10 @@ from l2ejax.formulas.matrix import names_in
 from l2ejax.formulas.scope import Scope, bare
 from l2ejax.formulas.terms import CENSORINGS, lookup, parse, written
 from l2ejax.formulas.variables import Frame, kind
-from l2ejax.inputs.checks import Request, as_numbers
+from l2ejax.inputs.checks import Request
 from l2ejax.inputs.rows import Layout
 from l2ejax.inputs.scan import MEND_OR_DROP
+from l2ejax.inputs.tables import as_numbers
 from l2ejax.models.base import Model
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.families.normal import Normal

@@ -34,7 +34,6 @@ def fitted(terms, criterion=None, dirty=True):
 # Comparing
 
 
-@pytest.mark.slow
 def test_under_likelihood_the_scores_are_aic_and_bic():
     formulas = "a + b + c", "a + g"
     table = l2.compare(*(fitted(terms, l2.MLE()) for terms in formulas)).to_frame().sort_index()
@@ -66,7 +65,6 @@ def test_outliers_steer_bic_and_not_the_score():
     assert_allclose(comparison.scores, 5 * np.log(55) - 2 * capped.sum(1))
 
 
-@pytest.mark.slow
 def test_a_small_cluster_is_outliers_and_a_large_one_is_a_component():
     mixture = l2.load(RELEASED / "mixture.joblib", trust=True)
     eruptions = l2.datasets.load("faithful")["eruptions"]

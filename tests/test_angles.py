@@ -33,7 +33,6 @@ def test_von_mises_against_scipy(concentration):
     assert tail == pytest.approx(2 * integrate.quad(exact.pdf, 2 * width, end)[0], rel=1e-6)
 
 
-@pytest.mark.slow
 def test_a_fit_is_the_same_in_any_turn_and_its_intervals_wrap(tmp_path):
     concentration, loc, _ = stats.vonmises.fit(Y, fscale=1)
     for y in (Y, Y % TURN, Y % TURN - 3 * TURN):
@@ -63,7 +62,6 @@ def test_a_test_goes_the_short_way_round():
     assert cosine.statistic == pytest.approx((error * np.tan(loc)) ** -2)
 
 
-@pytest.mark.slow
 def test_a_bootstrap_across_the_cut():
     fit = l2.fit(l2.VonMises(), Y, criterion=l2.MLE())
     replicates = l2.bootstrap(fit, 1000)
@@ -71,7 +69,6 @@ def test_a_bootstrap_across_the_cut():
     np.testing.assert_allclose(replicates.conf_int()["loc"], fit.conf_int()["loc"], atol=0.03)
 
 
-@pytest.mark.slow
 def test_a_regression_across_the_cut_resists_outliers():
     x = np.linspace(-2, 2, 250)
     y = (Y + 0.8 * x + np.pi * (np.arange(250) % 10 == 0) + np.pi) % TURN - np.pi
@@ -82,7 +79,6 @@ def test_a_regression_across_the_cut_resists_outliers():
     assert abs(fit.predict([[1.0]])[0] - (3.93 - TURN)) < 0.12
 
 
-@pytest.mark.slow
 def test_the_integral_of_an_angle_splits_no_peak():
     def log_density(p, y):
         return p["k"] * (jnp.cos(y - p["m"]) - 1) - jnp.log(TURN * i0e(p["k"]))

@@ -49,14 +49,12 @@ def test_whole_numbers_can_still_be_an_exact_fit(others):
         l2.fit(l2.Normal(), [2] * 20 + others)
 
 
-@pytest.mark.slow
 def test_a_spike_on_a_few_rows_is_refused():
     y = np.random.default_rng(0).gamma(0.15, 1e5, 500)  # at the truth, ∫f^1.5 diverges
     with pytest.raises(l2.FitError, match=r"alpha=0\.5 is a spike"):
         l2.fit(l2.Gamma(), y, criterion=l2.DPD(0.5))
 
 
-@pytest.mark.slow
 def test_a_limit_is_noticed_without_a_hessian():
     y = np.random.default_rng(0).uniform(2, 4, 128)
     fit = l2.fit(l2.ExponentialPower(), y, criterion=l2.MLE())
@@ -116,7 +114,6 @@ def test_separated_classes_are_an_error(criterion, wholly):
         l2.fit(l2.Regression(l2.Binomial()), y, X, criterion=criterion)
 
 
-@pytest.mark.slow
 def test_a_gamma_follows_the_units():
     y = np.random.default_rng(0).gamma(2, 1, 200)
     plain = l2.fit(l2.Gamma(), y)
@@ -199,7 +196,6 @@ def test_impossible_requests(call, message):
         call()
 
 
-@pytest.mark.slow
 def test_rare_events_that_separate_only_a_sample():
     rng = np.random.default_rng(0)
     X = np.c_[rng.standard_normal(200_000), np.arange(200_000) < 400]

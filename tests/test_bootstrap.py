@@ -70,7 +70,6 @@ def test_clusters_are_resampled_whole():
 
 
 @pytest.mark.parametrize("method", ["rows", "parametric"])
-@pytest.mark.slow
 def test_a_regression_keeps_its_rows_together(method):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(32, 3)) * [1, 10, 100]
@@ -96,7 +95,6 @@ def test_uniform_gets_the_exact_interval():
         l2.bootstrap(result.fit, method="rows")
 
 
-@pytest.mark.slow
 def test_least_quantile_gets_a_pivotal_interval():
     """Its errors, in units of its scale, have one distribution whatever the true normal is."""
     errors = []

@@ -69,7 +69,6 @@ def test_likelihood_matches_survreg(family, power, estimates, errors, log_likeli
     assert l2.compare(fit).log_likelihoods[0] == pytest.approx(log_likelihood)
 
 
-@pytest.mark.slow
 def test_a_tobit_matches_survreg():
     """Tobin's (1958) twenty households, from R's survival package."""
     durable = [0, 0.7, 0, 0, 0, 0, 0, 3.7, 0, 3, 10.4, 0, 0, 0, 1.5, 0, 0, 3.5, 6.1, 0]
@@ -82,7 +81,6 @@ def test_a_tobit_matches_survreg():
     assert_allclose(np.sqrt(np.diag(fit.covariance("model"))), errors, rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_intervals_match_fitdistcens():
     """A gamma has no closed form here, so this is the rule that a user's density gets."""
     table = pd.read_csv(Path(__file__).parent / "data" / "salinity_tolerance.csv")
@@ -147,7 +145,6 @@ def equations(natural, alpha, low, high, X):
     return np.c_[by_centre, by_centre[:, None] * X, by_shape]
 
 
-@pytest.mark.slow
 def test_the_default_solves_the_expected_equation_with_its_full_jacobian():
     low, high, X = lifetimes(0)
     fit = l2.fit(WEIBULL, l2.Censored(low, high), X, criterion=l2.Adaptive(0.5))
@@ -204,7 +201,6 @@ def test_every_route_gives_the_same_fit(tmp_path):
         assert f"{np.mean(low < high):.0%} of the rows are censored" in other.summary()
 
 
-@pytest.mark.slow
 def test_batches_simulation_and_the_bootstrap():
     model, y, options = l2.Exponential(), SURVIVAL[::4], {"criterion": l2.MLE()}
     deaths, mean = LUNG.died[::4].sum(), LUNG.time[::4].sum() / LUNG.died[::4].sum()

@@ -28,10 +28,9 @@ def test_family_conforms(name):
     assert {"total mass", "integral", "derivatives", "sampler"} <= set(report.checks)
 
 
-@pytest.mark.slow
 def test_composed_models_conform():
     grouped = l2.Partial(l2.Regression(l2.Binomial(), "probit"))
-    assert "linear route" in check(grouped, [-1.0], trials=30).checks
+    assert "change of units" in check(grouped, [-1.0], trials=30).checks
     assert "change of units" in check(l2.Mixture(l2.Normal(), 2), loc=[0, 3]).checks
     assert check(l2.ZeroInflated(l2.Exponential())).mass == pytest.approx(1)
 

@@ -38,7 +38,6 @@ def test_reference_cases_inside_jit(name):
     assert_allclose(np.sqrt(np.diag(covariance)), errors, rtol=1e-4)
 
 
-@pytest.mark.slow
 def test_gradients_of_a_batch_match_differences_of_fit():
     ys = np.random.default_rng(0).normal(3, 2, (3, 50))
     ys[:, 0] = 1e6

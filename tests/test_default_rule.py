@@ -33,7 +33,6 @@ def said(fit):
     return " ".join(fit.summary().split())
 
 
-@pytest.mark.slow
 def test_the_estimate_maximises_the_documented_objective():
     y = np.r_[rng(0).gamma(2.0, 3.0, 95), rng(1).uniform(300, 400, 5)]
     fit = l2.fit(l2.Gamma(), y)
@@ -62,7 +61,6 @@ def test_its_efficiency_and_influence_are_those_of_the_normalised_loss():
     assert_allclose(found["scale"], ((1 + alpha) * z**2 - 1) * pull, rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_spline_stays_within_its_data():
     boston = data("boston")
     fit = l2.fit_formula("nox ~ bs(dis, df=4)", boston)
@@ -70,7 +68,6 @@ def test_a_spline_stays_within_its_data():
     assert fit.problem.bases == (0, 1, 2, 3)
 
 
-@pytest.mark.slow
 def test_epilepsy_agrees_with_both_of_rs_fits():
     fit = l2.fit_formula("Ysum ~ Age10 + Base4*Trt", data("epilepsy"), family=l2.Poisson())
     assert fit.to_frame().estimate["Base4"] == pytest.approx(0.085, abs=0.025)  # glm and glmrob
@@ -78,7 +75,6 @@ def test_epilepsy_agrees_with_both_of_rs_fits():
     assert "describes the data badly: the counts vary" in said(fit)
 
 
-@pytest.mark.slow
 def test_clean_curves_of_16_points_agree_with_nls():
     def curve(p, x):
         return p["top"] / (1 + jnp.exp((p["middle"] - jnp.log(x[0])) / p["width"]))
@@ -105,7 +101,6 @@ def test_rousseeuw_and_leroys_outliers(name, known, doubtful):
     assert flagged(l2.fit(LINE, table.iloc[:, -1], table.iloc[:, :-1])) - doubtful == known
 
 
-@pytest.mark.slow
 def test_masked_rows_of_a_small_multivariate_sample():
     found = flagged(l2.fit(l2.MultivariateNormal(), data("wood").iloc[:, :5]))
     assert {4, 6, 8, 19} <= found and len(found) <= 7
@@ -137,7 +132,6 @@ def moved_logistic(seed):
     return y, x + 8 * (np.arange(500) < 50)
 
 
-@pytest.mark.slow
 def test_rows_with_a_wrong_predictor_are_set_aside():
     model, (y, x) = l2.Regression(l2.Binomial()), moved_logistic(0)
     fit = l2.fit(model, y, pd.DataFrame({"dose": x}))
@@ -151,7 +145,6 @@ def test_rows_with_a_wrong_predictor_are_set_aside():
     assert_allclose(l2.fit(model, y, x, criterion=fit.criterion).params["coef"], fit.params["coef"])
 
 
-@pytest.mark.slow
 def test_a_batch_sets_aside_what_single_fits_do():
     model, samples = l2.Regression(l2.Binomial()), [moved_logistic(seed) for seed in (0, 2)]
     samples.append((samples[0][0], rng(0).normal(size=500)))
@@ -172,7 +165,6 @@ def test_far_predictors_that_agree_are_kept():
     assert fit.stderr["coef"][0] == pytest.approx(stats.linregress(x, y).stderr, rel=0.4)
 
 
-@pytest.mark.slow
 def test_overdispersed_counts_keep_all_their_rows():
     x = rng(0).normal(size=200)
     y = rng(1).poisson(1e5 * np.exp(0.5 * x) * rng(2).gamma(11, 1 / 11, 200))
@@ -193,7 +185,6 @@ def counts_with_zeros(law):
     return zip(y, X, strict=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("law", ["dispersed", 0.6, 0.35])
 def test_a_long_tail_does_not_take_in_gross_counts(law):
     for y, X in counts_with_zeros(law):
@@ -202,13 +193,11 @@ def test_a_long_tail_does_not_take_in_gross_counts(law):
             assert np.median(fit.predict()) < 2 * y[6:].mean()
 
 
-@pytest.mark.slow
 def test_a_majority_of_zeros_is_not_fitted_alone():
     for y, X in counts_with_zeros(0.35):
         assert 0.5 < l2.fit(l2.Regression(COUNTS), y, X).predict().mean() / y.mean() < 2
 
 
-@pytest.mark.slow
 def test_zeros_beside_large_counts_keep_their_mean_by_every_route(tmp_path):
     y = np.round(rng(0).gamma(5, 300, 200)) * (rng(1).random(200) < 0.57)
     dirty = np.r_[y, np.full(20, 1e5)]
@@ -226,7 +215,6 @@ def test_zeros_beside_large_counts_keep_their_mean_by_every_route(tmp_path):
         assert_allclose(other.stderr["mean"], fit.stderr["mean"], rtol=1e-3)
 
 
-@pytest.mark.slow
 def test_a_density_of_counts_keeps_a_hump_beyond_a_gap():
     def log_density(p, y):
         poisson = jax.scipy.stats.poisson.logpmf(y, p["rate"]) + jnp.log1p(-p["zeros"])

@@ -12,7 +12,6 @@ from benchmarks import defaults, efficiency
 from tests.reference import CASES, data_of
 
 
-@pytest.mark.slow
 def test_clean_regressions_of_few_rows():
     squared_error, scale, imploded, covered = efficiency.clean_regression(21, 4, 300)
     assert squared_error < 1.25
@@ -34,20 +33,17 @@ def test_dirty_regressions(n, p, kind, share, least):
     assert defaults.success(defaults.dirty_samples(n, p, kind, share, 40)) >= least
 
 
-@pytest.mark.slow
 def test_covariances():
     collapsed, resisted = defaults.covariance_rates(2, 30)
     assert collapsed == 0
     assert resisted >= 0.83
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("outliers", [0, 4])
 def test_mixtures(outliers):
     assert defaults.mixture_rate([0.75, 0.25], [0, 3], [1, 1 / 3], outliers, 20) >= 0.8
 
 
-@pytest.mark.slow
 def test_a_mixture_keeps_its_smaller_component():
     """Both components can settle on the larger group, and leave the smaller standing apart."""
     rng = np.random.default_rng(0)
@@ -56,7 +52,6 @@ def test_a_mixture_keeps_its_smaller_component():
     assert (abs(found - [0, 2.5]) < 0.2).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", defaults.coverage_cases())
 def test_coverage(name):
     rates = defaults.coverage(*defaults.coverage_cases()[name], 50)
@@ -81,7 +76,6 @@ def test_known_outliers_are_flagged(case, outliers, sound):
         assert not flagged & set(sound)
 
 
-@pytest.mark.slow
 def test_a_mixture_finds_the_species_of_iris():
     iris = load_iris()
     fit = l2.fit(l2.Mixture(l2.MultivariateNormal(), 3), iris.data)

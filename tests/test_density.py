@@ -55,7 +55,6 @@ def documented():
 
 
 @pytest.mark.parametrize("integral", [None, normal_integral])
-@pytest.mark.slow
 def test_users_normal_matches_the_built_in_one_in_any_units(integral):
     model, expected = l2.Density(normal, NORMAL, log_integral=integral), l2.fit(l2.Normal(), Y)
     for factor, shift in UNITS:
@@ -71,7 +70,6 @@ def test_users_normal_matches_the_built_in_one_in_any_units(integral):
         assert wild.weights[0] == 0
 
 
-@pytest.mark.slow
 def test_an_explicit_gauss_hermite_rule_is_refined_until_it_holds():
     model = l2.Density(
         lambda p, y: jax.scipy.stats.logistic.logpdf(y, p["loc"], 2.0),
@@ -93,7 +91,6 @@ def test_an_equal_density_compiles_nothing(compilations):
     assert not compilations
 
 
-@pytest.mark.slow
 def test_a_density_that_is_not_one_is_refused():
     model = l2.Density(normal, NORMAL)
     with pytest.raises(ValueError, match="NaN at row"):
@@ -121,7 +118,6 @@ def test_a_function_that_cannot_serve_is_refused(log_density, error, message):
         l2.fit(l2.Density(log_density, NORMAL), Y)
 
 
-@pytest.mark.slow
 def test_stochastic_frontier(documented):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(SIZE, 2))
@@ -131,7 +127,6 @@ def test_stochastic_frontier(documented):
     assert (params["noise"], params["shortfall"]) == pytest.approx((0.2, 0.6), abs=0.13)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rate", [4, 1e5])
 def test_zero_inflated_poisson(documented, rate):
     rng = np.random.default_rng(0)
@@ -141,7 +136,6 @@ def test_zero_inflated_poisson(documented, rate):
     assert params["rate"] == pytest.approx(rate, abs=0.3 * np.sqrt(rate))
 
 
-@pytest.mark.slow
 def test_autoregression_in_any_units(documented):
     rng = np.random.default_rng(0)
     series = np.full(SIZE, 5.0)
@@ -156,7 +150,6 @@ def test_autoregression_in_any_units(documented):
         assert (level - shift) / factor == pytest.approx(5, abs=0.7)
 
 
-@pytest.mark.slow
 def test_an_undeclared_kink_is_noticed():
     model = l2.Density(
         lambda p, y: -abs(y - p["loc"]) / p["scale"] - jnp.log(2 * p["scale"]),
@@ -175,7 +168,6 @@ def test_an_undeclared_kink_is_noticed():
     assert l2.fit(model, y).params == pytest.approx({"loc": 3, "scale": 2}, abs=0.5)
 
 
-@pytest.mark.slow
 def test_an_end_of_the_support_that_moves():
     model = l2.Density(
         lambda p, y: -(y - p["low"]) / p["scale"] - jnp.log(p["scale"]),
@@ -199,7 +191,6 @@ def test_an_end_of_the_support_that_moves():
     assert np.isnan(fit.stderr["low"])
 
 
-@pytest.mark.slow
 def test_numpyro_distribution_against_scipy():
     y = np.random.default_rng(0).gumbel(3e8, 2e7, SIZE)
     fit = l2.fit(l2.from_numpyro(dist.Gumbel), y, criterion=l2.MLE())

@@ -77,7 +77,6 @@ def test_a_solver_gives_up_at_absurd_parameters():
     assert np.isnan(absurd)
 
 
-@pytest.mark.slow
 def test_a_curve_from_an_adaptive_solver_has_errors():
     t = np.tile([0.5, 1, 2, 3, 4, 6, 8, 12], 4)
     y = solved(t, 1.2, 0.15, 10) + np.random.default_rng(5).normal(0, 0.3, len(t))

@@ -43,7 +43,6 @@ def test_every_public_function_and_main_class_has_an_example():
     assert sorted(wanted - EXAMPLES.keys()) == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_gives_what_it_shows(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -12,11 +12,10 @@ from numpy.testing import assert_allclose
 
 import l2ejax as l2
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.execution import threads
-from l2ejax.inference.covariance import _jackknife
+from l2ejax.execution import stages, threads
 from l2ejax.inputs.rows import Layout, Rows
-from l2ejax.models.space import Origin, Space
-from l2ejax.search import tiles
+from l2ejax.models.space import Space
+from l2ejax.search.descent import sample_means
 
 YS = np.random.default_rng(0).normal(size=(3, 30))
 QUICK = {"criterion": l2.MLE(), "restarts": 1}
@@ -26,14 +25,13 @@ QUICK = {"criterion": l2.MLE(), "restarts": 1}
 def used(monkeypatch):
     """The devices that the search's programs have run on."""
     seen = set()
-    for name in ("_one", "_many"):
 
-        def spy(*args, program=getattr(tiles, name)):  # noqa: B008
-            result = program(*args)
-            seen.update(jax.tree.leaves(result)[0].devices())
-            return result
+    def spy(*args, program=stages._compiled):
+        result = program(*args)
+        seen.update(jax.tree.leaves(result)[0].devices())
+        return result
 
-        monkeypatch.setattr(tiles, name, spy)
+    monkeypatch.setattr(stages, "_compiled", spy)
     return seen
 
 
@@ -92,27 +90,27 @@ class Launched(Exception):
 )
 def test_a_tile_fits_an_accelerators_memory(monkeypatch, gigabytes, members, columns):
     card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": gigabytes * 10**9})
-    program, size = tiles._many, columns + 2
+    program, size = stages._compiled, columns + 2
 
     def launch(*args):
         raise Launched(*args)
 
-    monkeypatch.setattr(tiles, "current_device", lambda: card)
-    monkeypatch.setattr(tiles, "overlapped", lambda jobs: [jobs[0]()])
-    monkeypatch.setattr(tiles, "_many", launch)
+    monkeypatch.setattr(stages, "current_device", lambda: card)
+    monkeypatch.setattr(stages, "overlapped", lambda jobs: [jobs[0]()])
+    monkeypatch.setattr(stages, "_compiled", launch)
     space = Space(l2.Regression(l2.Normal()), Layout((), columns))
     rows = Rows(np.zeros(1024), {"X": np.zeros((1024, columns))}, np.ones(1024))
-    one = rows, Origin(0.0, np.zeros(columns)), Setting({}, 0.5, 0.0)[1:], np.zeros(size, bool)
-    batch = jax.tree.map(
-        lambda a: np.broadcast_to(a, (members, *np.shape(a))), (one, np.zeros((1, size)))
+    rows, theta = jax.tree.map(
+        lambda a: np.broadcast_to(a, (members, *np.shape(a))), (rows, np.zeros((1, size)))
     )
-    with pytest.raises(Launched) as launched:
-        tiles.tiled(_jackknife, Objective(space), {"offset": 0.0}, *batch, rows=1024, width=1)
+    setting = Setting({"offset": 0.0}, *np.full((3, members), 0.5))
+    with pytest.raises(Launched) as launched, jax.enable_x64(True):
+        sample_means(Objective(space), rows, setting, theta, 3)
     with jax.enable_x64(True):
         needs = program.lower(*launched.value.args).compile().memory_analysis()
     taken = (needs.temp_size_in_bytes + needs.argument_size_in_bytes) / (gigabytes * 10**9)
     assert taken < 0.25
-    assert taken > 0.02 if members > 2 else launched.value.args[-1][0].size == 2
+    assert taken > 0.02 if members > 2 else launched.value.args[-1][1].shape[1] == 2
 
 
 FORKED = """
@@ -133,6 +131,6 @@ def test_a_forked_worker_is_told_to_use_spawn():
 
 def test_an_accelerators_tiles_give_the_same_fits(monkeypatch):
     card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 10**5})
-    monkeypatch.setattr(tiles, "current_device", lambda: card)
+    monkeypatch.setattr(stages, "current_device", lambda: card)
     fits = l2.fit_many(l2.Normal(), YS, criterion=l2.MLE())
     assert_allclose(fits.params["scale"], YS.std(1))

@@ -98,7 +98,6 @@ def test_least_squares_matches_statsmodels(data, formula):
     assert_allclose(fit.predict(data.iloc[:5, ::-1]), peer.predict(data.iloc[:5]), rtol=1e-6)
 
 
-@pytest.mark.slow
 def test_poisson_offsets_match_statsmodels_and_follow_new_frames(data):
     data["exposure"] = np.log(data.total)
     peer = smf.glm("won ~ x + g", data, offset=data.exposure, family=sm.families.Poisson()).fit()
@@ -117,7 +116,6 @@ def test_poisson_offsets_match_statsmodels_and_follow_new_frames(data):
 
 
 @pytest.mark.parametrize(("name", "family"), [("offset", l2.Poisson()), ("trials", l2.Binomial())])
-@pytest.mark.slow
 def test_values_given_for_each_row_are_asked_for_again(data, name, family):
     fixed, X = {name: data.total}, np.c_[data.g == "b", data.g == "c", data.x]
     plain = l2.fit(l2.Regression(family), data.won, X, fixed=fixed, criterion=l2.MLE())

@@ -22,7 +22,6 @@ def brute_force(density, start, y, bandwidth, grid):
     return optimize.minimize(distance, start, method="Nelder-Mead", options=options)
 
 
-@pytest.mark.slow
 def test_the_normal_fit_is_the_minimum_and_ignores_far_rows():
     fit = l2.fit(l2.Normal(), CONTAMINATED, criterion=SCOTT)
     best = brute_force(stats.norm.pdf, [0, 1], CONTAMINATED, 0.445, np.linspace(-9, 17, 2001))

@@ -85,7 +85,6 @@ def test_a_small_level_has_the_error_of_least_squares(criterion, size):
         assert_allclose(errors_of(fit.clustered(GROUPS)), errors_of(fit), rtol=0.15)
 
 
-@pytest.mark.slow
 def test_small_levels_reject_a_true_null_at_about_the_stated_rate():
     y, sizes = np.random.default_rng(0).normal(size=(500, 60)), np.arange(500) % 5 + 1
     x = np.array([levels(20, 20, 20 - size, size) for size in sizes])
@@ -133,7 +132,6 @@ def test_overdispersion_elsewhere_widens_the_error_of_a_lone_count():
     assert quasi.scale > 4 and fit.stderr["coef"][2] == pytest.approx(quasi.bse[3], rel=0.05)
 
 
-@pytest.mark.slow
 def test_grouped_trials_have_the_errors_of_single_trials():
     x, trials = X[:12], np.arange(30, 42)
     y = stats.binom.ppf((np.arange(12) * 5 % 12 + 0.5) / 12, trials, 0.4).astype(int)

@@ -92,7 +92,6 @@ def test_on_a_half_line_and_where_it_diverges():
         np.testing.assert_allclose(found, np.where(order > 0, exact, np.inf), rtol=0, atol=1e-8)
 
 
-@pytest.mark.slow
 def test_between_ends_that_are_parameters():
     def log_density(p, y):
         width = p["high"] - p["low"]

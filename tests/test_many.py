@@ -15,11 +15,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import l2ejax as l2
 from l2ejax.execution import progress
+from l2ejax.execution.stages import batch_of, tiled
 from l2ejax.execution.stalls import may_stall
 from l2ejax.results.many import Outcomes
 from l2ejax.search import divergence, starts
 from l2ejax.search.default import minimising
-from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming import subsets
 
 NORMAL, LINE = l2.Normal(), l2.Regression(l2.Normal())
@@ -221,8 +221,8 @@ def test_fixed_values_by_row_and_by_sample():
         (NORMAL, 3000, {"criterion": l2.L2E()}, 0),
         (NORMAL, 5000, {}, 4),
         (l2.Laplace(), 100, {"criterion": l2.DPD(0.3)}, 0),
-        pytest.param(l2.Laplace(), 100, {}, 0, marks=pytest.mark.slow),
-        pytest.param(NORMAL, 3000, {"criterion": l2.Trimmed()}, 4, marks=pytest.mark.slow),
+        (l2.Laplace(), 100, {}, 0),
+        (NORMAL, 3000, {"criterion": l2.Trimmed()}, 4),
     ],
 )
 def test_a_batch_searches_once(model, rows, options, finished, searches, alone):
@@ -306,7 +306,6 @@ def test_errors_name_the_fault(arguments, options, words):
         l2.fit_many(NORMAL, *arguments, **options)
 
 
-@pytest.mark.slow
 def test_five_hundred_lengths_compile_little(compilations):
     rng = np.random.default_rng(0)
     ys = [rng.normal(size=n) for n in range(12, 512)]
@@ -315,7 +314,6 @@ def test_five_hundred_lengths_compile_little(compilations):
     assert_allclose(fits.params["scale"], [y.std() for y in ys], rtol=1e-8)
 
 
-@pytest.mark.slow
 def test_a_loop_of_fits_compiles_once_and_keeps_nothing(compilations):
     rng = np.random.default_rng(0)
 
@@ -332,7 +330,6 @@ def test_a_loop_of_fits_compiles_once_and_keeps_nothing(compilations):
     assert (growth < 10).all()  # anything kept by every call would add 50
 
 
-@pytest.mark.slow
 def test_devices_share_the_members():
     ys = normals(40)
     ys[9, 0] = np.nan
@@ -364,6 +361,10 @@ def _two_solves(static, shared, columns, matrices):
     return jax.vmap(solved)(matrices)
 
 
+def _for_members(static, shared, columns, matrices):
+    return jax.vmap(_two_solves, (None, None, 0, 0))(static, shared, columns, matrices)
+
+
 def test_large_batches_of_solves_are_taken_apart():
     """As one batch, these solves hang jaxlib on two cores."""
     rng = np.random.default_rng(0)
@@ -375,11 +376,12 @@ def test_large_batches_of_solves_are_taken_apart():
     expected = columns[:, None]
     for _ in range(5):
         expected = 1.5 * np.tanh(expected) / scales[..., None, None]
-    found = tiled(_two_solves, None, (), columns, matrices, rows=128, width=8)
+    with jax.enable_x64(True), batch_of(10**6):
+        found = tiled(_for_members, None, (), columns, matrices, rows=128, width=8)
     assert_allclose(found, expected.mean((2, 3)))
 
 
-@pytest.mark.parametrize("criterion", [None, pytest.param(l2.Trimmed(), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("criterion", [None, l2.Trimmed()])
 def test_errors_over_clusters_are_found_together(criterion, alone):
     ys, X = lines(6)
     groups = np.random.default_rng(0).integers(3, 11, ys.shape) ** 2 * 1.0

@@ -33,7 +33,6 @@ def rainfall(seed):
     return rng.gamma(20, np.exp(1 + 0.5 * X) / 20) * (rng.random(ROWS) > 0.3)
 
 
-@pytest.mark.slow
 def test_zero_inflated_counts_match_statsmodels():
     rng = np.random.default_rng(1)
     y = rng.poisson(np.exp(1 + 0.5 * X)) * (rng.random(ROWS) > 0.3)
@@ -45,7 +44,6 @@ def test_zero_inflated_counts_match_statsmodels():
     assert_allclose(fit.cdf(2), peer.predict(which="prob")[:, :3].sum(1), rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_truncated_counts_match_statsmodels():
     rates = np.exp(0.3 + 0.5 * X)
     y = stats.poisson.isf(np.random.default_rng(2).random(ROWS) * -np.expm1(-rates), rates)
@@ -55,7 +53,6 @@ def test_truncated_counts_match_statsmodels():
     assert_allclose(fit.covariance("model"), peer.cov_params(), rtol=1e-4)
 
 
-@pytest.mark.slow
 def test_late_entry_with_censoring_matches_the_likelihood(tmp_path):
     rng = np.random.default_rng(3)
     entry = rng.uniform(0, 3, ROWS)
@@ -76,7 +73,6 @@ def test_late_entry_with_censoring_matches_the_likelihood(tmp_path):
         l2.fit(model, y, fixed={"low": np.where(np.arange(ROWS) == 7, 9, entry)})
 
 
-@pytest.mark.slow
 def test_a_truncated_normal_resists_outliers_and_describes_the_recorded_rows(tmp_path):
     y = stats.truncnorm(-1, 20, 2, 2).rvs(ROWS, random_state=4)
     good = likeliest(lambda m, s: stats.truncnorm.logpdf(y[12:], -m / s, np.inf, m, s), [2, 2])
@@ -91,7 +87,6 @@ def test_a_truncated_normal_resists_outliers_and_describes_the_recorded_rows(tmp
     assert_allclose(fit.quantile([0, 0.1, 0.9, 1]), law.ppf([0, 0.1, 0.9, 1]), rtol=1e-4)
 
 
-@pytest.mark.slow
 def test_zeros_are_part_of_a_positive_family():
     y = rainfall(5)
     wet = (y > 0) & (np.arange(ROWS) >= 10)
@@ -113,7 +108,6 @@ def test_zeros_are_part_of_a_positive_family():
     assert np.mean(fit.sample(4000, X=[0]) == 0) == pytest.approx(zeros, abs=0.03)
 
 
-@pytest.mark.slow
 def test_zeros_outside_the_support_point_to_zero_inflated():
     y = rainfall(6)
     assert "ZeroInflated" in l2.fit(l2.LogNormal(), y).summary()
@@ -121,7 +115,6 @@ def test_zeros_outside_the_support_point_to_zero_inflated():
         l2.fit(l2.LogNormal(), y, criterion=l2.MLE())
 
 
-@pytest.mark.slow
 def test_the_components_of_a_mixture_share_their_zeros():
     rng = np.random.default_rng(7)
     y = rng.poisson(rng.choice([4, 25], ROWS)) * (rng.random(ROWS) > 0.3)
@@ -135,7 +128,6 @@ def test_the_components_of_a_mixture_share_their_zeros():
     assert_allclose(np.delete(flat(fit.params), 1), expected, rtol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_density_with_an_atom():
     def unchanged_or_normal(p, y):
         moved = jnp.log1p(-p["share"]) + norm.logpdf(y, p["m"], p["s"])

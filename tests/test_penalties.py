@@ -114,7 +114,6 @@ def test_the_optimality_conditions_hold(seed):
     assert_optimal(residual @ (X - X.mean(0)) / s, coef * s / u, penalty, ratio)
 
 
-@pytest.mark.slow
 def test_a_family_of_your_own_is_penalised_alike():
     def log_density(p, y):
         z = (y - p["middle"]) / p["width"]
@@ -130,7 +129,6 @@ def test_a_family_of_your_own_is_penalised_alike():
     assert error(p["coef"]) < 2 * error(LassoCV().fit(X, y).coef_)
 
 
-@pytest.mark.slow
 def test_a_vector_response_is_optimal_under_its_covariance():
     y, X = sample(3)
     Y = np.c_[y, 100 * (y - X @ COEF + np.random.default_rng(0).normal(size=ROWS) + X[:, 9])]
@@ -190,7 +188,6 @@ def test_counts_resist_gross_errors_and_leverage():
     assert error(fit.params["coef"], COEF / 6) < 1.5 * error(oracle.params["coef"], COEF / 6)
 
 
-@pytest.mark.slow
 def test_an_outlier_is_not_excused_by_its_own_curvature():
     """An exponential's −log f curves as y does, which must not make a huge y plausible."""
     X = sample(0)[1][:, :20]
@@ -252,7 +249,6 @@ def test_a_rare_level_is_no_group_of_outliers():
     assert not fit.weights[[*range(8), 20]].any() and fit.weights[110:].min() > 0.5
 
 
-@pytest.mark.slow
 def test_memory_follows_the_rows_and_not_the_square_of_the_columns():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(70, 2500))

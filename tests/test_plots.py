@@ -94,7 +94,6 @@ def test_the_outlier_map_parts_bad_leverage_from_good():
     assert np.flatnonzero(inliers[:, 0] > 20).tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.slow
 def test_an_ellipse_holds_its_probability():
     fit = l2.fit(l2.MultivariateNormal(), HBK.iloc[:, :3])
     ax = plots.ellipses(fit, columns=("X3", 0), level=0.9, compare=False)

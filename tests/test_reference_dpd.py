@@ -95,7 +95,6 @@ def test_mixture_follows_a_change_of_units_and_ignores_wild_rows():
         assert moved["scale"] / factor == pytest.approx(plain["scale"], rel=1e-5)
 
 
-@pytest.mark.slow
 def test_rows_outside_the_support():
     y = np.random.default_rng(0).gamma(3, 2, 200)
     y[[7, 50]] = -1, 0

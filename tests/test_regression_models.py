@@ -50,7 +50,6 @@ def test_each_family_links_what_it_should(family, link, others, exact, y):
     assert float(mean) == pytest.approx(exact.mean())
 
 
-@pytest.mark.slow
 def test_negative_binomial_with_an_offset():
     rng = np.random.default_rng(1)
     offset = rng.uniform(0, 1, SIZE)
@@ -70,7 +69,6 @@ def test_negative_binomial_with_an_offset():
     assert flat(robust.params) == pytest.approx([1, 0.5, -0.3, 0.5], abs=0.2)
 
 
-@pytest.mark.slow
 def test_nonlinear_mean_with_nested_parameters_in_any_units():
     def curve(p, x):
         middle, width = p["curve"]["rise"]
@@ -108,7 +106,6 @@ def test_nested_declarations_reach_a_density_in_the_same_nesting():
         l2.Density(lambda p, y: -y, {"layers": [layer, 0.5]})
 
 
-@pytest.mark.slow
 def test_linear_predictor_for_the_scale():
     y = ETA + np.exp(0.6 * X[:, 0]) * np.random.default_rng(1).normal(0, 0.2, SIZE) + 60 * WILD
     wild = np.vstack([[1e300, 1e300], X[1:]])
@@ -118,7 +115,6 @@ def test_linear_predictor_for_the_scale():
     assert params["scale_intercept"] == pytest.approx(np.log(0.2), abs=0.2)
 
 
-@pytest.mark.slow
 def test_multivariate_response():
     y = np.outer(ETA, [1, 2]) + np.random.default_rng(1).normal(size=(SIZE, 2)) @ [[1, 1], [0, 1]]
     params = l2.fit(l2.Regression(l2.MultivariateNormal()), y, X, criterion=l2.MLE()).params
@@ -128,7 +124,6 @@ def test_multivariate_response():
     np.testing.assert_allclose(params["cov"], np.cov((y - design @ exact).T, ddof=0), rtol=1e-6)
 
 
-@pytest.mark.slow
 def test_multivariate_mixture_under_the_default_criterion():
     rng = np.random.default_rng(1)
     y = rng.normal(size=(SIZE, 2)) + np.outer(np.arange(SIZE) < 75, [4, 3])
@@ -146,7 +141,6 @@ def test_multivariate_mixture_under_the_default_criterion():
         (l2.NegativeBinomial(), stats.binom(1000, 0.03), "dispersion", 0),
     ],
 )
-@pytest.mark.slow
 def test_a_family_reaches_its_limit(model, truth, name, limit):
     y = truth.ppf(np.linspace(0.02, 0.98, 100))
     fit = l2.fit(model, y, criterion=l2.DPD(0.5))

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import l2ejax as l2
 from benchmarks.data import separated
-from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.evaluation import evaluate
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.space import Space
@@ -36,8 +36,13 @@ def test_a_mixture(components, normaliser):
         return data + integral * (normaliser == 0)
 
     with jax.enable_x64(True):
-        arguments = theta, Rows(y, {}, weight), Setting({}, alpha, 0.0, normaliser)
-        found = jax.jit(evaluate, static_argnums=(0, 4))(Objective(space), *arguments, 3)
+        arguments = (
+            theta[None, None],
+            Rows(y, {}, weight).take(None),
+            Setting({}, alpha, 0.0, normaliser),
+        )
+        with np.errstate(all="ignore"):
+            found = jax.tree.map(np.squeeze, evaluate(Objective(space), *arguments, 3))
         slopes = np.asarray(jax.jit(jax.jacfwd(losses))(theta))
         hessian = jax.jit(jax.hessian(lambda theta: weight @ losses(theta)))(theta)
     assert_allclose(found.gradient, weight @ slopes, atol=1e-6)
@@ -45,7 +50,6 @@ def test_a_mixture(components, normaliser):
     assert_allclose(found.meat, (slopes.T * weight) @ slopes, atol=1e-6)
 
 
-@pytest.mark.slow
 def test_twelve_separated_components_are_all_found():
     arrays, truth = separated(2000, 12)
     fit = l2.fit(l2.Mixture(l2.Normal(), 12), arrays["y"])

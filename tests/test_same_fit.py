@@ -90,7 +90,6 @@ def test_the_coordinator_listens_at_one_address(monkeypatch):
     assert [options["coordinator_bind_address"] for options in calls] == ["127.0.0.1:7777"]
 
 
-@pytest.mark.slow
 def test_two_processes_agree_and_fail_together(expected, request):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -122,7 +122,6 @@ def test_the_detector_flags_by_level_or_by_share(leverage):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(480, 1), (240, 2)])
-@pytest.mark.slow
 def test_the_mixture_finds_its_components_among_outliers(rows, width):
     rng = np.random.default_rng(1)
     labels = np.arange(rows) % 3 == 0

@@ -35,8 +35,7 @@ def wave():
     return y, x
 
 
-@pytest.mark.parametrize("solver", [pytest.param("lbfgs", marks=pytest.mark.slow), ADAM])
-@pytest.mark.slow
+@pytest.mark.parametrize("solver", ["lbfgs", ADAM])
 def test_a_network_ignores_corrupt_targets_in_any_units(solver):
     y, x = wave()
     fit = l2.fit(NETWORK, y, x, solver=solver)
@@ -69,7 +68,6 @@ def test_an_optimiser_that_needs_more_is_refused_with_its_reason():
         l2.fit(NETWORK, *wave(), solver=optax.contrib.sophia(1e-2))
 
 
-@pytest.mark.slow
 def test_l_bfgs_takes_over_past_150_parameters():
     y = np.random.default_rng(0).standard_normal((250, 16))
     y[:25] += 10

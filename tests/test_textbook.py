@@ -26,11 +26,10 @@ OF_EACH_KIND = [
     [
         "generalised_extreme_value",
         "clayton",
-        pytest.param("zero_inflated_regression", marks=pytest.mark.slow),
-        pytest.param("normal_on_exponential", marks=pytest.mark.slow),
+        "zero_inflated_regression",
+        "normal_on_exponential",
     ],
 )
-@pytest.mark.slow
 def test_the_likelihood_is_not_lost_in_rounding_noise(name):
     for units in (0, 1):
         y, x, truth = data(name, units, spoilt=0)
@@ -38,7 +37,6 @@ def test_the_likelihood_is_not_lost_in_rounding_noise(name):
         assert fit.status == "converged" and distance(fit, truth) < MOST_ERRORS
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", OF_EACH_KIND)
 def test_the_default_resists_outliers(name):
     for units in (0, 1):
@@ -54,7 +52,6 @@ def test_a_start_in_noise_is_no_minimum_and_with_no_restarts_is_the_only_one():
     assert distance(l2.fit(model, y, criterion=l2.MLE(), start=start), truth) < MOST_ERRORS
 
 
-@pytest.mark.slow
 def test_a_faint_narrow_peak_is_found():
     rng = np.random.default_rng(1)
     background = stats.truncexpon(2, 100, 30).rvs(500, random_state=rng)
@@ -75,7 +72,6 @@ def test_a_missing_constant_is_refused_before_the_search_compiles(criterion, com
     assert len(compilations) < 5
 
 
-@pytest.mark.slow
 def test_a_constant_that_is_found_gives_the_right_fit_and_errors():
     y = stats.gennorm(4, 3, 2).rvs(1500, random_state=0)
     model = l2.Density(quartic, {"m": REAL, "s": POSITIVE}, normalize=True)
@@ -115,7 +111,6 @@ def test_constants_of_counts_regressions_mixtures_and_vectors():
         l2.fit(five, np.random.default_rng(0).normal(size=(50, 5)))
 
 
-@pytest.mark.slow
 def test_the_default_finds_a_mixture_of_regressions():
     rng = np.random.default_rng(0)
     x, upper = rng.uniform(0, 4, 400), np.arange(400) % 5 < 2
@@ -137,7 +132,6 @@ def test_a_refined_rule_finds_a_mode_that_no_parameter_marks():
     assert found == pytest.approx(-np.log(4 * np.sqrt(np.pi)), abs=1e-7)
 
 
-@pytest.mark.slow
 def test_a_row_without_a_derivative_is_named():
     model = l2.Density(
         lambda p, y: -jnp.sqrt(y / p["s"]) - jnp.log(2 * p["s"]),

@@ -101,7 +101,6 @@ def test_minimum_volume_ellipsoid_of_every_row():
     assert_allclose(raw.params["cov"], np.cov(y.T, aweights=share, bias=True), atol=1e-4)
 
 
-@pytest.mark.slow
 def test_laplace_errors_give_least_absolute_values():
     y, X = plane()
     A = design(X)
@@ -143,7 +142,6 @@ def test_rank_weights_may_be_any_function_of_rank():
     assert objective(None, np.arange(1, 71) == 50) == pytest.approx(quantile)
 
 
-@pytest.mark.slow
 def test_a_density_needs_no_start_and_no_integral():
     model = l2.Density(
         lambda p, y: -jnp.abs(y - p["m"]) / p["s"] - jnp.log(2 * p["s"]),
@@ -167,7 +165,6 @@ def test_uniform_keeps_the_shortest_run():
     assert_allclose(list(fit.params.values()), [2, 5], atol=0.1)
 
 
-@pytest.mark.slow
 def test_a_mixture_bounds_the_ratio_of_its_scales():
     rng = np.random.default_rng(4)
     y = np.r_[

@@ -57,7 +57,6 @@ def test_reweighting_drops_the_published_outliers_only(name, outliers):
     assert_array_equal(np.flatnonzero(fit.weights < 0.5), outliers)
 
 
-@pytest.mark.slow
 def test_errors_match_the_spread_of_the_estimates():
     fits, truth = clean_fits("Gamma", 200, 150, restarts=8)
     for name, value in truth.items():
@@ -141,7 +140,6 @@ def test_many_rows_with_rank_weights_and_a_rare_level():
     assert fit.stderr["coef"][2] == pytest.approx(0.1, rel=0.2)
 
 
-@pytest.mark.slow
 def test_small_counts_at_extreme_predictors_bend_the_optimum_alone():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(3, 120))
@@ -153,7 +151,6 @@ def test_small_counts_at_extreme_predictors_bend_the_optimum_alone():
     assert not fits.weights[:, :24].any()
 
 
-@pytest.mark.slow
 def test_expectations_over_a_pass_agree_with_those_over_a_sample(monkeypatch):
     rng = np.random.default_rng(0)
     x = np.tile([-1.0, 0.0, 1.0, 2.0], 2**15)

@@ -42,7 +42,8 @@ def moments(
     scores, values = jax.jacfwd(log_f, has_aux=True)(theta)
     usable = jnp.isfinite(values + log_weight) & jnp.isfinite(scores).all(1)
     log_mass = jax.nn.log_softmax(jnp.where(usable, values + log_weight, -jnp.inf))
-    tilt = jnp.where(usable, alpha * (values + objective.log_stretch(y) - level), 0)
+    stretch = space.model.log_stretch(y) if objective.stretched else 0
+    tilt = jnp.where(usable, alpha * (values + stretch - level), 0)
     scores = jnp.where(usable[:, None], scores, 0)
     centre = normalised * jax.nn.softmax(log_mass + tilt) @ scores
     divisor = normalised * alpha / (1 + alpha) * jax.nn.logsumexp(log_mass + tilt)

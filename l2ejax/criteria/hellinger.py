@@ -3,25 +3,13 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective
 from l2ejax.errors import InputError
-from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-
-
-@dataclass(frozen=True)
-class Affinity(Objective):
-    """A divergence's data term alone. At α = ½, over weighted nodes, that is −∫√f√ĝ."""
-
-    def log_integral(self, function: Any, params: Params, alpha: Array) -> Array:
-        return jnp.asarray(-jnp.inf)
 
 
 @dataclass(frozen=True)
@@ -58,7 +46,7 @@ class Hellinger(Criterion):
         return 0.5
 
     def objective(self, space: Space) -> Objective:
-        return Affinity(space)
+        return Objective(space, affinity=True)
 
     def describe(self) -> str:
         shown = "" if self.bandwidth is None else f", bandwidth = {self.bandwidth:.3g}"

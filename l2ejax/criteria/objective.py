@@ -11,22 +11,20 @@ The normalised loss has no first term. It divides f by a power of ∫f^(1+α) in
 outlier adds exactly nothing.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from l2ejax.criteria import censored
-from l2ejax.execution.fusing import xp
-from l2ejax.inputs.rows import ENDS, Rows
+from l2ejax.execution.arrays import Arr, library
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
+from l2ejax.models.distributions import Distributions
 from l2ejax.models.numeric import STRETCHED
-from l2ejax.models.space import Space
+from l2ejax.models.space import Origin, Space
 
+_CERTAIN = -1e-12
 _UNDERFLOW = -700.0
 _FAINT, _SLIGHT = -300.0, -30.0
 """A row this far down in log f, and in the log of its weight, is left out. Where a user takes the
@@ -35,32 +33,24 @@ log of f itself, f² soon underflows, and the second derivatives are NaN."""
 
 @dataclass(frozen=True)
 class Objective:
-    """The part of an objective that is compiled in."""
+    """Which terms a row's loss has, and on what scale."""
 
     space: Space
     integral: bool = True
     """False takes ∫f^(1+α) to be ∫f, which is right at α = 0."""
     stretched: bool = False
     """Whether f is the density of log y or of logit y, for a model that is `stretchable`."""
+    affinity: bool = False
+    """Whether the integral is left out. At α = ½, over weighted nodes, the rest is −∫√f√ĝ."""
 
     @classmethod
     def likelihood(cls, space: Space) -> "Objective":
-        """The objective for α = 0. A closed-form integral stays, so as to share compiled code."""
-        return cls(space, integral=space.model.closed_form and not space.layout.censored)
-
-    def log_stretch(self, y: Array) -> Any:
-        """What turns the log density of y into that on the objective's scale."""
-        return self.space.model.log_stretch(y) if self.stretched else 0.0
+        """The objective for α = 0."""
+        return cls(space, integral=False)
 
     def on_scale(self, params: Params) -> Params:
         """`params`, marked so that a model takes its integral on the objective's scale."""
         return params | {STRETCHED: 1.0} if self.stretched else params
-
-    def log_integral(self, function: Any, params: Params, alpha: Array) -> Array:
-        """A row's log ∫f^(1+α) on the objective's scale, by `function(params, α)`."""
-        if not self.integral:
-            return jnp.asarray(self.space.model.log_mass(params), float)
-        return function(self.on_scale(params), alpha)
 
 
 class Setting(NamedTuple):
@@ -87,13 +77,6 @@ class Setting(NamedTuple):
         inside = ((low[..., 1:] <= x) & (x <= high[..., 1:])).all(-1)
         return inside & (low[..., 0] <= rows.y) & (rows.y <= high[..., 0])
 
-    def by_row(self, rows: Rows) -> "Setting":
-        """With a `normaliser` for each row. A censored one makes up for no coefficients."""
-        if ENDS[0] not in rows.known:
-            return self
-        plain = jnp.minimum(self.normaliser, 1 / (1 + self.alpha))
-        return self._replace(normaliser=jnp.where(jnp.less(*rows.ends), plain, self.normaliser))
-
     def applied(self, rows: Rows) -> tuple[Rows, "Setting"]:
         """Centred rows with the fences in their weights, and the setting without them."""
         return rows._replace(weight=rows.weight * self.admits(rows)), self._replace(fences=None)
@@ -115,108 +98,110 @@ class Sums(NamedTuple):
     slip: Any = None
     """The value and then the gradient of the rows for which one is not the other's derivative."""
 
-    @classmethod
-    def of(cls, totals: Sequence[Any], *derivatives: Any) -> "Sums":
-        return cls(*totals, *derivatives)
-
     def mean(self) -> "Sums":
-        return jax.tree.map(lambda total: total / self.weight, self)._replace(
-            weight=self.weight, outside=self.outside
-        )
+        """Each sum over the weight, whatever the leading axes."""
+
+        def divided(total: Arr) -> Arr:
+            return total / self.weight.reshape(
+                self.weight.shape + (1,) * (total.ndim - self.weight.ndim)
+            )
+
+        return jax.tree.map(divided, self)._replace(weight=self.weight, outside=self.outside)
 
 
-def row_losses(
-    objective: Objective, theta: Array, rows: Rows, setting: Setting
-) -> tuple[Array, Array]:
-    """Each row's loss and log density. Only forward-mode derivatives of this are free of NaN."""
-    log_f = acting_log_densities(objective, theta, rows, setting)
-    log_integral = log_integrals(objective, theta, rows.known, setting)
-    setting = setting.by_row(rows)
-    return loss_of(normalised(log_f, log_integral, setting), log_integral, setting), log_f
+def distributions(space: Space, theta: Arr, fixed: Params, rows: Rows) -> Distributions:
+    """The model at θ, with the axes (member, start, coordinate), for each member's rows."""
+    return Distributions.of(space.model, *row_parameters(space, theta, fixed, rows), 2)
 
 
-def log_densities(objective: Objective, theta: Any, rows: Rows, fixed: Params) -> Array:
-    """Each row's log f, on the objective's scale."""
-    return objective.space.log_densities(theta, fixed, rows) + objective.log_stretch(rows.y)
+def row_parameters(space: Space, theta: Arr, fixed: Params, rows: Rows) -> tuple[Params, Params]:
+    """What the rows of a start have in common, and what each has of its own."""
+    common = {name: library(value).asarray(value)[None, None] for name, value in fixed.items()}
+    return common | space.constrain(theta), {name: v[:, None] for name, v in rows.known.items()}
 
 
-def acting_log_densities(objective: Objective, theta: Any, rows: Rows, setting: Setting) -> Array:
-    """The same, except that a censored row has the one whose power α is the mean of f^α in it."""
-    log_f = log_densities(objective, theta, rows, setting.fixed)
-    if not objective.space.layout.censored:
-        return log_f
-    acting = censored.acting_log_densities(objective, theta, rows, setting)
-    return jnp.where(jnp.less(*rows.ends), acting, log_f)
+def log_densities(space: Space, theta: Arr, fixed: Params, rows: Rows) -> Arr:
+    """log f, with the axes (member, start, row)."""
+    return distributions(space, theta, fixed, rows).log_density(rows.y[:, None])
 
 
-def log_integrals(objective: Objective, theta: Any, known: Params, setting: Setting) -> Any:
-    """Each row's log ∫f^(1+α), or the one that all rows share."""
-    model, params = objective.space.model, {**setting.fixed, **objective.space.constrain(theta)}
-
-    def one(row: Params) -> Array:
-        return objective.log_integral(model.log_integral, params | row, setting.alpha)
-
-    return jax.vmap(one)(known) if known else one({})
+def by_start(value: Any) -> Arr:
+    """A number, or one for each member, or for each start too, with two axes."""
+    value = library(value).asarray(value, float)
+    return value.reshape(value.shape + (1,) * (2 - value.ndim))
 
 
-def normalised(log_f: Array, log_integral: Array, setting: Setting) -> Array:
+class Pulls(NamedTuple):
+    """A row's loss. Its derivative is `push`·∇log ∫f^(1+α) − `pull`·∇(the `normalised` log f)."""
+
+    loss: Arr
+    mass: Arr
+    """exp(α(log f − c)), which is how hard the row pulls."""
+    pull: Arr
+    push: Arr
+
+
+def pulls(log_f: Arr, log_integral: Arr, setting: Setting, *, discrete: bool) -> Pulls:
+    """This is elementwise array code. A derivative that is multiplied by 0 may be NaN."""
+    xp, alpha = library(log_f, log_integral), setting.alpha
+    # A count with probability 1 has derivatives of rounding error, which can mimic a minimum.
+    certain = (log_f > _CERTAIN) & (log_f <= 0) & discrete
+    log_f = normalised(log_f, log_integral, setting)
+    counts = matters(log_f, setting)
+    gap = xp.where(counts, log_f - setting.level, 0)
+    mass = xp.where(counts, xp.exp(alpha * gap), 0)
+    # With so wild an x that neither term can be computed, both are 0 in the limit.
+    idle = (setting.normaliser > 0) | (~counts & ~xp.isfinite(log_integral))
+    shifted = xp.where(setting.normaliser > 0, 0, log_integral - alpha * setting.level)
+    push = xp.where(idle, 0, xp.exp(shifted))
+    loss = push - 1 - (1 + alpha) * xp.where(counts, box_cox(gap, alpha), -1 / alpha)
+    return Pulls(loss, mass, xp.where(certain, 0, (1 + alpha) * mass), xp.where(certain, 0, push))
+
+
+def normalised(log_f: Arr, log_integral: Arr, setting: Setting) -> Arr:
     """The log f of the loss's second term."""
     return less_integral(log_f, log_integral - setting.alpha * setting.level, setting)
 
 
-def less_integral(of_f: Array, of_integral: Array, setting: Setting) -> Array:
-    return of_f - jnp.where(setting.normaliser > 0, setting.normaliser * of_integral, 0)
+def less_integral(of_f: Arr, of_integral: Arr, setting: Setting) -> Arr:
+    xp = library(of_f, of_integral)
+    return of_f - xp.where(setting.normaliser > 0, setting.normaliser * of_integral, 0)
 
 
-def matters(log_f: Array, setting: Setting) -> Array:
+def matters(log_f: Arr, setting: Setting) -> Arr:
     """Whether a row's density is large enough to affect the objective."""
-    gap = log_f - setting.level
-    least = jnp.where(gap > _FAINT, _UNDERFLOW, _SLIGHT)
-    return jnp.isfinite(log_f) & (setting.alpha * gap > least)
+    xp, gap = library(log_f), log_f - setting.level
+    least = xp.where(gap > _FAINT, _UNDERFLOW, _SLIGHT)
+    return xp.isfinite(log_f) & (setting.alpha * gap > least)
 
 
-def data_term(log_f: Array, counts: Array, setting: Setting) -> Array:
-    alpha, level = setting.alpha, setting.level
-    return -(1 + alpha) * jnp.where(counts, box_cox(log_f - level, alpha), -1 / alpha)
-
-
-def integral_term(log_integral: Array, overflowed: Any, setting: Setting) -> Array:
-    shifted = jnp.where(
-        setting.normaliser > 0, -jnp.inf, log_integral - setting.alpha * setting.level
+def box_cox(log_ratio: Arr, alpha: Arr) -> Arr:
+    """(exp(α·r) − 1)/α, which is r at α = 0. XLA's own `expm1` costs several exponentials."""
+    xp, x = library(log_ratio, alpha), alpha * log_ratio
+    small = xp.abs(x) < 0.03
+    near = xp.where(small, x, 0)
+    series: Any = 1.0
+    for order in range(7, 1, -1):
+        series = 1 + near * (1 / order) * series
+    return xp.where(
+        small, log_ratio * series, (xp.exp(x) - 1) * (1 / xp.where(alpha > 0, alpha, 1))
     )
-    return jnp.where(overflowed, 0, jnp.exp(shifted)) - 1  # rows that share it share one exp
-
-
-def overflows(log_integral: Array, counts: Array) -> Array:
-    """Rows with so wild an x that neither term can be computed. Both are 0 in the limit."""
-    return ~counts & ~jnp.isfinite(log_integral)
-
-
-def loss_of(log_f: Array, log_integral: Array, setting: Setting) -> Array:
-    counts = matters(log_f, setting)
-    integral = integral_term(log_integral, overflows(log_integral, counts), setting)
-    return data_term(log_f, counts, setting) + integral
-
-
-@jax.custom_jvp
-def box_cox(log_ratio: Array, alpha: Array) -> Array:
-    """(exp(α·r) − 1)/α, which is r at α = 0. It is not differentiated with respect to α."""
-    x = alpha * log_ratio
-    series = 1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x / 5040)))))
-    inverse = 1 / jnp.maximum(alpha, 1e-300)
-    return jnp.where(jnp.abs(x) < 0.03, log_ratio * series, (jnp.exp(x) - 1) * inverse)
-
-
-@box_cox.defjvp
-def _box_cox_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    log_ratio, alpha = primals
-    return box_cox(log_ratio, alpha), jnp.exp(alpha * log_ratio) * tangents[0]
 
 
 def equation_nine(mean_loss: Any, alpha: Any, level: Any) -> Any:
     """Turn the mean of the shifted losses back into Scott's objective, or the mean of −log f."""
-    with np.errstate(all="ignore"):
-        shifted = xp.exp(alpha * level) * (mean_loss - 1 / xp.asarray(alpha))
-        return xp.where(alpha > 0, shifted, mean_loss - level)
+    shifted = np.exp(alpha * level) * (mean_loss - 1 / np.asarray(alpha))
+    return np.where(alpha > 0, shifted, mean_loss - level)
+
+
+def on_block(
+    space: Space, block: Rows, theta: Arr, fixed: Params, origin: Origin
+) -> tuple[Distributions, Arr]:
+    """In a pass: the model at one θ for each row of a block, and their centred y."""
+    rows = origin.centred(block)
+    return Distributions.of(space.model, fixed | space.constrain(theta), rows.known, 0), rows.y
+
+
+def as_member(block: Rows, theta: Arr, origin: Origin) -> tuple[Arr, Rows]:
+    """In a pass: one θ and a block's centred rows, with the axes of a batch of one."""
+    return theta[None, None], origin.centred(block).take(None)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from l2ejax.errors import InputError
-from l2ejax.inputs.checks import as_numbers
+from l2ejax.inputs.tables import as_numbers
 
 _ROUNDING = 1e-8
 """Of a matrix's largest entry: less asymmetry, or a less negative eigenvalue, is rounding."""

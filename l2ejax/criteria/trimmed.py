@@ -9,8 +9,7 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.errors import InputError
-from l2ejax.execution.fusing import xp
-from l2ejax.inputs.checks import as_numbers
+from l2ejax.inputs.tables import as_numbers
 
 _MOST_RANKS = 2**17
 """A function of rank is asked for no more values. Between them it counts as constant."""
@@ -33,7 +32,7 @@ class Ranks(NamedTuple):
 
     def between(self, through: np.ndarray) -> np.ndarray:
         """The weight of each of a run of rows, from the positions at which they end."""
-        return xp.diff(xp.interp(through, self.position, self.mass), prepend=0.0)
+        return np.diff(np.interp(through, self.position, self.mass), prepend=0.0)
 
 
 EQUAL = Ranks(np.array([0.0, 1.0]), np.array([0.0, 1.0]))

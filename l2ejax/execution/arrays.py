@@ -1,6 +1,7 @@
 """Array code: functions that run directly on NumPy's arrays, and are traced on JAX's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import jax
@@ -33,10 +34,14 @@ def picked(arrays: Tree, starts: Arr) -> Tree:
 
 def either(mask: Arr, new: Tree, old: Tree) -> Tree:
     """`new` where a mask of the leading axes is true, and `old` elsewhere."""
+    if isinstance(mask, np.ndarray | np.generic) and mask.all():
+        return new
     where = library(mask, new, old).where
 
     def one(new: Arr, old: Arr) -> Arr:
-        return where(mask.reshape(*mask.shape, *[1] * (old.ndim - mask.ndim)), new, old)
+        return where(
+            mask.reshape(mask.shape + (1,) * (max(old.ndim, new.ndim) - mask.ndim)), new, old
+        )
 
     return jax.tree.map(one, new, old)
 
@@ -58,3 +63,24 @@ def repeated(
         lambda carry: (carry[0] + 1, step(carry[1])),
         (0, state),
     )[1]
+
+
+def added(parts: Iterable[Tree]) -> Tree:
+    """The sum of trees, from first to last."""
+    return reduce(partial(jax.tree.map, lambda a, b: library(a).asarray(a + b)), parts)
+
+
+def some(wanted: np.ndarray, work: Callable[[Any], Tree], inputs: Any, others: Tree) -> Tree:
+    """In NumPy, `work(inputs)` where the first axis is `wanted`, and `others` elsewhere."""
+    at = np.flatnonzero(wanted)
+    if len(at) in (0, len(wanted)):
+        return work(inputs) if len(at) else others
+    return written(others, at, work(taken(inputs, at)))
+
+
+def written(arrays: Tree, index: Any, parts: Tree) -> Tree:
+    """Copies of NumPy arrays, with `parts` at an index of their leading axes."""
+    results = jax.tree.map(np.array, arrays)
+    for array, part in zip(*map(jax.tree.leaves, (results, parts)), strict=True):
+        array[index] = part
+    return results

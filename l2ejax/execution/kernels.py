@@ -17,6 +17,7 @@ import numpy as np
 
 from l2ejax.compiling import program
 from l2ejax.execution.arrays import Arr, library
+from l2ejax.execution.place import host_device
 
 BLOCK = 128
 """The rows that a kernel takes at a time."""
@@ -132,7 +133,10 @@ class _Kernel:
             blank = jnp.zeros((self.results.ends[-1], self.capacity, block))
             return jax.lax.fori_loop(0, used, step, blank)
 
-        self.program = program(loop)
+        capacity = self.capacity
+        shapes = (capacity, values.ends[-1]), (columns.ends[-1], capacity, block)
+        with jax.default_device(host_device()):
+            self.program = program(loop).lower(0, *map(np.empty, shapes)).compile()
 
     def __call__(
         self, values: list[Arr], columns: list[Arr], groups: tuple[int, ...], count: int

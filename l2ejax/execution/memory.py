@@ -16,14 +16,10 @@ def budget(device: Any) -> int:
     return (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_BYTES) // _SHARE
 
 
-def tile(members: int, lanes: int, each: int, room: int) -> tuple[int, int]:
-    """The members and lanes of a tile within `room` bytes, where a lane takes `each`.
-
-    Both are powers of 2, so that few shapes are compiled, and under twice what is wanted.
-    """
-    most = 1 << (max(room // each, 1).bit_length() - 1)
-    width = min(1 << (lanes - 1).bit_length(), most)
-    return min(1 << (members - 1).bit_length(), most // width, _MOST_MEMBERS), width
+def members(wanted: int, each: int, device: Any) -> int:
+    """How many members of `each` bytes a tile holds: a power of 2, so that few shapes compile."""
+    most = 1 << (max(budget(device) // each, 1).bit_length() - 1)
+    return min(1 << (wanted - 1).bit_length(), most, _MOST_MEMBERS)
 
 
 def footprint(jaxpr: Any) -> int:

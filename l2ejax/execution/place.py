@@ -27,6 +27,7 @@ def working(devices: Iterable[Any] | None = None) -> Iterator[None]:
     """
     refuse_fork()
     with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(jax.enable_x64(True))
         stack.enter_context(jax.numpy_rank_promotion("allow"))
         if not jax.sharding.get_abstract_mesh().empty:
@@ -80,3 +81,8 @@ def resolve(devices: Any) -> Devices:
     if len(set(chosen)) < len(chosen) or len({device.platform for device in chosen}) != 1:
         raise InputError("`devices` must list one or more different devices, all of one platform.")
     return chosen
+
+
+def host_device() -> Any:
+    """The one whose memory NumPy's arrays are in."""
+    return jax.local_devices(backend="cpu")[0]

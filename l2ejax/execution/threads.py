@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cache
 from typing import Any
 
@@ -24,7 +24,7 @@ def thread_count() -> int:
 
 @cache
 def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "l2ejax", _in_pool.set, (True,))
+    return ThreadPoolExecutor(threads, "l2ejax")
 
 
 def streamed(jobs: Iterable[Callable[[], Any]], ahead: int) -> Iterator[Any]:
@@ -38,13 +38,14 @@ def streamed(jobs: Iterable[Callable[[], Any]], ahead: int) -> Iterator[Any]:
     pool, device = _pool(thread_count()), current_device()
 
     def run(job: Callable[[], Any]) -> Any:
+        _in_pool.set(True)
         with working([device]):
             return job()
 
     waiting: deque[Future] = deque()
     try:
         for job in jobs:
-            waiting.append(pool.submit(run, job))
+            waiting.append(pool.submit(copy_context().run, run, job))
             if len(waiting) > ahead:
                 yield waiting.popleft().result()
         while waiting:

@@ -4,7 +4,7 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Setting, equation_nine
-from l2ejax.execution.fusing import taken, usual
+from l2ejax.execution.arrays import taken
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.inference.covariance import divergence_errors, suits_jackknife, summed_errors
 from l2ejax.inference.expected import Point
@@ -14,11 +14,10 @@ from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.minimising import Searched, minimised, relaxed_together, searched
 from l2ejax.search.descent import sample_means
 from l2ejax.search.endings import are_ordinary, are_regular, has_starts
+from l2ejax.search.given import natural_values
 from l2ejax.search.guards.checks import accurate
 from l2ejax.search.guards.levels import has_lost_levels
 from l2ejax.search.guards.spikes import explains_few
-from l2ejax.search.peaks import may_have_peaks
-from l2ejax.search.starts import Draws, drawn
 
 
 class DivergenceEstimator(Estimator[DPD, Searched | None]):
@@ -26,15 +25,8 @@ class DivergenceEstimator(Estimator[DPD, Searched | None]):
         together = has_starts(self.problem) and not self.problem.limited
         return np.full(len(cohort.count), 0 if together else ALONE)
 
-    def prepared(self, cohort: Cohort) -> Draws | None:
-        return drawn(self.problem, cohort.samples) if has_starts(self.problem) else None
-
-    def fuses(self, cohort: Cohort) -> bool:
-        reaches_pool = cohort.whole or self.problem.newton
-        return reaches_pool and not may_have_peaks(self.problem, cohort.samples)
-
-    def search(self, cohort: Cohort, prepared: Draws | None) -> Searched | None:
-        return searched(self.problem, cohort, self.criterion, prepared)
+    def search(self, cohort: Cohort) -> Searched | None:
+        return searched(self.problem, cohort, self.criterion)
 
     def finish(self, cohort: Cohort, found: Searched | None, given: Params) -> Fit:
         solution, source = minimised(self.problem, cohort, self.criterion, found), cohort.source
@@ -45,7 +37,7 @@ class DivergenceEstimator(Estimator[DPD, Searched | None]):
         assert found is not None
         problem, objective = self.problem, self.criterion.objective(self.problem.space)
         ordinary, means = are_ordinary(problem, objective, cohort, found.endings)
-        if not len(members := usual(ordinary)):
+        if not len(members := np.flatnonzero(ordinary)):
             return None
         cohort, (found, means) = cohort.take(members), taken((found.brief(), means), members)
         lane, alpha = taken(found.endings.minima, np.s_[:, 0]), found.endings.alpha
@@ -69,7 +61,8 @@ class DivergenceEstimator(Estimator[DPD, Searched | None]):
         errors = summed_errors(point, rows, cohort.total, means, smooth=problem.smooth)
         value = equation_nine(lane.value, setting.alpha, setting.base)
         point = point._replace(tuning=setting[1:])
-        return Estimates(members, found, settled, lane.natural, value, errors, point)
+        natural = natural_values(problem, cohort.samples.origin, lane.theta)
+        return Estimates(members, found, settled, natural, value, errors, point)
 
     def are_sound(self, cohort: Cohort, estimates: Estimates) -> np.ndarray:
         problem, endings, point = self.problem, estimates.found.endings, estimates.point

@@ -2,25 +2,22 @@
 
 A search takes a cohort of any size. One fit is a cohort of one, and is then finished. A batch first
 asks for the `estimates` of its ordinary members, and finishes only the others, or one that the
-user asks for. A large batch traces the search and the estimates into one program. Every way, a
-member is searched by the same code.
+user asks for. Either way, a member is searched by the same code.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.execution.fusing import taken
+from l2ejax.execution.arrays import taken
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.expected import Point
-from l2ejax.inputs.rows import bucket
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.search.cohort import Cohort
-from l2ejax.search.fused import fused
 from l2ejax.search.problem import Problem
 from l2ejax.sources.source import Source
 
@@ -57,8 +54,6 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
 
     problem: Problem
     criterion: _Criterion
-    ragged: ClassVar[bool] = True
-    """Whether one fused program serves members with different counts of rows."""
 
     def numbers(self, length: int) -> int:
         """About the size of the largest array in the search of a member of this padded length."""
@@ -74,16 +69,8 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
         """A number for each member. Those with the same one can share a search."""
         return np.zeros(len(cohort.count), int)
 
-    def prepared(self, cohort: Cohort) -> Any:
-        """All that a search needs from the host, such as random numbers."""
-        return None
-
-    def fuses(self, cohort: Cohort) -> bool:
-        """Whether `search` and `estimates` can be traced."""
-        return False
-
     @abstractmethod
-    def search(self, cohort: Cohort, prepared: Any) -> _Found:
+    def search(self, cohort: Cohort) -> _Found:
         """Start and descend, for members of one kind. It raises only for a fault they share."""
 
     @abstractmethod
@@ -98,32 +85,5 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
     def finish(self, cohort: Cohort, found: _Found, given: Params) -> Fit:
         """The fit of a cohort of one, on all of its rows."""
 
-    def searched(self, cohort: Cohort) -> _Found:
-        return self.search(cohort, self.prepared(cohort))
-
     def fit(self, cohort: Cohort, given: Params) -> Fit:
-        return self.finish(cohort, self.searched(cohort), given)
-
-    def fused_estimates(self, cohort: Cohort, most: int) -> Estimates | None:
-        """The `estimates` of its `search`, from one program for up to `most` members, if it can."""
-        problem, samples = self.problem, cohort.samples._replace(order=None)
-        whole = cohort.pooled_whole and samples.length == bucket(samples.rows.weight.shape[1])
-        if not (whole and self.fuses(cohort)):
-            return None
-        values = {"fixed": problem.fixed, "start": problem.start}
-        bare = replace(self, problem=replace(problem, **dict.fromkeys(values, ())))  # type: ignore[arg-type]
-        pool = None if cohort.whole else cohort.pool
-        members = samples, pool, cohort.count, cohort.total, self.prepared(cohort)
-        found, void = fused(_estimates, (bare, values), members, rows=cohort.pool.length, most=most)
-        point = found.point._replace(fixed=problem.fixed)
-        return found._replace(members=np.arange(len(void)), point=point).take(~void)
-
-
-def _estimates(shared: tuple[Estimator, dict[str, Any]], members: Any) -> Estimates:
-    (bare, values), (samples, pool, count, total, prepared) = shared, members
-    estimator = replace(bare, problem=replace(bare.problem, **values))
-    own = samples, count, total, np.arange(len(count))
-    cohort = Cohort(estimator.problem, *own, whole=pool is None, pooled=pool)
-    found = estimator.estimates(cohort, estimator.search(cohort, prepared))
-    assert found is not None and found.point is not None
-    return found._replace(point=found.point._replace(fixed={}))
+        return self.finish(cohort, self.search(cohort), given)

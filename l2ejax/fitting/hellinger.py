@@ -8,27 +8,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.special import ndtri
 
-from l2ejax.compiling import program
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.hellinger import Hellinger
-from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.criteria.objective import Objective, Setting, distributions
 from l2ejax.errors import FitError, InputError
-from l2ejax.execution.fusing import taken
+from l2ejax.execution.arrays import taken
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.inference.covariance import Errors
 from l2ejax.inference.expected import Point
 from l2ejax.inference.hellinger import hellinger_errors
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
-from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.descent import Lanes, descend
+from l2ejax.search.given import natural_values
 from l2ejax.search.guards.checks import accurate, refinement
 from l2ejax.search.guards.diagnosis import endings
 from l2ejax.search.minima import SOUND_SHARE, drift, merged, valid
@@ -76,7 +73,7 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
     def kinds(self, cohort: Cohort) -> np.ndarray:
         return np.where(_bandwidths(cohort.samples, self.criterion) > 0, 0, ALONE)
 
-    def search(self, cohort: Cohort, prepared: None) -> _Distances:
+    def search(self, cohort: Cohort) -> _Distances:
         ends = _support(self.problem, tuple(cohort.samples.rows.known))
         bandwidth = _bandwidths(cohort.samples, self.criterion)
         if not (bandwidth > 0).all():
@@ -95,7 +92,8 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
             hellinger_errors(point, samples.rows, found.estimate)[0] if problem.smooth else None
         )
         members = np.arange(len(settled))
-        return Estimates(members, found, settled, best.natural, best.value, errors, point)
+        natural = natural_values(problem, samples.origin, best.theta)
+        return Estimates(members, found, settled, natural, best.value, errors, point)
 
     def are_sound(self, cohort: Cohort, estimates: Estimates) -> np.ndarray:
         point: Any = estimates.point
@@ -172,19 +170,16 @@ def _support(problem: Problem, per_row: tuple[str, ...]) -> np.ndarray:
         raise refuse("with `X`, or a `fixed` value for each row, the rows have different densities")
     if problem.limited:
         raise refuse("it takes no `solver`, and only a model with few parameters")
-    here, there = np.asarray(_outline(space, problem.fixed))
-    if here[2] != there[2]:
+    if space.model.mass_name in space.slots:
         raise refuse("its mass is free")
-    if not np.array_equal(here, there):
+    blank = Rows(np.zeros((1, 1)), {}, np.ones((1, 1)))
+    theta = np.arange(2.0).repeat(space.size).reshape(1, 2, -1)
+    ends = np.stack(
+        np.broadcast_arrays(*distributions(space, theta, problem.fixed, blank).bounds()), -1
+    )[0, :, 0]
+    if not np.array_equal(ends[0], ends[-1]):
         raise refuse("its support moves with its parameters")
-    return here[:2]
-
-
-@program(static_argnums=0)
-def _outline(space: Space, fixed: Params) -> Array:
-    """The ends of the support and the log of the mass, at two values of the parameters."""
-    both = [fixed | space.constrain(jnp.full(space.size, value)) for value in (0.0, 1.0)]
-    return jnp.array([[*space.model.bounds(each), space.model.log_mass(each)] for each in both])
+    return ends[0]
 
 
 def _search(

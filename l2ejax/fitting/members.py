@@ -11,9 +11,10 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.errors import InputError
-from l2ejax.execution.fusing import taken
+from l2ejax.execution.arrays import taken
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import Advance
+from l2ejax.execution.stages import batch_of
 from l2ejax.execution.threads import overlapped
 from l2ejax.fitting.batch_checks import checked_rows, doubtful_columns
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
@@ -54,11 +55,12 @@ class Members:
         problem, count = self.problem, self.batch.count
         refuse_unsuited(problem.space, self.criterion)
         outcomes = Outcomes.blank(problem.space, len(count))
-        shared = [] if problem.penalty else steps(self._estimator, count, self.planned)
+        shared = [] if problem.penalty else steps(self._estimator, count)
         left = np.ones(len(count), bool)
-        for done in overlapped([partial(self._step, step, outcomes) for step in shared]):
-            left[done] = False
-            advance(len(done))
+        with batch_of(count.sum() * max(self.planned / len(count), 1)):
+            for done in overlapped([partial(self._step, step, outcomes) for step in shared]):
+                left[done] = False
+                advance(len(done))
         for member in np.flatnonzero(left).tolist():
             self._attempt(member, partial(self.fit, member), outcomes)
             advance(1)
@@ -101,26 +103,15 @@ class Members:
 
     def _step(self, step: Step, outcomes: Outcomes) -> list[int]:
         """Record the members that can share a search, and return them."""
-        (members, length, fused), done = step, []
+        (members, length), done = step, []
         short = length <= 2 * search_size(self.problem)
         for own, cohort in self._short(members, length) if short else self._long(members):
             kinds = self._estimator.kinds(cohort)
             for kind in np.unique(kinds[kinds != ALONE]):
                 alike = np.flatnonzero(kinds == kind)
                 done += own[alike].tolist()
-                if fused and 2 * len(alike) > len(members):  # lesser kinds would each compile
-                    alike = alike[self._fused(own[alike], cohort.take(alike), fused, outcomes)]
-                if len(alike):
-                    self._together(own[alike], cohort.take(alike), outcomes)
+                self._together(own[alike], cohort.take(alike), outcomes)
         return done
-
-    def _fused(self, members: np.ndarray, cohort: Cohort, most: int, into: Outcomes) -> np.ndarray:
-        """Record those that one program settles, and return the positions of the others."""
-        left = np.arange(len(members))
-        if (found := self._estimator.fused_estimates(cohort, most)) is None:
-            return left
-        found = self._record(members, cohort, found, into)
-        return np.delete(left, found.members[found.settled])
 
     def _short(self, members: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, Cohort]]:
         """Cohorts of the members that pass the checks, each with one `bucket` of usable rows."""
@@ -146,7 +137,7 @@ class Members:
                 source, _ = self._source(member), self._given(member)
                 require_fittable(self.problem, source, self.criterion)
                 rows = rows_to_search(self.problem, source, self._estimator.size(source))
-                length = len(rows.weight)  # beyond its pool, the count of rows is all one
+                length = bucket(len(rows.weight))  # beyond its pool, the count of rows is all one
                 alike[length, bucket(min(source.count, 2 * max(POOL, length)))].append(
                     (member, source, rows)
                 )
@@ -155,7 +146,7 @@ class Members:
             yield np.array(own), Cohort.sampled(self.problem, sources, samples)
 
     def _together(self, members: np.ndarray, cohort: Cohort, outcomes: Outcomes) -> None:
-        found = self._estimator.searched(cohort)
+        found = self._estimator.search(cohort)
         states = {at: (found, at) for at in range(len(members))}
         if (ordinary := self._estimator.estimates(cohort, found)) is not None:
             ordinary = self._record(members, cohort, ordinary, outcomes)

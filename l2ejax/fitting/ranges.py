@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import library
 from l2ejax.fitting.options import require_rows
 from l2ejax.inputs.rows import OPEN, Rows
 from l2ejax.models.base import Model, Params
@@ -67,4 +67,4 @@ def _marks(model: Model, rows: Rows, fixed: Params) -> tuple[Any, Any, Any]:
 
 
 def _counted(model: Model, rows: Rows, fixed: Params) -> Array:
-    return jnp.stack(_marks(model, rows, fixed)).sum(1)
+    return library(rows).stack(_marks(model, rows, fixed)).sum(1)

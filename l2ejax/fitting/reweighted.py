@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
-from l2ejax.execution.fusing import taken
+from l2ejax.execution.arrays import taken
 from l2ejax.inference import reweighting
 from l2ejax.inference.covariance import Errors, divergence_errors
 from l2ejax.inference.reweighting import Reweighted

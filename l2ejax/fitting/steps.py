@@ -7,6 +7,7 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.execution.place import current_device
+from l2ejax.execution.stages import compiles_stages
 from l2ejax.fitting.estimator import Estimator
 from l2ejax.fitting.single import estimator_for
 from l2ejax.inputs.rows import bucket
@@ -19,27 +20,21 @@ _MOST_IN_STEP = 1024
 """Larger steps would be too few to share evenly among threads."""
 _SPARE_ROWS = 2**19
 """So many rows of padding cost less than compiling for a shorter length."""
-_FUSED_MEMBERS = 8192
-"""So many of one length repay the compiling of their whole search as one program."""
 
 
 class Step(NamedTuple):
     members: np.ndarray
     length: int
-    fused: int
-    """The most members in such a step, if their search is to be one program. Otherwise 0."""
 
 
-def steps(estimator: Estimator, count: np.ndarray, planned: int) -> Iterator[Step]:
-    """For members with these counts of rows, which are a part of so many `planned`."""
+def steps(estimator: Estimator, count: np.ndarray) -> Iterator[Step]:
+    """For members with these counts of rows."""
     for members, length in _lengths(count, 2 * search_size(estimator.problem)):
         size = _step_size(estimator, length)
-        fuses = len(members) * max(planned / len(count), 1) >= _FUSED_MEMBERS
-        fuses &= estimator.ragged or not np.ptp(count[members])
-        if fuses:  # a program of their own needs no room for other lengths
-            length = -(-int(count[members].max()) // 8) * 8
+        if not np.ptp(count[members]) or not compiles_stages():
+            length = int(count[members].max())
         for part in np.split(members, range(size, len(members), size)):
-            yield Step(part, length, fuses * size)
+            yield Step(part, length)
 
 
 def held_at_once(problem: Problem, length: int) -> int:

@@ -5,19 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.errors import FitError, InputError
-from l2ejax.execution.fusing import picked, taken, usual, xp
+from l2ejax.execution.arrays import picked, taken
 from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.reweighted import reported, reweighted
 from l2ejax.inference import reweighting
 from l2ejax.inference.covariance import Errors
-from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
-from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
 from l2ejax.results.trimmed import TrimmedFit
 from l2ejax.search.cohort import Cohort
@@ -30,11 +27,16 @@ from l2ejax.search.guards.limits import FAR
 from l2ejax.search.samples import search_size
 from l2ejax.search.solutions import exact_solution
 from l2ejax.search.subsets import has_ties
-from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming import verdict
 from l2ejax.search.trimming.concentration import TrimmedLanes, TrimmedRows, met_kink
-from l2ejax.search.trimming.exploration import Explored, Plan, explore, planned
-from l2ejax.search.trimming.keep import at_ends, breakdown, refuse_unsuited, resolved
+from l2ejax.search.trimming.exploration import Explored, explore
+from l2ejax.search.trimming.keep import (
+    at_ends,
+    breakdown,
+    refuse_unsuited,
+    resolved,
+    weight_at_ends,
+)
 from l2ejax.search.trimming.leverage import is_captured, uncaptured
 from l2ejax.search.trimming.passes import Cut
 from l2ejax.search.trimming.stages import Found, along_edges, cuts_of, extended, kept_of
@@ -52,15 +54,7 @@ class _Optima(NamedTuple):
     explored: Explored
 
 
-class _Prepared(NamedTuple):
-    keep: int
-    plan: Plan
-    tied: bool
-
-
 class TrimmedEstimator(Estimator[Trimming, _Optima]):
-    ragged = False
-
     def numbers(self, length: int) -> int:
         problem = self.problem
         most = 2 * search_size(problem) if problem.space.model.normalisable else length
@@ -84,28 +78,20 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
         traits = np.column_stack([keeps, shares, cohort.samples.count, plain])
         return np.where(keeps > 0, np.unique(traits, axis=0, return_inverse=True)[1], ALONE)
 
-    def prepared(self, cohort: Cohort) -> _Prepared:
+    def search(self, cohort: Cohort) -> _Optima:
         ends = self._ends(cohort.take(np.arange(1)))[0]
         keep = resolved(self.problem, self.criterion, cohort.total[0], ends)
-        plan = planned(self._task(cohort, keep), whole=cohort.whole)
-        return _Prepared(keep, plan, bool(has_ties(cohort.samples).any()))
-
-    def fuses(self, cohort: Cohort) -> bool:
-        model = self.problem.space.model
-        return cohort.whole and model.normalisable and not has_ties(cohort.samples).any()
-
-    def search(self, cohort: Cohort, prepared: _Prepared) -> _Optima:
-        keep, plan, tied = prepared
-        return _Optima(keep, explore(replace(self._task(cohort, keep), tied=tied), plan))
+        task = replace(self._task(cohort, keep), tied=bool(has_ties(cohort.samples).any()))
+        return _Optima(keep, explore(task, whole=cohort.whole))
 
     def estimates(self, cohort: Cohort, found: _Optima) -> Estimates | None:
         problem, task, lanes = self.problem, self._task(cohort, found.keep), found.explored.lanes
         if not (cohort.whole and problem.space.model.normalisable):
             return None
         real = cohort.samples.rows.weight > 0
-        ordinary = verdict.sound(lanes)[:, 0] & (xp.isfinite(lanes.loss[:, 0]) | ~real).all(1)
+        ordinary = verdict.sound(lanes)[:, 0] & (np.isfinite(lanes.loss[:, 0]) | ~real).all(1)
         ordinary &= ~verdict.suspect(task, lanes) & ~is_captured(task, lanes.theta[:, 0])
-        if not len(members := usual(ordinary)):
+        if not len(members := np.flatnonzero(ordinary)):
             return None
         task, lanes = task.take(members), taken(lanes._replace(loss=None, weight=None), members)
         final = reweighting.reweighted(task, lanes.theta[:, 0])
@@ -130,7 +116,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
         minima, exact = self._minima(cohort, found)
         if not exact and met_kink(minima.task, minima.lanes):
             kinked = replace(self, problem=replace(problem, smooth=False))
-            minima, exact = kinked._minima(cohort, kinked.searched(cohort))
+            minima, exact = kinked._minima(cohort, kinked.search(cohort))
 
         task, lanes = minima.task, minima.lanes
         record = partial(TrimmedFit, problem, source=source, labels=source.labels, given=given)
@@ -177,12 +163,11 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
     def _ends(self, cohort: Cohort) -> np.ndarray:
         """Per member, the weight of the counts at either end of their range."""
         space, fixed, rows = self.problem.space, self.problem.fixed, cohort.samples.rows
-        lanes = np.zeros((len(cohort.total), 1))
         if not space.model.discrete:
-            return lanes
+            return np.zeros((len(cohort.total), 1))
         if not cohort.whole:
             return np.array([source.sum(at_ends, space, fixed) for source in cohort.sources])
-        return tiled(_ends, space, fixed, rows, lanes, rows=rows.y.shape[1], width=1)[:, 0]
+        return weight_at_ends(space, fixed, rows)
 
     def _task(self, cohort: Cohort, keep: int) -> TrimmedRows:
         problem, samples, criterion = self.problem, cohort.samples, self.criterion
@@ -202,10 +187,6 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
             return minima, exact
         minima = extended(minima, source, keep)
         return minima, verdict.exact(minima.task, minima.lanes, source, keep)
-
-
-def _ends(space: Space, fixed: Params, rows: Rows, _: Any) -> jax.Array:
-    return at_ends(space, rows, fixed)[None]
 
 
 def _profile(task: TrimmedRows, lanes: TrimmedLanes) -> tuple[np.ndarray, np.ndarray] | None:

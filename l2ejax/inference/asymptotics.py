@@ -12,13 +12,14 @@ from l2ejax.compiling import program
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.efficiency import Moments, moments
-from l2ejax.criteria.objective import Objective, log_densities
+from l2ejax.criteria.objective import Objective
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
-from l2ejax.inputs.checks import as_numbers, new_predictors, new_response
+from l2ejax.inputs.checks import new_predictors, new_response
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import PREDICTORS, Layout, Rows, bucket
+from l2ejax.inputs.tables import as_numbers
 from l2ejax.models.base import Model, Params
 from l2ejax.models.composite.wrapper import check_wrapped
 from l2ejax.models.nesting import flattened, nested
@@ -206,7 +207,8 @@ def _pulls(
 ) -> Any:
     """Each row's s·f^α − ξ. The first term is 0 where α > 0 and the density vanishes."""
     theta = objective.space.unconstrain(free)
-    log_f = log_densities(objective, theta, rows, fixed)
+    log_f = objective.space.log_densities(theta, fixed, rows)
+    log_f += objective.space.model.log_stretch(rows.y) if objective.stretched else 0
     scores = jax.jacfwd(objective.space.log_densities)(theta, fixed, rows) - each.centre
     tilt = jnp.exp(alpha * (log_f - level) - each.divisor)[:, None]
     return jnp.where((tilt > 0) | (alpha == 0), scores * tilt, 0) - each.xi

@@ -4,15 +4,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.sparse import csr_array
 
-from l2ejax.criteria.derivatives import evaluate
-from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.criteria.evaluation import row_derivatives
+from l2ejax.criteria.objective import Objective, Setting, as_member
 from l2ejax.errors import InputError
-from l2ejax.execution.fusing import picked
+from l2ejax.execution.arrays import Arr, library, picked, taken
+from l2ejax.inference import truncation
 from l2ejax.inference.covariance import (
     JACKKNIFE_ROWS,
     LEAST_PIVOT,
@@ -22,13 +21,11 @@ from l2ejax.inference.covariance import (
     tempered,
 )
 from l2ejax.inference.expected import Point
-from l2ejax.inference.truncation import block_moves
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.inputs.tables import Table, aligned
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
-from l2ejax.search.tiles import tiled
 
 _JACKKNIFE_NUMBERS = 2**24  # rows × q²
 
@@ -70,22 +67,27 @@ def derivative_order(space: Space, clusters: Any, rows: Any, *, smooth: bool) ->
     return 1 + (small & smooth & (not space.layout.censored))  # it needs symmetric Hessians
 
 
-def row_derivatives(
+def block_derivatives(
     static: tuple[Objective, int],
     block: Rows,
-    theta: Array,
+    theta: Arr,
     fixed: Params,
     origin: Origin,
-    tuning: tuple[Array, Array],
-) -> tuple[Array, Array | None]:
+    tuning: Any,
+) -> tuple[Arr, Arr | None]:
     """Each row's gradient and, at order 2, its Hessian, times its frequency."""
-    objective, order = static
+    member = as_member(block, theta, origin)
+    return taken(_derivatives(*static, *member, Setting(fixed, *tuning)), 0)
 
-    def one(row: Rows) -> Any:
-        sums = evaluate(objective, theta, row.take(None), Setting(fixed, *tuning), order)
-        return sums.gradient, sums.hessian
 
-    return jax.tree.map(jnp.nan_to_num, jax.vmap(one)(origin.centred(block)))
+def _derivatives(objective: Objective, order: int, theta: Arr, rows: Rows, setting: Setting) -> Any:
+    rows, setting = setting.applied(rows)
+    terms, xp = row_derivatives(objective, theta, rows, setting, order), library(rows)
+
+    def weighed(terms: Arr) -> Arr:
+        return xp.nan_to_num((terms[:, 0].T * rows.weight.T).T)
+
+    return jax.tree.map(weighed, (terms.slopes, terms.curves))
 
 
 def cluster_sums(pieces: Iterable[Any], codes: np.ndarray, clusters: int) -> Any:
@@ -155,22 +157,20 @@ def members_errors(
 ) -> Errors:
     """`cluster_errors` for padded members, whose rows have these `codes` from 0 without gaps."""
     (members, length), count = codes.shape, codes.max(1) + 1
-    member, lanes = (rows, point.origin, point.tuning, point.cut, errors.back), point.theta[:, None]
-    each = tiled(
-        _by_row, (point.objective, order), point.fixed, member, lanes, rows=length, width=1
+    space, centred = (
+        point.objective.space,
+        Origin(*taken(point.origin, np.s_[:, None])).centred(rows),
     )
-    flat = jax.tree.map(lambda array: array.reshape(members * length, *array.shape[3:]), each)
+    if point.cut is None:
+        setting = Setting(point.fixed, *point.tuning)
+        each = _derivatives(point.objective, order, point.theta[:, None], centred, setting)
+    else:
+        each = (
+            truncation.moves(space, centred, point.theta, point.fixed, point.cut, errors.back),
+            None,
+        )
+    flat = jax.tree.map(lambda array: array.reshape(members * length, *array.shape[2:]), each)
     codes = codes + count.max() * np.arange(members)[:, None]
     sums = cluster_sums([flat], codes.ravel(), members * count.max())
     sums = jax.tree.map(lambda array: array.reshape(members, -1, *array.shape[1:]), sums)
-    return cluster_errors(errors, point.objective.space, rows.weight.sum(1), count, *sums)
-
-
-def _by_row(static: tuple[Objective, int], fixed: Params, member: Any, theta: Array) -> Any:
-    rows, origin, tuning, cut, back = member
-    found: Any
-    if cut is None:
-        found = row_derivatives(static, rows, theta[0], fixed, origin, tuning)
-    else:
-        found = block_moves(static[0].space, rows, theta[0], fixed, origin, cut, back), None
-    return jax.tree.map(lambda array: array[None], found)
+    return cluster_errors(errors, space, rows.weight.sum(1), count, *sums)

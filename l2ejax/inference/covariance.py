@@ -2,24 +2,24 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from l2ejax.criteria.derivatives import evaluate
+from l2ejax.criteria.evaluation import row_derivatives
 from l2ejax.criteria.objective import Objective, Setting, Sums
-from l2ejax.execution.fusing import maybe, taken, xp
+from l2ejax.execution.arrays import taken
+from l2ejax.execution.stages import directly
 from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import SMALL_SAMPLE, blend, representatives
 from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.models.base import Params
-from l2ejax.models.space import Origin, Space
+from l2ejax.models.matrices import whitener
+from l2ejax.models.space import Space
 from l2ejax.search.passes import pass_sums
 from l2ejax.search.problem import Answer
-from l2ejax.search.tiles import tiled
 from l2ejax.sources.source import Source
 
 JACKKNIFE_ROWS = SMALL_SAMPLE
@@ -120,24 +120,24 @@ def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
     back, alone = jacobian @ spread.to_theta, None
     dof = degrees_of_freedom(space, rows.weight.sum(1).round(6))
     with np.errstate(all="ignore"):
-        to_theta = xp.where(free & free.mT, spread.to_theta, np.eye(space.size))
+        to_theta = np.where(free & free.mT, spread.to_theta, np.eye(space.size))
         model = blend(point, rows, spread.pulling, middle, to_theta)
-        if maybe(model.changed):
+        if np.any(model.changed):
             middle, alone = model.middle, jacobian @ model.alone
-            dof /= xp.minimum(model.estimated / _MOSTLY_KNOWN, 1) ** 2
+            dof /= np.minimum(model.estimated / _MOSTLY_KNOWN, 1) ** 2
             method += ", with the model's variance where few rows decide"
     errors = Errors.of(back, middle, spread.meat, dof, method, outside=spread.outside, alone=alone)
-    if not maybe(~xp.isnan(errors.covariance)):
+    if not np.any(~np.isnan(errors.covariance)):
         errors = replace(errors, method=_SINGULAR)
     if spread.inverse is None:
         return errors
     bread, total = jacobian @ spread.inverse, rows.weight.sum(1)[:, None, None]
-    likelihood = maybe(point.tuning[0] == 0)
+    likelihood = np.any(point.tuning[0] == 0)
     return replace(errors, bread=bread, model=bread @ jacobian.mT / total if likelihood else None)
 
 
 def scatter(moves: Any, weight: Any) -> Any:
-    """Σ w(d − d̄)(d − d̄)ᵀ over the columns d of `moves`, in any array library."""
+    """Σ w(d − d̄)(d − d̄)ᵀ over the columns d of `moves`."""
     weight = weight[..., None, :]
     moves = moves - (moves * weight).sum(-1, keepdims=True) / weight.sum(-1, keepdims=True)
     return (moves * weight) @ moves.mT
@@ -156,7 +156,7 @@ def divergence_errors(solution: Answer, source: Source) -> Errors:
     held = np.zeros(space.size, bool) if solution.drift is None else solution.drift != 0
     rows, plain = setting.applied(origin.centred(representatives(source)))
     if solution.smooth and suits_jackknife(space, source.count):
-        rows, means = rows.padded(bucket(source.count)), None
+        means = None
     else:
         means = solution.sums or pass_sums(source, objective, 3, theta, setting, origin).mean()
     own = plain[1:], theta, origin, held, rows, source.total, means
@@ -174,22 +174,21 @@ def summed_errors(
         rows: As for `errors_of`, with no weight on those beyond the fences.
         total: The weight of all of a member's rows.
     """
-    objective, fixed, tuning, theta, origin, held, _ = point
-    space, length = objective.space, rows.weight.shape[1]
+    space, held = point.objective.space, point.held
     if means is None:
-        members, lanes = (rows, origin, tuning, held), theta[:, None]
-        spread = tiled(_jackknife, objective, fixed, members, lanes, rows=length, width=1)
-        spread, used, method = taken(spread, np.s_[:, 0]), rows.weight.sum(1), "one-step jackknife"
+        cells = rows.weight.shape[1] * space.size
+        spread = directly(partial(_jackknife, *point[:2]), point[2:], rows, cells=cells)
+        used, method = rows.weight.sum(1), "one-step jackknife"
     else:
         idle, used = held[:, None] | held[..., None], means.weight
         skew, meat = (
-            xp.where(idle, 0, each) for each in (means.hessian - means.hessian.mT, means.meat)
+            np.where(idle, 0, each) for each in (means.hessian - means.hessian.mT, means.meat)
         )
         inverse = inverted(means.hessian - skew / 2, held)
         if space.layout.censored:  # the Hessian is then a Jacobian, and not symmetric
-            unit = (xp.sqrt(xp.diagonal(inverse, axis1=1, axis2=2)) + held)[..., None]
+            unit = (np.sqrt(np.diagonal(inverse, axis1=1, axis2=2)) + held)[..., None]
             turn = np.eye(space.size) + inverse @ skew / 2 / unit * unit.mT
-            inverse = unit * xp.linalg.solve(turn, inverse / unit)
+            inverse = unit * np.linalg.solve(turn, inverse / unit)
         middle, meat = (meat / n[:, None, None] for n in (degrees_of_freedom(space, used), used))
         spread = Spread(jacobians(point), inverse, middle, meat, means.outside, inverse)
         method = "sandwich" if smooth else "sandwich with a secant Hessian"
@@ -200,12 +199,7 @@ def summed_errors(
 
 def jacobians(point: Point) -> np.ndarray:
     """From each member's θ to its natural parameters."""
-    space, lanes = point.objective.space, point.theta[:, None]
-    return tiled(_jacobian, space, point.fixed, point.origin, lanes, rows=32, width=1)[:, 0]
-
-
-def _jacobian(space: Space, fixed: Params, origin: Origin, theta: Array) -> Array:
-    return jax.jacfwd(space.natural)(theta[0], fixed, origin)[None]
+    return point.objective.space.natural_jacobian(point.theta, point.fixed, point.origin)
 
 
 def suits_jackknife(space: Space, count: int) -> bool:
@@ -214,57 +208,52 @@ def suits_jackknife(space: Space, count: int) -> bool:
 
 
 def degrees_of_freedom(space: Space, total: Any) -> Any:
-    return xp.maximum(total - math.ceil(space.size / space.dimension), 1)
+    return np.maximum(total - math.ceil(space.size / space.dimension), 1)
 
 
 def inverted(matrix: np.ndarray, held: np.ndarray) -> np.ndarray:
     """The inverse of each information matrix on the coordinates that are not held; NaN if none."""
     free = ~held[..., None] & ~held[..., None, :]
-    matrix = xp.where(free, matrix, np.eye(held.shape[-1]))
+    matrix = np.where(free, matrix, np.eye(held.shape[-1]))
     with np.errstate(all="ignore"):
-        scale = xp.diagonal(matrix, axis1=-2, axis2=-1)[..., None] ** -0.5
+        scale = np.diagonal(matrix, axis1=-2, axis2=-1)[..., None] ** -0.5
         scale = scale * scale.swapaxes(-1, -2)
-        values, vectors = xp.linalg.eigh(xp.nan_to_num(matrix * scale, posinf=0, neginf=0))
-        values = xp.where(values > 1e-13, values, np.nan)
+        values, vectors = np.linalg.eigh(np.nan_to_num(matrix * scale, posinf=0, neginf=0))
+        values = np.where(values > 1e-13, values, np.nan)
         return free * scale * ((vectors / values[..., None, :]) @ vectors.swapaxes(-1, -2))
 
 
-def _jackknife(objective: Objective, fixed: Params, member: Any, lanes: Array) -> Spread:
+def _jackknife(objective: Objective, fixed: Params, members: Any, rows: Rows) -> Spread:
     """Leaving out row i moves θ by about dᵢ = (H − Hᵢ)⁻¹gᵢ, and V = (n−1)/n·Σ(dᵢ − d̄)(dᵢ − d̄)ᵀ."""
-    rows, origin, tuning, held = member
-    theta, weight, size = lanes[0], rows.weight, objective.space.size
-    setting = Setting(fixed, *tuning)
-
-    def one(row: Any) -> Sums:
-        return evaluate(objective, theta, row.take(None)._replace(weight=jnp.ones(1)), setting, 2)
-
-    each = jax.vmap(one, out_axes=-1)(rows)
-    real, free = weight > 0, ~held
-    gradients = jnp.where(real & free[:, None], each.gradient, 0)
-    hessians = jnp.where(real & (free & free[:, None])[..., None], each.hessian, 0)
+    point, space, weight = Point(objective, fixed, *members), objective.space, rows.weight
+    free, identity = ~point.held, np.eye(space.size)
+    each = row_derivatives(objective, point.theta[:, None], rows, Setting(fixed, *point.tuning), 2)
+    each = taken(each, np.s_[:, 0])
+    gradients = np.where(free[:, None], each.slopes, 0).mT
+    hessians = np.where((free[:, None] & free[..., None])[:, None], each.curves, 0)
+    whole = np.einsum("mnab,mn->mab", hessians, weight) + identity * point.held[:, None]
 
     # In coordinates where H is the identity, 1 − Hᵢ shows how far row i alone fixes a direction.
-    root = jnp.linalg.cholesky(hessians @ weight + jnp.diag(held))
-    whiten = jax.scipy.linalg.solve_triangular(root, jnp.eye(size), lower=True)
-    left = whiten
-    if objective.space.layout.censored:  # H is then a Jacobian, and `root` is its symmetric part's
-        left = jnp.linalg.solve(whiten @ (hessians @ weight + jnp.diag(held)) @ whiten.T, whiten)
+    left = whiten = whitener((whole + whole.mT) / 2)
+    if space.layout.censored:  # H is then a Jacobian, and only its symmetric part is whitened
+        left = np.linalg.solve(whiten @ whole @ whiten.mT, whiten)
     gradients = left @ gradients
-    hessians = jnp.einsum("ia,abn,jb->ijn", left, hessians, whiten) * jnp.minimum(weight, 1)
-    moves = _solve_each(jnp.eye(size)[..., None] - hessians, gradients)
-    moves = tempered(objective.space, moves, gradients, whiten.T)
-
-    total = weight.sum()
-    found = Spread(
-        jax.jacfwd(objective.space.natural)(theta, fixed, origin),
-        whiten.T,
-        scatter(moves, weight) * (total - 1) / total,
-        (gradients * weight) @ gradients.T,
-        each.outside @ weight,
-        whiten.T @ left * total,
-        ~(each.mass * total < _NO_PULL * (each.mass @ weight)),
+    hessians = np.moveaxis(left[:, None] @ hessians @ whiten.mT[:, None], 1, -1)
+    moves = _solve_each(
+        identity[..., None] - hessians * np.minimum(weight, 1)[:, None, None], gradients
     )
-    return jax.tree.map(lambda array: array[None], found)
+    moves = tempered(space, moves, gradients, whiten.mT)
+
+    total, mass = weight.sum(1)[:, None, None], np.vecdot(each.mass, weight)[:, None]
+    return Spread(
+        jacobians(point),
+        whiten.mT,
+        scatter(moves, weight) * (total - 1) / total,
+        (gradients * weight[:, None]) @ gradients.mT,
+        np.vecdot(each.outside, weight),
+        whiten.mT @ left * total,
+        ~(each.mass * total[:, 0] < _NO_PULL * mass),
+    )
 
 
 def tempered(space: Space, moves: Any, gradients: Any, to_theta: Any) -> Any:
@@ -273,20 +262,19 @@ def tempered(space: Space, moves: Any, gradients: Any, to_theta: Any) -> Any:
     Where H − Hᵢ is nearly singular the step overshoots a true refit many times over, since the
     curvature changes on the way: at once, if a scale moves. Both are in coordinates where H = I.
     """
-    xp, excess = moves.__array_namespace__(), moves - gradients
-    growth = xp.sqrt((excess**2).sum(-2) / ((gradients**2).sum(-2) + 1e-300))
-    in_logarithms = xp.abs((to_theta * space.unitless[:, None]) @ excess).max(-2)
-    overshoot = xp.maximum(growth / (1 / LEAST_PIVOT - 1), in_logarithms / _MOST_EXCESS)
-    return gradients + excess / xp.maximum(overshoot, 1)[..., None, :]
+    excess = moves - gradients
+    growth = np.sqrt((excess**2).sum(-2) / ((gradients**2).sum(-2) + 1e-300))
+    in_logarithms = np.abs((to_theta * space.unitless[:, None]) @ excess).max(-2)
+    overshoot = np.maximum(growth / (1 / LEAST_PIVOT - 1), in_logarithms / _MOST_EXCESS)
+    return gradients + excess / np.maximum(overshoot, 1)[..., None, :]
 
 
-def _solve_each(matrices: Array, vectors: Array) -> Array:
-    """Gauss–Jordan along the last axis. A floor on the pivots keeps every solution finite."""
-    index = jnp.arange(len(vectors))
-
-    def eliminate(k: Array, system: Array) -> Array:
-        row = system[k] / jnp.maximum(system[k, k], LEAST_PIVOT)
-        return jnp.where((index == k)[:, None, None], row, system - system[:, k, None] * row)
-
-    system = jnp.concatenate([matrices, vectors[:, None]], 1)
-    return jax.lax.fori_loop(0, len(index), eliminate, system)[:, -1]
+def _solve_each(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Elimination along the last axis. A floor on the pivots keeps every solution finite."""
+    system, size = np.concatenate([matrices, vectors[:, :, None]], 2), vectors.shape[1]
+    for k in range(size):
+        system[:, k, k + 1 :] /= np.maximum(system[:, k, k, None], LEAST_PIVOT)
+        system[:, k + 1 :, k + 1 :] -= system[:, k + 1 :, k, None] * system[:, None, k, k + 1 :]
+    for k in reversed(range(size)):
+        system[:, :k, -1] -= system[:, :k, k] * system[:, None, k, -1]
+    return system[:, :, -1]

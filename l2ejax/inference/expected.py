@@ -1,26 +1,28 @@
 """What the fitted model expects of each row's gradient g and score s."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from scipy.special import ndtr
+from scipy.special import softmax
 
-from l2ejax.criteria.derivatives import evaluate
-from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.execution.fusing import taken
+from l2ejax.criteria.evaluation import design_of, row_terms, scores
+from l2ejax.criteria.objective import Objective, Setting, distributions
+from l2ejax.criteria.row_kernel import RowTerms
+from l2ejax.execution.arrays import either, taken
+from l2ejax.inference.nodes import at_nodes, in_parts, model_nodes, normal_points
 from l2ejax.inference.truncation import fall, taper
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
-from l2ejax.search.tiles import tiled
 
 _NORMAL_SCORES = np.linspace(-4.6, 4.6, 24)
-"""Of the quantiles that serve as a rigid family's nodes. They cost little to compile and run."""
+"""A normal's nodes, which are far fewer than the general rule's."""
 _PREDICTORS = 4
 """So many linear predictors a row, or one for each value of y, are represented exactly."""
+_NODES = 256
+"""About the number in a rule."""
 _FULL_BELIEF = 0.5
 """A row with this share of the weight that the model expects counts as a whole row."""
 
@@ -62,53 +64,54 @@ def located(space: Space) -> np.ndarray:
 
 def expected(point: Point, rows: Rows) -> Expected:
     """The expectations at centred rows, which have a leading member axis."""
-    members, lanes = (point.tuning, point.theta, point.cut), (rows.y, rows.known)
-    return tiled(_expected, point.objective, point.fixed, members, lanes, rows=128, width=32)
+    size = design_of(point.objective.space).coordinates.size
+    parts = [_expected(point, part) for part in in_parts(rows, _NODES * size)]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), *parts)
 
 
-def _expected(objective: Objective, fixed: Params, member: Any, lanes: Any) -> Expected:
-    tuning, theta, cut = member
-    space, setting = objective.space, Setting(fixed, *tuning)
-    index = located(space)
+def _expected(point: Point, rows: Rows) -> Expected:
+    objective, fixed, theta = point.objective, point.fixed, point.theta[:, None]
+    space, setting = objective.space, Setting(fixed, *point.tuning)
+    design, index, at = design_of(space), located(space), distributions(space, theta, fixed, rows)
 
-    def at(y: Array, known: Params) -> tuple[Array, Array, Array]:
-        row = Rows(y, known, jnp.ones(())).take(None)
-        sums = evaluate(objective, theta, row, setting, 1)
-        score = jax.grad(lambda theta: space.log_densities(theta, fixed, row)[0])(theta)
-        return sums.mass, score[index], sums.gradient[index]
+    def losses(y: np.ndarray, order: int = 1) -> RowTerms:
+        return row_terms(objective, theta, rows, setting, order, np.ones((1, 1, 1)), y)
 
-    def one(y: Array, known: Params) -> Expected:
-        params = fixed | space.constrain(theta) | known
-        nodes, mass = _nodes(space, params)
-        weight, *slopes = jax.vmap(at, (0, None))(jnp.concatenate([y[None], nodes]), known)
-        belief = jnp.minimum(weight[0] / (mass @ weight[1:]) / _FULL_BELIEF, 1)
-        if cut is not None:
-            belief *= taper(fall(space.model, params, y), cut)
-        both = jnp.hstack(slopes)[1:]
-        both = jnp.where(jnp.isfinite(both) & (mass > 0)[:, None], both, 0)
-        both = _fewer(jnp.sqrt(mass)[:, None] * (both - mass @ both), space)
-        usable = jnp.isfinite(belief + slopes[0][0].sum() + (both**2).sum())
-        found = Expected(belief, slopes[0][0], *jnp.split(both, 2, axis=1))
-        return jax.tree.map(lambda array: jnp.where(usable, array, 0), found)
+    def in_theta(terms: np.ndarray) -> np.ndarray:
+        terms = np.broadcast_to(terms, (*rows.weight.shape, *terms.shape[2:]))
+        return design.each(rows.x, terms[:, None])[:, 0][..., index]
 
-    return jax.vmap(one)(*lanes)
+    if space.model.normal and not space.layout.event:
+        nodes, mass = (
+            normal_points(at, _NORMAL_SCORES[None, :, None]),
+            softmax(-(_NORMAL_SCORES**2) / 2),
+        )
+    else:
+        nodes, mass, _ = model_nodes(at)
+    terms, slopes = (
+        at_nodes(losses, nodes),
+        at_nodes(partial(scores, space, theta, fixed, rows), nodes).slopes,
+    )
+    belief = losses(rows.y[:, None], 0).mass[:, 0] / np.vecdot(mass, terms.mass)
+    belief = np.minimum(belief / _FULL_BELIEF, 1)
+    if point.cut is not None:
+        belief *= taper(fall(at, rows.y[:, None])[:, 0], point.cut[:, None])
+
+    wanted, mass = design.touches(np.isin(np.arange(space.size), index)), mass[..., None]
+    both = np.concatenate([slopes, terms.slopes], -1)
+    both = np.where(np.isfinite(both) & (mass > 0) & np.tile(wanted, 2), both, 0)
+    both = _fewer(
+        np.sqrt(mass) * (both - (mass * both).sum(-2, keepdims=True)), 2 * wanted.sum(), space
+    )
+    score = in_theta(scores(space, theta, fixed, rows).slopes[:, 0])
+    usable = np.isfinite(belief + score.sum(-1) + (both**2).sum((-2, -1)))
+    found = Expected(belief, score, *map(in_theta, np.split(both, 2, -1)))
+    return either(usable, found, jax.tree.map(np.zeros_like, found))
 
 
-def _nodes(space: Space, params: Params) -> tuple[Array, Array]:
-    """Values of y, and probabilities, that stand for one row's distribution."""
-    model = space.model
-    if model.rigid and not space.layout.event:
-        y = jax.vmap(model.quantile, (None, 0))(params, jnp.asarray(ndtr(_NORMAL_SCORES)))
-        return y, jax.nn.softmax(-(_NORMAL_SCORES**2) / 2)
-    lattice = model.lattice(params)
-    y, log_weight = model.nodes(params) if lattice is None else (lattice, 0.0)
-    log_mass = jax.vmap(model.log_density, (None, 0))(params, y) + log_weight
-    return y, jax.nn.softmax(jnp.where(jnp.isfinite(log_mass), log_mass, -jnp.inf))
-
-
-def _fewer(matrix: Array, space: Space) -> Array:
-    """A matrix of few rows with the same MᵀM, since M has little rank however many nodes it has."""
-    rank = min(matrix.shape[1], 2 * max(_PREDICTORS, space.dimension))
-    mixing = np.random.default_rng(0).standard_normal((matrix.shape[1], rank))
-    columns = matrix / (jnp.abs(matrix).max(0) + 1e-300)
-    return jnp.linalg.qr(columns @ mixing)[0].T @ matrix
+def _fewer(matrix: np.ndarray, rank: int, space: Space) -> np.ndarray:
+    """Matrices of few rows with the same MᵀM, since M has little rank however many nodes it has."""
+    rank = min(rank, 2 * max(_PREDICTORS, space.dimension))
+    mixing = np.random.default_rng(0).standard_normal((matrix.shape[-1], rank))
+    columns = matrix / (np.abs(matrix).max(-2, keepdims=True) + 1e-300)
+    return np.linalg.qr(columns @ mixing).Q.mT @ matrix

@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import special
 
 from l2ejax.criteria.objective import Objective
-from l2ejax.execution.fusing import either, maybe, picked, some, special, xp
+from l2ejax.execution.arrays import either, picked, some
 from l2ejax.inference.expected import Expected, Point, expected, located
 from l2ejax.inputs.rows import PREDICTORS, Rows, without_ends
 from l2ejax.models.base import Params
@@ -83,15 +84,15 @@ def blend(point: Point, rows: Rows, pulling: Any, middle: Any, to_theta: Any) ->
         return Blend.none(middle)
     if space.layout.censored:  # as in any survival study, it is the events that decide
         telling = rows.weight * is_telling(space, rows)
-        weight = xp.where(telling.sum(1, keepdims=True) > space.size, telling, rows.weight)
+        weight = np.where(telling.sum(1, keepdims=True) > space.size, telling, rows.weight)
         exact = point._replace(objective=replace(point.objective, space=space.uncensored))
         events = Rows(rows.y, without_ends(rows.known), weight)
         return blend(exact, events, pulling, middle, to_theta)
-    start = xp.where(rows.weight.sum(1) <= SMALL_SAMPLE, _JACKKNIFE_START, _SANDWICH_START)
+    start = np.where(rows.weight.sum(1) <= SMALL_SAMPLE, _JACKKNIFE_START, _SANDWICH_START)
     known = ~(space.unitless & ~point.held).any(1) | (space.size == 1)
     counts = known & space.model.discrete & (rows.y.reshape(len(known), -1).max(1) > 1)
     used = rows._replace(weight=rows.weight * pulling)
-    thin = _thin(space, used, xp.where(counts, _COUNTS[0], start))
+    thin = _thin(space, used, np.where(counts, _COUNTS[0], start))
     inputs = point[2:], rows, middle, to_theta, start[:, None], known, counts
     return some(thin, partial(_blended, *point[:2]), inputs, Blend.none(middle))
 
@@ -110,44 +111,44 @@ def _blended(objective: Objective, fixed: Params, inputs: tuple[Any, ...]) -> Bl
 
     scores, gradients = each.scores, each.gradients
     reach, information, noise = (
-        xp.einsum("mnra,mnra->mn", a, b) / space.dimension
+        np.einsum("mnra,mnra->mn", a, b) / space.dimension
         for a, b in ((-gradients, scores), (scores, scores), (gradients, gradients))
     )
-    leverage = xp.clip(xp.minimum(rows.weight, 1) * each.belief * reach, 0, 1)
-    mean, axes = xp.linalg.eigh(-_summed(used * leverage, gradients, scores))
+    leverage = np.clip(np.minimum(rows.weight, 1) * each.belief * reach, 0, 1)
+    mean, axes = np.linalg.eigh(-_summed(used * leverage, gradients, scores))
     # A row that is fitted exactly is fitted alike by every criterion, so none loses efficiency.
-    efficiency = xp.minimum(reach**2 / (information * noise + 1e-300), 1)
+    efficiency = np.minimum(reach**2 / (information * noise + 1e-300), 1)
     variance = _summed(used * (1 - leverage * (1 - efficiency)), gradients, gradients)
     squares = (each.score**2).sum(-1) / (space.dimension * information + 1e-300)
-    residual = xp.maximum(1 + reach * (1 - 2 * each.belief), 0)
+    residual = np.maximum(1 + reach * (1 - 2 * each.belief), 0)
     dispersion, dof = _dispersion(squares, residual, rows.weight, each.belief, known)
     trust = known * _ramp(special.gammaincc(dof / 2, dof * dispersion / 2), *_OVERDISPERSED)
     dispersion += trust * (1 - dispersion)
 
     share = (_ramp(mean, start, _HALF) + _ramp(mean, _HALF, 1)) / 2
-    share = xp.maximum(share, (counts * trust)[:, None] * _ramp(mean, *_COUNTS))
-    precision, spread = _roots(variance * dispersion[:, None, None], xp.ones(free.shape, bool))
+    share = np.maximum(share, (counts * trust)[:, None] * _ramp(mean, *_COUNTS))
+    precision, spread = _roots(variance * dispersion[:, None, None], np.ones(free.shape, bool))
 
     place = np.full(space.size, -1)
     place[index] = np.arange(len(index))
 
     def in_theta(left: Any, factors: Any, right: Any) -> Any:
         block = left @ (axes * factors[:, None]) @ axes.mT @ right
-        return xp.pad(block, ((0, 0), (0, 1), (0, 1)))[:, place[:, None], place]
+        return np.pad(block, ((0, 0), (0, 1), (0, 1)))[:, place[:, None], place]
 
-    limit = in_theta(root.mT, xp.sqrt(xp.minimum(2 * share, 1) / _MOST_EMPIRICAL), precision)
+    limit = in_theta(root.mT, np.sqrt(np.minimum(2 * share, 1) / _MOST_EMPIRICAL), precision)
     limit = to_theta.mT @ limit  # no eigenvalue of LᵀVL may pass 1
-    values, vectors = xp.linalg.eigh(xp.nan_to_num(limit.mT @ middle @ limit))
-    values = xp.maximum(values, 1)[:, None]
-    excess = middle @ limit @ vectors * xp.sqrt(values - 1) / values
-    keep = np.eye(space.size) - in_theta(whiten, 1 - xp.sqrt(1 - share), root)
-    add = in_theta(whiten, xp.sqrt(share), spread.mT)
-    keep, add = xp.split(xp.linalg.solve(to_theta, xp.concatenate([keep @ to_theta, add], 2)), 2, 2)
+    values, vectors = np.linalg.eigh(np.nan_to_num(limit.mT @ middle @ limit))
+    values = np.maximum(values, 1)[:, None]
+    excess = middle @ limit @ vectors * np.sqrt(values - 1) / values
+    keep = np.eye(space.size) - in_theta(whiten, 1 - np.sqrt(1 - share), root)
+    add = in_theta(whiten, np.sqrt(share), spread.mT)
+    keep, add = np.split(np.linalg.solve(to_theta, np.concatenate([keep @ to_theta, add], 2)), 2, 2)
     found = Blend(
         share.any(1),
         keep @ (middle - excess @ excess.mT) @ keep.mT + add @ add.mT,
-        in_theta(whiten, xp.sqrt(_ramp(mean, _ALONE, 1)), spread.mT),
-        1 - trust * picked(xp.sort(share), -free.sum(1)).round(9),
+        in_theta(whiten, np.sqrt(_ramp(mean, _ALONE, 1)), spread.mT),
+        1 - trust * picked(np.sort(share), -free.sum(1)).round(9),
     )
     return either(found.changed, found, Blend.none(middle))
 
@@ -159,24 +160,24 @@ def _thin(space: Space, rows: Rows, start: np.ndarray) -> np.ndarray:
     if PREDICTORS not in rows.known:
         return thin
     # A count is about as informative as it is large.
-    sizes = [xp.abs(rows.y) + 0.5] if space.model.discrete and not space.layout.event else []
+    sizes = [np.abs(rows.y) + 0.5] if space.model.discrete and not space.layout.event else []
     for size in (1, *sizes):
         basis = _basis(rows, weight * size)
-        leverage = (basis**2).sum(-1) / xp.maximum(weight, 1)
-        if maybe(leverage.max(1) > start):
-            thin |= xp.linalg.eigvalsh((basis * leverage[..., None]).mT @ basis)[:, -1] > start
+        leverage = (basis**2).sum(-1) / np.maximum(weight, 1)
+        if np.any(leverage.max(1) > start):
+            thin |= np.linalg.eigvalsh((basis * leverage[..., None]).mT @ basis)[:, -1] > start
     return thin
 
 
 def _basis(rows: Rows, weight: np.ndarray) -> np.ndarray:
     """Orthonormal columns that span √weight·[1, X]."""
     x = rows.x
-    design = xp.concatenate([xp.ones((*weight.shape, 1)), x / 2 - x[..., :1, :] / 2], -1)
-    design *= xp.sqrt(weight / (weight.max(-1, keepdims=True) + 1e-300))[..., None]
-    design /= xp.abs(design).max(-2, keepdims=True) + 1e-300
-    values, vectors = xp.linalg.eigh(design.mT @ design)
-    values = xp.where(values > 1e-14 * values[..., -1:], values, np.inf)
-    return design @ (vectors / xp.sqrt(values)[..., None, :])
+    design = np.concatenate([np.ones((*weight.shape, 1)), x / 2 - x[..., :1, :] / 2], -1)
+    design *= np.sqrt(weight / (weight.max(-1, keepdims=True) + 1e-300))[..., None]
+    design /= np.abs(design).max(-2, keepdims=True) + 1e-300
+    values, vectors = np.linalg.eigh(design.mT @ design)
+    values = np.where(values > 1e-14 * values[..., -1:], values, np.inf)
+    return design @ (vectors / np.sqrt(values)[..., None, :])
 
 
 def _dispersion(
@@ -191,23 +192,23 @@ def _dispersion(
     Where the variance is `known` from the mean, the fit gives up rows that are only overdispersed,
     so they are taken back.
     """
-    freedom = weight * xp.minimum(variance, 1) * (variance > 1e-6)
-    ratio = squares / xp.maximum(variance, 1e-6)
+    freedom = weight * np.minimum(variance, 1) * (variance > 1e-6)
+    ratio = squares / np.maximum(variance, 1e-6)
     dispersion = weighted_quantile(ratio, freedom, freedom.sum(1) / 2) / _LARGEST_MEDIAN
     for _ in range(_TRIMMINGS):
-        reach = _GROSS * xp.maximum(dispersion, 1) * (known | (dispersion > _COLLAPSED))
-        kept = freedom * xp.maximum(ratio < reach[:, None], belief)
-        dof = xp.maximum(kept.sum(1), 1)
-        dispersion = xp.where(kept > 0, kept * ratio, 0).sum(1) / dof
-    return xp.maximum(dispersion, 1), dof
+        reach = _GROSS * np.maximum(dispersion, 1) * (known | (dispersion > _COLLAPSED))
+        kept = freedom * np.maximum(ratio < reach[:, None], belief)
+        dof = np.maximum(kept.sum(1), 1)
+        dispersion = np.where(kept > 0, kept * ratio, 0).sum(1) / dof
+    return np.maximum(dispersion, 1), dof
 
 
 def _roots(matrix: np.ndarray, free: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """W with WᵀMW = I on the free coordinates, and its inverse. Both are 0 where M is singular."""
-    diagonal = xp.diagonal(matrix, axis1=1, axis2=2)
-    scale = (xp.where(free & (diagonal > 0), diagonal, np.inf) ** -0.5)[..., None]
-    values, vectors = xp.linalg.eigh(matrix * scale * scale.mT)
-    whiten = scale * vectors / xp.sqrt(xp.where(values > 1e-13, values, np.inf))[:, None]
+    diagonal = np.diagonal(matrix, axis1=1, axis2=2)
+    scale = (np.where(free & (diagonal > 0), diagonal, np.inf) ** -0.5)[..., None]
+    values, vectors = np.linalg.eigh(matrix * scale * scale.mT)
+    whiten = scale * vectors / np.sqrt(np.where(values > 1e-13, values, np.inf))[:, None]
     return whiten, whiten.mT @ matrix * free[:, None]
 
 
@@ -222,4 +223,4 @@ def _summed(weight: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarr
 
 
 def _ramp(value: np.ndarray, low: Any, high: Any) -> np.ndarray:
-    return xp.clip((value - low) / (high - low), 0, 1)
+    return np.clip((value - low) / (high - low), 0, 1)

@@ -6,17 +6,18 @@ solves the equation of `truncation`. The steps are bounded in number and length,
 keeps the optimum's breakdown point.
 """
 
-from functools import cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy.special import expit, gammaincinv
+from scipy.special import gammaincinv
 
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.execution.fusing import either, maybe, repeated, xp
+from l2ejax.execution.arrays import either
+from l2ejax.execution.stages import directly
 from l2ejax.inference import truncation
 from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted, jacobians
 from l2ejax.inference.expected import Point
@@ -24,10 +25,8 @@ from l2ejax.inference.leverage import representatives
 from l2ejax.inference.truncation import TaperedSums, block_weights, taper, typical_cut
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows, bucket
-from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.quantiles import weighted_quantile
-from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.trimming.passes import likelihood_sums
 from l2ejax.search.trimming.stages import MOST_SORTED, resized
@@ -64,17 +63,13 @@ class Reweighted(NamedTuple):
     """For one member: J⁻¹ for all of the rows is that of `terms`, on a sample, times this."""
 
 
-def _each(kernel: Any, task: TrimmedRows, *lanes: np.ndarray) -> Any:
-    """Run `kernel(space, rows, θ, fixed, ...)` once for each member."""
-    problem, one = task.problem, tuple(each[:, None] for each in lanes)
-    static, rows = (kernel, problem.space), task.samples.rows
-    found = tiled(_one_lane, static, problem.fixed, rows, one, rows=task.length, width=1)
-    return jax.tree.map(lambda array: array[:, 0], found)
+def _each(function: Callable, task: TrimmedRows, theta: np.ndarray, *others: np.ndarray) -> Any:
+    """`function(space, rows, θ, fixed, *others)`, where θ and the others are by member."""
 
+    def part(rows: Rows, theta: np.ndarray, *others: np.ndarray) -> Any:
+        return function(task.problem.space, rows, theta, task.problem.fixed, *others)
 
-def _one_lane(static: tuple[Any, Space], fixed: Params, rows: Rows, lanes: Any) -> Any:
-    (kernel, space), (theta, *others) = static, (each[0] for each in lanes)
-    return jax.tree.map(lambda array: array[None], kernel(space, rows, theta, fixed, *others))
+    return directly(part, task.samples.rows, theta, *others, cells=task.length * theta.shape[1])
 
 
 def _crowding(task: TrimmedRows) -> np.ndarray:
@@ -82,27 +77,20 @@ def _crowding(task: TrimmedRows) -> np.ndarray:
     return task.problem.fullness / task.samples.rows.weight.sum(1)
 
 
-@cache
-def _log_quantiles(shape: float) -> tuple[np.ndarray, np.ndarray]:
-    """A table of the gamma distribution's, by log probability, since JAX has no such function."""
-    probability = expit(np.linspace(-20, 3, 1024))
-    return np.log(probability), np.log(gammaincinv(shape, probability))
-
-
 def _grown(task: TrimmedRows, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Plain fits to ever more rows, with cuts as for a normal model. Returns θ and the last cut."""
     problem, weight = task.problem, task.samples.rows.weight
     half, total = problem.space.dimension / 2, weight.sum(1)
-    share = xp.minimum(task.keep / total, 0.9)
+    share = np.minimum(task.keep / total, 0.9)
     for step in range(_GROWTHS):
         fall = _each(truncation.falls, task, theta)
         edge = weighted_quantile(fall, weight, share * total)
-        cut = xp.maximum(edge, gammaincinv(half, 0.99) * (1 + _LATER * _crowding(task)))
+        cut = np.maximum(edge, gammaincinv(half, 0.99) * (1 + _LATER * _crowding(task)))
         if step == 0:
             # This stops short of the classical cut, which 40% of outliers would double.
-            ratio = gammaincinv(half, 0.9) / xp.exp(xp.interp(xp.log(share), *_log_quantiles(half)))
-            cut = xp.maximum(cut, edge * ratio * (1 + _FIRST * _crowding(task)) ** 2)
-        cut = xp.minimum(cut, 1e300)
+            ratio = gammaincinv(half, 0.9) / gammaincinv(half, share)
+            cut = np.maximum(cut, edge * ratio * (1 + _FIRST * _crowding(task)) ** 2)
+        cut = np.minimum(cut, 1e300)
         own = (weight * taper(fall, cut[:, None]))[:, None]
         theta = weighted_fits(problem, task.samples, own, theta[:, None], first=step == 0)[0][:, 0]
     return theta, cut
@@ -126,15 +114,16 @@ def reweighted(task: TrimmedRows, theta: np.ndarray, *, rough: bool = False) -> 
     # In standard errors. A numerical rule makes the steps dear, and is less exact itself.
     precision = 0.09 if rough else 1e-8 if task.problem.space.model.normal else 1e-4
     members, size = theta.shape
-    zero, vector, matrix = (xp.zeros((members, *[size] * axes)) for axes in range(3))
-    terms = TaperedSums(zero, vector, vector, matrix, matrix, matrix, xp.zeros((members, 3)))
+    zero, vector, matrix = (np.zeros((members, *[size] * axes)) for axes in range(3))
+    terms = TaperedSums(zero, vector, vector, matrix, matrix, matrix, np.zeros((members, 3)))
     found = Reweighted(*_grown(task, theta), vector, zero > 0, terms)
 
-    def once(count: Any, state: _Scoring) -> _Scoring:
-        return task.where(state.going, partial(_scored, precision, count), state)
-
     state = _Scoring(found, vector, matrix, zero + 1, zero, zero == 0)
-    return repeated(once, state, lambda state: state.going, _MOST_STEPS).found
+    for count in range(_MOST_STEPS):
+        if not state.going.any():
+            break
+        state = task.where(state.going, partial(_scored, precision, count), state)
+    return state.found
 
 
 def _scored(precision: float, count: Any, task: TrimmedRows, state: _Scoring) -> _Scoring:
@@ -144,20 +133,20 @@ def _scored(precision: float, count: Any, task: TrimmedRows, state: _Scoring) ->
         pull = terms.score - terms.centre
         step, drift, inverse = _scoring(task.problem.space, theta, pull, terms)
         # A kink makes the steps swing to and fro for ever, unless they shrink.
-        swing = xp.vecdot(pull, last) / _length(last, terms.information) ** 2
-        rate = rate * xp.where(swing < -0.5, 0.5, 1.0)
+        swing = np.vecdot(pull, last) / _length(last, terms.information) ** 2
+        rate = rate * np.where(swing < -0.5, 0.5, 1.0)
         step = step * rate[:, None]
         length = _length(step, terms.information)
         new_cut = typical_cut(terms.moments / terms.weight[:, None])
         # A score is far from mean 0 where its parameter moves the edge of the support.
-        variance = xp.diagonal(terms.information, axis1=1, axis2=2)
+        variance = np.diagonal(terms.information, axis1=1, axis2=2)
         regular = (terms.centre**2 <= terms.weight[:, None] * (variance + 1e-20)).all(1)
-    fine, fewest = xp.isfinite(length + new_cut) & regular, xp.minimum(task.keep, weight.sum(1) / 2)
+    fine, fewest = np.isfinite(length + new_cut) & regular, np.minimum(task.keep, weight.sum(1) / 2)
     # The scale must not close in on a cluster of ties, so the cut widens to hold half.
-    if maybe(few := fine & (terms.weight < fewest)):
+    if np.any(few := fine & (terms.weight < fewest)):
         edge = weighted_quantile(_each(truncation.falls, task, theta), weight, fewest)
-        floor, step = either(few, (edge, xp.zeros_like(step)), (floor, step))
-    new_cut = xp.maximum(new_cut * (1 + _FINAL * _crowding(task)), floor)
+        floor, step = either(few, (edge, np.zeros_like(step)), (floor, step))
+    new_cut = np.maximum(new_cut * (1 + _FINAL * _crowding(task)), floor)
     going = fine & ((length > precision) | few | (count < 2))
     theta, cut = either(going, (theta + step, new_cut), (theta, cut))
     found = Reweighted(theta, cut, drift, fine & (length < 0.1), terms)
@@ -165,7 +154,7 @@ def _scored(precision: float, count: Any, task: TrimmedRows, state: _Scoring) ->
 
 
 def _length(step: np.ndarray, metric: np.ndarray) -> np.ndarray:
-    return xp.sqrt(xp.einsum("...a,...ab,...b->...", step, metric, step))
+    return np.sqrt(np.einsum("...a,...ab,...b->...", step, metric, step))
 
 
 def _scoring(
@@ -173,19 +162,19 @@ def _scoring(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The step, the sign in which each coordinate has run to its limit, and J⁻¹."""
     each = terms.information / terms.weight[:, None, None]
-    inverse = inverted(terms.information, xp.zeros(theta.shape, bool))
-    step = xp.einsum("mab,mb->ma", inverse, pull)
-    diagonal = xp.diagonal(each, axis1=1, axis2=2)
+    inverse = inverted(terms.information, np.zeros(theta.shape, bool))
+    step = np.einsum("mab,mb->ma", inverse, pull)
+    diagonal = np.diagonal(each, axis1=1, axis2=2)
     # Where a logarithm's information fades, its step is cut short and the others are found afresh.
-    running = space.unitless & (xp.abs(step) > _LONGEST_UNITLESS) & (diagonal < 0.05)
-    drift = xp.sign(step) * (running & (diagonal < _FADED) & (step * theta > 0))
-    if maybe(running):
+    running = space.unitless & (np.abs(step) > _LONGEST_UNITLESS) & (diagonal < 0.05)
+    drift = np.sign(step) * (running & (diagonal < _FADED) & (step * theta > 0))
+    if np.any(running):
         inverse = inverted(terms.information, running)
-        own = _LONGEST_UNITLESS * xp.sign(step) * (running & (drift == 0))
-        rest = pull - xp.einsum("mab,mb->ma", terms.information, own)
-        step = own + xp.einsum("mab,mb->ma", inverse, rest)
-    length = _length(step, each) / xp.sqrt(space.dimension)
-    return step * xp.minimum(_LONGEST / length, 1)[:, None], drift, inverse
+        own = _LONGEST_UNITLESS * np.sign(step) * (running & (drift == 0))
+        rest = pull - np.einsum("mab,mb->ma", terms.information, own)
+        step = own + np.einsum("mab,mb->ma", inverse, rest)
+    length = _length(step, each) / np.sqrt(space.dimension)
+    return step * np.minimum(_LONGEST / length, 1)[:, None], drift, inverse
 
 
 def point_of(task: TrimmedRows, found: Reweighted) -> Point:
@@ -288,5 +277,6 @@ def _thinned_centre(space: Space, block: Rows, point: Any, cut: Array) -> tuple[
     """Σ wa and Σ w over some of a block. An odd stride keeps in step with no periodic design."""
     (theta, fixed, origin), length = point, len(block.weight)
     rows = origin.centred(block.take(np.arange(length // _THINNING) * (_THINNING + 1) % length))
-    terms = truncation.terms(space, rows, theta, fixed, cut, jnp.zeros(2 * theta.shape))
-    return terms.centre, terms.weight
+    member = rows.take(None), theta[None], fixed, cut[None], np.zeros((1, *theta.shape * 2))
+    terms = truncation.terms(space, *member)
+    return terms.centre[0], terms.weight[0]

@@ -5,32 +5,33 @@ estimate solves Σ wᵢ(sᵢ − aᵢ) = 0, where s is the score and a = E[ws]/E
 terms have mean 0 at the true θ wherever the cut is, and their mean slope is E[w(s − a)(s − a)ᵀ].
 """
 
-import math
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from l2ejax.execution.fusing import xp
+from l2ejax.criteria.evaluation import design_of, scores
+from l2ejax.criteria.objective import distributions, on_block
+from l2ejax.execution.arrays import Arr, added, library
+from l2ejax.inference.nodes import at_nodes, in_parts, model_nodes, normal_points
 from l2ejax.inputs.rows import Rows
-from l2ejax.models.base import Model, Params
+from l2ejax.models.base import Params
+from l2ejax.models.distributions import Distributions
 from l2ejax.models.space import Origin, Space
-from l2ejax.sources.pages import fitting
 
 TAPER = 3.0
 _RETURNED = 3
 """Times what a row's leverage takes from K. Once makes K unbiased, and twice is a jackknife.
 Intervals need a third in small samples, where K itself is noisy."""
-_BLOCK_NUMBERS = 2**18
+_NODES = 256
+"""About the number in a rule for one variable."""
 _RADII = np.polynomial.legendre.leggauss(96)
 
 
 class TaperedSums(NamedTuple):
-    """Sums over rows."""
+    """Sums over rows, with a leading member axis. This module is array code."""
 
     weight: Any
     score: Any
@@ -52,127 +53,135 @@ def taper(fall: Any, cut: Any) -> Any:
     return x**3 * (10 + x * (6 * x - 15))
 
 
-def fall(model: Model, params: Params, y: Array) -> Array:
+def fall(at: Distributions, y: Arr) -> Arr:
     """u, which is ∞ where the density is 0 or cannot be computed."""
-    below = model.log_peak(params) - model.log_density(params, y)
-    return jnp.where(jnp.isfinite(below), below, jnp.inf)
+    below = at.log_peak() - at.log_density(y)
+    xp = library(below)
+    return xp.where(xp.isfinite(below), below, np.inf)
 
 
-def falls(space: Space, rows: Rows, theta: Array, fixed: Params) -> Array:
-    params = fixed | space.constrain(theta)
-    return jax.vmap(lambda y, known: fall(space.model, params | known, y))(rows.y, rows.known)
+def falls(space: Space, rows: Rows, theta: Arr, fixed: Params) -> Arr:
+    """By member and row, at each member's θ."""
+    return fall(distributions(space, theta[:, None], fixed, rows), rows.y[:, None])[:, 0]
 
 
 def block_weights(
-    space: Space, block: Rows, theta: Array, fixed: Params, origin: Origin, cut: Array
-) -> Array:
-    return taper(falls(space, origin.centred(block), theta, fixed), cut)
+    space: Space, block: Rows, theta: Arr, fixed: Params, origin: Origin, cut: Arr
+) -> Arr:
+    return taper(fall(*on_block(space, block, theta, fixed, origin)), cut)
 
 
 class _PerRow(NamedTuple):
-    """The last four have a single row where all rows share one distribution."""
+    """In each row's own coordinates. Rows that share a distribution share the last three."""
 
-    taper: Array
-    score: Array
-    centre: Array
-    spread: Array
-    """s − a at each of the model's nodes."""
-    mass: Array
-    moments: Array
+    taper: Arr
+    score: Arr
+    centre: Arr
+    information: Arr
+    moments: Arr
 
 
-def _per_row(space: Space, rows: Rows, theta: Array, fixed: Params, cut: Array) -> _PerRow:
-    model, params = space.model, fixed | space.constrain(theta)
+def _per_row(space: Space, rows: Rows, theta: Arr, fixed: Params, cut: Arr) -> _PerRow:
+    xp, theta, cut = library(rows, theta), theta[:, None], cut[:, None]
+    at, scored = (
+        distributions(space, theta, fixed, rows),
+        partial(scores, space, theta, fixed, rows),
+    )
+    y, mass, moments = (_normal_nodes if space.model.normal else _nodes)(at, space.dimension, cut)
+    slopes = at_nodes(scored, y).slopes
+    usable = xp.isfinite(slopes).all(-1) & (abs(mass) > 1e-30)
+    mass, slopes = xp.where(usable, mass, 0)[..., None], xp.where(usable[..., None], slopes, 0)
+    centre = (mass * slopes).sum(-2, keepdims=True)
+    shared = centre[..., 0, :], (mass * (slopes - centre)).mT @ (slopes - centre), moments
 
-    def score(y: Array, known: Params) -> Array:
-        return jax.grad(lambda t: model.log_density(fixed | space.constrain(t) | known, y))(theta)
-
-    def expected(known: Params) -> tuple[Array, Array, Array, Array]:
-        rule = _normal_nodes if model.normal else _nodes
-        y, mass, moments = rule(space, params | known, cut)
-        scores = jax.vmap(score, (0, None))(y, known)
-        usable = jnp.isfinite(scores).all(1) & (abs(mass) > 1e-30)
-        mass, scores = jnp.where(usable, mass, 0), jnp.where(usable[:, None], scores, 0)
-        return mass @ scores, scores - mass @ scores, mass, moments
-
-    shared = jax.vmap(expected, axis_size=len(rows.weight) if rows.known else 1)(rows.known)
-    own, scores = taper(falls(space, rows, theta, fixed), cut), jax.vmap(score)(rows.y, rows.known)
-    finite = jnp.isfinite(scores.sum(1) + shared[0].sum(1) + shared[3].sum(1))
+    own, score = taper(fall(at, rows.y[:, None])[:, 0], cut), scored().slopes[:, 0]
+    finite = xp.isfinite(score.sum(-1) + shared[0].sum(-1) + moments.sum(-1))
     alive = finite & (own > 0) & (rows.weight > 0)
 
-    def masked(array: Array) -> Array:
-        return jnp.where(alive.reshape(-1, *[1] * (array.ndim - 1)), array, 0)
+    def masked(array: Arr) -> Arr:
+        return xp.where(alive.reshape(alive.shape + (1,) * (array.ndim - 2)), array, 0)
 
-    return _PerRow(masked(own), masked(scores), *(map(masked, shared) if rows.known else shared))
+    return _PerRow(masked(own), masked(score), *(map(masked, shared) if rows.known else shared))
+
+
+def moves(space: Space, rows: Rows, theta: Arr, fixed: Params, cut: Arr, bread: Arr) -> Arr:
+    """By member and row, how far the row, with all its copies, moves the natural parameters."""
+
+    def of_part(rows: Rows) -> Arr:
+        each = _per_row(space, rows, theta, fixed, cut)
+        pull = (rows.weight * each.taper)[..., None] * (each.score - each.centre)
+        return design_of(space).each(rows.x, pull[:, None])[:, 0] @ bread.mT
+
+    return library(rows).concatenate([of_part(part) for part in _parts(space, rows)], 1)
 
 
 def block_moves(
-    space: Space, block: Rows, theta: Array, fixed: Params, origin: Origin, cut: Array, bread: Array
-) -> Array:
-    """How far each row, with all its copies, moves the natural parameters."""
-    each = _per_row(space, origin.centred(block), theta, fixed, cut)
-    return (block.weight * each.taper)[:, None] * (each.score - each.centre) @ bread.T
+    space: Space, block: Rows, theta: Arr, fixed: Params, origin: Origin, cut: Any, bread: Arr
+) -> Arr:
+    cut = library(cut).reshape(cut, 1)
+    return moves(space, origin.centred(block).take(None), theta[None], fixed, cut, bread[None])[0]
 
 
 def terms(
-    space: Space, rows: Rows, theta: Array, fixed: Params, cut: Array, inverse: Array
+    space: Space, rows: Rows, theta: Arr, fixed: Params, cut: Arr, inverse: Arr
 ) -> TaperedSums:
     """The sums at θ. `inverse` is about J⁻¹, and serves only for the leverages."""
+    design, xp = design_of(space), library(rows, theta)
 
-    def block(rows: Rows) -> TaperedSums:
-        own, scores, centre, spread, mass, moments = _per_row(space, rows, theta, fixed, cut)
-        weight, residual = rows.weight * own, (scores - centre) * own[:, None]
-        pooled = weight if rows.known else weight.sum()[None]
-        leverage = (((spread @ inverse) * spread).sum(-1) * mass).sum(-1) / space.dimension
+    def of_part(rows: Rows) -> TaperedSums:
+        own, score, centre, information, moments = _per_row(space, rows, theta, fixed, cut)
+        weight, residual = rows.weight * own, (score - centre) * own[..., None]
+        pooled = weight if rows.known else weight.sum(1, keepdims=True)
+        residual = design.each(rows.x, residual[:, None])[:, 0]
+        both = [xp.broadcast_to(np.eye(score.shape[-1]), information.shape), information]
+        left, right = (design.each(rows.x, each[:, None])[:, 0] for each in both)
+        leverage = ((left @ inverse[:, None]) * right).sum((-2, -1)) / space.dimension
 
-        def information(weight: Array) -> Array:
-            return jnp.einsum("rna,rnb->ab", spread * (weight[:, None] * mass)[..., None], spread)
+        def vector(weight: Arr, terms: Arr) -> Arr:
+            return design.vector(rows.x, (weight[..., None] * terms)[:, None])[:, 0]
+
+        def matrix(weight: Arr) -> Arr:
+            return design.matrix(rows.x, (weight[..., None, None] * information)[:, None])[:, 0]
 
         return TaperedSums(
-            weight.sum(),
-            weight @ scores,
-            pooled @ centre,
-            information(pooled),
-            (residual.T * rows.weight) @ residual,
-            information(pooled * jnp.clip(_RETURNED * leverage, 0, 1)),
-            pooled @ moments,
+            weight.sum(1),
+            vector(weight, score),
+            vector(pooled, centre),
+            matrix(pooled),
+            (residual.mT * rows.weight[:, None]) @ residual,
+            matrix(pooled * xp.clip(_RETURNED * leverage, 0, 1)),
+            (pooled[..., None] * moments).sum(1),
         )
 
-    nodes = 4096 if space.layout.event else 128
-    nodes = len(_sphere(space.dimension)[0]) if space.model.normal else nodes
-    size = fitting(_BLOCK_NUMBERS, nodes * space.size, 1, len(rows.weight))
-    if not rows.known or size == len(rows.weight):
-        return block(rows)
-    size = math.gcd(size, len(rows.weight))
-    blocks = jax.tree.map(lambda column: column.reshape(-1, size, *column.shape[1:]), rows)
-    return jax.tree.map(lambda each: each.sum(0), jax.lax.map(block, blocks))
+    return added(map(of_part, _parts(space, rows)))
 
 
-def _nodes(space: Space, params: Params, cut: Array) -> tuple[Array, Array, Array]:
+def _parts(space: Space, rows: Rows) -> Iterator[Rows]:
+    nodes = len(_sphere(space.dimension)[0]) if space.model.normal else _NODES * space.dimension**2
+    return in_parts(rows, (nodes + space.size) * design_of(space).coordinates.size)
+
+
+def _nodes(at: Distributions, _: int, cut: Arr) -> tuple[Arr, Arr, Arr]:
     """Points and masses for expectations under w·f, normalised, and the moments of u under f."""
-    model = space.model
-    y, log_weight = model.nodes(params)
-    log_f = jax.vmap(model.log_density, (None, 0))(params, y)
-    usable = jnp.isfinite(log_f + log_weight)
-    mass = jax.nn.softmax(jnp.where(usable, log_f + log_weight, -jnp.inf))
-    below = jnp.where(usable, model.log_peak(params) - log_f, 0)
-    kept = mass * taper(below, cut)
-    return y, kept / kept.sum(), mass @ jnp.stack([below, below**2, below**3], 1)
+    y, mass, log_f = model_nodes(at)
+    xp = library(mass)
+    below = xp.where(mass > 0, at.log_peak()[:, 0, :, None] - log_f, 0)
+    kept = mass * taper(below, cut[..., None])
+    moments = xp.stack([(mass * below**power).sum(-1) for power in (1, 2, 3)], -1)
+    return y, kept / kept.sum(-1, keepdims=True), moments
 
 
-def _normal_nodes(space: Space, params: Params, cut: Array) -> tuple[Array, Array, Array]:
+def _normal_nodes(at: Distributions, d: int, cut: Arr) -> tuple[Arr, Arr, Arr]:
     """The same, exactly: a normal score is quadratic in y, so the centre and one sphere suffice."""
-    model, d = space.model, space.dimension
-    fraction = (_RADII[0] + 1) / 2
+    xp, fraction = library(cut), (_RADII[0] + 1) / 2
     square = 2 * (cut + TAPER) * fraction**2
     log_density = np.log(_RADII[1]) + (d - 1) * np.log(fraction) - square / 2
-    radial = jax.nn.softmax(log_density) * taper(square / 2, cut)
-    second, fourth = radial @ square / radial.sum(), radial @ square**2 / radial.sum()
-    outer, (points, shares) = second**2 / fourth, _sphere(d)
-    z, spread = jnp.sqrt(fourth / second) * points, model.spread_of(params)
-    offsets = z @ jnp.linalg.cholesky(spread).T if space.layout.event else z[:, 0] * spread
-    mass = jnp.append(1 - outer, outer * shares)
-    return model.centre(params) + offsets, mass, jnp.asarray(np.cumprod(d / 2 + np.arange(3)))
+    radial = xp.exp(log_density - log_density.max(-1, keepdims=True)) * taper(square / 2, cut)
+    second, fourth = ((radial * square**power).sum(-1) / radial.sum(-1) for power in (1, 2))
+    outer, (points, shares) = (second**2 / fourth)[:, None], _sphere(d)
+    y = normal_points(at, xp.sqrt(fourth / second)[:, None, None] * points)
+    mass = xp.concatenate([1 - outer, outer * shares], 1)
+    return y, mass[:, None], np.cumprod(d / 2 + np.arange(3))[None, None]
 
 
 @cache
@@ -191,7 +200,7 @@ def _sphere(d: int) -> tuple[np.ndarray, np.ndarray]:
 
 def typical_cut(moments: np.ndarray) -> np.ndarray:
     """The 99% point of u, from its moments on the last axis, by Wilson and Hilferty's cube."""
-    first, second, third = xp.moveaxis(moments, -1, 0)
-    deviation = xp.sqrt(xp.maximum(second - first**2, 1e-12))
-    skew = xp.clip((third - 3 * first * second + 2 * first**3) / deviation**3, 0.1, 4)
+    first, second, third = np.moveaxis(moments, -1, 0)
+    deviation = np.sqrt(np.maximum(second - first**2, 1e-12))
+    skew = np.clip((third - 3 * first * second + 2 * first**3) / deviation**3, 0.1, 4)
     return first + deviation * 2 / skew * ((1 - skew**2 / 36 + 2.3263 * skew / 6) ** 3 - 1)

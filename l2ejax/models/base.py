@@ -32,27 +32,6 @@ class Parameter(NamedTuple):
     """If set, the parameter is never estimated: it has this value unless `fixed` gives another."""
 
 
-class Linear(NamedTuple):
-    """A model written through a few linear predictors, `eta = coefficients @ features`.
-
-    The engine then differentiates each row with respect to `eta` alone, and builds gradients and
-    Hessians by matrix products.
-    """
-
-    parameters: frozenset[str]
-    """The parameters that reach a row only through `reduce`."""
-    features: Callable[[Params, Array], Array]
-    """(known values, y) → m finite features."""
-    reduce: Callable[[Params], tuple[Array, Params]]
-    """params → the (k, m) coefficients, and any derived scalars that the next two need."""
-    log_density: Callable[[Array, Params, Array], Array]
-    """(eta, the other parameters and derived scalars, y) → log f."""
-    log_integral: Callable[[Array, Params, Array], Array]
-    """(eta, the other parameters and derived scalars, α) → log ∫f^(1+α)."""
-    log_within: Callable[..., tuple[Array, Array]] | None = None
-    """(eta, the other parameters, low, high, α) → as `Model.log_within`, for a censored y."""
-
-
 class Predictor(NamedTuple):
     """The names in one linear predictor: `intercept` + x @ `coef` + `offset`. Any may be absent."""
 
@@ -71,18 +50,8 @@ class Predicted(NamedTuple):
     model: "Model"
     """The same for an X with no columns, where each predictor is its intercept."""
     predictors: tuple[Predictor, ...]
-
-
-class Expansion(NamedTuple):
-    """A model to second order about one point, for rows that share their distribution."""
-
-    change: Callable[[Params], Array]
-    """params → the coordinates of the next two, which are 0 at the point."""
-    slopes: Array
-    """The derivatives of log f, with the axes (coordinate, row)."""
-    curvature: Callable[[Array], Array]
-    """A weight for each row → the weighted sum of the Hessians of log f."""
-    log_integral: Callable[[Params, Array], Array]
+    guess: Callable[[Any, Params], Any]
+    """Array code: (y, known values) → the first predictor that each row suggests."""
 
 
 class Unpenalised(NamedTuple):
@@ -386,15 +355,6 @@ class Model(ABC):
         """
         return None
 
-    def refit(self, params: Params, y: Array, weight: Array, known: Params) -> Params | None:
-        """Like `start`, given the fit to similar weights: a step of EM or of reweighting."""
-        return self.start(y, weight, known)
-
-    @property
-    def refits(self) -> bool:
-        """Whether `refit` makes any use of the last fit."""
-        return type(self).refit is not Model.refit
-
     def exact_start(self, fixed: Collection[str]) -> bool:
         """Whether `start` is the weighted maximum likelihood when these parameters are fixed."""
         return False
@@ -402,10 +362,6 @@ class Model(ABC):
     def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
         """Values for any of the parameters, from NumPy rows, when there is no `start`."""
         return {}
-
-    def predictor_residual(self, params: Params, y: Array) -> Array:
-        """About how much more `offset` would fit this row best, in a regression."""
-        return 0 * y
 
     def subset_size(self, layout: Layout) -> int | None:
         """How many random rows a restart is fitted to."""
@@ -419,14 +375,6 @@ class Model(ABC):
     @property
     def linear(self) -> Predicted | None:
         """Its linear predictors, if x reaches a row only through some."""
-        return None
-
-    def features(self, layout: Layout) -> Linear | None:
-        """The model through linear predictors, if it has that faster route."""
-        return None
-
-    def expansion(self, params: Params, y: Array) -> Expansion | None:
-        """The model about `params` at these rows, if it has a faster route to a Hessian."""
         return None
 
     def unpenalised(self, layout: Layout) -> Unpenalised:

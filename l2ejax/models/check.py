@@ -50,8 +50,8 @@ def check_model(
     """Test a model at one value of its parameters, and raise ValueError on the first failure.
 
     The density must have total mass 1, `log_integral` must match independent quadrature, and both
-    must have finite first and second derivatives. The sampler, the tail probability, the `linear`
-    route and any declared change of units must agree with the density.
+    must have finite first and second derivatives. The sampler, the tail probability and any
+    declared change of units must agree with the density.
 
     Args:
         params: A value for each parameter, fixed ones included.
@@ -147,14 +147,6 @@ def _measure(space: Space, values: Params, alphas: Array, shift: Array, seed: Ar
         "log_peak": model.log_peak(params),
         "tail": jax.vmap(partial(model.tail_probability, params))(y),
     }
-    if linear := model.features(space.layout):
-        coefficients, derived = linear.reduce(params)
-        rest = {name: params[name] for name in params if name not in linear.parameters} | derived
-        eta = jax.vmap(lambda y: coefficients @ linear.features(values, y))(y)
-        result["linear"] = jnp.append(
-            jax.vmap(linear.log_density, (0, None, 0))(eta, rest, y),
-            jax.vmap(linear.log_integral, (None, None, 0))(eta[0], rest, alphas),
-        )
     moves_y, moves_x = model.movable((), space.layout)
     if moves_y or moves_x:
         x = values.get(PREDICTORS, np.zeros(0))
@@ -207,11 +199,6 @@ def _check(space: Space, values: Params, alphas: np.ndarray, tolerance: float, s
     _check_distribution(model, found, grid, log_f(draws))
     checks += ["sampler"] * model.samples
 
-    direct = np.append(found["log_f"], found["log_integral"])
-    if "linear" in found:
-        same = np.abs(found["linear"] - direct) <= tolerance * (1 + np.abs(direct))
-        _require(same, "The `linear` route differs from `log_density` or `log_integral`.")
-        checks.append("linear route")
     if "shifted" in found:
         _require(
             np.isclose(found["shifted"], found["log_f"], rtol=1e-5, atol=1e-5),

@@ -75,6 +75,21 @@ class Distributions(NamedTuple):
     def log_density(self, y: Arr) -> Arr:
         return self._normalised(y).apply(_log_density, y)
 
+    def log_density_at(self, nodes: Arr) -> Arr:
+        """The same where each row has several values of y, on an axis after its own."""
+        xp, axes = library(self.common, self.own, nodes), self.axes
+        whole = self._normalised(nodes)
+        rows = max(each.shape[axes] for each in (nodes, *whole.own.values()))
+        count, event = nodes.shape[axes + 1], nodes.shape[axes + 2 :]
+
+        def spread(array: Arr, copies: int) -> Arr:
+            return xp.repeat(array, copies * rows // array.shape[axes], axes)
+
+        y = spread(nodes, 1).reshape(*nodes.shape[:axes], rows * count, *event)
+        own = {name: spread(value, count) for name, value in whole.own.items()}
+        found = whole._replace(own=own).apply(_log_density, y)
+        return found.reshape(*found.shape[:axes], rows, count)
+
     def log_likelihood(self, y: Arr) -> Arr:
         """`log_density`, except that a censored row has the log probability of its interval."""
         if ENDS[0] not in self.own | self.common:
@@ -157,7 +172,7 @@ class Distributions(NamedTuple):
         finer = partial(Univariate.log_integral, doublings=1)
         # The rule that found a constant would only agree with itself.
         mass = finer if self.model.constant == "numerical" else Univariate.log_integral
-        log_mass = each(mass, 1 + zero) - self._log_share()
+        log_mass = each(mass, 1 + zero) - self.log_mass()
         if self.model.closed_form:
             return log_mass, np.zeros_like(log_mass)
         power = 1 + alpha[..., None]
@@ -187,10 +202,32 @@ class Distributions(NamedTuple):
             rules[MASS_RULE] = placed(np.ones_like(alpha), False)
         return self._given(rules, standard._varying())
 
+    def log_mass(self) -> Arr:
+        """log ∫f, which is 0 unless the model describes only a share of the rows."""
+        name = self.model.mass_name
+        return library(self.common, self.own).log(self._by_row(name)) if name else 0.0
+
+    # A regression
+
+    @property
+    def predictor(self) -> Arr:
+        """Each row's first linear predictor."""
+        return self.own["intercept"]
+
+    def fitting(self, y: Arr) -> "Distributions":
+        """With about the first linear predictor that would fit each row best."""
+        linear: Any = self.model.linear
+        best = linear.guess(y, {name: self._by_row(name) for name in self.common} | self.own)
+        return self._replace(own=self.own | {"intercept": best + 0 * self.predictor})
+
     # Which values there are
 
     def _by_row(self, name: str) -> Arr:
-        return self.own[name] if name in self.own else self.common[name][..., None]
+        return (
+            self.own[name]
+            if name in self.own
+            else self.common[name][(slice(None),) * self.axes + (None,)]
+        )
 
     def _without(self, *names: str) -> "Distributions":
         common, own = ({k: v for k, v in each.items() if k not in names} for each in self[1:3])
@@ -251,10 +288,7 @@ class Distributions(NamedTuple):
         log_mass = written._standard()._each(
             Univariate.log_integral, np.ones((1,) * (self.axes + 1))
         )
-        return written._given({CONSTANT: log_mass - self._log_share()}, CONSTANT in written.own)
-
-    def _log_share(self) -> Arr:
-        return np.log(self._by_row(self.model.mass_name)) if self.model.mass_name else 0.0
+        return written._given({CONSTANT: log_mass - self.log_mass()}, CONSTANT in written.own)
 
     # Closed forms, through kernels
 

@@ -20,8 +20,8 @@ def times(vectors: Arr, matrix: Arr) -> Arr:
     return found.reshape(found.shape[:own] + shared + found.shape[-1:])
 
 
-def cholesky(matrix: np.ndarray) -> np.ndarray:
-    return _or_nan(np.linalg.cholesky, matrix)
+def cholesky(matrix: Arr) -> Arr:
+    return _or_nan(library(matrix).linalg.cholesky, matrix)
 
 
 def whitener(matrix: Arr) -> Arr:

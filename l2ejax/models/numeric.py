@@ -89,7 +89,11 @@ def _log_f(model: Model, params: Params, power: Any = 1.0) -> Callable[[Array], 
 
     def one(y: Array) -> Array:
         value = power * model.log_density(params, y)
-        return value + (power - 1) * model.log_stretch(y) if STRETCHED in params else value
+        return (
+            value + (power - 1) * params[STRETCHED] * model.log_stretch(y)
+            if STRETCHED in params
+            else value
+        )
 
     return jnp.vectorize(one, signature="(d)->()" if model.dimension else None)
 
@@ -124,7 +128,9 @@ def _row(model: Model, params: Params) -> Univariate:
         *model.bounds(params),
         marks(model, params),
         by_row=PREDICTORS in params or FROM in params,
-        log_stretch=jax.vmap(model.log_stretch) if STRETCHED in params else None,
+        log_stretch=(lambda y: params[STRETCHED] * jax.vmap(model.log_stretch)(y))
+        if STRETCHED in params
+        else None,
     )
 
 
@@ -206,7 +212,7 @@ def log_integral(model: Model, params: Params, alpha: Array) -> Array:
 def log_mass_and_integral(model: Model, params: Params, alpha: Array) -> Array:
     """log ∫f and log ∫f^(1+α), both by the rule for f."""
     rule, log_f = _rule(model, _ready(model, params), 1.0)
-    stretch = model.log_stretch(rule.y) if STRETCHED in params else 0.0
+    stretch = params[STRETCHED] * model.log_stretch(rule.y) if STRETCHED in params else 0.0
     return jnp.stack([rule.log_sum(log_f), rule.log_sum((1 + alpha) * log_f + alpha * stretch)])
 
 

@@ -70,11 +70,6 @@ def quick_fit(
     }
 
 
-def refit(model: Model, params: Params, y: Arr, weight: Arr, known: Params) -> Params | None:
-    """`Model.refit` of a regression, a mixture, or a model that may hold one."""
-    return quick_fit(model, y, weight, known, params)
-
-
 def by_row(params: Params, axes: int) -> Params:
     """Values with so many leading axes, given a row axis of length 1 after them."""
     return {name: value[(slice(None),) * axes + (None,)] for name, value in params.items()}

@@ -8,8 +8,8 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from l2ejax.errors import InputError
-from l2ejax.inputs.checks import as_numbers
 from l2ejax.inputs.rows import Layout
+from l2ejax.inputs.tables import as_numbers
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.bijections import is_angle
 from l2ejax.models.nesting import flattened

@@ -55,6 +55,7 @@ def components(fit: BaseFit, ax: Any = None) -> Any:
     return canvas.finish(ax, shown.y_name(), "probability" if fit.model.discrete else "density")
 
 
+@rowwise.of_each_row
 def _parts(model: Any, params: Params, y: Array) -> Array:
     return jnp.exp(model.log_density(params, y)) * model.mixture.shares(params, y)
 

@@ -63,6 +63,7 @@ def regression(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
     return canvas.finish(ax, shown.x_name(), shown.y_name())
 
 
+@rowwise.of_each_row
 def _component_means(model: Any, params: Params, y: Any) -> Any:
     return each(model.mixture.family.mean, params)
 

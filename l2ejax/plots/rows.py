@@ -14,6 +14,7 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.execution.place import working
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Model, Params
+from l2ejax.models.within import log_likelihood
 from l2ejax.results import rowwise
 from l2ejax.results.base import BaseFit
 from l2ejax.results.explained import is_likelihood
@@ -99,9 +100,10 @@ def curve(fit: BaseFit, y: np.ndarray, known: Params | None = None) -> np.ndarra
     return np.exp(fit._on_new(rowwise.log_density, y, known or {}))
 
 
+@rowwise.of_each_row
 def standardised(model: Model, params: Params, y: Array) -> Array:
     """±√(2·log(peak/f)): in a normal, the residual over the scale, or the Mahalanobis distance."""
-    log_f = rowwise.log_density(model, params, y)
+    log_f = jnp.fmax(log_likelihood(model, params, y), -jnp.inf)
     size = jnp.sqrt(2 * jnp.maximum(model.log_peak(params) - log_f, 0))
     if y.ndim:
         return size

@@ -1,11 +1,7 @@
 """Whether the family describes the rows, and whether the fitted means add up to y's total."""
 
-from typing import Any
-
 import numpy as np
-from jax import Array
 
-from l2ejax.models.base import Model, Params
 from l2ejax.results import rowwise
 from l2ejax.results.prediction import NewRows
 from l2ejax.search.guards.evidence import ZEROS
@@ -26,11 +22,12 @@ def doubts(fit: NewRows) -> list[str]:
     if fit.source.layout.censored:  # neither the tail probabilities nor the total are known
         return [f"{np.average(np.less(*rows.ends), weights=weight):.0%} of the rows are censored."]
     summed = fit._space.layout.event == () and y.min() >= 0 and y.any()
-    tail, mean = fit._on_new(_tail_and_mean if summed else _tail, y, known)
+    tail = fit._on_new(rowwise.tail_probability, y, known)
     # A penalised fit is nearer to its own rows than its scale, from held-out ones, would say.
     notes = _shape(tail, weight, uniform=not (fit.model.discrete or fit.model.atoms or fit.penalty))
     if summed and (zeros := weight @ ((y == 0) & (tail == 0)) / weight.sum()) > _OUTSIDE:
         notes.append(f"{zeros:.0%} of the rows are 0, which the fit leaves out. {ZEROS}")
+    mean = fit._on_new(rowwise.mean, y, known) if summed else None
     if summed and not _TOTALS[0] < (ratio := weight @ mean / (weight @ y)) < _TOTALS[1]:
         notes.append(
             f"The fitted means add up to {ratio:.0%} of the total of y. If the rows that the fit "
@@ -55,11 +52,3 @@ def _shape(tail: np.ndarray, weight: np.ndarray, *, uniform: bool) -> list[str]:
     if not uniform or abs(gaps[worst]) < _MOST_DISTANCE + 1.4 / np.sqrt(count):
         return []
     return [f"{opening}its {1 - tail[worst]:.0%} region holds {1 - below[worst]:.0%} of the rows."]
-
-
-def _tail(model: Model, params: Params, y: Array) -> tuple[Array, Any]:
-    return rowwise.tail_probability(model, params, y), None
-
-
-def _tail_and_mean(model: Model, params: Params, y: Array) -> tuple[Array, Any]:
-    return rowwise.tail_probability(model, params, y), model.mean(params)

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from l2ejax.criteria.objective import on_block
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import Rows
-from l2ejax.models.base import Model, Params
+from l2ejax.models.base import Model
 from l2ejax.models.space import Space
 from l2ejax.results import rowwise
 from l2ejax.results.explained import is_likelihood
@@ -175,15 +175,11 @@ def _log_densities(fits: Sequence[Fit]) -> tuple[np.ndarray, np.ndarray]:
     return weight, np.array(found)
 
 
-def _scored(space: Space, block: Rows, *point: Any) -> tuple[Array, Array, Array]:
-    log_f = rowwise.on_fitted_rows((space, _log_unit_density), block, *point)
-    y = jnp.column_stack(block.ends) if space.layout.censored else block.y
-    return y, block.weight, log_f
-
-
-def _log_unit_density(model: Model, params: Params, y: Array) -> Array:
-    """Without the `mass` of a partial model, which is no part of the distribution."""
-    return rowwise.log_density(model, params, y) - model.log_mass(params)
+def _scored(space: Space, block: Rows, *point: Any) -> tuple[Arr, Arr, Arr]:
+    """log f is without the `mass` of a partial model, which is no part of the distribution."""
+    at, centred = on_block(space, block, *point)
+    y = library(block).column_stack(block.ends) if space.layout.censored else block.y
+    return y, block.weight, rowwise.log_density(at, centred) - at.log_mass()
 
 
 def _described(fit: Fit) -> str:

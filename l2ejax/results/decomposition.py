@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from l2ejax.errors import InputError
-from l2ejax.inputs.checks import as_numbers
+from l2ejax.inputs.tables import as_numbers
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -48,7 +48,9 @@ class FittedRows(Record):
         """`weights` of the rows used, piece by piece, for data larger than memory."""
         if self.status == "exact_fit":
             return self._iter_tails()
-        return self._mapped(rowwise.weights, self.solution.objective, self.solution.setting[1:])
+        return self._mapped(
+            rowwise.block_weights, self.solution.objective, self.solution.setting[1:]
+        )
 
     def iter_outliers(self, level: float = 0.99) -> Iterator[np.ndarray]:
         """`outliers` of the rows used, piece by piece."""
@@ -87,8 +89,8 @@ class FittedRows(Record):
     def _fitted(self) -> np.ndarray:
         return self._aligned(self._over_rows(rowwise.mean), np.nan) + self.solution.origin.y
 
-    def _over_rows(self, function: rowwise.RowFunction, *args: Any) -> Iterator[Any]:
-        return self._mapped(rowwise.on_fitted_rows, (self._space, function), *args)
+    def _over_rows(self, function: rowwise.RowFunction) -> Iterator[Any]:
+        return self._mapped(rowwise.on_fitted_rows, (self._space, function))
 
     def _aligned(self, pieces: Iterable[np.ndarray], fill: Any) -> np.ndarray:
         return self.labels.align(np.concatenate(list(pieces)), fill)

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy.special import ndtr
@@ -15,13 +16,14 @@ from l2ejax.execution.place import working
 from l2ejax.inference import intervals
 from l2ejax.inference.covariance import degrees_of_freedom
 from l2ejax.inputs.censored import unpacked
-from l2ejax.inputs.checks import as_numbers, new_predictors, new_response
+from l2ejax.inputs.checks import new_predictors, new_response
 from l2ejax.inputs.rows import PREDICTORS, without_ends
-from l2ejax.inputs.tables import read
+from l2ejax.inputs.tables import as_numbers, read
 from l2ejax.models.base import Params
 from l2ejax.models.composite.mixture_integral import log_terms
 from l2ejax.models.support import wrapped
 from l2ejax.models.values import checked_values
+from l2ejax.models.within import log_likelihood
 from l2ejax.results import rowwise
 from l2ejax.results.record import Record
 
@@ -251,6 +253,7 @@ def _unless_missing(found: np.ndarray, y: np.ndarray, known: Params) -> np.ndarr
     return found
 
 
+@rowwise.of_each_row
 def _shares(model: Any, params: Params, y: Array) -> Array:
-    terms = log_terms(partial(rowwise.log_density, model.mixture.family), params, y)
-    return jax.nn.softmax(terms)
+    terms = log_terms(partial(log_likelihood, model.mixture.family), params, y)
+    return jax.nn.softmax(jnp.where(jnp.isnan(terms), -jnp.inf, terms))

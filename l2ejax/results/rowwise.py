@@ -1,4 +1,4 @@
-"""Kernels that apply a fitted model to rows: its own, or new ones."""
+"""What a fitted model says of rows: its own, or new ones. It is array code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,77 +8,79 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.compiling import program
-from l2ejax.criteria.objective import Objective, Setting, acting_log_densities
+from l2ejax.criteria.evaluation import row_terms
+from l2ejax.criteria.objective import (
+    Objective,
+    Setting,
+    as_member,
+    by_start,
+    distributions,
+    on_block,
+)
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.execution.place import working
 from l2ejax.inference.expected import Point
-from l2ejax.inference.truncation import block_weights
-from l2ejax.inputs.rows import ENDS, Rows, bucket
+from l2ejax.inference.truncation import falls, taper
+from l2ejax.inputs.rows import ENDS, Rows
 from l2ejax.models import within
 from l2ejax.models.base import Model, Params
+from l2ejax.models.distributions import Distributions
 from l2ejax.models.space import Origin, Space
 from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprises
-from l2ejax.search.tiles import tiled
+from l2ejax.sources.pages import split
 
 RowFunction = Callable[..., Any]
-"""(model, the row's params, y, *args) → anything."""
+"""(the rows' `Distributions`, their y, *args) → arrays by row, which may broadcast."""
 
 _BLOCK = 2**16
 
 
-def log_density(model: Model, params: Params, y: Array) -> Array:
-    log_f = within.log_likelihood(model, params, y)
-    return jnp.where(jnp.isnan(log_f), -jnp.inf, log_f)
+def log_density(at: Distributions, y: Arr) -> Arr:
+    log_f = at.log_likelihood(y)
+    return library(y).where(log_f == log_f, log_f, -np.inf)
 
 
-def _log_peak(model: Model, params: Params, y: Array) -> Array:
-    return model.log_peak(params)
+def tail_probability(at: Distributions, y: Arr) -> Arr:
+    return at.tail_probability(y)
 
 
-def weights(
-    objective: Objective, block: Rows, theta: Array, fixed: Params, origin: Origin, tuning: Any
-) -> Array:
-    """The kernel for (f/peak)^α on the objective's scale, the factor on each fitted row's score."""
-    space, rows, setting = objective.space, origin.centred(block), Setting(fixed, *tuning)
-    if objective.stretched:
-        below = surprises(objective, theta, rows, setting)
-        return jnp.exp(-setting.alpha * below) * setting.admits(rows)
-    log_f = acting_log_densities(objective, theta, rows, setting)
-    below = jnp.maximum(on_fitted_rows((space, _log_peak), block, theta, fixed, origin) - log_f, 0)
-    return jnp.where(jnp.isfinite(log_f), jnp.exp(-setting.alpha * below), 0) * setting.admits(rows)
+def mean(at: Distributions, y: Arr) -> Arr:
+    return at.mean()
 
 
-tail_probability = within.tail_probability
+def centre(at: Distributions, y: Arr) -> Arr:
+    return at.centre()
 
 
+def residual(at: Distributions, y: Arr) -> Arr:
+    if ENDS[0] in at.own:
+        y = library(y).where(at.own[ENDS[0]] < at.own[ENDS[1]], np.nan, y)
+    difference = y - at.mean()
+    return wrapped(difference) if at.model.circular else difference
+
+
+def quantile(at: Distributions, probability: np.ndarray) -> np.ndarray:
+    return np.select([probability == 0, probability == 1], at.bounds(), at.quantile(probability))
+
+
+def quantiles(at: Distributions, y: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    return np.stack([at.quantile(np.full(len(y), each)) for each in probabilities], 1)
+
+
+def of_each_row(function: Callable[..., Any]) -> RowFunction:
+    """From a JAX function of (model, one row's params, its y, *args)."""
+    return lambda at, y, *args: at.apply(function, y, *args)
+
+
+@of_each_row
 def cdf(model: Model, params: Params, y: Array) -> Array:
     log_share = within.log_within(model, params, -jnp.inf, y)[0] - model.log_mass(params)
     return jnp.exp(jnp.minimum(log_share, 0))
 
 
-def quantile(model: Model, params: Params, probability: Array) -> Array:
-    low, high = model.bounds(params)
-    inner = model.quantile(params, probability)
-    return jnp.where(probability == 0, low, jnp.where(probability == 1, high, inner))
-
-
-def mean(model: Model, params: Params, y: Array) -> Array:
-    return model.mean(params)
-
-
-def centre(model: Model, params: Params, y: Array) -> Array:
-    return model.centre(params)
-
-
-def residual(model: Model, params: Params, y: Array) -> Array:
-    if ENDS[0] in params:
-        y = jnp.where(jnp.less(*within.interval(params)), jnp.nan, y)
-    difference = y - model.mean(params)
-    return wrapped(difference) if model.circular else difference
-
-
+@of_each_row
 def mean_and_slopes(model: Model, params: Params, y: Array, zeros: Params) -> tuple[Any, ...]:
     """The mean, its derivatives in the parameters that `zeros` names, and the support's ends."""
 
@@ -88,75 +90,74 @@ def mean_and_slopes(model: Model, params: Params, y: Array, zeros: Params) -> tu
     return model.mean(params), jax.jacfwd(moved)(zeros), jnp.array(model.bounds(params), float)
 
 
-def quantiles(model: Model, params: Params, y: Array, probabilities: Array) -> Array:
-    return jax.vmap(lambda probability: model.quantile(params, probability))(probabilities)
+def draw(at: Distributions, index: np.ndarray, seed: int) -> np.ndarray:
+    return at.apply(_draw, index, np.array(divmod(seed, 2**32)))  # a kernel takes floats
 
 
-def draw(model: Model, params: Params, index: Array, seed: Array) -> Array:
-    return model.sample(params, jax.random.fold_in(jax.random.key(seed), index.astype(jnp.uint32)))
+def _draw(model: Model, params: Params, index: Array, halves: Array) -> Array:
+    key = jax.random.key(halves.astype(int) @ np.array([2**32, 1]))
+    return model.sample(params, jax.random.fold_in(key, index.astype(jnp.uint32)))
+
+
+def weights(objective: Objective, theta: Arr, rows: Rows, setting: Setting) -> Arr:
+    """By member and row, (f/peak)^α on the objective's scale: the factor on the row's score."""
+    terms, xp = row_terms(objective, theta, rows, setting, 0), library(rows)
+    if objective.stretched:
+        below = surprises(objective, theta, rows, setting, terms)
+    else:
+        below = distributions(objective.space, theta, setting.fixed, rows).log_peak() - terms.log_f
+    found = xp.exp(-by_start(setting.alpha)[..., None] * xp.maximum(below, 0))
+    return xp.where(xp.isfinite(terms.log_f), found, 0)[:, 0] * setting.admits(rows)
+
+
+def block_weights(
+    objective: Objective, block: Rows, theta: Arr, fixed: Params, origin: Origin, tuning: Any
+) -> Arr:
+    """The same, as a kernel for `Source.map`."""
+    return weights(objective, *as_member(block, theta, origin), Setting(fixed, *tuning))[0]
 
 
 def on_fitted_rows(
-    static: tuple[Space, RowFunction],
-    block: Rows,
-    theta: Array,
-    fixed: Params,
-    origin: Origin,
-    *args: Any,
+    static: tuple[Space, RowFunction], block: Rows, theta: Arr, fixed: Params, origin: Origin
 ) -> Any:
     """The kernel for `Source.map`. It works on centred rows, as the fit did."""
     space, function = static
-    rows = origin.centred(block)
-    return _apply(space.model, function, fixed | space.constrain(theta), rows.y, rows.known, args)
+    return _for_each(function(*on_block(space, block, theta, fixed, origin)), len(block.weight))
 
 
 def members_weights(point: Point, rows: Rows) -> np.ndarray:
     """`Fit.weights` for a batch of padded samples."""
-    return _over_members(_weights_of_one, point, rows)
+    space, rows = point.objective.space, taken(point.origin, np.s_[:, None]).centred(rows)
+    if point.cut is not None:
+        return taper(falls(space, rows, point.theta, point.fixed), point.cut[:, None])
+    return weights(point.objective, point.theta[:, None], rows, Setting(point.fixed, *point.tuning))
 
 
 def members_tails(point: Point, rows: Rows) -> np.ndarray:
     """Their tail probabilities."""
-    return _over_members(_tails_of_one, point, rows)
-
-
-def _over_members(kernel: Callable, point: Point, rows: Rows) -> np.ndarray:
-    member, lanes = (rows, point.origin, point.tuning, point.cut), point.theta[:, None]
-    length = rows.weight.shape[1]
-    return tiled(kernel, point.objective, point.fixed, member, lanes, rows=length, width=1)[:, 0]
-
-
-def _weights_of_one(objective: Objective, fixed: Params, member: Any, theta: Array) -> Array:
-    rows, origin, tuning, cut = member
-    if cut is None:
-        return weights(objective, rows, theta[0], fixed, origin, tuning)[None]
-    return block_weights(objective.space, rows, theta[0], fixed, origin, cut)[None]
-
-
-def _tails_of_one(objective: Objective, fixed: Params, member: Any, theta: Array) -> Array:
-    static, (rows, origin, *_) = (objective.space, tail_probability), member
-    return on_fitted_rows(static, rows, theta[0], fixed, origin)[None]
-
-
-def _apply(
-    model: Model, function: RowFunction, params: Params, y: Array, known: Params, args: tuple
-) -> Any:
-    return jax.vmap(lambda y, row: function(model, params | row, y, *args))(y, known)
-
-
-_on_block = program(_apply, static_argnums=(0, 1))
+    space, rows = point.objective.space, taken(point.origin, np.s_[:, None]).centred(rows)
+    at = distributions(space, point.theta[:, None], point.fixed, rows)
+    return at.tail_probability(rows.y[:, None])[:, 0]
 
 
 def on_new_rows(
     model: Model, function: RowFunction, params: Params, y: np.ndarray, known: Params, *args: Any
 ) -> Any:
     """Apply a row function to NumPy rows, with natural parameters."""
-    rows, parts = Rows(y, known, np.ones(len(y))), []
     if not len(y):
         raise InputError("There are no rows to apply the fit to.")
-    size = min(bucket(len(y)), _BLOCK)
+    # Derivatives in the coefficients need the model with its columns.
+    make = Distributions if function is mean_and_slopes else Distributions.of
+    params = {name: np.asarray(value, float) for name, value in params.items()}
+
+    def of_block(block: Rows) -> Any:
+        at = make(model, {k: v for k, v in params.items() if k not in known}, block.known, 0)
+        return _for_each(function(at, block.y, *args), len(block.y))
+
     with working():
-        for start in range(0, len(y), size):
-            block = rows.take(slice(start, start + size)).padded(size)
-            parts.append(_on_block(model, function, params, block.y, block.known, args))
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(y)], *parts)
+        parts = map(of_block, split(Rows(y, known, np.ones(len(y))), _BLOCK))
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _for_each(values: Any, count: int) -> Any:
+    return jax.tree.map(lambda a: library(a).broadcast_to(a, (count, *a.shape[1:])), values)

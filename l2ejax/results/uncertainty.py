@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from l2ejax.errors import InputError
-from l2ejax.execution.fusing import taken
+from l2ejax.execution.arrays import taken
 from l2ejax.inference import clusters, hypotheses, intervals, wald
 from l2ejax.inference.covariance import Errors
 from l2ejax.inputs.tables import as_numbers, listed
@@ -176,7 +176,7 @@ class Uncertainty(Record):
         else:
             order = clusters.derivative_order(space, count, len(codes), smooth=solution.smooth)
             static = solution.objective, int(order)
-            pieces = self._mapped(clusters.row_derivatives, static, solution.setting[1:])
+            pieces = self._mapped(clusters.block_derivatives, static, solution.setting[1:])
         own: Any = (
             np.float64(self.source.total),
             count,

@@ -8,12 +8,12 @@ from typing import Self
 import jax
 import numpy as np
 
-from l2ejax.execution.fusing import taken, xp
+from l2ejax.execution.arrays import taken
 from l2ejax.inputs.labels import Labels
-from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, prepare, rows_to_search, within
+from l2ejax.search.samples import Samples, padded_length, prepare, rows_to_search, within
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.source import Source
 
@@ -32,16 +32,14 @@ class Cohort:
     total: np.ndarray
     """The number and the weight of all of a member's rows."""
     numbers: np.ndarray
-    opened: Callable[[int], Source] | None = None
-    """The source of the member with one of these `numbers`. A fused search has none."""
+    opened: Callable[[int], Source]
+    """The source of the member with one of these `numbers`."""
     whole: bool = True
     """Whether `samples` has all of the rows."""
     pooled_whole: bool = True
     """Whether `pool` has."""
     drawn: Callable[[int], Rows] | None = None
     """The rows for a member's pool, as its source gives them."""
-    pooled: Samples | None = None
-    """The pool, if it came ready made."""
 
     @classmethod
     def of(cls, problem: Problem, source: Source, size: int | None = None) -> Self:
@@ -50,7 +48,7 @@ class Cohort:
 
     @classmethod
     def sampled(cls, problem: Problem, sources: Sequence[Source], rows: Sequence[Rows]) -> Self:
-        """Members with these `rows_to_search`, which are of one length."""
+        """Members with these `rows_to_search`."""
         count, total = np.array([(each.count, each.total) for each in sources]).T
         samples, numbers = prepare(problem.space, _stacked(rows)), np.arange(len(rows))
         size = max(POOL, samples.length)
@@ -77,21 +75,21 @@ class Cohort:
         """Some of the members, by their positions in order."""
         if len(members) == len(self.numbers):
             return self
-        names = "samples", "count", "total", "numbers", "pooled"
+        names = "samples", "count", "total", "numbers"
         return replace(self, **taken({name: getattr(self, name) for name in names}, members))
 
     @property
     def pool_count(self) -> np.ndarray:
-        return xp.minimum(self.count, max(POOL, self.samples.length))
+        return np.minimum(self.count, max(POOL, self.samples.length))
 
     @cached_property
     def pool(self) -> Samples:
         """More rows, in no order, about the origin of `samples`."""
         samples = self.samples
-        if self.pooled or self.whole or samples.length >= POOL:
-            return self.pooled or samples
+        if self.whole or samples.length >= POOL:
+            return samples
         assert self.drawn is not None
-        length = bucket(int(self.pool_count.max()))
+        length = padded_length(int(self.pool_count.max()))
         rows = _stacked([self.drawn(number).padded(length) for number in self.numbers.tolist()])
         rows = Origin(*(each[:, None] for each in samples.origin)).centred(rows)
         ordinary = within(rows.x, samples.middle[:, None], samples.reach[:, None])
@@ -99,7 +97,6 @@ class Cohort:
 
     @cached_property
     def sources(self) -> list[Source]:
-        assert self.opened is not None
         return [self.opened(number) for number in self.numbers.tolist()]
 
     @property
@@ -118,4 +115,5 @@ class Cohort:
 
 
 def _stacked(rows: Sequence[Rows]) -> Rows:
-    return jax.tree.map(lambda *columns: np.stack(columns), *rows)
+    length = max(len(each.weight) for each in rows)
+    return jax.tree.map(lambda *columns: np.stack(columns), *(each.padded(length) for each in rows))

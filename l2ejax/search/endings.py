@@ -7,7 +7,7 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting, Sums
-from l2ejax.execution.fusing import maybe, taken, xp
+from l2ejax.execution.arrays import taken
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.descent import Lanes, sample_means
 from l2ejax.search.guards.kinks import secant_hessians, stuck_at_kink
@@ -56,14 +56,14 @@ def ended(
     lanes = explore(problem, objective, samples, alpha, begun, rows / cohort.count)
     among = valid(problem, lanes)
     if not cohort.whole:  # what separates a sample may not separate all the rows
-        among |= (lanes.status == Status.DRIFTED) & xp.isfinite(lanes.score)
+        among |= (lanes.status == Status.DRIFTED) & np.isfinite(lanes.score)
     minima = merged(problem, lanes, samples, among)
     kinked = problem.newton & stuck_at_kink(problem, samples, lanes)
     needed = problem.newton and (criterion.adapts or cohort.pooled_whole)
-    if needed and cohort.pool is not samples and maybe(among.any(1) & ~kinked):
+    if needed and cohort.pool is not samples and np.any(among.any(1) & ~kinked):
         ranked = cohort.pool.ordinary | (criterion.ranking == "all")
         minima, carried = on_pool(problem, objective, cohort.pool, minima, alpha, ranked)
-        rows = xp.where(carried, cohort.pool.count, rows)
+        rows = np.where(carried, cohort.pool.count, rows)
     return Endings(alpha, lanes, minima, rows, lanes.hits.sum(1), begun.tightest, kinked)
 
 
@@ -77,7 +77,7 @@ def are_ordinary(
     best = taken(endings.minima, np.s_[:, 0])
     with np.errstate(invalid="ignore"):
         ordinary &= ~((alpha > 0) & (endings.tightest + best.score > SUSPICIOUS_GAIN))
-    if not maybe(ordinary):
+    if not np.any(ordinary):
         return ordinary, None
     setting = Setting(problem.fixed, alpha, best.level, 0 * alpha)
     regular, means = are_regular(problem, objective, cohort.pool, best, setting)
@@ -88,7 +88,7 @@ def are_regular(
     problem: Problem, objective: Objective, samples: Samples, lane: Lanes, setting: Setting
 ) -> tuple[np.ndarray, Sums | None]:
     """Whose lane `finished` would leave, but for lost levels; and at a kink, the means there."""
-    regular = (lane.status == Status.CONVERGED) & xp.isfinite(lane.score) & (lane.hits > 0)
+    regular = (lane.status == Status.CONVERGED) & np.isfinite(lane.score) & (lane.hits > 0)
     if problem.smooth:
         return regular, None
     means = partial(sample_means, objective, *setting.applied(samples.rows))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from l2ejax.criteria.objective import Objective
-from l2ejax.execution.fusing import either, is_fused, picked, rare, repeated, taken, xp
+from l2ejax.execution.arrays import either, picked, repeated, taken, written
 from l2ejax.search.descent import ITERATIONS, Lanes, descend
 from l2ejax.search.guards.spikes import without_spikes
 from l2ejax.search.peaks import at_peak, may_have_peaks
@@ -18,7 +18,6 @@ from l2ejax.solvers.status import Status
 
 SOUND_SHARE = 0.45
 _MORE_ROUNDS = 2
-_USUAL_MINIMA = 16
 _HOPS = 16
 _MOST_PEAKS = 3
 _PEAK_GAIN = 1e-6
@@ -39,12 +38,12 @@ def explore(
         coverage: For each member, the share of all rows that `samples` holds.
     """
     ranked = starts.ranked
-    alpha = xp.full(len(ranked), alpha, float)[:, None]
+    alpha = np.full(len(ranked), alpha, float)[:, None]
     lanes = descend(problem, objective, samples, starts.theta, alpha, ranked=ranked)
     for _ in range(_MORE_ROUNDS):
         # A start far too wide looks like a spike, or runs out of iterations, on its way down.
         unfinished = ((lanes.status == Status.RUNNING) | (lanes.status == Status.UNBOUNDED)).any(1)
-        again = rare(unfinished & ~valid(problem, lanes).any(1))
+        again = np.flatnonzero(unfinished & ~valid(problem, lanes).any(1))
         if not len(again):
             break
         further = descend(
@@ -57,9 +56,9 @@ def explore(
             iterations=2 * ITERATIONS,
             gain=40.0,
         )
-        for array, update in zip(lanes, further, strict=True):
-            array[again] = update
+        lanes = written(lanes, again, further)
     if may_have_peaks(problem, samples):
+        lanes = jax.tree.map(np.array, lanes)
         for member in range(len(ranked)):
             own = Lanes(*(array[member : member + 1] for array in lanes))
             _seek_peaks(problem, objective, samples.take([member]), own, alpha[member])
@@ -71,7 +70,7 @@ def explore(
     roots = valid(problem, lanes)
     best = best_roots(problem, objective, samples, lanes.theta, alpha[:, 0], roots, ranked)
     beaten = roots & ~same(problem, lanes, best, samples)
-    return lanes._replace(status=xp.where(beaten, Status.UNBOUNDED, lanes.status))
+    return lanes._replace(status=np.where(beaten, Status.UNBOUNDED, lanes.status))
 
 
 def _seek_peaks(
@@ -104,17 +103,17 @@ def _hopped(
     best = _chosen(problem, lanes, samples, valid(problem, lanes))
     centre = picked(lanes.theta, best[:, None])
     near = valid(problem, lanes) & same(problem, lanes, best, samples)
-    others = xp.where(near[..., None], lanes.theta - centre, 0)
+    others = np.where(near[..., None], lanes.theta - centre, 0)
     mix = np.random.default_rng(problem.seed).standard_normal((_HOPS, others.shape[1]))
-    theta = centre + mix @ others / xp.sqrt(near.sum(1) + 1)[:, None, None]
+    theta = centre + mix @ others / np.sqrt(near.sum(1) + 1)[:, None, None]
     more = descend(problem, objective, samples, theta, alpha, ranked=ranked)
-    return jax.tree.map(lambda *arrays: xp.concatenate(arrays, 1), lanes, more)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), lanes, more)
 
 
 def drift(problem: Problem, status: Any, step: np.ndarray) -> np.ndarray:
     """The sign in which each constrained coordinate is running to its limit, or 0."""
-    running = (xp.asarray(status) == Status.DRIFTED)[..., None] & (xp.abs(step) > 0.2)
-    return xp.where(running & problem.space.unitless, xp.sign(step), 0.0)
+    running = (np.asarray(status) == Status.DRIFTED)[..., None] & (np.abs(step) > 0.2)
+    return np.where(running & problem.space.unitless, np.sign(step), 0.0)
 
 
 def valid(problem: Problem, lanes: Lanes) -> np.ndarray:
@@ -122,43 +121,41 @@ def valid(problem: Problem, lanes: Lanes) -> np.ndarray:
     ended = (lanes.status == Status.CONVERGED) | drift(problem, lanes.status, lanes.step).any(-1)
     if problem.limited:  # a network never quite stops, and is judged where it has got to
         ended |= lanes.status == Status.RUNNING
-    return ended & xp.isfinite(lanes.score) & (lanes.hits > 0)
+    return ended & np.isfinite(lanes.score) & (lanes.hits > 0)
 
 
 def same(problem: Problem, lanes: Lanes, lane: np.ndarray, samples: Samples) -> np.ndarray:
     """Which lanes of each member ended at the same minimum as its `lane`."""
-    tolerance = xp.full(len(lane), 1e-4 if problem.newton else 1e-3)
+    tolerance = np.full(len(lane), 1e-4 if problem.newton else 1e-3)
     if not problem.smooth:
-        tolerance = xp.sqrt(problem.space.size / samples.rows.weight.sum(-1))
+        tolerance = np.sqrt(problem.space.size / samples.rows.weight.sum(-1))
     with np.errstate(invalid="ignore"):
         gap = lanes.signature - picked(lanes.signature, lane[:, None])
-    return xp.abs(gap).max(-1) < tolerance[:, None]
+    return np.abs(gap).max(-1) < tolerance[:, None]
 
 
 def _chosen(problem: Problem, lanes: Lanes, samples: Samples, among: np.ndarray) -> np.ndarray:
     """Each member's lane with the best score or, among its twins, the lowest objective."""
-    best = xp.where(among, lanes.score, np.inf).argmin(1)
+    best = np.where(among, lanes.score, np.inf).argmin(1)
     twins = among & same(problem, lanes, best, samples)
-    return xp.where(twins.any(1), xp.where(twins, lanes.signature[..., -1], np.inf).argmin(1), best)
+    return np.where(twins.any(1), np.where(twins, lanes.signature[..., -1], np.inf).argmin(1), best)
 
 
 def merged(problem: Problem, lanes: Lanes, samples: Samples, among: np.ndarray) -> Lanes:
     """The distinct minima `among` the lanes, best first, each with the hits of all its twins."""
     index = np.arange(among.shape[1])
 
-    def add(column: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        left, found = state
+    def add(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        left, found, column = state
         best = _chosen(problem, lanes, samples, left)
         twins = left & (same(problem, lanes, best, samples) | (index == best[:, None]))
-        new = best, xp.vecdot(twins, lanes.hits), lanes.share.max(1, where=twins, initial=0)
+        new = best, np.vecdot(twins, lanes.hits), lanes.share.max(1, where=twins, initial=0)
         at = (index == column) & twins.any(1, keepdims=True)
-        return left & ~twins, either(at, taken(new, np.s_[:, None]), found)
+        return left & ~twins, either(at, taken(new, np.s_[:, None]), found), column + 1
 
     best = _chosen(problem, lanes, samples, among)[:, None]
-    found = best + 0 * index, xp.zeros_like(lanes.hits), xp.zeros_like(lanes.share)
-    found = repeated(add, (among, found), lambda state: state[0], len(index))[1]
-    count = xp.count_nonzero(found[1], axis=1)
-    rare(count > _USUAL_MINIMA)  # a fused search has room for no more
-    used = _USUAL_MINIMA if is_fused() else max(count.max(), 1)
+    found = best + 0 * index, np.zeros_like(lanes.hits), np.zeros_like(lanes.share)
+    found = repeated(add, (among, found, 0), len(index), lambda state: state[0])[1]
+    used = max(np.count_nonzero(found[1], axis=1).max(), 1)
     order, hits, share = taken(found, np.s_[:, :used])
     return picked(lanes, order)._replace(hits=hits, share=share)

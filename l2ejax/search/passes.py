@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
-from l2ejax.compiling import program
-from l2ejax.criteria.derivatives import PredictorSums, accumulate, evaluate, in_theta
-from l2ejax.criteria.objective import Objective, Setting, Sums
+from l2ejax.criteria.evaluation import evaluate
+from l2ejax.criteria.objective import Objective, Setting, Sums, as_member
+from l2ejax.execution.arrays import Arr, repeated, taken
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Origin
 from l2ejax.search.descent import as_evaluation, gradient_scale, in_nats
@@ -18,7 +17,7 @@ from l2ejax.search.minima import drift
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs, newton
-from l2ejax.solvers.loop import iterated
+from l2ejax.solvers.loop import is_running
 from l2ejax.solvers.minibatch import Minibatch
 from l2ejax.solvers.status import Status
 from l2ejax.sources.source import Source
@@ -48,7 +47,6 @@ class Candidate:
     hits: int
     rows: int
     drift: np.ndarray
-    natural: np.ndarray | None = None
     sums: Sums | None = None
     checked: bool = True
     """Whether it has been shown to be a minimum, on these rows or on fewer."""
@@ -63,25 +61,14 @@ def pass_sums(
     source: Source, objective: Objective, order: int, theta: Any, setting: Setting, origin: Origin
 ) -> Sums:
     """`evaluate`, over all of a source's rows."""
-    totals = source.sum(_block_sums, (objective, order), np.asarray(theta), setting, origin)
-    if isinstance(totals, PredictorSums):
-        return jax.tree.map(np.asarray, _in_theta(objective.space, theta, setting.fixed, totals))
-    return totals
+    return source.sum(_block_sums, (objective, order), np.asarray(theta), setting, origin)
 
 
 def _block_sums(
-    static: tuple[Objective, int], block: Rows, theta: Array, setting: Setting, origin: Origin
+    static: tuple[Objective, int], block: Rows, theta: Arr, setting: Setting, origin: Origin
 ) -> Sums:
     objective, order = static
-    summed = evaluate if order == 1 else accumulate
-    return summed(objective, theta, origin.centred(block), setting, order)
-
-
-_in_theta = program(in_theta, static_argnums=0)
-_newton_step = program(newton.step)
-_bfgs_step = program(bfgs.step)
-_gradient_scale = program(gradient_scale, static_argnums=0)
-_bfgs_init = program(bfgs.init, static_argnums=2)
+    return taken(evaluate(objective, *as_member(block, theta, origin), setting, order), (0, 0))
 
 
 class _Passing(NamedTuple):
@@ -143,6 +130,9 @@ class Descent:
         convex_only = not self.problem.space.coef
         return self._newton(start, convex_only=convex_only) if possible else None
 
+    def _begun(self, theta: np.ndarray) -> newton.State:
+        return newton.init(theta, slips=self.source.layout.censored)
+
     def _at(self, start: Candidate, theta: Any, order: int) -> Sums:
         return pass_sums(
             self.source, self.objective, order, theta, start.setting, self.sample.origin
@@ -150,17 +140,19 @@ class Descent:
 
     def _moved(self, start: Candidate, theta: Any, sums: Sums, **changes: Any) -> Candidate:
         means = jax.tree.map(np.asarray, sums.mean())
-        moved = replace(start, theta=np.asarray(theta), value=float(means.value), natural=None)
+        moved = replace(start, theta=np.asarray(theta), value=float(means.value))
         return replace(moved, rows=self.source.count, sums=means, **changes)
 
     def _bfgs(self, start: Candidate, passes: int = _MOST_BFGS_PASSES) -> Candidate | None:
         limited = self.problem.limited
-        scale = _gradient_scale(self.objective, start.theta, self.sample.rows, start.setting)
+        sample = start.theta[None, None], start.setting.fixed, self.sample.rows.take(None)
+        scale = gradient_scale(self.objective.space, *sample)[0, 0]
 
         def advance(state: Any) -> Any:
-            return _bfgs_step(state, as_evaluation(self._at(start, state.trial, 1)), _floor(start))
+            return bfgs.step(state, as_evaluation(self._at(start, state.trial, 1)), _floor(start))
 
-        state = iterated(advance, _bfgs_init(start.theta, scale, limited), passes, traced=False)
+        first = bfgs.init(start.theta, scale, limited=limited, slips=self.source.layout.censored)
+        state = repeated(advance, first, passes, is_running)
         status = float(state.status)
         if status != Status.CONVERGED and not (limited and status == Status.RUNNING):
             return None
@@ -173,9 +165,9 @@ class Descent:
         """Steps that borrow the last stage's Hessian while it serves, and end on the true one."""
         borrowed, most = None, _MOST_PASSES if start.setting.alpha else _MOST_LIKELIHOOD_PASSES
         if self.final and start.checked and start.sums and self.source.count > _BORROWING_ROWS:
-            borrowed = as_evaluation(start.sums._replace(weight=1.0)).hessian
-        advance, first = partial(self._pass, start, convex_only), newton.init(start.theta)
-        ended = iterated(advance, _Passing(first, borrowed), most, traced=False)
+            borrowed = as_evaluation(start.sums._replace(weight=np.ones(()))).hessian
+        advance, first = partial(self._pass, start, convex_only), self._begun(start.theta)
+        ended = repeated(advance, _Passing(first, borrowed), most, is_running)
         state, sums = ended.state, ended.sums
         if ended.status == Status.CONVERGED:
             still = start.drift * (np.abs(state.trial) > 10)
@@ -194,10 +186,10 @@ class Descent:
         if excess and np.isinf(state.at_point.value):
             leap = _leap(new, space.unitless) if borrowed is None else 0
             if borrowed is not None or np.any(leap):
-                return _Passing(newton.init(state.trial + leap))
+                return _Passing(self._begun(state.trial + leap))
         new = new._replace(unit=new.unit + excess)
         new = new if borrowed is None else new._replace(hessian=borrowed)
-        state = jax.tree.map(np.asarray, _newton_step(state, new, space.unitless, _floor(start)))
+        state = newton.step(state, new, space.unitless, _floor(start))
         status, decrement = int(state.status), float(state.decrement)
         convex, now = np.isfinite(state.log_det), _Passing(state, borrowed, sums, decrement, status)
         if convex_only and not convex:
@@ -207,7 +199,7 @@ class Descent:
             rate = decrement / last.decrement
             slow = not 0 <= rate < 0.05 or status != Status.RUNNING
             near = 0 < decrement * rate < 3 * newton.TOLERANCE
-            return _Passing(newton.init(state.trial)) if slow or near else now
+            return _Passing(self._begun(state.trial)) if slow or near else now
         noise = 0.0 if self.final else (1e-4 if self.rivals else space.size) / self.source.count
         enough = max(noise, 10 * newton.TOLERANCE * start.checked)
         if status == Status.RUNNING and convex and decrement < enough:

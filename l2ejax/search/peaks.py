@@ -12,7 +12,7 @@ import numpy as np
 from l2ejax.models.space import Space, limits
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
-from l2ejax.search.weighted import log_densities
+from l2ejax.search.weighted import finite_log_densities
 
 _SIZES = range(3, 13)
 """Of θ. A peak has a place, a width and a share, and the pairs grow as the square."""
@@ -44,14 +44,14 @@ def at_peak(problem: Problem, sample: Samples, theta: np.ndarray) -> np.ndarray 
     """Variants of one member's θ that cover its worst clump, or None if it has missed none."""
     count = int(sample.count[0])
     y, weight = sample.rows.y[0, :count], sample.rows.weight[0, :count]
-    log_f = log_densities(problem, sample, theta[None, None])[0, 0, :count]
+    log_f = finite_log_densities(problem, sample, theta[None, None])[0, 0, :count]
     floor = np.median(log_f) - _DEPTH
     with np.errstate(all="ignore"):
         clump = _worst_clump(y, weight, log_f, floor)
         if clump is None:
             return None
         trials = _variants(problem.space, theta, np.median(y[clump.rows]), y[clump.rows].std())
-        moved = np.maximum(log_densities(problem, sample, trials[None])[0, :, :count], floor)
+        moved = np.maximum(finite_log_densities(problem, sample, trials[None])[0, :, :count], floor)
         covers = (moved - log_f)[:, clump.rows].mean(1) > clump.excess / 2
     best = np.argsort(-(moved[covers] @ weight), kind="stable")[:_STARTS]
     return trials[covers][best] if covers.any() else None

@@ -6,13 +6,13 @@ goes to a value that the data suggest, or takes a step that grows for as long as
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from l2ejax.criteria.objective import distributions
+from l2ejax.execution.arrays import picked
+from l2ejax.execution.stages import directly
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
@@ -21,7 +21,6 @@ from l2ejax.search.guards.checks import refuse_unnormalised
 from l2ejax.search.guards.spurious import measured
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import TYPICAL_ROWS, Samples
-from l2ejax.search.tiles import tiled
 
 _PILOTS = 6
 _MOST_MOVED = 24
@@ -42,6 +41,8 @@ _UNFELT = 1e-6
 """A step pays no toll while the score has changed by less, as far from a parameter's units."""
 _OFFERS = 8
 """The best moves of a turn, which are checked in order until one gains as a true density."""
+_RUNGS = 6
+"""So many steps are tried at once."""
 _LOG_STEPS = np.geomspace(0.3, 80, 53)
 _REAL_STEPS = np.sort(np.append(np.geomspace(1e-25, 1e25, 51), [0.3, 3.0]))
 
@@ -76,9 +77,14 @@ def pilots(problem: Problem, samples: Samples) -> np.ndarray:
         # The first turn only scores the beginnings. The second replaces any that are no use.
         guessing = (turn == 1) & (score < _IMPOSSIBLE / 1e9)
         modes = [mode[some] for mode in (going, going & guessing, going & ~guessing & (turn > 0))]
-        plans = [np.broadcast_to(a, (len(some), *a.shape)) for a in (picks, noise, begins, keeps)]
-        each, lanes = (rows.take(some), suggested[some]), (theta[some], modes, *plans)
-        offers = tiled(_offers, space, problem.fixed, each, lanes, rows=1024, width=_PILOTS)
+        offers = directly(
+            partial(_offers, space, problem.fixed, _Plan(picks, noise, begins, keeps)),
+            rows.take(some),
+            suggested[some],
+            theta[some],
+            modes,
+            cells=_PILOTS * _RUNGS * TYPICAL_ROWS,
+        )
         theta[some], reached = _taken(
             problem, samples.take(some), theta[some], score[some], *offers
         )
@@ -158,67 +164,99 @@ def _moved(space: Space) -> np.ndarray:
     return np.concatenate(groups)[:most]
 
 
-def _score(space: Space, fixed: Params, rows: Rows, theta: Array) -> Array:
-    log_f = space.log_densities(theta, fixed, rows)
-    log_f -= space.model.log_mass(fixed | space.constrain(theta))
-    log_f = jnp.where(jnp.isfinite(log_f), jnp.maximum(log_f, -1e200), _IMPOSSIBLE)
-    below = (log_f[:, None] < log_f).sum(0, dtype=np.int32)  # quicker than XLA's sort
-    bulk = jnp.max(log_f, where=below <= TYPICAL_ROWS * 2 // 5, initial=_IMPOSSIBLE)
-    return jnp.maximum(log_f, bulk - _DEPTH).mean()
+class _Plan(NamedTuple):
+    """Arrays with a leading axis of pilots."""
+
+    picks: np.ndarray
+    """For each guess and coordinate, the number of a suggested value."""
+    noise: np.ndarray
+    begins: np.ndarray
+    keeps: np.ndarray
+    """The coordinates that a pilot begins with, and those that it never moves."""
 
 
-def _offers(space: Space, fixed: Params, member: tuple[Rows, Array], lanes: Any) -> Any:
+def _scores(
+    space: Space, fixed: Params, rows: Rows, trials: np.ndarray, live: np.ndarray
+) -> np.ndarray:
+    """The mean log f of the `live` trials, in which an outlier's cost is bounded; or −inf."""
+    score, live = np.full(live.shape, -np.inf), live.reshape(len(live), -1)
+    if not live.any():
+        return score
+    order = np.argsort(~live, 1, stable=True)[:, : live.sum(1).max()]
+    order = np.where(picked(live, order), order, order[:, :1])
+    at = distributions(space, picked(trials.reshape(*live.shape, -1), order), fixed, rows)
+    log_f = at.log_density(rows.y[:, None]) - at.log_mass()
+    log_f = np.where(np.isfinite(log_f), np.maximum(log_f, -1e200), _IMPOSSIBLE)
+    bulk = np.sort(log_f)[..., TYPICAL_ROWS * 2 // 5, None]
+    np.put_along_axis(
+        score.reshape(live.shape), order, np.maximum(log_f, bulk - _DEPTH).mean(-1), 1
+    )
+    return np.where(live.reshape(score.shape), score, -np.inf)
+
+
+def _offers(
+    space: Space,
+    fixed: Params,
+    plan: _Plan,
+    rows: Rows,
+    suggested: np.ndarray,
+    theta: np.ndarray,
+    modes: Any,
+) -> tuple[np.ndarray, np.ndarray]:
     """Each pilot's best trials, and their scores.
 
     Trials form a table, with a column for each direction of each coordinate. Its rungs are θ
     itself, then growing steps, then the suggested values. A column's steps stop once the score
-    falls, so the model is not run at the absurd values beyond.
+    falls, so the model is not run at the absurd values far beyond.
     """
-    rows, suggested = member
-    unitless, columns = space.unitless, np.tile(_moved(space), 2)
-    # A function that has no derivative says so here, before anything is compiled or run.
-    jax.eval_shape(jax.grad(partial(_score, space, fixed, rows)), lanes[0][0])
-    values = suggested[unitless.astype(int)]
-    signs = np.repeat([1, -1], len(columns) // 2)
-    steps = signs * np.where(unitless[columns], _LOG_STEPS[:, None], _REAL_STEPS[:, None])
-    steps = np.vstack([0 * signs, steps])
-    jumps = jnp.hstack(jnp.split(values[_moved(space)].T, 2))
-    across = np.arange(len(columns))
+    columns, values = np.tile(_moved(space), 2), suggested[:, space.unitless.astype(int)]
+    signs, across = np.repeat([1, -1], len(columns) // 2), np.arange(len(columns))
+    steps = signs * np.where(space.unitless[columns], _LOG_STEPS[:, None], _REAL_STEPS[:, None])
+    steps = theta[:, :, None, columns] + np.vstack([0 * signs, steps])
+    jumps = np.concatenate(np.split(values[:, _moved(space)].mT, 2, 1), 2)[:, None]
+    targets = np.concatenate([steps, jumps.repeat(_PILOTS, 1)], 2)
+    going, guessing, moving = (each[..., None, None] for each in modes)
+    member, pilot = np.ix_(range(len(theta)), range(_PILOTS), [0], [0])[:2]
+    begun, stepped = theta[:, :, None, None], steps.shape[2]
 
-    def pilot(lane: Any) -> Any:
-        theta, (going, guessing, moving), picks, noise, begins, keeps = lane
-        targets = jnp.vstack([theta[columns] + steps, jumps])
+    def trials(rung: np.ndarray, column: np.ndarray) -> np.ndarray:
+        """With the axes (member, pilot, two of the arguments, coordinate)."""
+        moved = np.arange(space.size) == columns[column, None]
+        move = np.where(moved, targets[member, pilot, rung, column, None], begun)
+        pick = plan.picks[pilot, ((rung - 1) * len(columns) + column) % _GUESSES]
+        guess = values[member[..., None], np.arange(space.size), pick] + plan.noise[pilot]
+        guess = np.where(plan.begins[pilot], begun, guess)
+        return np.where((guessing & (rung > 0))[..., None], guess, move)
 
-        def trial(rung: Array, column: Any) -> Array:
-            pick = picks[((rung - 1) * len(columns) + column) % _GUESSES]
-            guess = jnp.where(begins, theta, values[np.arange(space.size), pick] + noise)
-            move = theta.at[jnp.asarray(columns)[column]].set(targets[rung, column])
-            return jnp.where(guessing & (rung > 0), guess, move)
+    def is_live(rung: np.ndarray, rising: np.ndarray) -> np.ndarray:
+        live = moving & ~plan.keeps[:, None, columns] & (rising | (rung >= stepped))
+        guesses = guessing & ((rung - 1) * len(columns) + across < _GUESSES)
+        return live | guesses | (going & (rung == 0))
 
-        def climb(carry: Any, rung: Array) -> Any:
-            here, unfelt, top, rising = carry
-            live = moving & ~keeps[columns] & (rising | (rung >= len(steps)))
-            live |= guessing & ((rung - 1) * len(columns) + across < _GUESSES)
-            live |= going & (rung == 0)
-            trials = jnp.where(live[:, None], jax.vmap(trial, (None, 0))(rung, across), theta)
-            scored = jax.vmap(partial(_score, space, fixed, rows))
-            score = jax.lax.cond(live.any(), scored, lambda trials: trials[:, 0], trials)
-            score = jnp.where(live, score, -jnp.inf)
-            distance = abs(trials - theta) @ unitless
-            here = jnp.where(rung == 0, score, here)
-            unfelt = jnp.where(abs(score - here) < _UNFELT, distance, unfelt) * (rung < len(steps))
-            net = score - _TOLL * (distance - unfelt)
-            rising &= net >= top - _FALL - 1e-9 * abs(top)
-            return (here, unfelt, jnp.maximum(top, net), rising), (score, net)
+    score, net = np.full((2, *targets.shape), -np.inf)
+    unfelt, top, rising = 0.0, -np.inf, np.ones_like(score[:, :, :1], bool)
+    for rungs in np.split(np.arange(targets.shape[2])[:, None], range(_RUNGS, stepped + 1, _RUNGS)):
+        if not (live := is_live(rungs, rising)).any():
+            continue
+        tried = trials(rungs, across)
+        found, distances = (
+            _scores(space, fixed, rows, tried, live),
+            abs(tried - begun) @ space.unitless,
+        )
+        for at, rung in enumerate(rungs[:, 0]):
+            own, distance = found[:, :, at, None], distances[:, :, at, None]
+            own = score[:, :, rung, None] = np.where(is_live(rung, rising), own, -np.inf)
+            unfelt = np.where(abs(own - score[:, :, :1]) < _UNFELT, distance, unfelt) * (
+                rung < stepped
+            )
+            own = net[:, :, rung, None] = own - _TOLL * (distance - unfelt)
+            rising, top = rising & (own >= top - _FALL - 1e-9 * abs(top)), np.maximum(top, own)
 
-        nothing = jnp.full(len(columns), -jnp.inf)
-        begin = nothing, jnp.zeros(len(columns)), nothing, jnp.ones(len(columns), bool)
-        score, net = jax.lax.scan(climb, begin, jnp.arange(len(targets)))[1]
-        # One step and one jump from each column, so that noise in one cannot crowd out the rest.
-        rungs = jnp.append(net[: len(steps)].argmax(0), len(steps) + net[len(steps) :].argmax(0))
-        places = rungs, jnp.tile(across, 2)
-        best = jax.lax.top_k(net[places], min(_OFFERS, len(rungs)))[1]
-        places = places[0][best], places[1][best]
-        return jax.vmap(trial)(*places), score[places]
-
-    return jax.lax.map(pilot, lanes)
+    # One step and one jump from each column, so that noise in one cannot crowd out the rest.
+    rung = np.dstack([net[:, :, :stepped].argmax(2), stepped + net[:, :, stepped:].argmax(2)])[
+        :, :, None
+    ]
+    column = np.tile(across, 2)
+    best = np.argsort(-net[member, pilot, rung, column], stable=True)[..., :_OFFERS]
+    places = np.take_along_axis(rung, best, -1), column[best]
+    return trials(*places)[:, :, 0], score[member, pilot, *places][:, :, 0]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.execution.fusing import as_ordered, is_fused, some, xp
+from l2ejax.execution.arrays import library, some
 
 _ROUNDING = 1 - 1e-12
 _LEAST, _GREATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
@@ -15,9 +15,10 @@ _LEAST, _GREATEST = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 
 def weighted_quantile(values: Any, weight: Any, mass: Any) -> Any:
     """The smallest value at or under which the weights add up to `mass`."""
+    xp = library(values, weight)
     mass = xp.broadcast_to(mass, values.shape[:-1])[..., None]
     values = xp.where(weight > 0, values, np.inf)
-    if is_fused():
+    if xp is not np:
         return _bisected(values, weight, mass[..., 0] * _ROUNDING)
     last = values.shape[-1] - 1
     if ((weight == 0) | (weight == 1)).all():
@@ -34,7 +35,7 @@ def weighted_quantile(values: Any, weight: Any, mass: Any) -> Any:
 def _bisected(values: Array, weight: Array, mass: Array) -> Array:
     """XLA sorts twenty times slower than NumPy. This halves a range whose ends are values."""
 
-    keys = as_ordered(jnp.fmin(values, jnp.inf).view(jnp.int64))
+    keys = _as_ordered(jnp.fmin(values, jnp.inf).view(jnp.int64))
 
     def halved(ends: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = ends
@@ -50,18 +51,23 @@ def _bisected(values: Array, weight: Array, mass: Array) -> Array:
 
     ends = keys.min(-1), keys.max(-1)
     ends = jax.lax.while_loop(lambda ends: jnp.less(*ends).any(), halved, ends)
-    return as_ordered(ends[1]).view(jnp.float64)
+    return _as_ordered(ends[1]).view(jnp.float64)
 
 
 def reaching(through: Any, wanted: Any) -> Any:
     """In each line of running weights, the first position that reaches each of its `wanted`."""
-    wanted, length = xp.maximum(wanted - 1e-6, 0), through.shape[1]
-    counted = (through == xp.minimum(np.arange(1, length + 1), through[:, -1:])).all(1)
-    return some(~counted, _searched, (through, wanted), xp.floor(wanted).astype(int))
+    wanted, length = np.maximum(wanted - 1e-6, 0), through.shape[1]
+    counted = (through == np.minimum(np.arange(1, length + 1), through[:, -1:])).all(1)
+    return some(~counted, _searched, (through, wanted), np.floor(wanted).astype(int))
 
 
 def _searched(both: tuple[Any, Any]) -> Any:
     (through, wanted), lines = both, np.arange(len(both[0]))[:, None]
     offset = lines * (through.max() + 1)
-    at = xp.searchsorted((through + offset).ravel(), wanted + offset)
+    at = np.searchsorted((through + offset).ravel(), wanted + offset)
     return at - lines * through.shape[1]
+
+
+def _as_ordered(bits: Array) -> Array:
+    """The bits of floats as integers in the same order, or the reverse."""
+    return bits ^ ((bits >> 63) & _GREATEST)

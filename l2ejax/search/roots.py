@@ -3,7 +3,6 @@
 import numpy as np
 
 from l2ejax.criteria.objective import Objective
-from l2ejax.execution.fusing import maybe, xp
 from l2ejax.search.default.views import viewed
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
@@ -29,8 +28,8 @@ def best_roots(
     """
     log_f = viewed(problem, objective, samples, theta, alpha).log_f
     weight = (samples.rows.weight * ranked)[:, None]
-    defeat = xp.zeros(valid.shape)
-    for rival in (lane for lane in range(valid.shape[1]) if maybe(valid[:, lane])):
-        votes = xp.vecdot(weight, xp.tanh((log_f[:, rival, None] - log_f) / _CONVINCING))
-        defeat = xp.maximum(defeat, votes * valid[:, rival, None])
-    return xp.where(valid, defeat, np.inf).argmin(1)
+    defeat = np.zeros(valid.shape)
+    for rival in (lane for lane in range(valid.shape[1]) if np.any(valid[:, lane])):
+        votes = np.vecdot(weight, np.tanh((log_f[:, rival, None] - log_f) / _CONVINCING))
+        defeat = np.maximum(defeat, votes * valid[:, rival, None])
+    return np.where(valid, defeat, np.inf).argmin(1)

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from l2ejax.execution.fusing import is_fused, picked, taken, xp
-from l2ejax.inputs.checks import dependent_columns
+from l2ejax.execution.arrays import picked, taken
+from l2ejax.execution.stages import compiles_stages
+from l2ejax.inputs.collinearity import dependent_columns
 from l2ejax.inputs.rows import OPEN, PREDICTORS, Rows, bucket
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Origin, Space
@@ -35,22 +36,28 @@ class Samples(NamedTuple):
 
     @property
     def count(self) -> np.ndarray:  # type: ignore[override]
-        return xp.count_nonzero(self.rows.weight, axis=-1)
+        return np.count_nonzero(self.rows.weight, axis=-1)
 
     @property
     def length(self) -> int:
         """The padded length that a member has when alone, on which all budgets depend."""
-        return bucket(self.rows.weight.shape[1] if is_fused() else int(self.count.max()))
+        weight = self.rows.weight
+        return bucket(int(self.count.max()) if isinstance(weight, np.ndarray) else weight.shape[1])
 
     @property
     def typical(self) -> Rows:
         """A few ordinary rows, evenly spread over the distribution of y."""
-        through = xp.cumsum(self.rows.weight * self.ordinary, axis=1)
+        through = np.cumsum(self.rows.weight * self.ordinary, axis=1)
         wanted = through[:, -1:] * (np.arange(TYPICAL_ROWS) + 0.5) / TYPICAL_ROWS
         return picked(self.rows, reaching(through, wanted))
 
     def take(self, members: Any) -> "Samples":
         return taken(self, members)
+
+
+def padded_length(count: int) -> int:
+    """Where the stages are compiled, lengths are few. In NumPy padding would only cost time."""
+    return bucket(count) if compiles_stages() else count
 
 
 def search_size(problem: Problem) -> int:
@@ -72,7 +79,7 @@ def rows_to_search(problem: Problem, source: Source, size: int | None = None) ->
         free = _free_columns(problem, rows)
         names = source.labels.y and source.labels.y[:free]
         dependent_columns(rows.y[:, :free], names, constant=True, argument="y")
-    return rows.padded(bucket(len(rows.weight)))
+    return rows.padded(padded_length(len(rows.weight)))
 
 
 def _free_columns(problem: Problem, rows: Rows) -> int:

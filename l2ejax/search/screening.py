@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from l2ejax.execution.fusing import picked, xp
+from l2ejax.execution.arrays import library, picked
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples, is_telling
@@ -32,7 +32,7 @@ class SubsetFits(NamedTuple):
 def core_size(problem: Problem, weight: np.ndarray) -> np.ndarray:
     """How many rows a concentration step keeps, for weights of shape (members, 1, rows)."""
     total, share = weight.sum(-1), problem.space.model.core_share
-    return xp.minimum(share * total + (1 - share) * problem.fullness, total)
+    return library(total).minimum(share * total + (1 - share) * problem.fullness, total)
 
 
 def core(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.ndarray:
@@ -42,7 +42,7 @@ def core(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.ndarray:
 
 def tightness(fits: SubsetFits, kept: np.ndarray) -> np.ndarray:
     """Each lane's mean log f over its kept rows."""
-    return (kept * xp.maximum(fits.log_f, -1e290)).sum(-1) / kept.sum(-1)
+    return (kept * library(kept).maximum(fits.log_f, -1e290)).sum(-1) / kept.sum(-1)
 
 
 def shortlisted(
@@ -60,14 +60,14 @@ def shortlisted(
         large: How many of the `fits`, which come first, are to large subsets.
         majority: Whether only minima that explain most rows are wanted.
     """
-    size, weight = problem.space.size, samples.rows.weight
+    size, weight, xp = problem.space.size, samples.rows.weight, library(fits)
     lanes = min(max(8 * round(_DESCENT_WORK / (samples.length * size**2) / 8), 12), 64)
     lanes = min(lanes, _MOST_DEAR_LANES) if problem.dear else lanes
     lanes = min(fits.theta.shape[1], lanes, 8 * max(size, 2))
     promising = math.ceil(2 * (lanes - large) / 3)
     few = majority and _screens_well(problem, samples)
     telling = ranked & is_telling(problem.space, samples.rows)
-    enough = xp.vecdot(weight, telling) > 2 * problem.subset_size
+    enough = (weight * telling).sum(-1) > 2 * problem.subset_size
     judges = (weight * xp.where(enough[:, None], telling, ranked))[:, None]
 
     best, kept, tightest = _screened(
@@ -115,7 +115,7 @@ def _explained(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.nda
 
 def _varied(rows: np.ndarray, number: int) -> np.ndarray:
     """Of lanes in order of merit, the first with rows of their own, and then the least alike."""
-    rows = rows.astype(np.float32)
+    xp, rows = library(rows), rows.astype(np.float32)
     shared, size = rows @ rows.mT, rows.sum(-1)
     overlap = shared / (size[:, None] + size[..., None] - shared)
     chosen, nearest = [xp.zeros(len(rows), int)], overlap[:, 0]

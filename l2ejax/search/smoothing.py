@@ -1,22 +1,19 @@
 """Gaussian kernel estimates of a batch of samples, on nodes that integrate against their roots."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.special import expit, ndtri
 
-from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.inputs.rows import Rows
 from l2ejax.search.quantiles import weighted_quantile
-from l2ejax.search.tiles import tiled
+from l2ejax.search.samples import padded_length
 
 _REACH = 8  # bandwidths, where the root of a kernel is 1e-7 of its peak
 _FARTHEST = 2.0**45
-_BLOCK_NUMBERS = 2**18
+_BLOCK = 256
 
 
 class Smoothed(NamedTuple):
@@ -68,8 +65,7 @@ def smoothed(rows: Rows, bandwidth: np.ndarray, ends: np.ndarray, fineness: int)
     nodes = np.clip(v, low, high) + np.logaddexp(0, -abs(v - low)) - np.logaddexp(0, -abs(v - high))
     slope = expit(v - low) * expit(high - v) * -np.expm1(low - high) * (1 + left + right)
     widths = slope * (real & (low < nodes) & (nodes < high)) / fineness
-    member, length = (y, rows.weight), nodes.shape[1]
-    density = tiled(_density, None, None, member, nodes[:, None], rows=8 * length, width=1)[:, 0]
+    density = np.array([_density(*member) for member in zip(nodes, y, rows.weight, strict=True)])
     return Smoothed(bandwidth, nodes, widths, density)
 
 
@@ -78,25 +74,27 @@ def _lattice(y: np.ndarray, real: np.ndarray, fineness: int) -> tuple[np.ndarray
     reach, nearest = _REACH * fineness, np.round(y * fineness)
     new = np.minimum(np.diff(nearest, prepend=-np.inf), 2 * reach + 1) * real
     through = np.cumsum(new, 1)
-    position = np.arange(bucket(max(int(through.max()), 128)))
+    position = np.arange(padded_length(int(through.max())))
     used = position < through[:, -1:]
     offset = np.zeros(used.shape)
     offset[used] = np.repeat(nearest + reach + 1 - through, new.astype(int).ravel())
     return np.where(used, offset + position, nearest[:, :1]) / fineness, used
 
 
-def over_kernels(
-    function: Callable[[Array, Array], Any], nodes: Array, y: Array, weight: Array
-) -> Any:
-    """Stack `function(kernels, weights)` over blocks of rows. A kernel is one copy's share of ĝ."""
-    size = math.gcd(max(_BLOCK_NUMBERS // len(nodes), 1), len(y))
+def kernels(nodes: np.ndarray, y: np.ndarray, weight: np.ndarray) -> Iterator[tuple[Any, ...]]:
+    """For a few of a member's sorted rows at a time: the nodes in reach, kernels and weights.
+
+    A kernel is one copy's share of ĝ.
+    """
     height = 1 / (math.sqrt(2 * math.pi) * weight.sum())
+    for first in range(0, len(y), _BLOCK):
+        own = y[first : first + _BLOCK, None]
+        near = np.flatnonzero((own.min() - 2 * _REACH < nodes) & (nodes < own.max() + 2 * _REACH))
+        yield near, height * np.exp(-0.5 * (nodes[near] - own) ** 2), weight[first : first + _BLOCK]
 
-    def block(rows: tuple[Array, Array]) -> Any:
-        return function(height * jnp.exp(-0.5 * (nodes - rows[0][:, None]) ** 2), rows[1])
 
-    return jax.lax.map(block, (y.reshape(-1, size), weight.reshape(-1, size)))
-
-
-def _density(static: None, shared: None, member: tuple[Array, Array], nodes: Array) -> Array:
-    return over_kernels(lambda kernels, weight: weight @ kernels, nodes[0], *member).sum(0)[None]
+def _density(nodes: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    density = np.zeros(len(nodes))
+    for near, values, own in kernels(nodes, y, weight):
+        density[near] += own @ values
+    return density

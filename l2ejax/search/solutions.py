@@ -7,7 +7,7 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective, Setting, equation_nine
-from l2ejax.execution.fusing import taken
+from l2ejax.execution.arrays import taken
 from l2ejax.search.descent import Lanes
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.exact import ExactFit, flattened
@@ -36,7 +36,6 @@ def candidates(problem: Problem, minima: Lanes, setting: Setting, rows: Any) -> 
             int(lane.hits),
             int(rows),
             running[at],
-            lane.natural,
             checked=bool(lane.status == Status.CONVERGED or running[at].any()),
         )
         for at in np.flatnonzero(minima.hits[0])
@@ -45,10 +44,7 @@ def candidates(problem: Problem, minima: Lanes, setting: Setting, rows: Any) -> 
 
 
 def minimum(problem: Problem, found: Candidate, best: Candidate, origin: Any) -> Minimum:
-    space, natural = problem.space, found.natural
-    if natural is None or found.drift.any():
-        theta = found.theta + 1e3 * found.drift
-        natural = natural_values(problem, origin, theta)
+    space, natural = problem.space, natural_values(problem, origin, found.theta + 1e3 * found.drift)
     value = float(equation_nine(found.value, found.setting.alpha, found.setting.base))
     close = found.score - best.score < _CLOSE / math.sqrt(found.rows)
     sound = bool(found.share > SOUND_SHARE and close)

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from l2ejax.criteria.objective import Objective, Setting, row_losses
-from l2ejax.execution.fusing import either, taken
+from l2ejax.criteria.evaluation import row_terms
+from l2ejax.criteria.objective import Objective, Setting, as_member
+from l2ejax.execution.arrays import Arr, either, taken
 from l2ejax.inputs.labels import Labels
-from l2ejax.inputs.rows import PREDICTORS, Rows
+from l2ejax.inputs.rows import Rows
 from l2ejax.search.cohort import POOL
 from l2ejax.search.descent import Lanes, descend, in_nats
 from l2ejax.search.minima import merged, valid
@@ -112,13 +111,14 @@ def _merged(candidates: list[Candidate]) -> list[Candidate]:
 
 
 def _ranked_loss(
-    objective: Objective, block: Rows, theta: Array, setting: Setting, *fence: Any
+    objective: Objective, block: Rows, theta: Arr, setting: Setting, *fence: Any
 ) -> Any:
     origin, middle, reach = fence
-    rows = origin.centred(block)
-    weight = rows.weight * (within(rows.known[PREDICTORS], middle, reach) if reach.size else 1)
-    loss = row_losses(objective, theta, rows, setting)[0]
-    return jnp.where(weight > 0, weight * loss, 0).sum(), weight.sum()
+    theta, rows = as_member(block, theta, origin)
+    weight = rows.weight * within(rows.x, middle, reach)
+    return (
+        weight * row_terms(objective, theta, rows, setting, 0, weight[None]).loss
+    ).sum(), weight.sum()
 
 
 def _scored(objective: Objective, source: Source, candidate: Candidate, *fence: Any) -> Candidate:

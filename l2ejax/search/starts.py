@@ -1,12 +1,16 @@
 """Starting points: fits to subsets of the rows, and the most promising of them concentrated."""
 
 import math
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
-from l2ejax.execution.fusing import xp
+from l2ejax.execution.arrays import Arr, library
+from l2ejax.execution.stages import tiled
+from l2ejax.models.base import Params
+from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.search.given import placed
 from l2ejax.search.guards.checks import refuse_unnormalised
 from l2ejax.search.pilot import pilots
@@ -15,7 +19,7 @@ from l2ejax.search.samples import Samples
 from l2ejax.search.screening import SubsetFits, shortlisted
 from l2ejax.search.subsets import large_subsets, packed, random_subsets, unpacked, with_full_rank
 from l2ejax.search.units import standard_pilots
-from l2ejax.search.weighted import has_start, weighted_fits
+from l2ejax.search.weighted import weighted_fits
 
 _MOST_SUBSETS = 500
 _MOST_WITHOUT_START = 27
@@ -51,7 +55,7 @@ def default_subsets(problem: Problem, samples: Samples) -> int:
     if size <= 2:
         return 4
     needed = 4.6 / 0.6 ** min(size, 50)
-    most = _MOST_SUBSETS if has_start(problem, samples) else _MOST_WITHOUT_START
+    most = _MOST_SUBSETS if has_quick_fit(problem.space.model) else _MOST_WITHOUT_START
     return math.ceil(np.clip(min(needed, _SCREENING_WORK / (length * size**2)), 11, most))
 
 
@@ -60,7 +64,7 @@ def drawn(problem: Problem, samples: Samples) -> Draws:
     number = None if problem.restarts is None else max(problem.restarts, 1)
     if problem.only_start:
         return Draws(own_start(problem, samples))
-    if problem.limited and not has_start(problem, samples):
+    if problem.limited and not has_quick_fit(problem.space.model):
         return Draws(standard_pilots(problem, samples)[:, :number])  # a subset would need most rows
     return subsets(problem, samples, number, beginnings(problem, samples))
 
@@ -81,30 +85,40 @@ def subset_fits(problem: Problem, samples: Samples, draws: Draws) -> SubsetFits:
 
 def beginnings(problem: Problem, samples: Samples) -> np.ndarray:
     """The θ from which fits to subsets begin in turn. A model's own quick fit ignores them."""
-    if has_start(problem, samples):
+    if has_quick_fit(problem.space.model):
         return np.zeros((len(samples.order), 1, problem.space.size))
     return pilots(problem, samples)
 
 
-def starts(
-    problem: Problem, samples: Samples, criterion: DPD, draws: Draws | None = None
-) -> Starts:
+def starts(problem: Problem, samples: Samples, criterion: DPD) -> Starts:
     """The points to descend from. The user's own comes first."""
-    draws = draws or drawn(problem, samples)
+    draws, free = drawn(problem, samples), problem.restarts is None
     ranked, theta = samples.ordinary | (criterion.ranking == "all"), draws.begin
-    tightest = xp.full(len(ranked), -np.inf)
+    tightest = np.full(len(ranked), -np.inf)
     if draws.subsets is not None:
-        fits, free = subset_fits(problem, samples, draws), problem.restarts is None
-        theta, large = fits.theta, draws.large
-        if problem.subset_size > 2 and theta.shape[1] > large:
-            majority = criterion.adapts and free
-            theta, tightest = shortlisted(problem, samples, fits, large, ranked, majority=majority)
-        if free and not has_start(problem, samples):
+        static = replace(problem, fixed=(), start=()), draws.large, criterion.adapts and free  # type: ignore[arg-type]
+        members, length = (samples._replace(order=None), ranked, draws.begin), ranked.shape[1]
+        if has_quick_fit(problem.space.model):
+            theta, tightest = tiled(
+                _screened, static, problem.fixed, members, draws.subsets, rows=length
+            )
+        else:
+            theta, tightest = _screened(static, problem.fixed, members, draws.subsets)
             # Every subset has a sharp edge, which a flexible density may have followed to a limit.
-            theta = xp.hstack([theta, draws.begin])
+            theta = np.hstack([theta, draws.begin]) if free else theta
     if problem.start and not problem.only_start:
-        theta = xp.hstack([placed(problem, samples, theta[:, 0], problem.start)[:, None], theta])
+        theta = np.hstack([placed(problem, samples, theta[:, 0], problem.start)[:, None], theta])
     return Starts(theta, tightest, ranked)
+
+
+def _screened(static: Any, fixed: Params, members: Any, masks: Arr) -> tuple[Arr, Arr]:
+    """The stage from subsets to the most promising fits, and the highest tightness."""
+    (problem, large, majority), (samples, ranked, begin) = static, members
+    problem = replace(problem, fixed=fixed)
+    fits = subset_fits(problem, samples, Draws(begin, masks))
+    if problem.subset_size > 2 and masks.shape[1] > large:
+        return shortlisted(problem, samples, fits, large, ranked, majority=majority)
+    return fits.theta, library(masks).full(len(masks), -np.inf)
 
 
 def own_start(problem: Problem, samples: Samples) -> np.ndarray:
@@ -112,7 +126,7 @@ def own_start(problem: Problem, samples: Samples) -> np.ndarray:
     theta = np.zeros((len(samples.order), 1, problem.space.size))
     if not problem.space.slots.keys() <= problem.start.keys():
         theta = beginnings(problem, samples)
-        if has_start(problem, samples):
+        if has_quick_fit(problem.space.model):
             theta = subset_fits(problem, samples, subsets(problem, samples, 1, theta)).theta
     theta = placed(problem, samples, theta[:, 0], problem.start)[:, None]
     refuse_unnormalised(problem, samples, theta)

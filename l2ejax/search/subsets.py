@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.execution.fusing import xp
+from l2ejax.execution.arrays import library
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples, bulk, fences, within
@@ -66,7 +66,7 @@ def packed(masks: np.ndarray) -> np.ndarray:
 def unpacked(samples: Samples, bits: Any) -> Any:
     """Each `packed` subset's weights."""
     weight = samples.rows.weight[:, None]
-    return xp.unpackbits(bits, -1, count=weight.shape[-1]) * weight
+    return library(bits).unpackbits(bits, -1, count=weight.shape[-1]) * weight
 
 
 def has_ties(samples: Samples) -> np.ndarray:

@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import program
-from l2ejax.criteria.derivatives import evaluate
 from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.evaluation import evaluate
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.execution.fusing import picked
+from l2ejax.execution.arrays import picked, taken
 from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.search.descent import as_evaluation, descend, in_nats
 from l2ejax.search.guards.diagnosis import failure
@@ -67,9 +67,9 @@ def _optimised(
     units = units_of(problem, sample)
     state = solver.checked_start((first.theta - units.offset) / units.factor)
     fixed = first.setting, first.value, units
-    for taken in range(0, solver.steps, each):
+    for done in range(0, solver.steps, each):
         pool = sample.origin.centred(source.sample(size, int(rng.integers(2**63))))
-        counts = size, min(each, solver.steps - taken), rng.integers(2**31)
+        counts = size, min(each, solver.steps - done), rng.integers(2**31)
         state = _train((objective, solver), state, pool.padded(bucket(size)), fixed, *counts)
     return units.factor * np.asarray(state.mean) + units.offset
 
@@ -92,7 +92,9 @@ def _train(
 
         def evaluation(point: Array) -> Evaluation:
             theta = units.factor * point + units.offset
-            found = as_evaluation(evaluate(objective, theta, batch, setting, 1))
+            found = as_evaluation(
+                taken(evaluate(objective, theta[None, None], batch.take(None), setting, 1), (0, 0))
+            )
             return found._replace(gradient=units.factor * found.gradient)
 
         return solver.step(state, evaluation, relative)

@@ -1,129 +1,140 @@
 """BFGS with a weak Wolfe line search, as a pure step like Newton's.
 
 With a dense inverse Hessian it serves objectives with kinks, into which it converges though the
-gradient never vanishes (Lewis and Overton 2013). With optax's limited memory it serves those with
+gradient never vanishes (Lewis and Overton 2013). With a limited memory it serves those with
 too many parameters for a Hessian. It cannot tell a minimum from a dead end, so its answer is
 checked afterwards.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
 
-from l2ejax.solvers.newton import Evaluation, fall
-from l2ejax.solvers.status import Status
+from l2ejax.execution.arrays import Arr, either, library
+from l2ejax.solvers.newton import Evaluation, fall, nowhere
+from l2ejax.solvers.status import Status, first_of
 
 _LONGEST_SEARCH = 40
 _PAIRS = 20
 
 
 class _Dense(NamedTuple):
-    inverse: Any
+    inverse: Arr
 
-    def updated(self, state: "BFGSState", new: Evaluation, curved: Array) -> tuple["_Dense", Array]:
-        """The memory after a step, and the next direction. `curved` is false for a useless step."""
-        s, y = state.trial - state.point, new.gradient - state.at_point.gradient
-        first = jnp.isinf(state.at_point.value)
-        inverse = jnp.where(first, self.inverse / new.unit, self.inverse)
-        rho = jnp.where(~first & curved & (s @ y > 0), 1 / (s @ y), 0.0)
-        bent = inverse @ y
-        half = jnp.outer(rho * s, 0.5 * (1 + rho * (y @ bent)) * s - bent)
-        inverse = inverse + half + half.T
-        return _Dense(inverse), -inverse @ new.gradient
+    def updated(
+        self, s: Arr, y: Arr, new: Evaluation, first: Arr, curved: Arr
+    ) -> tuple["_Dense", Arr]:
+        """After a step s that changed the gradient by y: the memory, and the next direction."""
+        xp = library(s)
+        inverse = self.inverse / xp.where(first, new.unit, 1)[..., None, None]
+        rho = xp.where(~first & curved & (_dot(s, y) > 0), 1 / _dot(s, y), 0.0)[..., None]
+        bent = _dot(inverse, y[..., None, :])
+        other = 0.5 * (1 + rho * _dot(y, bent)[..., None]) * s - bent
+        half = (rho * s)[..., None] * other[..., None, :]
+        inverse = inverse + half + half.mT
+        return _Dense(inverse), -_dot(inverse, new.gradient[..., None, :])
 
 
 class _Limited(NamedTuple):
-    scale: Any
-    pairs: Any
+    scale: Arr
+    steps: Arr
+    changes: Arr
+    """The last few s and y, newest first, in units of `scale`."""
 
     def updated(
-        self, state: "BFGSState", new: Evaluation, curved: Array
-    ) -> tuple["_Limited", Array]:
-        gradient, point = new.gradient * self.scale, state.trial / self.scale
-        ascent, pairs = _lbfgs().update(gradient, self.pairs, point)
-        return _Limited(self.scale, pairs), -ascent * self.scale
+        self, s: Arr, y: Arr, new: Evaluation, first: Arr, curved: Arr
+    ) -> tuple["_Limited", Arr]:
+        """The two loops of Nocedal (1980)."""
+        xp, ascent = library(s), new.gradient * self.scale
+        s, y = s / self.scale, y * self.scale
+        steps, changes = (
+            xp.concatenate([last[..., None, :], past[..., :-1, :]], -2)
+            for last, past in ((s, self.steps), (y, self.changes))
+        )
+        bends = _dot(steps, changes)
+        rho = xp.where(bends != 0, 1 / bends, 0)
+        size = xp.where(_dot(y, y) > 0, bends[..., 0] / _dot(y, y), 1)
+        size = xp.where(first, xp.minimum(_dot(ascent, ascent) ** -0.5, 1), size)
+        shares = []
+        for at in range(_PAIRS):
+            shares.append(rho[..., at] * _dot(steps[..., at, :], ascent))
+            ascent = ascent - shares[at][..., None] * changes[..., at, :]
+        ascent = ascent * size[..., None]
+        for at in reversed(range(_PAIRS)):
+            share = shares[at] - rho[..., at] * _dot(changes[..., at, :], ascent)
+            ascent = ascent + share[..., None] * steps[..., at, :]
+        return _Limited(self.scale, steps, changes), -ascent * self.scale
 
 
-def _lbfgs() -> Any:
-    import optax
-
-    return optax.scale_by_lbfgs(_PAIRS)
+def _dot(first: Arr, second: Arr) -> Arr:
+    return (first * second).sum(-1)
 
 
 class BFGSState(NamedTuple):
-    trial: Any
-    point: Any
+    trial: Arr
+    point: Arr
     at_point: Evaluation
     memory: _Dense | _Limited
-    direction: Any
-    length: Any
-    low: Any
-    high: Any
-    tries: Any
-    status: Any
+    direction: Arr
+    length: Arr
+    low: Arr
+    high: Arr
+    tries: Arr
+    status: Arr
 
 
-def init(theta: Array, scale: Array, limited: bool = False) -> BFGSState:
+def init(theta: Arr, scale: Arr, *, limited: bool = False, slips: bool = False) -> BFGSState:
     """Start at θ. A change of `scale` in a coordinate is large."""
-    zero = jnp.zeros(())
-    nowhere = Evaluation(
-        zero + jnp.inf, zero + 1, jnp.zeros_like(theta), None, jnp.zeros(len(theta) + 1)
-    )
-    memory = _Limited(scale, _lbfgs().init(theta)) if limited else _Dense(jnp.diag(scale**2))
+    xp, before = library(theta), nowhere(theta, slips=slips)
+    zero, size = 0 * before.unit, theta.shape[-1]
+    memory: _Dense | _Limited
+    if limited:
+        memory = _Limited(scale, *xp.zeros((2, *zero.shape, _PAIRS, size)))
+    else:
+        memory = _Dense(scale[..., None] ** 2 * np.eye(size))
     return BFGSState(
-        theta, theta, nowhere, memory, 0 * theta, zero + 1, zero, zero + jnp.inf, zero, zero
+        theta, theta, before, memory, before.gradient, zero + 1, zero, zero + np.inf, zero, zero
     )
 
 
-def step(state: BFGSState, new: Evaluation, floor: Array) -> BFGSState:
-    """Consume the value and gradient at `state.trial`. A state that has ended stays as it is."""
-    old = state.at_point
-    first = jnp.isinf(old.value)
-    finite = jnp.isfinite(new.value + new.gradient.sum()) & (new.unit > 0)
-    slope = old.gradient @ state.direction
-    fallen = fall(old, new, state.trial - state.point)
+def step(state: BFGSState, new: Evaluation, floor: Arr) -> BFGSState:
+    """Consume the value and gradient at `state.trial`."""
+    xp, old, taken = library(state.trial), state.at_point, state.trial - state.point
+    first = xp.isinf(old.value)
+    finite = xp.isfinite(new.value + new.gradient.sum(-1)) & (new.unit > 0)
+    slope, fallen = _dot(old.gradient, state.direction), fall(old, new, taken)
     lower = finite & (fallen >= -1e-4 * state.length * slope)
-    flatter = new.gradient @ state.direction > 0.9 * slope
+    flatter = _dot(new.gradient, state.direction) > 0.9 * slope
     # Against the edge of the support the slope never flattens: take the last point before it.
     last = (state.tries == _LONGEST_SEARCH) | (new.value < floor)
     accept = finite & (first | (lower & (flatter | last)))
 
-    memory, direction = state.memory.updated(state, new, flatter)
+    memory, direction = state.memory.updated(
+        taken, new.gradient - old.gradient, new, first, flatter
+    )
     # Against a cliff, steps too short to cross it would creep on for ever.
     crept = ~first & ~flatter & (fallen < 1e-7 * new.unit)
-    decrement = jnp.where(crept, 0, -(direction @ new.gradient) / new.unit)
-    length = jnp.minimum(1, jax.lax.rsqrt(decrement))
-    status = jnp.where(decrement > 1e-15, Status.RUNNING, Status.CONVERGED)
+    decrement = xp.where(crept, 0, -_dot(direction, new.gradient) / new.unit)
+    length, zero = xp.minimum(1, decrement**-0.5), xp.zeros_like(decrement)
+    trial = state.trial + xp.where((decrement > 0)[..., None], length[..., None] * direction, 0)
+    status = first_of(
+        (new.value < floor, Status.UNBOUNDED), (~(decrement > 1e-15), Status.CONVERGED)
+    )
     moved = BFGSState(
-        state.trial + jnp.where(decrement > 0, length * direction, 0),
-        state.trial,
-        new,
-        memory,
-        direction,
-        length,
-        jnp.zeros(()),
-        jnp.full((), jnp.inf),
-        jnp.zeros(()),
-        jnp.where(new.value < floor, Status.UNBOUNDED, status).astype(length.dtype),
+        trial, state.trial, new, memory, direction, length, zero, zero + np.inf, zero, status
     )
 
-    low = jnp.where(lower, state.length, state.low)
-    high = jnp.where(lower, state.high, state.length)
-    length = jnp.where(jnp.isinf(high), 2 * low, 0.5 * (low + high))
-    length = jnp.where(state.tries + 1 == _LONGEST_SEARCH, low, length)
+    low = xp.where(lower, state.length, state.low)
+    high = xp.where(lower, state.high, state.length)
+    length = xp.where(xp.isinf(high), 2 * low, 0.5 * (low + high))
+    length = xp.where(state.tries + 1 == _LONGEST_SEARCH, low, length)
     spent = (-slope * length < 1e-15 * old.unit) | (state.tries == _LONGEST_SEARCH)
-    status = jnp.where(first, Status.INVALID, jnp.where(spent, Status.CONVERGED, Status.RUNNING))
     searching = state._replace(
-        trial=state.point + jnp.where(spent, 0, length) * state.direction,
+        trial=state.point + xp.where(spent, 0, length)[..., None] * state.direction,
         length=length,
         low=low,
         high=high,
         tries=state.tries + 1,
-        status=status.astype(length.dtype),
+        status=first_of((first, Status.INVALID), (spent, Status.CONVERGED)),
     )
-    running = state.status == Status.RUNNING
-    return jax.tree.map(
-        lambda a, b, c: jnp.where(running, jnp.where(accept, a, b), c), moved, searching, state
-    )
+    return either(accept, moved, searching)

@@ -8,15 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from l2ejax.execution.arrays import Arr, library
+
 _LARGEST, _FEWEST = 8, 32
 """Rotations win up to this order, once there are so many matrices to fill the vector units."""
 _SWEEPS, _SLIGHT, _ROUNDING = 12, 1e-7, 1e-15
 """An entry that is slight beside its two diagonal ones changes the values by its square."""
 
 
-@jax.custom_batching.custom_vmap
-def eigh(matrices: Array) -> tuple[Array, Array]:
+def eigh(matrices: Arr) -> tuple[Arr, Arr]:
     """The values, in any order, and the vectors of matrices whose entries are near 1 or under."""
+    if library(matrices) is not np:
+        return _traced(matrices)
+    finite = np.isfinite(matrices)
+    if finite.all():
+        return np.linalg.eigh(matrices)
+    values, vectors = np.linalg.eigh(np.where(finite, matrices, 0))  # LAPACK would raise
+    return np.where(finite.all((-2, -1))[..., None], values, np.nan), vectors
+
+
+@jax.custom_batching.custom_vmap
+def _traced(matrices: Array) -> tuple[Array, Array]:
     *batch, order, _ = matrices.shape
     if order == 2:
         a, b, d = matrices[..., 0, 0], matrices[..., 1, 0], matrices[..., 1, 1]
@@ -35,10 +47,10 @@ def eigh(matrices: Array) -> tuple[Array, Array]:
     return values, vectors[:order, :order].T.reshape(matrices.shape)
 
 
-@eigh.def_vmap
+@_traced.def_vmap
 def _all_at_once(_: int, __: Any, matrices: Array) -> Any:
     with jax.numpy_rank_promotion("allow"):  # a user's `vmap` calls this under their own setting
-        return eigh(matrices), (True, True)
+        return _traced(matrices), (True, True)
 
 
 def _tangent(a: Array, b: Array, d: Array) -> Array:

@@ -2,6 +2,10 @@
 
 from enum import IntEnum
 
+import numpy as np
+
+from l2ejax.execution.arrays import Arr, library
+
 
 class Status(IntEnum):
     RUNNING = 0
@@ -18,3 +22,11 @@ class Status(IntEnum):
     """The objective or its derivatives are not finite at the start."""
     SPURIOUS = 6
     """The model is no density where it ended: it has too much mass, or is rounding noise."""
+
+
+def first_of(*cases: tuple[Arr, Status]) -> Arr:
+    """The status of the first condition that holds, or `RUNNING`, as floats."""
+    xp, status = library(cases[0][0]), np.float64(Status.RUNNING)
+    for holds, then in reversed(cases):
+        status = xp.where(holds, float(then), status)
+    return status

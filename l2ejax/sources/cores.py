@@ -1,4 +1,4 @@
-"""Passes on one device that shares the host's memory, or over rows few enough for one call."""
+"""Passes on one device that shares the host's memory, or directly in NumPy."""
 
 import math
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice, starmap
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -31,31 +31,18 @@ _spare: deque[np.ndarray] = deque(maxlen=MOST_THREADS)
 _sweep = program(pages.sweep, static_argnums=(0, 1))
 
 
-@partial(program, static_argnums=0)
-def _call(task: Task, block: Rows, args: tuple) -> Any:
-    return task.kernel(task.static, block, *args)
-
-
-class _Padded(NamedTuple):
-    rows: Rows
-    real: int
-
-
 @dataclass(frozen=True)
-class OneCall(Runner):
-    """All rows as a single block."""
-
-    device: Any = None
+class Direct(Runner):
+    """Rows too few to repay a compilation. The kernel runs in NumPy, and gets no padding."""
 
     def keep(self, rows: Rows) -> list[Any]:
-        return [_Padded(pages.owned(rows).padded(self.block), len(rows.weight))]
+        return [pages.owned(part) for part in pages.split(rows, self.rows)]
 
     def run(self, pieces: Iterable[Any], task: Task, args: tuple) -> Iterator[tuple[Any, int]]:
-        for piece in pieces:
-            block, count = piece if isinstance(piece, _Padded) else self.keep(piece)[0]
-            with working(), jax.default_device(self.device):
-                result = _call(task, block, args)
-            yield jax.tree.map(np.array, result), count
+        for block in (part for piece in pieces for part in self.keep(piece)):
+            with working():
+                result = task.kernel(task.static, block, *args)
+            yield jax.tree.map(np.array, result), len(block.weight)
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 
-from l2ejax.execution.place import Devices, current_device
-from l2ejax.inputs.rows import Rows, bucket
-from l2ejax.sources.cores import Cores, OneCall
+from l2ejax.execution.place import Devices, current_device, host_device
+from l2ejax.execution.stages import MOST_DIRECT_ROWS
+from l2ejax.inputs.rows import Rows
+from l2ejax.sources.cores import Cores, Direct
 from l2ejax.sources.pages import Runner
 from l2ejax.sources.shards import Shards
 
-ONE_CALL = 2048
-"""The most rows that a kernel sees whole. Any more share the one program for pages."""
+_DIRECT_BLOCK = 8192
 
 
 def holding(arrays: Iterable[Any]) -> Devices | None:
@@ -37,8 +37,9 @@ def plan(like: Rows, count: int, devices: Sequence[Any] | None) -> Runner:
     devices = devices or [current_device()]
     if len(devices) > 1:
         return Shards.plan(like, count, devices)
+    if devices[0].platform != "cpu":
+        return Shards.plan(like, count, devices)
+    if count <= MOST_DIRECT_ROWS and devices[0] == host_device():
+        return Direct(_DIRECT_BLOCK, _DIRECT_BLOCK)
     # JAX keys its caches on this setting, so leave it unset where that means the same.
-    cores = Cores.plan(like, count, None if devices[0] == jax.local_devices()[0] else devices[0])
-    if count <= ONE_CALL:
-        return OneCall(bucket(count), bucket(count), cores.device)
-    return cores if devices[0].platform == "cpu" else Shards.plan(like, count, devices)
+    return Cores.plan(like, count, None if devices[0] == jax.local_devices()[0] else devices[0])

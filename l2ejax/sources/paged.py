@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from l2ejax.execution.arrays import added
 from l2ejax.execution.progress import progress
 from l2ejax.inputs.rows import Rows
 from l2ejax.sources import rare, sampling
@@ -66,16 +67,6 @@ class PagedSource(Source):
         state = {**vars(self), "devices": None}
         state.pop("runner", None)
         return state
-
-
-def added(parts: Iterable[Any]) -> Any:
-    """The sum of NumPy pytrees, from first to last."""
-    parts = iter(parts)
-    totals, structure = jax.tree.flatten(next(parts))
-    for part in parts:
-        with np.errstate(over="ignore", invalid="ignore"):
-            totals = [np.asarray(a + b) for a, b in zip(totals, jax.tree.leaves(part), strict=True)]
-    return jax.tree.unflatten(structure, totals)
 
 
 def watched(steps: Any, number: int, total: int | None) -> Iterator[tuple[Any, int]]:

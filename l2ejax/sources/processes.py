@@ -13,10 +13,11 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from l2ejax.errors import InputError
+from l2ejax.execution.arrays import added
 from l2ejax.execution.place import working
 from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.sources import rare
-from l2ejax.sources.paged import PagedSource, added
+from l2ejax.sources.paged import PagedSource
 from l2ejax.sources.pages import joined
 from l2ejax.sources.sampling import Picked, scrambled
 from l2ejax.sources.source import Kernel, Source

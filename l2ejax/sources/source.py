@@ -9,7 +9,7 @@ from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Layout, Rows
 
 Kernel = Callable[..., Any]
-"""A pure JAX function `(static, block: Rows, *args)`, defined at module level."""
+"""Array code `(static, block: Rows, *args)`, defined at module level."""
 
 
 class Source(ABC):

@@ -15,13 +15,14 @@ from l2ejax.execution.threads import streamed
 from l2ejax.inputs.checks import Request
 from l2ejax.inputs.rows import Rows, without_ends
 from l2ejax.sources.chunks import Chunks
-from l2ejax.sources.devices import ONE_CALL, plan
+from l2ejax.sources.devices import plan
 from l2ejax.sources.paged import PagedSource, watched
 from l2ejax.sources.pages import joined
 from l2ejax.sources.rare import Spares
 from l2ejax.sources.reader import Reader
 from l2ejax.sources.sampling import Picked, Pool
 
+_LEAST_PIECE = 2048
 _UNKNOWN_COUNT = 2**62
 
 
@@ -47,7 +48,7 @@ class StreamSource(PagedSource):
                 "before, make it return a new one at each call."
             )
         self._shapes = jax.tree.map(lambda column: np.empty((0, *column.shape[1:])), first)
-        self._size = max(plan(first, _UNKNOWN_COUNT, devices).rows, ONE_CALL)
+        self._size = max(plan(first, _UNKNOWN_COUNT, devices).rows, _LEAST_PIECE)
         pieces = ((piece, piece[1][0]) for piece in self._marked(chain([first], blocks)))
         for (rows, mark, _), count in watched(pieces, 1, None):
             self._pool.add(rows, self.count)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from l2ejax.compiling import program
 from l2ejax.errors import InputError
+from l2ejax.execution.threads import overlapped
 from l2ejax.fitting.many import varying
 from l2ejax.inputs.censored import Censored
 from l2ejax.inputs.rows import PREDICTORS, Layout
@@ -18,8 +21,9 @@ from l2ejax.inputs.tables import as_numbers
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened
 from l2ejax.models.values import checked_values
-from l2ejax.search.tiles import tiled
 
+_DRAWN_ROWS, _MOST_DRAWN = 2**15, 64
+"""The rows, and the samples, in one call."""
 _CENSORING_STREAM = 2**31
 """Far from the small numbers that splitting a sample's key uses."""
 
@@ -68,18 +72,21 @@ class Sampler(NamedTuple):
 
     def draw(self, replications: np.ndarray) -> tuple[np.ndarray, Any]:
         """`ys` and `X`, as `fit_many` takes them. Call it under `working()`."""
-        # A lone sample would be drawn by another program, which might round differently.
-        numbers = np.resize(replications, max(len(replications), 2))[:, None].astype(np.uint32)
-        static, shared = (self.function, self.static), (self.seed, self.traced)
-        drawn = tiled(_draw, static, shared, (), numbers, rows=self.rows, width=1)
-        y, x = jax.tree.map(lambda array: array[: len(replications), 0], drawn)
+        # One size of call serves for any number, since another program might round differently.
+        size = min(max(_DRAWN_ROWS // self.rows, 2), _MOST_DRAWN)
+        numbers = np.resize(replications, (-(-len(replications) // size), size)).astype(np.uint32)
+        draw = partial(_draw, self.function, self.static, self.seed, self.traced)
+        parts = overlapped([partial(draw, part) for part in numbers])
+        y, x = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(replications)], *parts)
         return y, self.shared_x if x is None else x
 
 
-def _draw(static: Any, shared: Any, member: Any, numbers: Array) -> Any:
-    (function, own), (seed, traced) = static, shared
-    drawn = function(own, jax.random.fold_in(jax.random.key(seed), numbers[0]), traced)
-    return jax.tree.map(lambda array: array[None], drawn)
+@program(static_argnums=(0, 1))
+def _draw(function: Callable, static: Any, seed: Array, traced: Any, numbers: Array) -> Any:
+    def one(number: Array) -> Any:
+        return function(static, jax.random.fold_in(jax.random.key(seed), number), traced)
+
+    return jax.lax.map(one, numbers)
 
 
 def _censored(static: Any, key: Array, traced: Any) -> tuple[Any, Array | None]:

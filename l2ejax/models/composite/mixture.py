@@ -20,14 +20,13 @@ from l2ejax.integrals import tables
 from l2ejax.models import numeric
 from l2ejax.models.array_code import array_code, relabelled, translated
 from l2ejax.models.atoms import WithAtoms
-from l2ejax.models.base import Expansion, Family, Model, Nesting, Parameter, Params, Predicted
+from l2ejax.models.base import Family, Model, Nesting, Parameter, Params, Predicted
 from l2ejax.models.composite import mixture_integral as routes
 from l2ejax.models.composite import mixture_start
 from l2ejax.models.composite.components import as_groups, each, one, split
-from l2ejax.models.composite.mixture_expansion import expanded
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.distributions import Distributions
-from l2ejax.models.quick_fits import has_quick_fit, refit
+from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.models.within import log_sum
 
 _TILTED_POINTS = 512
@@ -302,8 +301,6 @@ class Mixture(WithAtoms):
     def has_start(self) -> bool:
         return has_quick_fit(self.family)
 
-    refit = refit
-
     @array_code
     def start(
         self, y: Arr, weight: Arr, known: Params, last: Params | None = None
@@ -318,10 +315,6 @@ class Mixture(WithAtoms):
     def linear(self) -> Predicted | None:
         inner = self.family.linear
         return inner and inner._replace(model=replace(self, family=inner.model))
-
-    def expansion(self, params: Params, y: Array) -> Expansion | None:
-        many = isinstance(self.family, routes.Panelled) and self.components > _MOST_UNROLLED
-        return expanded(self, self.family, params, y) if many else None
 
     def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
         order = np.argsort(y.reshape(len(y), -1)[:, 0])

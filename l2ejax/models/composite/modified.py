@@ -121,9 +121,6 @@ class Modified(WithAtoms):
     def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
         return self.family.suggest(y, x)
 
-    def predictor_residual(self, params: Params, y: Array) -> Array:
-        return self.family.predictor_residual(params, y)
-
     def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
         return False, self.family.movable(fixed, layout)[1]
 

@@ -14,9 +14,9 @@ from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr
 from l2ejax.inputs.rows import Layout
 from l2ejax.models.array_code import array_code, relabelled, translated
-from l2ejax.models.base import Linear, Model, Parameter, Params, Predicted
+from l2ejax.models.base import Model, Parameter, Params, Predicted
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
-from l2ejax.models.quick_fits import has_quick_fit, quick_fit, refit
+from l2ejax.models.quick_fits import has_quick_fit, quick_fit
 from l2ejax.models.within import log_within
 
 _START = {"mass": np.float64(0.8)}
@@ -103,8 +103,6 @@ class Partial(Wrapper):
     def has_start(self) -> bool:
         return has_quick_fit(self.model)
 
-    refit = refit
-
     @array_code
     def start(
         self, y: Arr, weight: Arr, known: Params, last: Params | None = None
@@ -122,19 +120,6 @@ class Partial(Wrapper):
     def linear(self) -> Predicted | None:
         inner = self.model.linear
         return inner and inner._replace(model=replace(self, model=inner.model))
-
-    def features(self, layout: Layout) -> Linear | None:
-        inner = self.model.features(layout)
-        if inner is None:
-            return None
-
-        def log_density(eta: Array, params: Params, y: Array) -> Array:
-            return self.log_mass(params) + inner.log_density(eta, params, y)
-
-        def log_integral(eta: Array, params: Params, alpha: Array) -> Array:
-            return (1 + alpha) * self.log_mass(params) + inner.log_integral(eta, params, alpha)
-
-        return inner._replace(log_density=log_density, log_integral=log_integral, log_within=None)
 
     def minimise(
         self, y: np.ndarray, weight: np.ndarray, alpha: float, fixed: Params

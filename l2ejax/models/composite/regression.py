@@ -15,23 +15,14 @@ from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.models.array_code import array_code
-from l2ejax.models.base import (
-    Linear,
-    Model,
-    Nesting,
-    Parameter,
-    Params,
-    Predicted,
-    Predictor,
-    Unpenalised,
-)
+from l2ejax.models.base import Model, Nesting, Parameter, Params, Predicted, Predictor, Unpenalised
 from l2ejax.models.bijections import is_angle
 from l2ejax.models.composite.regression_start import Reweighting
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.declared.derivatives import Differentiable
 from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
 from l2ejax.models.nesting import declared, nested
-from l2ejax.models.quick_fits import has_quick_fit, refit
+from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.models.space import limits
 from l2ejax.models.within import log_within
 
@@ -323,8 +314,6 @@ class Regression(Wrapper):
     def has_start(self) -> bool:
         return self.function is None and has_quick_fit(self.inner)
 
-    refit = refit
-
     @array_code
     def start(
         self, y: Arr, weight: Arr, known: Params, last: Params | None = None
@@ -340,11 +329,11 @@ class Regression(Wrapper):
     def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
         return self.inner.suggest(y, None)
 
-    def predictor_residual(self, params: Params, y: Array) -> Array:
+    def _guess(self, y: Arr, known: Params) -> Arr:
         family = self.inner.plain
-        guess = family.guess(y, params) if isinstance(family, Linkable) else y
-        fitted = self._predictor(params) + params.get("offset", 0.0)
-        return LINKS[self.link_name].forward(guess) - fitted
+        return LINKS[self.link_name].forward(
+            family.guess(y, known) if isinstance(family, Linkable) else y
+        )
 
     def subset_size(self, layout: Layout) -> int | None:
         size = self.fullness(layout)
@@ -360,36 +349,8 @@ class Regression(Wrapper):
             columns: Any = None if self.scale_columns is True else self.scale_columns
             names = f"{self.scale_name}_intercept", f"{self.scale_name}_coef"
             predictors.append(Predictor(*names, columns=columns))
-        return Predicted(replace(self, intercept=True, scale_columns=scaled), tuple(predictors))
-
-    def features(self, layout: Layout) -> Linear | None:
-        if self.function is not None or layout.event:
-            return None
-        columns, scaled = layout.columns or 0, self.scale_columns is not None
-        names = [f"{self.scale_name}_intercept", f"{self.scale_name}_coef"] if scaled else []
-        constant = self.intercept or scaled
-
-        def features(known: Params, y: Array) -> Array:
-            return jnp.append(1.0, known[PREDICTORS]) if constant else known[PREDICTORS]
-
-        def reduce(params: Params) -> tuple[Array, Params]:
-            first = params["intercept"] if self.intercept else 0.0
-            rows = [jnp.append(first, params["coef"]) if constant else params["coef"]]
-            if scaled:
-                slopes = params[names[1]] @ np.eye(columns)[self._scale_index(columns)]
-                rows.append(jnp.append(params[names[0]], slopes))
-            return jnp.stack(rows), {}
-
-        def own(eta: Array, params: Params) -> Params:
-            return self._linked(params, eta[0], eta[1] if scaled else None)
-
-        return Linear(
-            frozenset({"intercept", "coef", *names}),
-            features,
-            reduce,
-            lambda eta, params, y: self._family_density(own(eta, params), y),
-            lambda eta, params, alpha: self._family_integral(own(eta, params), alpha),
-            lambda eta, params, *rest: self._family_within(own(eta, params), *rest),
+        return Predicted(
+            replace(self, intercept=True, scale_columns=scaled), tuple(predictors), self._guess
         )
 
     def unpenalised(self, layout: Layout) -> Unpenalised:

@@ -16,7 +16,7 @@ from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.composite.modified import Modified
 from l2ejax.models.links import inside
-from l2ejax.models.quick_fits import has_quick_fit, quick_fit, refit
+from l2ejax.models.quick_fits import has_quick_fit, quick_fit
 from l2ejax.models.within import log_within
 
 _RECORDED = "log share recorded"
@@ -112,8 +112,6 @@ class Truncated(Modified):
     @property
     def has_start(self) -> bool:
         return has_quick_fit(self.family)
-
-    refit = refit
 
     @array_code
     def start(

@@ -157,9 +157,6 @@ class Wrapper(Model):
     def quantile(self, params: Params, probability: Array) -> Array:
         return self.inner.quantile(self.conditional(params), probability)
 
-    def predictor_residual(self, params: Params, y: Array) -> Array:
-        return self.inner.predictor_residual(params, y)
-
     def sample(self, params: Params, key: Array) -> Array:
         return self.inner.sample(self.conditional(params), key)
 

@@ -18,7 +18,7 @@ from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.composite.modified import Modified
 from l2ejax.models.numeric import STRETCHED
-from l2ejax.models.quick_fits import has_quick_fit, quick_fit, refit
+from l2ejax.models.quick_fits import has_quick_fit, quick_fit
 from l2ejax.models.space import Space
 from l2ejax.models.within import log_sum, log_within
 
@@ -129,8 +129,6 @@ class ZeroInflated(Modified):
     @property
     def has_start(self) -> bool:
         return has_quick_fit(self.family)
-
-    refit = refit
 
     @array_code
     def start(

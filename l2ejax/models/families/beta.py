@@ -53,7 +53,7 @@ class Beta(Linkable):
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
         shapes = jnp.stack(self.shapes(params))
-        tilted = shapes + alpha * (shapes if STRETCHED in params else shapes - 1)
+        tilted = shapes + alpha * (shapes - 1 + params.get(STRETCHED, 0))
         own, other = log_beta(*jnp.stack([shapes, jnp.where(tilted > 0, tilted, 1.0)], axis=1))
         return jnp.where(jnp.all(tilted > 0), other - (1 + alpha) * own, jnp.inf)
 

@@ -52,15 +52,12 @@ class Gamma(Linkable):
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
         # f^(1+α) is a multiple of another gamma density: compare the two at the latter's mean.
-        shape = params["shape"]
-        if STRETCHED in params:
-            own, other = log_gamma_kernel(shape * jnp.stack([1.0, 1 + alpha]), 0.0)
-            return (1 + alpha) * own - other
-        finite = shape > alpha / (1 + alpha)
-        tilted = jnp.where(finite, shape + alpha * (shape - 1), 1.0)
-        log_ratio = jnp.log(tilted / ((1 + alpha) * shape))
+        shape, own_scale = params["shape"], 1 - params.get(STRETCHED, 0)
+        tilted = shape + alpha * (shape - own_scale)
+        finite, tilted = tilted > 0, jnp.where(tilted > 0, tilted, 1.0)
+        log_ratio = own_scale * jnp.log(tilted / ((1 + alpha) * shape))
         own, other = log_gamma_kernel(jnp.stack([shape, tilted]), jnp.stack([log_ratio, 0.0]))
-        value = (1 + alpha) * own - other - alpha * (log_ratio + self.log_mean(params))
+        value = (1 + alpha) * own - other - alpha * own_scale * (log_ratio + self.log_mean(params))
         return jnp.where(finite, value, jnp.inf)
 
     def tail_probability(self, params: Params, y: Array) -> Array:

@@ -43,7 +43,7 @@ class LogNormal(Linkable):
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
         tilt = (alpha * params["scale"]) ** 2 / (2 + 2 * alpha) - alpha * params["loc"]
-        return _NORMAL.log_integral(params, alpha) + (0 if STRETCHED in params else tilt)
+        return _NORMAL.log_integral(params, alpha) + (1 - params.get(STRETCHED, 0)) * tilt
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
         between = partial(log_between, normal_tail, log_ends(low, high))

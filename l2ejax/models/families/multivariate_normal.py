@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 
 from l2ejax.execution.arrays import Arr
-from l2ejax.inputs.rows import Layout
 from l2ejax.models.array_code import array_code
-from l2ejax.models.base import Linear, Params
+from l2ejax.models.base import Params
 from l2ejax.models.families.elliptical import Elliptical, normal_points
 from l2ejax.models.special import HALF_LOG_2PI, upper_gamma
 
@@ -60,26 +59,3 @@ class MultivariateNormal(Elliptical):
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True
-
-    def features(self, layout: Layout) -> Linear:
-        """The squared distance is linear in 1, y and the products of pairs of its entries."""
-        (dimension,) = layout.event
-        row, column = np.tril_indices(dimension + 1)
-
-        def features(known: Params, y: Array) -> Array:
-            extended = jnp.append(1.0, jnp.clip(y, -1e140, 1e140))
-            return extended[row] * extended[column]
-
-        def reduce(params: Params) -> tuple[Array, Params]:
-            whitener = self.whitener(params)
-            extended = jnp.column_stack([-whitener @ params["loc"], whitener])
-            form = (extended.T @ extended)[row, column] * np.where(row == column, -0.5, -1.0)
-            return form[None], {"log peak": self.log_peak(params)}
-
-        def log_density(eta: Array, params: Params, y: Array) -> Array:
-            return params["log peak"] + jnp.where(jnp.isfinite(eta[0]), eta[0], -jnp.inf)
-
-        def log_integral(eta: Array, params: Params, alpha: Array) -> Array:
-            return alpha * params["log peak"] + self.log_shrinkage(params, dimension, alpha)
-
-        return Linear(frozenset({"loc", "cov"}), features, reduce, log_density, log_integral)

@@ -55,7 +55,7 @@ class Weibull(Linkable):
         return self._log_density(params, jnp.log(jnp.maximum(hazard, 1e-16)))
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
-        own_scale = STRETCHED not in params
+        own_scale = 1 - params.get(STRETCHED, 0)
         order = 1 + alpha * (1 - own_scale / params["shape"])
         safe = jnp.where(order > 0, order, 1.0)
         height = jnp.log(params["shape"]) - own_scale * log_of(params, "scale")

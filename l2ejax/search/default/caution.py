@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.criteria.adaptive import Adaptive
-from l2ejax.execution.fusing import picked, xp
+from l2ejax.execution.arrays import picked
 from l2ejax.models.space import Space
 from l2ejax.search.default.views import viewed
 from l2ejax.search.minima import SOUND_SHARE
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples
-from l2ejax.search.weighted import log_densities
+from l2ejax.search.weighted import finite_log_densities
 
 _MEDIAN_SURPRISE = 0.2275
 """That of a normal: half the median of χ² with one degree of freedom."""
@@ -37,7 +37,7 @@ class Caution(NamedTuple):
 
     @property
     def dispersion(self) -> Any:
-        return xp.where(self.excess > 1, TOLERATED * self.excess, 1)
+        return np.where(self.excess > 1, TOLERATED * self.excess, 1)
 
 
 def first_alpha(space: Space, total: Any) -> Any:
@@ -46,22 +46,24 @@ def first_alpha(space: Space, total: Any) -> Any:
     A mixture needs twice the rows, as one component can implode while the others take its rows.
     """
     needed = 8 * space.size * (2 if space.model.mixture else 1)
-    return xp.minimum(min(0.5, 0.8 / math.sqrt(space.dimension)), total / needed)
+    return np.minimum(min(0.5, 0.8 / math.sqrt(space.dimension)), total / needed)
 
 
 def caution(problem: Problem, samples: Samples, starts: np.ndarray, total: np.ndarray) -> Caution:
     """Counts that vary more than any start allows would all be outliers, so α shrinks to match."""
     space, weight = problem.space, samples.rows.weight[:, None]
     alpha = first_alpha(space, total)
-    inside = weight * xp.isfinite(log_densities(problem, samples, starts)).any(1, keepdims=True)
-    excess = xp.ones(len(alpha))
+    inside = weight * np.isfinite(finite_log_densities(problem, samples, starts)).any(
+        1, keepdims=True
+    )
+    excess = np.ones(len(alpha))
     if space.model.discrete:
         surprise = viewed(problem, Adaptive().objective(space), samples, starts, alpha).surprise
         median = weighted_quantile(surprise, inside, inside.sum(-1) / 2).min(1)
         excess = median / (_MEDIAN_SURPRISE * space.dimension * TOLERATED)
         # A coin, or a count that is nearly always 0, has this surprise however well it is fitted.
-        coarse = 1.1 * space.dimension * xp.log1p(alpha) / (2 * alpha)
-        excess = xp.clip(excess * (median > coarse), 1, _MOST_EXCESS)
+        coarse = 1.1 * space.dimension * np.log1p(alpha) / (2 * alpha)
+        excess = np.clip(excess * (median > coarse), 1, _MOST_EXCESS)
     return Caution(alpha / excess, excess, inside.sum((1, 2)) / weight.sum((1, 2)))
 
 
@@ -75,7 +77,7 @@ def rivals(
     """
     alpha, sound = first.alpha[:, None], first.sound(share.T).T
     with np.errstate(all="ignore"):
-        height = -nats - xp.log((1 + alpha) * share - alpha) / alpha
-    best, narrow = sound.argmax(1), xp.where(share > 0.5, height, -np.inf).argmax(1)
-    pair = xp.stack([best, xp.where((share > 0.5).any(1), narrow, best)], 1)
+        height = -nats - np.log((1 + alpha) * share - alpha) / alpha
+    best, narrow = sound.argmax(1), np.where(share > 0.5, height, -np.inf).argmax(1)
+    pair = np.stack([best, np.where((share > 0.5).any(1), narrow, best)], 1)
     return picked(theta, pair), sound.any(1)

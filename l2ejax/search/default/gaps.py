@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.execution.fusing import picked, some, xp
+from l2ejax.execution.arrays import picked, some
 from l2ejax.inputs.rows import Rows
 from l2ejax.search.quantiles import reaching, weighted_quantile
 
@@ -49,9 +49,9 @@ def edges(
         stragglers: How many rows may lie in a cluster's gap, for each that lies beyond it.
     """
     shape = distance.shape
-    lines = [xp.broadcast_to(a, shape).reshape(-1, shape[-1]) for a in (distance, weight, *suspect)]
+    lines = [np.broadcast_to(a, shape).reshape(-1, shape[-1]) for a in (distance, weight, *suspect)]
     far = ((lines[0] > least) & (lines[1] > 0)).any(-1)
-    found = some(far, partial(_edges, fitted, least, stragglers), lines, _none(far), most=True)
+    found = some(far, partial(_edges, fitted, least, stragglers), lines, _none(far))
     return Groups(*(each.reshape(*shape[:-1], 1) for each in found))
 
 
@@ -62,24 +62,24 @@ def _none(lines: Any) -> Groups:
 def _edges(fitted: int, least: float, stragglers: float, lines: list[Any]) -> Groups:
     """Sort each line, and look closer at the few that have a wide step."""
     distance, weight, *suspect = lines
-    distance = xp.fmin(distance, _LARGEST)
-    order = xp.argsort(xp.where(weight > 0, distance, np.inf))
+    distance = np.fmin(distance, _LARGEST)
+    order = np.argsort(np.where(weight > 0, distance, np.inf))
     distance, weight = picked((distance, weight), order)
     inside, beyond = _either_side(weight)
-    gap, last = xp.diff(distance), distance[:, :-1]
+    gap, last = np.diff(distance), distance[:, :-1]
     with np.errstate(all="ignore"):
-        typical = xp.sqrt(_either_side(weight * distance**2)[0] / inside)
-    shrunk = (inside / xp.maximum(inside - fitted, 1e-3)) ** 2
+        typical = np.sqrt(_either_side(weight * distance**2)[0] / inside)
+    shrunk = (inside / np.maximum(inside - fitted, 1e-3)) ** 2
     wide = (inside > beyond) & (beyond > 1e-9)
-    likely = (wide & (gap**2 * xp.maximum(beyond, 1) > last**2)).any(-1)
-    wide &= (typical > 0) & (distance[:, 1:] > xp.maximum(_FAR * shrunk * typical, least))
+    likely = (wide & (gap**2 * np.maximum(beyond, 1) > last**2)).any(-1)
+    wide &= (typical > 0) & (distance[:, 1:] > np.maximum(_FAR * shrunk * typical, least))
     steps = order, suspect, distance, weight, wide, typical, shrunk
     return some(likely & wide.any(-1), partial(_first_gaps, stragglers), steps, _none(likely))
 
 
 def _first_gaps(stragglers: float, steps: tuple[Any, ...]) -> Groups:
     order, suspect, distance, weight, wide, typical, shrunk = steps
-    through, first, gap = xp.cumsum(weight, -1), distance[:, 1:], xp.diff(distance)
+    through, first, gap = np.cumsum(weight, -1), distance[:, 1:], np.diff(distance)
     inside, beyond = through[:, :-1], through[:, -1:] - through[:, :-1]
     bulk = picked(distance, reaching(through, inside + _BULK * beyond))
     cluster = (bulk < _TIGHT * first) & (beyond >= _FEWEST)
@@ -87,32 +87,32 @@ def _first_gaps(stragglers: float, steps: tuple[Any, ...]) -> Groups:
         kind & (_either_side(weight * allowed)[1] > _MOSTLY * beyond)
         for kind, allowed in zip((wide, wide & cluster), picked(suspect, order), strict=True)
     ]
-    widest = xp.maximum.accumulate(xp.diff(distance, prepend=0.0), 1)
+    widest = np.maximum.accumulate(np.diff(distance, prepend=0.0), 1)
     found = list(_none(order))
     # The first empty gap wins. Failing that, the widest step among the stragglers does.
     for share in sorted({stragglers, 0.0}, reverse=True):
-        before = inside - xp.floor(share * beyond) * cluster
+        before = inside - np.floor(share * beyond) * cluster
         last, earlier = picked((distance, widest), reaching(through, before))
         with np.errstate(all="ignore"):
-            needed = shrunk * last * xp.maximum(_TAIL_RATIO * last / typical, _LEAST_RATIO)
+            needed = shrunk * last * np.maximum(_TAIL_RATIO * last / typical, _LEAST_RATIO)
         # Evenly spaced values, such as the doses of an experiment, have gaps that mean nothing.
-        needed = xp.maximum(needed / xp.sqrt(xp.where(cluster, beyond, 1)), 2 * earlier)
+        needed = np.maximum(needed / np.sqrt(np.where(cluster, beyond, 1)), 2 * earlier)
         for number, kind in enumerate(kinds):
             clear = kind & (first - last > needed)
             middle = picked(distance[:, :-1] + gap / 2, (clear * gap if share else clear).argmax(1))
-            found[number] = xp.where(clear.any(1), middle, found[number])
+            found[number] = np.where(clear.any(1), middle, found[number])
     return Groups(*found)
 
 
 def _either_side(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The sums before and after each step along the last axis."""
-    through = xp.cumsum(values, -1)
+    through = np.cumsum(values, -1)
     return through[..., :-1], through[..., -1:] - through[..., :-1]
 
 
 def past_valley(z: np.ndarray, weight: np.ndarray, far: float) -> np.ndarray:
     """The rows beyond `far` deviations, if few lie on the way. Large groups leave no empty gap."""
-    beyond, outside = xp.vecdot(weight, z > far), xp.vecdot(weight, z > _SHOULDER)
+    beyond, outside = np.vecdot(weight, z > far), np.vecdot(weight, z > _SHOULDER)
     return (z > far) & (_VALLEY * (outside - beyond + 2) < beyond)[..., None]
 
 
@@ -128,19 +128,19 @@ def fences(
             median does is the fit's fault.
         bases: Columns of X that are no raw predictors, such as a spline's, and have no fence.
     """
-    columns = xp.concatenate([rows.y[:, None], rows.x.mT], 1)
+    columns = np.concatenate([rows.y[:, None], rows.x.mT], 1)
     weight = rows.weight[:, None]
     middle = weighted_quantile(columns, weight, weight.sum(-1) / 2)
-    distance = xp.abs(columns / 2 - middle[..., None] / 2)
+    distance = np.abs(columns / 2 - middle[..., None] / 2)
     weight = weight * (distance > 0)  # or a column of mostly zeros would have no spread
     unit = weighted_quantile(distance, weight, weight.sum(-1) / 2)[..., None]
     # A fit that a cluster has drawn away from most rows is near it, but explains nothing.
-    astray = 2 * xp.vecdot(rows.weight, error > 4 * unit[:, 0]) > rows.weight.sum(-1)
+    astray = 2 * np.vecdot(rows.weight, error > 4 * unit[:, 0]) > rows.weight.sum(-1)
     of_x, error = np.arange(columns.shape[1])[:, None] > 0, error[:, None]
     unexplained = (error > distance) | astray[:, None, None]
     suspect = Groups(rejected[:, None] & (of_x | (error < 4 * distance)), of_x | unexplained)
     with np.errstate(over="ignore", invalid="ignore"):
         found = edges(distance / unit, weight, suspect, stragglers=_STRAGGLERS)
-        reach = (2 * unit * xp.minimum(*found))[..., 0]
-    reach = xp.where(xp.array([at - 1 in bases for at in range(len(of_x))]), np.inf, reach)
+        reach = (2 * unit * np.minimum(*found))[..., 0]
+    reach = np.where(np.array([at - 1 in bases for at in range(len(of_x))]), np.inf, reach)
     return middle - reach, middle + reach

@@ -11,7 +11,7 @@ from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Setting
 from l2ejax.errors import FitError, InputError
-from l2ejax.execution.fusing import taken, xp
+from l2ejax.execution.arrays import taken
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.account import account
 from l2ejax.search.default.caution import Caution, caution, first_alpha, rivals
@@ -23,7 +23,7 @@ from l2ejax.search.minima import merged, same, valid
 from l2ejax.search.passes import Candidate
 from l2ejax.search.problem import Answer, Problem
 from l2ejax.search.solutions import candidates, solution_of
-from l2ejax.search.starts import Draws, Starts, starts
+from l2ejax.search.starts import Starts, starts
 
 _HALVINGS = 4
 
@@ -42,9 +42,7 @@ class Searched(NamedTuple):
         return self._replace(endings=self.endings._replace(lanes=None), begun=None)
 
 
-def searched(
-    problem: Problem, cohort: Cohort, criterion: DPD, draws: Draws | None = None
-) -> Searched | None:
+def searched(problem: Problem, cohort: Cohort, criterion: DPD) -> Searched | None:
     """Descend from the starts, at the criterion's α or the cautious one. None if there are none."""
     if criterion.alpha == 0 and (mass := problem.space.model.mass_name) in problem.space.slots:
         raise InputError(
@@ -56,9 +54,9 @@ def searched(
     if not (criterion.adapts and problem.space.model.normalisable):
         plain = DPD(1.0, criterion.ranking) if criterion.adapts else criterion  # any α above 0
         alpha = _plain_alpha(problem, cohort, criterion)
-        begun = starts(problem, cohort.samples, plain, draws)
+        begun = starts(problem, cohort.samples, plain)
         return Searched(ended(problem, cohort, plain, alpha, begun))
-    begun = starts(problem, cohort.samples, criterion, draws)
+    begun = starts(problem, cohort.samples, criterion)
     first = caution(problem, cohort.samples, begun.theta, cohort.total)
     return Searched(ended(problem, cohort, criterion, first.alpha, begun), first, begun)
 
@@ -107,7 +105,7 @@ def relaxed_together(
 def _plain_alpha(problem: Problem, cohort: Cohort, criterion: DPD) -> np.ndarray:
     if criterion.alpha is None:
         return first_alpha(problem.space, cohort.total)
-    return xp.full(len(cohort.total), criterion.alpha)
+    return np.full(len(cohort.total), criterion.alpha)
 
 
 def _plain(

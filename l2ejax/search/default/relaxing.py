@@ -9,7 +9,7 @@ import numpy as np
 
 from l2ejax.criteria.adaptive import Adaptive, normaliser
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.execution.fusing import either, maybe, picked, some, taken, xp
+from l2ejax.execution.arrays import either, picked, some, taken
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Space
 from l2ejax.search.default import gaps
@@ -69,7 +69,7 @@ class Relaxed(NamedTuple):
     def setting(self, problem: Problem, total: Any) -> Setting:
         """That of the objective which `lane` minimises, for rows of this total weight."""
         power = normaliser(self.alpha, spent(problem.space, total))
-        fenced = self.fences is not None and maybe(xp.isfinite(self.fences[0]))
+        fenced = self.fences is not None and np.any(np.isfinite(self.fences[0]))
         return Setting(
             problem.fixed, self.alpha, self.lane.level, power, self.fences if fenced else None
         )
@@ -82,7 +82,7 @@ def spent(space: Space, total: Any) -> Any:
         for slot in space.slots.values()
         if slot.parameter.constraint.event_dim < 2 and not space.unitless[slot.theta].any()
     )
-    return xp.minimum(free / space.dimension / total, _MOST_SPENT) * (not space.model.discrete)
+    return np.minimum(free / space.dimension / total, _MOST_SPENT) * (not space.model.discrete)
 
 
 @dataclass(frozen=True)
@@ -107,17 +107,17 @@ class Relaxation:
         jury = self._jury(z, inner)
 
         ladder = self._top(seen, apart)[:, None] * STEPS
-        starts = xp.repeat(theta[:, None], len(STEPS), 1)
+        starts = np.repeat(theta[:, None], len(STEPS), 1)
         if predicts(self.problem.space):
             whole = jury[:, None], theta[:, None]
             likeliest = weighted_fits(*self._where, *whole, first=True)[0]
-            starts = xp.where(np.arange(len(STEPS))[:, None] < _FROM_MAJORITY, starts, likeliest)
+            starts = np.where(np.arange(len(STEPS))[:, None] < _FROM_MAJORITY, starts, likeliest)
         rungs = self.descend(starts, ladder, inner)
         view = self._view(rungs.theta)
         usable = self._founded(valid(self.problem, rungs), view, inner)
 
         first = picked(view, usable.argmax(1))
-        believed = self._weight * inner * xp.exp(-self.caution.alpha[:, None] * first.surprise)
+        believed = self._weight * inner * np.exp(-self.caution.alpha[:, None] * first.surprise)
         believed /= self.caution.dispersion[:, None] ** 2
         pulls = self._pulls(view, ladder, apart)
         still = self._within(_STILL, believed[:, None], view.log_f, first.log_f[:, None])
@@ -126,8 +126,8 @@ class Relaxation:
         step = self._nearest(view, jury, apart, allowed)
         alpha, lane = picked((ladder, rungs), step)
         if pinned is not None:
-            closest = xp.where(usable, xp.abs(xp.log(ladder / pinned)), np.inf).argmin(1)
-            step, alpha = xp.where(alpha == pinned, step, closest), xp.full_like(alpha, pinned)
+            closest = np.where(usable, np.abs(np.log(ladder / pinned)), np.inf).argmin(1)
+            step, alpha = np.where(alpha == pinned, step, closest), np.full_like(alpha, pinned)
             lane, moved = picked(rungs, step), alpha != picked(ladder, step)
             lane = self._for(moved, Relaxation._settled, (lane.theta, alpha, inner), lane)
 
@@ -168,7 +168,7 @@ class Relaxation:
         every = self._settled(lane.theta, alpha, True)
         new = taken(self._view(every.theta[:, None]), np.s_[:, 0])
         agree = valid(self.problem, every) & self._within(_AGREEING, believed, new.log_f, old.log_f)
-        agree &= xp.vecdot(jury, new.error) <= _FARTHER * xp.vecdot(jury, old.error)
+        agree &= np.vecdot(jury, new.error) <= _FARTHER * np.vecdot(jury, old.error)
         return either(agree, every, lane), ~agree
 
     @property
@@ -203,33 +203,33 @@ class Relaxation:
         """Its θ; and the rows' standardised residuals, their `View`, and which stand apart."""
         view = self._view(pair)
         z = deviations(view.surprise / self.caution.excess[:, None, None], self.problem.space)
-        z = xp.where(view.surprise < IMPOSSIBLE, z, IMPOSSIBLE)
+        z = np.where(view.surprise < IMPOSSIBLE, z, IMPOSSIBLE)
         apart = z > self._edges(z, self._voters[:, None]).loose
         apart |= gaps.past_valley(z, self._voters[:, None] * (z < IMPOSSIBLE), _REJECTED)
         possible = self._weight * (z < IMPOSSIBLE).any(1)
-        (best, narrow), count = xp.einsum("mln,mn->lm", apart, possible), possible.sum(1)
+        (best, narrow), count = np.einsum("mln,mn->lm", apart, possible), possible.sum(1)
         # To a mixture, a group that stands apart is a component.
         most = min(_MINORITY, 1 - self.problem.space.model.core_share)
         wins = (best + _NARROWER * count < narrow) & (narrow <= most * count)
         kept = possible * ~apart[:, 1]
-        gain = xp.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])
+        gain = np.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])
         with np.errstate(divide="ignore", invalid="ignore"):
-            wins &= gain / kept.sum(1) > xp.log((count - best) / (count - narrow)) + _SHARPER
+            wins &= gain / kept.sum(1) > np.log((count - best) / (count - narrow)) + _SHARPER
         return picked((pair, z, view, apart), wins.astype(int))
 
     def _top(self, seen: View, apart: np.ndarray) -> np.ndarray:
         """The first α. Few rows keep the search's low, perhaps too low for those that are apart."""
         nearest = seen.surprise.min(1, where=apart & (self._weight > 0), initial=np.inf)
         highest = first_alpha(self.problem.space, np.inf) / self.caution.excess
-        return xp.clip(_WEIGHTLESS / nearest, self.caution.alpha, highest)
+        return np.clip(_WEIGHTLESS / nearest, self.caution.alpha, highest)
 
     def _fences(self, z: np.ndarray, error: np.ndarray, fenced: bool) -> Any:
         if not (fenced and predicts(self.problem.space)):
             return None
         ends = gaps.fences(self.samples.rows, z > _REJECTED, error, self.problem.bases)
         for atom in self.problem.space.model.atoms:  # they stand apart by design
-            at = xp.where(np.arange(ends[0].shape[1]) == 0, atom, np.nan)
-            ends = xp.fmin(ends[0], at), xp.fmax(ends[1], at)
+            at = np.where(np.arange(ends[0].shape[1]) == 0, atom, np.nan)
+            ends = np.fmin(ends[0], at), np.fmax(ends[1], at)
         most = 2 * (self._weight * self._inside(ends)).sum(1) > self._weight.sum(1)
         return _only(most, ends)
 
@@ -251,17 +251,17 @@ class Relaxation:
         voters = self._voters * inner
         near = 2 * view.surprise < _REJECTED**2 * self.caution.excess[:, None, None]
         few = voters.sum(1, keepdims=True) < _MANY * self._weight.sum(1, keepdims=True)
-        founded = usable & (few | (xp.vecdot(voters[:, None], near) >= self.problem.fullness))
+        founded = usable & (few | (np.vecdot(voters[:, None], near) >= self.problem.fullness))
         return either(founded.any(1), founded, usable)
 
     def _within(self, bound: tuple[float, ...], believed: Any, new: Any, old: Any) -> Any:
         most = max(bound[0] * self.problem.space.size + bound[1], bound[2])
-        return xp.vecdot(believed, (new - old) ** 2) < most
+        return np.vecdot(believed, (new - old) ** 2) < most
 
     def _pulls(self, view: View, ladder: np.ndarray, apart: np.ndarray) -> np.ndarray:
         """How far each row that stands apart moves each fit's log scale, in standard errors."""
-        unit = xp.sqrt(2 * self.total) / self._weight.sum(1) / self.caution.dispersion
-        pull = xp.exp(-ladder[..., None] * view.surprise) * view.surprise
+        unit = np.sqrt(2 * self.total) / self._weight.sum(1) / self.caution.dispersion
+        pull = np.exp(-ladder[..., None] * view.surprise) * view.surprise
         return pull * (self._weight * apart * unit[:, None])[:, None]
 
     def _nearest(self, view: View, jury: np.ndarray, apart: Any, allowed: Any) -> np.ndarray:
@@ -271,23 +271,23 @@ class Relaxation:
         giving up the others, so it pays for its α and for each row that it gives up.
         """
         share = spent(self.problem.space, self.total)[:, None]
-        doubted = xp.vecdot((jury * ~apart)[:, None], view.surprise > _DOUBTED)
+        doubted = np.vecdot((jury * ~apart)[:, None], view.surprise > _DOUBTED)
         handicap = (_CROWDED * share * doubted / self._weight.sum(1, keepdims=True)) ** 4
-        handicap += 2 * share**2 * xp.maximum(STEPS - STEPS[WALKED - 1], 0)
-        error = xp.where(allowed, xp.vecdot(jury[:, None], view.error) * (1 + handicap), np.inf)
+        handicap += 2 * share**2 * np.maximum(STEPS - STEPS[WALKED - 1], 0)
+        error = np.where(allowed, np.vecdot(jury[:, None], view.error) * (1 + handicap), np.inf)
         return (error <= (1 + _NEARER) * error.min(1, keepdims=True)).argmax(1)
 
 
 def _only(members: np.ndarray, fences: Any) -> Any:
     """The fences of these members, and none for the others."""
-    if fences is None or not maybe(members):
+    if fences is None or not np.any(members):
         return None
     low, high = fences
-    return xp.where(members[:, None], low, -np.inf), xp.where(members[:, None], high, np.inf)
+    return np.where(members[:, None], low, -np.inf), np.where(members[:, None], high, np.inf)
 
 
 def _walked(usable: np.ndarray, still: np.ndarray) -> np.ndarray:
     """The last step before the fit leaves the first usable one."""
     step = np.arange(len(STEPS))
     onward = still & (step < WALKED) | ~usable | (step <= usable.argmax(1)[:, None])
-    return xp.where(usable & ((~onward).cumsum(1) == 0), step, 0).max(1)
+    return np.where(usable & ((~onward).cumsum(1) == 0), step, 0).max(1)

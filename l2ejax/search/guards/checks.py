@@ -4,19 +4,18 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
-from l2ejax.criteria.objective import Objective
+from l2ejax.criteria.objective import Objective, by_start, distributions
 from l2ejax.errors import FitError, InputError
+from l2ejax.execution.arrays import picked
+from l2ejax.inputs.rows import without_ends
 from l2ejax.models import brute_force
-from l2ejax.models.base import Model, Params
+from l2ejax.models.base import Model
 from l2ejax.search.given import shown
 from l2ejax.search.guards.spurious import MOST_EXCESS, PROBES, measured
 from l2ejax.search.problem import Answer, Problem
 from l2ejax.search.samples import Samples
-from l2ejax.search.tiles import tiled
 
 NORMALISE = (
     "Include the normalising constant in `log_density`, or pass normalize=True to Density to have "
@@ -43,7 +42,7 @@ _RINGS = 0.5 ** np.arange(1, 40)
 def refuse_unnormalised(problem: Problem, samples: Samples, theta: np.ndarray) -> None:
     """Raise if the mass is 1 neither at any θ, of shape (members, lanes, q), nor elsewhere.
 
-    This spares a density that lacks its constant the wait for a search to compile.
+    This spares a density that lacks its constant the wait for a search.
     """
     space = problem.space
     if _has_unit_mass(problem, samples, theta).any():
@@ -174,20 +173,12 @@ def _integral_errors(
     rank = np.cumsum(samples.ordinary & (samples.rows.weight > 0), axis=1)
     wanted = np.linspace(1, rank[:, -1], _PROBES, axis=1).round()
     index = (rank[:, None] < wanted[..., None]).sum(-1)
-    known = samples.rows.take((np.arange(members)[:, None], index)).known
-    each = known, np.full(members, alpha, float)
-    errors = tiled(_errors, objective, problem.fixed, each, theta[:, None], rows=512, width=1)
-    mass, change = (array[:, 0] for array in errors)
+    rows = picked(samples.rows, index)
+    rows = rows._replace(known=without_ends(rows.known))
+    at = distributions(objective.space, theta[:, None], problem.fixed, rows)
+    mass, change = (
+        each[:, 0]
+        for each in at.integral_error(np.full((members, 1), by_start(alpha)), objective.stretched)
+    )
     worst = np.take_along_axis(mass, np.abs(np.nan_to_num(mass, nan=np.inf)).argmax(1)[:, None], 1)
     return worst[:, 0], np.abs(change).max(1)
-
-
-def _errors(objective: Objective, fixed: Params, member: Any, theta: Array) -> Any:
-    space, (known, alpha) = objective.space, member
-    params = objective.on_scale(fixed | space.constrain(theta[0]))
-
-    def one(row: Params) -> Any:
-        return space.model.integral_error(params | row, alpha)
-
-    errors = jax.vmap(one)(known) if known else one({})
-    return jax.tree.map(lambda array: array.reshape(1, -1), errors)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from l2ejax.criteria.evaluation import row_terms
+from l2ejax.criteria.objective import Objective, Setting, as_member, log_densities, on_block
 from l2ejax.errors import FitError, InputError
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
@@ -33,20 +33,16 @@ _ENDINGS = {
 }
 
 
-def block_log_densities(
-    space: Space, block: Rows, theta: Array, fixed: Params, origin: Origin
-) -> Array:
-    return space.log_likelihoods(theta, fixed, origin.centred(block))
+def block_log_densities(space: Space, block: Rows, *point: Any) -> Arr:
+    at, y = on_block(space, block, *point)
+    return at.log_likelihood(y)
 
 
-def _block_slopes(space: Space, block: Rows, theta: Array, fixed: Params, origin: Origin) -> Array:
+def _block_slopes(space: Space, block: Rows, theta: Arr, fixed: Params, origin: Origin) -> Arr:
     """The sum of each row's derivatives, or 0 for a row without a density, which needs none."""
-    log_f, slope = jax.jvp(
-        lambda theta: block_log_densities(space, block, theta, fixed, origin),
-        (theta,),
-        (jnp.ones_like(theta),),
-    )
-    return jnp.where(log_f > _WEIGHTLESS, slope, 0)
+    theta, rows = as_member(block, theta, origin)
+    terms = row_terms(Objective.likelihood(space), theta, rows, Setting(fixed, 0.0, 0.0), 1)
+    return library(terms).where(terms.log_f > _WEIGHTLESS, terms.slopes.sum(-1), 0)[0, 0]
 
 
 def _first_row(
@@ -74,7 +70,7 @@ def refuse_undefined(problem: Problem, source: Source, samples: Samples, theta: 
         columns = np.concatenate([columns, rows.known[PREDICTORS]], -1)
     middle, deviation = bulk(columns, rows.weight)
     tame = within(columns[0], middle[0], np.where(deviation[0] > 0, 100 * deviation[0], np.inf))
-    log_f = _sample_log_densities(problem.space, theta, problem.fixed, rows.take(0))
+    log_f = log_densities(problem.space, theta[None, None], problem.fixed, rows)[0, 0]
     if (np.isnan(log_f) & tame & (rows.weight[0] > 0)).any():
         row = _first_row(problem, source, samples, theta, np.isnan)
         raise InputError(
@@ -82,9 +78,6 @@ def refuse_undefined(problem: Problem, source: Source, samples: Samples, theta: 
             "It must be a number inside the support and −inf outside it. Declare `support`, and "
             "check that the constraints keep every parameter where the density is defined."
         )
-
-
-_sample_log_densities = jax.jit(Space.log_densities, static_argnums=0)
 
 
 def refuse_undefined_slope(
@@ -188,7 +181,7 @@ def _cause(problem: Problem, samples: Samples, lanes: Lanes, alpha: float) -> st
         "The objective is flat, or keeps falling, in some direction, so the data do not "
         "determine every parameter. Fix or remove one, or give `start`."
         + lower
-        + ("" if problem.limited or model.features(problem.space.layout) else network)
+        + ("" if problem.limited or model.linear or problem.space.layout.event else network)
     )
 
 

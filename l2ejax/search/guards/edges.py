@@ -59,7 +59,7 @@ def slid(objective: Objective, source: Source, samples: Samples, found: Candidat
                 theta, value = theta + along @ best.x, best.fun
         if before - value < 1e-10:
             break
-    return replace(found, theta=theta, value=value, natural=None)
+    return replace(found, theta=theta, value=value)
 
 
 def _directions(space: Space, theta: np.ndarray, fixed: Params, rows: Rows) -> Any:

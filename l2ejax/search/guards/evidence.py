@@ -1,19 +1,16 @@
 """What in the rows themselves defeats every criterion. It is looked for after a fit has failed."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from l2ejax.compiling import program
+from l2ejax.criteria.objective import distributions
 from l2ejax.errors import FitError, SeparationError
-from l2ejax.inputs.rows import PREDICTORS, Rows, bucket
+from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.inputs.tables import listed
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import Problem
+from l2ejax.search.weighted import fixed_ends
 from l2ejax.sources.source import Source
 
 _MOST_EXAMINED = 2**24
@@ -32,8 +29,7 @@ class Evidence:
         self.whole = count == source.count and jax.process_count() == 1
         """Whether the rows are those of this process's input, in order."""
         self.rows = source.sample(count, problem.seed)
-        found = _ends(self.space, problem.fixed, self.rows.padded(bucket(count)))
-        self.ends, self.open, self.outside = (np.asarray(array)[:count] for array in found)
+        self.ends, self.open, self.outside = _ends(self.space, problem.fixed, self.rows)
         self.name = f"`{self.labels.y[0] if self.labels.y else 'y'}`"
 
     def outside_support(self) -> str:
@@ -99,24 +95,14 @@ def explained(error: FitError, problem: Problem, source: Source) -> FitError:
     return evidence.separation() or FitError(f"{error} {evidence.outside_support()}".strip())
 
 
-def _row_ends(space: Space, fixed: Params, rows: Rows) -> tuple[Array, Array, Array]:
-    def one(low: Array, high: Array, known: Params) -> Any:
-        here, there = (fixed | space.constrain(jnp.full(space.size, t)) | known for t in (0.1, 0.7))
-        ends, others = (jnp.array(space.model.bounds(params), float) for params in (here, there))
-        ends = jnp.where(ends == others, ends, jnp.array([-jnp.inf, jnp.inf]))
-        is_open = jax.vmap(lambda end: space.model.log_density(here, end) == -jnp.inf)(ends)
-        is_open &= not space.model.discrete
-        nearest = jnp.stack([high, low])
-        return (
-            ends,
-            is_open,
-            (high < ends[0]) | (low > ends[1]) | (is_open & (nearest == ends)).any(),
-        )
-
-    return jax.vmap(one)(*rows.ends, rows.known)
-
-
-_ends = program(_row_ends, static_argnums=0)
+def _ends(space: Space, fixed: Params, rows: Rows) -> tuple[np.ndarray, ...]:
+    """Each row's two ends, which of them are open, and whether the row is outside them."""
+    member, (low, high) = rows.take(None), rows.ends
+    ends = np.stack(np.broadcast_arrays(*fixed_ends(space, fixed, member), member.y)[:2], -1)[0]
+    at = distributions(space, np.full((1, 1, space.size), 0.1), fixed, member)
+    is_open = (-np.inf == at.log_density(ends.T[None])[0].T) & (not space.model.discrete)
+    on_open = (is_open & (np.stack([high, low], 1) == ends)).any(1)
+    return ends, is_open, (high < ends[:, 0]) | (low > ends[:, 1]) | on_open
 
 
 def _by_one_column(

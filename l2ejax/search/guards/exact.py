@@ -2,14 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.special import gammaincinv
 
-from l2ejax.compiling import program
-from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.criteria.objective import on_block
+from l2ejax.execution.arrays import Arr
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
@@ -17,7 +15,7 @@ from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples
 from l2ejax.search.screening import SubsetFits, core, tightness
 from l2ejax.search.starts import beginnings, default_subsets, subset_fits, subsets
-from l2ejax.search.weighted import log_densities, weighted_fits
+from l2ejax.search.weighted import finite_log_densities, weighted_fits
 from l2ejax.sources.sampling import RESERVOIR
 from l2ejax.sources.source import Source
 
@@ -76,7 +74,7 @@ def through(
     if space.layout.event:
         weight = (samples.rows.weight * kept)[:, None]
         theta = weighted_fits(problem, samples, weight, theta[None, None], first=False)[0][0, 0]
-        residual = np.asarray(_residuals(space, sample.rows, theta, problem.fixed))
+        residual = _residuals(space, sample.rows, theta, problem.fixed)
         slack = _normals(residual[kept], sample.rows.y[kept], sample.origin.y)
         if not slack.size:
             return None
@@ -99,13 +97,12 @@ def _within_plane(problem: Problem, source: Source, samples: Samples, exact: Exa
     """Refit to the rows on the hyperplane, of which the search kept only the central ones."""
     space, origin = problem.space, samples.take(0).origin
     rows = source.sample(RESERVOIR, problem.seed)
-    rows = rows.padded(bucket(len(rows.weight)))
-    on = np.asarray(_fit_exactly(space, rows, exact.theta, problem.fixed, origin, exact.slack))
+    on = fits_exactly(space, rows, exact.theta, problem.fixed, origin, exact.slack)
     samples, weight = samples._replace(rows=origin.centred(rows).take(None)), rows.weight * on
     half = max(space.dimension - exact.slack.shape[1], 1) / 2
     reach = gammaincinv(half, _WITHIN) / gammaincinv(half, 0.5)
     theta = exact.theta[None, None]
-    log_f = log_densities(problem, samples, theta)
+    log_f = finite_log_densities(problem, samples, theta)
     for _ in range(3):
         fall = log_f[0, 0, on].max() - log_f
         cut = reach * weighted_quantile(fall, weight, weight.sum() / 2) + 1
@@ -134,7 +131,7 @@ def is_rounding(problem: Problem, samples: Samples, exact: ExactFit) -> bool:
     A vector y is judged column by column.
     """
     sample, count = samples.take(0), int(samples.count[0])
-    residual = np.asarray(_residuals(problem.space, sample.rows, exact.theta, problem.fixed))
+    residual = _residuals(problem.space, sample.rows, exact.theta, problem.fixed)
     columns = (each[:count].reshape(count, -1).T for each in (sample.rows.y, residual))
     weight = sample.rows.weight[:count]
     return any(_rounded(y, own, weight) for y, own in zip(*columns, strict=True))
@@ -159,48 +156,33 @@ def _rounded(y: np.ndarray, residual: np.ndarray, weight: np.ndarray) -> bool:
 
 
 def fits_exactly(
-    space: Space, block: Rows, theta: Array, fixed: Params, origin: Origin, slack: Any
-) -> Array:
+    space: Space, block: Rows, theta: Arr, fixed: Params, origin: Origin, slack: Any
+) -> Arr:
     """Per row, whether y is at the model's centre, or a vector y on the hyperplane through it."""
-    rows = origin.centred(block)
-    residual = rows.y - _centres(space, rows, theta, fixed)
-    rounding = 64 * jnp.finfo(float).eps * (jnp.abs(block.y) + jnp.abs(origin.y))
+    residual = _residuals(space, origin.centred(block), theta, fixed)
+    rounding = 64 * np.finfo(float).eps * (abs(block.y) + abs(origin.y))
     if space.layout.event:
-        return (jnp.abs(residual @ slack) <= 1 + rounding @ jnp.abs(slack)).all(1)
-    return jnp.abs(residual) <= slack + rounding
-
-
-_fit_exactly = program(fits_exactly, static_argnums=0)
+        return (abs(residual @ slack) <= 1 + rounding @ abs(slack)).all(1)
+    return abs(residual) <= slack + rounding
 
 
 def contradicts(problem: Problem, samples: Samples, exact: ExactFit, theta: np.ndarray) -> bool:
     """Whether the minimum at θ misses the exact rows, which a fit to rounded data does not."""
     if problem.space.layout.event:
         return True
-    sample = samples.take(0)
-    arguments = sample.rows, exact.theta, theta, problem.fixed, exact.slack
-    return float(_misfit(problem.space, *arguments)) > 0.125  # half a standard deviation
+    rows, nowhere = samples.rows.take(0), Origin(0.0, 0.0)
+    on = fits_exactly(problem.space, rows, exact.theta, problem.fixed, nowhere, exact.slack)
+    at, y = on_block(problem.space, rows, theta, problem.fixed, nowhere)
+    drop, weight = at.log_density(at.centre() + 0 * y) - at.log_density(y), rows.weight * on
+    return (
+        weight @ np.where(weight > 0, drop, 0) / weight.sum() > 0.125
+    )  # half a standard deviation
 
 
-def _centres(space: Space, rows: Rows, theta: Array, fixed: Params) -> Array:
-    params = fixed | space.constrain(theta)
-    return jax.vmap(lambda _, known: space.model.centre(params | known))(rows.y, rows.known)
+def _residuals(space: Space, rows: Rows, theta: Arr, fixed: Params) -> Arr:
+    at, y = on_block(space, rows, theta, fixed, Origin(0.0, 0.0))
+    return y - at.centre()
 
 
-@program(static_argnums=0)
-def _residuals(space: Space, rows: Rows, theta: Array, fixed: Params) -> Array:
-    return rows.y - _centres(space, rows, theta, fixed)
-
-
-def _exact_weight(space: Space, block: Rows, *arguments: Any) -> Array:
-    return jnp.sum(block.weight * fits_exactly(space, block, *arguments))
-
-
-@jax.jit(static_argnums=0)
-def _misfit(
-    space: Space, rows: Rows, exact: Array, theta: Array, fixed: Params, slack: Array
-) -> Array:
-    weight = rows.weight * fits_exactly(space, rows, exact, fixed, Origin(0.0, 0.0), slack)
-    ideal = rows._replace(y=_centres(space, rows, theta, fixed))
-    drop = space.log_densities(theta, fixed, ideal) - space.log_densities(theta, fixed, rows)
-    return jnp.sum(jnp.where(weight > 0, weight * drop, 0)) / weight.sum()
+def _exact_weight(space: Space, block: Rows, *arguments: Any) -> Arr:
+    return (block.weight * fits_exactly(space, block, *arguments)).sum()

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from l2ejax.criteria.objective import Objective, Sums
-from l2ejax.execution.fusing import either, maybe, rare, taken, xp
+from l2ejax.execution.arrays import either, taken
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.descent import Lanes
 from l2ejax.search.minima import SOUND_SHARE, valid
@@ -30,12 +30,12 @@ def stuck_at_kink(problem: Problem, samples: Samples, lanes: Lanes) -> np.ndarra
     """Per member, whether Newton's method stalled below every minimum, where a kink could be."""
     stuck = (lanes.status == Status.STALLED) | (lanes.status == Status.RUNNING)
     stuck &= lanes.share > SOUND_SHARE
-    best = xp.where(valid(problem, lanes), lanes.score, np.inf).min(1, keepdims=True)
+    best = np.where(valid(problem, lanes), lanes.score, np.inf).min(1, keepdims=True)
     stuck &= problem.space.model.spread is None or not problem.space.layout.event  # or collapsing
     stuck = (stuck & (lanes.score < best - 1e-6)).any(1)
     space = problem.space
     stuck &= space.model.may_hide_kink
-    if len(rare(stuck)) and space not in _may_branch:
+    if stuck.any() and space not in _may_branch:
         rows = samples.rows.take(0)
         traced = jax.make_jaxpr(
             lambda theta, y: space.log_densities(theta, problem.fixed, rows._replace(y=y))
@@ -80,30 +80,30 @@ def secant_hessians(means: Callable[[Any, int], Sums], theta: np.ndarray, total:
         means: From θ of shape (members, lanes, q), and an order, to the means over the rows.
     """
     centre = taken(means(theta[:, None], 3), np.s_[:, 0])
-    variance = xp.diagonal(centre.meat, axis1=1, axis2=2)[..., None]
-    pending = xp.isfinite(centre.meat).all((1, 2)) & (variance >= 0).all((1, 2))
-    curved = edge = xp.zeros(len(theta), bool)
+    variance = np.diagonal(centre.meat, axis1=1, axis2=2)[..., None]
+    pending = np.isfinite(centre.meat).all((1, 2)) & (variance >= 0).all((1, 2))
+    curved = edge = np.zeros(len(theta), bool)
     hessian = centre.hessian
     with np.errstate(all="ignore"):
-        scale = 1 / xp.sqrt(variance + 1e-300)
+        scale = 1 / np.sqrt(variance + 1e-300)
         # A minimum sits on some rows' kinks. Rounding must not decide which side's score counts.
-        nudge = xp.where(variance > 0, _NUDGE * scale, 0).mT * centre.mass[:, None, None]
-        meat = means(theta[:, None] + nudge * xp.array([[1], [-1]]), 3).meat.mean(1)
-        centre = centre._replace(meat=xp.where(xp.isfinite(meat), meat, centre.meat))
-        scale = 1 / xp.sqrt(xp.diagonal(centre.meat, axis1=1, axis2=2)[..., None] + 1e-300)
-        values, vectors = xp.linalg.eigh(xp.nan_to_num(centre.meat * scale * scale.mT))
-        lengths = centre.mass[:, None, None] / xp.sqrt(xp.maximum(values, 1e-6))[:, None]
+        nudge = np.where(variance > 0, _NUDGE * scale, 0).mT * centre.mass[:, None, None]
+        meat = means(theta[:, None] + nudge * np.array([[1], [-1]]), 3).meat.mean(1)
+        centre = centre._replace(meat=np.where(np.isfinite(meat), meat, centre.meat))
+        scale = 1 / np.sqrt(np.diagonal(centre.meat, axis1=1, axis2=2)[..., None] + 1e-300)
+        values, vectors = np.linalg.eigh(np.nan_to_num(centre.meat * scale * scale.mT))
+        lengths = centre.mass[:, None, None] / np.sqrt(np.maximum(values, 1e-6))[:, None]
         axes, inverse = scale * vectors * lengths, (vectors / lengths / scale).mT
         for times in (1, 2, 4):
-            if not (len(rare(pending)) if times > 1 else maybe(pending)):
+            if not pending.any():
                 break
             span = times * total[:, None, None] ** (-1 / 3)
-            ends = means(theta[:, None] + span * xp.hstack([axes.mT, -axes.mT]), 1)
+            ends = means(theta[:, None] + span * np.hstack([axes.mT, -axes.mT]), 1)
             edge = edge | pending & (ends.outside != centre.outside[:, None]).any(1)
-            secant = xp.subtract(*xp.split(ends.gradient, 2, 1)) @ axes / (2 * span)
+            secant = np.subtract(*np.split(ends.gradient, 2, 1)) @ axes / (2 * span)
             secant = (secant + secant.mT) / 2
-            usable = pending & ~edge & xp.isfinite(secant).all((1, 2))
-            least = xp.linalg.eigvalsh(xp.where(usable[:, None, None], secant, 0))[:, 0]
+            usable = pending & ~edge & np.isfinite(secant).all((1, 2))
+            least = np.linalg.eigvalsh(np.where(usable[:, None, None], secant, 0))[:, 0]
             usable &= least > 0.02 * centre.mass
             hessian = either(usable, inverse.mT @ secant @ inverse, hessian)
             curved = curved | usable

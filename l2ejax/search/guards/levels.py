@@ -8,19 +8,17 @@ retried one by one. Nothing here depends on the criterion.
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from scipy.special import gammaincinv
 
+from l2ejax.criteria.objective import as_member, distributions
+from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.guards.factors import coding_columns, factors
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
 from l2ejax.search.samples import Samples, is_telling
-from l2ejax.search.tiles import tiled
 from l2ejax.sources.source import Source
 
 Found = TypeVar("Found", bound=Any)
@@ -100,7 +98,12 @@ def _doubts(problem: Problem, samples: Samples, theta: np.ndarray, margin: float
     """The members with a doubtful level: their levels, each one's factor, a typical residual."""
     space, rows = problem.space, samples.rows
     coef, shape = space.coef, (space.layout.columns, *space.layout.event)
-    if coef is None or coef.parameter.shape != shape or space.size > HESSIAN_LIMIT:
+    if (
+        coef is None
+        or coef.parameter.shape != shape
+        or space.size > HESSIAN_LIMIT
+        or not space.model.linear
+    ):
         return {}
     x, real = rows.known[PREDICTORS], rows.weight > 0
     coded = {
@@ -110,8 +113,7 @@ def _doubts(problem: Problem, samples: Samples, theta: np.ndarray, margin: float
     }
     if not coded:
         return {}
-    length = real.shape[1]
-    residual, near, weight = tiled(_lane, space, problem.fixed, rows, theta, rows=length, width=1)
+    residual, near, weight = _residuals(space, theta, problem.fixed, rows)
     doubts = {}
     for member, found in coded.items():
         levels, own = np.hstack(found), weight[member]
@@ -129,50 +131,42 @@ def _members(x: Any, levels: Any) -> Any:
     return abs(levels[0] + x @ levels[1:] - 1) < 0.01
 
 
-def _residuals(space: Space, rows: Rows, theta: Array, fixed: Params) -> tuple[Array, Array, Array]:
-    """Each row's residual in the predictor, its weight if near, and its weight if it has one."""
-    model, params = space.model, fixed | space.constrain(theta)
-
-    def one(y: Array, known: Params) -> tuple[Array, Array]:
-        own = params | known
-        residual = model.predictor_residual(own, y)
-        best = model.log_density(own | {"offset": own.get("offset", 0.0) + residual}, y)
-        return jnp.ravel(residual), best - model.log_density(own, y)
-
-    residual, fall = jax.vmap(one)(rows.y, rows.known)
-    usable = jnp.isfinite(residual).all(1) & ~jnp.isnan(fall) & is_telling(space, rows)
-    weight, near = rows.weight * usable, fall < gammaincinv(space.dimension / 2, _NEAR)
-    return jnp.where(usable[:, None], residual, 0), weight * near, weight
-
-
-def _lane(space: Space, fixed: Params, rows: Rows, theta: Array) -> Any:
-    return [array[None] for array in _residuals(space, rows, theta[0], fixed)]
+def _residuals(space: Space, theta: Arr, fixed: Params, rows: Rows) -> tuple[Arr, Arr, Arr]:
+    """By member, start and row: the predictor's residual, the weight if near, and any weight."""
+    at, y = distributions(space, theta, fixed, rows), rows.y[:, None]
+    xp, best = library(y), at.fitting(y)
+    fall = best.log_density(y) - at.log_density(y)
+    residual = (best.predictor - at.predictor).reshape(*fall.shape, -1)
+    telling = (rows.weight * is_telling(space, rows))[:, None]
+    usable = xp.isfinite(residual).all(-1) & ~xp.isnan(fall)
+    weight, near = telling * usable, fall < gammaincinv(space.dimension / 2, _NEAR)
+    return xp.where(usable[..., None], residual, 0), weight * near, weight
 
 
 def _near_weights(
-    space: Space, block: Rows, theta: Array, fixed: Params, origin: Origin, levels: Array
-) -> Array:
-    rows = origin.centred(block)
-    weights = jnp.stack(_residuals(space, rows, theta, fixed)[1:])
-    return weights @ _members(rows.known[PREDICTORS], levels)
+    space: Space, block: Rows, theta: Arr, fixed: Params, origin: Origin, levels: Arr
+) -> Arr:
+    theta, rows = as_member(block, theta, origin)
+    weights = library(block).concatenate(_residuals(space, theta, fixed, rows)[1:])[:, 0]
+    return weights @ _members(rows.x[0], levels)
 
 
 def _histograms(
     space: Space,
     block: Rows,
-    theta: Array,
+    theta: Arr,
     fixed: Params,
     origin: Origin,
-    levels: Array,
-    typical: Array,
-) -> Array:
+    levels: Arr,
+    typical: Arr,
+) -> Arr:
     """The far rows' weights and the sums of their residuals: (2, levels, values of y, bins)."""
-    rows = origin.centred(block)
-    residual, near, weight = _residuals(space, rows, theta, fixed)
-    at = jnp.clip(jnp.round(_BINS_A_UNIT * jnp.arcsinh(residual / typical)), -_BINS, _BINS)
-    binned = (weight - near)[:, None, None] * (at[..., None] == jnp.arange(-_BINS, _BINS + 1))
-    both = jnp.stack([binned, binned * residual[..., None]])
-    return jnp.einsum("nl,kndb->kldb", _members(rows.known[PREDICTORS], levels) * 1.0, both)
+    xp, (theta, rows) = library(block), as_member(block, theta, origin)
+    residual, near, weight = taken(_residuals(space, theta, fixed, rows), (0, 0))
+    at = xp.clip(xp.round(_BINS_A_UNIT * xp.arcsinh(residual / typical)), -_BINS, _BINS)
+    binned = (weight - near)[:, None, None] * (at[..., None] == xp.arange(-_BINS, _BINS + 1))
+    both = xp.stack([binned, binned * residual[..., None]])
+    return xp.tensordot(_members(rows.x[0], levels) * 1.0, both, (0, 1)).swapaxes(0, 1)
 
 
 def _medians(histograms: np.ndarray) -> np.ndarray:

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from l2ejax.criteria.objective import Objective
-from l2ejax.execution.fusing import rare, xp
 from l2ejax.inputs.labels import Labels
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.passes import Candidate, pass_sums
@@ -26,8 +25,8 @@ _SHORT = 4.0
 
 def running_off(space: Space, theta: np.ndarray, value: Callable[[np.ndarray], Any]) -> np.ndarray:
     """The sign in which each coordinate of θ has run off, or 0. Leading axes pass to `value`."""
-    far = xp.sign(theta) * (space.unitless & (abs(theta) > FAR))
-    if not len(rare(far.reshape(len(far), -1).any(1))):
+    far = np.sign(theta) * (space.unitless & (abs(theta) > FAR))
+    if not far.any():
         return far
     here = value(theta)
     for coordinate in np.flatnonzero(far.reshape(-1, space.size).any(0)):

@@ -6,17 +6,16 @@ import jax
 import numpy as np
 from jax import Array
 
+from l2ejax.criteria.objective import distributions
 from l2ejax.errors import FitError
-from l2ejax.execution.fusing import maybe, picked, rare, some, taken, xp
+from l2ejax.execution.arrays import Arr, picked, some, taken
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.models.within import tail_probability
 from l2ejax.search.descent import Lanes
 from l2ejax.search.problem import Answer, Problem
 from l2ejax.search.samples import Samples
-from l2ejax.search.tiles import tiled
-from l2ejax.search.weighted import log_densities
+from l2ejax.search.weighted import finite_log_densities
 from l2ejax.solvers.status import Status
 
 _NARROW = 10.0
@@ -37,11 +36,8 @@ def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: n
     mixture = space.model.mixture
     if mixture is None or space.model.discrete or mixture.family.spread in space.fixed:
         return lanes
-    length = rows.weight.shape[1]
-    narrowness, shares = tiled(
-        _components, space, problem.fixed, rows, lanes.theta, rows=length, width=8
-    )
-    sizes = xp.einsum("mn,mlnk->mlk", rows.weight, shares)
+    narrowness, shares = _components(space, problem.fixed, rows, lanes.theta)
+    sizes = np.einsum("mn,mlnk->mlk", rows.weight, shares)
     collapsed = (narrowness > _COLLAPSED) & (sizes < sizes.max(-1, keepdims=True))
     spike = collapsed.any(-1) & (mixture.family.spread is not None)
     fullness = -(-problem.fullness // mixture.components)
@@ -51,33 +47,39 @@ def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: n
         own = taken(rows, where[0])
         held = _by_value(own, own.weight * shares[where[0], where[1], :, where[2]])
         # Ties determine no more than one row does, so they are left out together.
-        rest = xp.sort(held)[:, :-fullness].sum(1)
+        rest = np.sort(held)[:, :-fullness].sum(1)
         return rest < (fullness + _SPARE_ROWS) * coverage[where[0]]
 
-    every = tuple(xp.indices(narrow.shape).reshape(3, -1))
-    few = some(narrow.ravel(), rests_on_few, every, xp.zeros(narrow.size, bool))
+    every = tuple(np.indices(narrow.shape).reshape(3, -1))
+    few = some(narrow.ravel(), rests_on_few, every, np.zeros(narrow.size, bool))
     spike |= few.reshape(narrow.shape).any(-1)
-    return lanes._replace(status=xp.where(spike, Status.UNBOUNDED, lanes.status))
+    return lanes._replace(status=np.where(spike, Status.UNBOUNDED, lanes.status))
 
 
 def _by_value(rows: Rows, weight: Any) -> Any:
     """For each member, the total weight of each distinct row, among zeros."""
     columns = [each.reshape(*weight.shape, -1) for each in jax.tree.leaves((rows.y, rows.known))]
-    values = xp.concatenate(columns, -1)
-    values, weight = picked((values, weight), xp.lexsort(xp.moveaxis(values, -1, 0)))
-    last = (xp.diff(values, axis=1, append=np.inf) != 0).any(-1)
-    return xp.diff(xp.maximum.accumulate(weight.cumsum(1) * last, 1), prepend=0.0)
+    values = np.concatenate(columns, -1)
+    values, weight = picked((values, weight), np.lexsort(np.moveaxis(values, -1, 0)))
+    last = (np.diff(values, axis=1, append=np.inf) != 0).any(-1)
+    return np.diff(np.maximum.accumulate(weight.cumsum(1) * last, 1), prepend=0.0)
 
 
-def _components(space: Space, fixed: Params, rows: Rows, theta: Array) -> tuple[Array, Array]:
-    mixture: Any = space.model.mixture
+def _components(space: Space, fixed: Params, rows: Rows, theta: np.ndarray) -> tuple[Arr, Arr]:
+    """How narrow each component is at a typical row, and its share of every row."""
+    typical = rows.take(np.s_[:, [rows.y.shape[1] // 4]])
+    narrowness = distributions(space, theta, fixed, typical).apply(_narrowness, typical.y[:, None])
+    return narrowness[:, :, 0], distributions(space, theta, fixed, rows).apply(
+        _shares, rows.y[:, None]
+    )
 
-    def one(theta: Array) -> tuple[Array, Array]:
-        params = fixed | space.constrain(theta)
-        shares = jax.vmap(lambda y, known: mixture.shares(params | known, y))(rows.y, rows.known)
-        return mixture.narrowness(params | rows.take(len(rows.y) // 4).known), shares
 
-    return jax.vmap(one)(theta)
+def _narrowness(model: Any, params: Params, _: Array) -> Array:
+    return model.mixture.narrowness(params)
+
+
+def _shares(model: Any, params: Params, y: Array) -> Array:
+    return model.mixture.shares(params, y)
 
 
 def explains_few(problem: Problem, samples: Samples, theta: np.ndarray, alpha: Any) -> np.ndarray:
@@ -86,16 +88,16 @@ def explains_few(problem: Problem, samples: Samples, theta: np.ndarray, alpha: A
     A partial model may do that on purpose, and so may one with a fixed spread, which seeks a mode.
     """
     space, few = problem.space, np.zeros(len(theta), bool)
-    if not maybe(alpha) or space.model.mass_name or space.model.spread in space.fixed:
+    if not np.any(alpha) or space.model.mass_name or space.model.spread in space.fixed:
         return few
     weight = samples.rows.weight / samples.rows.weight.sum(1, keepdims=True)
-    log_f = log_densities(problem, samples, theta[:, None])[:, 0]
-    power = xp.exp(xp.reshape(alpha, (-1, 1)) * (log_f - log_f.max(1, initial=-1e300)[:, None]))
+    log_f = finite_log_densities(problem, samples, theta[:, None])[:, 0]
+    power = np.exp(np.reshape(alpha, (-1, 1)) * (log_f - log_f.max(1, initial=-1e300)[:, None]))
     # Tail probabilities can be dear, and the effective share of the rows clears most fits.
-    doubtful = xp.vecdot(weight, power) ** 2 < 2 * _FEWEST_EXPLAINED * xp.vecdot(weight, power**2)
-    if len(at := rare(doubtful & (alpha > 0))):
+    doubtful = np.vecdot(weight, power) ** 2 < 2 * _FEWEST_EXPLAINED * np.vecdot(weight, power**2)
+    if len(at := np.flatnonzero(doubtful & (alpha > 0))):
         rows, lanes = samples.rows.take(at), theta[at, None]
-        tails = tiled(_tails, space, problem.fixed, rows, lanes, rows=weight.shape[1], width=1)
+        tails = distributions(space, lanes, problem.fixed, rows).tail_probability(rows.y[:, None])
         explained = (tails[:, 0] > _OUTSIDE) & np.isfinite(log_f[at])
         few[at] = np.vecdot(weight[at], explained) < _FEWEST_EXPLAINED
     return few
@@ -111,9 +113,3 @@ def refuse_spike(problem: Problem, samples: Samples, solution: Answer) -> None:
             "rows. Try a smaller alpha, the default criterion, or a family with more spread. To "
             "fit a small part of the rows on purpose, use Partial(...)."
         )
-
-
-def _tails(space: Space, fixed: Params, rows: Rows, theta: Array) -> Array:
-    params = fixed | space.constrain(theta[0])
-    tail = jax.vmap(lambda y, known: tail_probability(space.model, params | known, y))
-    return tail(rows.y, rows.known)[None]

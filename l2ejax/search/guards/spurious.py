@@ -7,21 +7,19 @@ score better than the truth. Too little mass is no such advantage, so it is judg
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from scipy.special import logsumexp
 
-from l2ejax.execution.fusing import xp
-from l2ejax.inputs.rows import Rows
+from l2ejax.criteria.objective import distributions, log_densities
+from l2ejax.execution.stages import directly
+from l2ejax.inputs.rows import Rows, without_ends
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
-from l2ejax.integrals.locate import finite
-from l2ejax.models.base import Model, Params
+from l2ejax.models.base import Params
+from l2ejax.models.distributions import Distributions
 from l2ejax.models.space import Space
 from l2ejax.models.support import wrapped
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import TYPICAL_ROWS, Samples
-from l2ejax.search.tiles import tiled
 
 MOST_EXCESS = 0.05
 """In the log of the mass. No rule overshoots by so much, even before it has been refined."""
@@ -43,14 +41,15 @@ class Measures(NamedTuple):
     @property
     def excess(self) -> np.ndarray:
         """By how many nats a row's log f flatters each θ. It is infinite for noise."""
-        return xp.where(self.noisy, np.inf, self.log_mass.max(-1, initial=0))
+        return np.where(self.noisy, np.inf, self.log_mass.max(-1, initial=0))
 
 
 def measured(problem: Problem, samples: Samples, theta: np.ndarray) -> Measures:
     """The model at θ, of shape (members, lanes, q), on each member's `typical` rows."""
     if problem.space.model.constant == "exact":
         return Measures(np.zeros((*theta.shape[:2], 1)), np.zeros(theta.shape[:2], bool))
-    return tiled(_measures, problem.space, problem.fixed, samples.typical, theta, rows=512, width=4)
+    measure = partial(_measures, problem.space, problem.fixed)
+    return directly(measure, samples.typical, theta, cells=theta.shape[1] * TYPICAL_ROWS**2)
 
 
 def is_spurious(problem: Problem, samples: Samples, theta: np.ndarray) -> np.ndarray:
@@ -58,44 +57,39 @@ def is_spurious(problem: Problem, samples: Samples, theta: np.ndarray) -> np.nda
     return measured(problem, samples, theta).excess > MOST_EXCESS
 
 
-def _measures(space: Space, fixed: Params, rows: Rows, thetas: Array) -> Measures:
-    model = space.model
+def _measures(space: Space, fixed: Params, rows: Rows, theta: np.ndarray) -> Measures:
+    rows = rows._replace(known=without_ends(rows.known))
+    step = _NUDGE * np.finfo(float).eps * (abs(theta) + space.unitless)
+    nudged = np.hstack([theta - step, theta, theta + step])
+    below, here, above = np.split(log_densities(space, nudged, fixed, rows), 3, 1)
+    jitter = abs((above - here) - (here - below)) / (1 + abs(here))
+    noisy = np.where(np.isfinite(jitter), jitter, 0).mean(-1) > _MOST_NOISE
 
-    def log_mass(params: Params) -> Array:
-        if model.constant == "numerical":
-            return _least_mass(model, params, rows.y) - model.log_mass(params)
-        if space.dimension > MOST_DIMENSIONS:
-            return jnp.zeros(())
-        params = model.unshifted(params)
-        y, log_weight = model.nodes(params)
-        log_f = finite(jax.vmap(model.log_density, (None, 0))(params, y))
-        terms = jnp.where(
-            (log_f > -jnp.inf) & (log_weight > -jnp.inf), log_f + log_weight, -jnp.inf
-        )
-        return jax.nn.logsumexp(terms) - model.log_mass(params)
-
-    def one(theta: Array) -> Measures:
-        params, known = fixed | space.constrain(theta), rows.take(PROBES).known
-        count = len(PROBES) if known else 1
-        masses = jax.vmap(lambda row: log_mass(params | row), axis_size=count)(known)
-        step = _NUDGE * jnp.finfo(float).eps * (abs(theta) + space.unitless)
-        nudged = theta + np.array([[-1], [0], [1]]) * step
-        below, here, above = jax.vmap(space.log_densities, (0, None, None))(nudged, fixed, rows)
-        jitter = abs((above - here) - (here - below)) / (1 + abs(here))
-        return Measures(masses, jnp.where(jnp.isfinite(jitter), jitter, 0).mean() > _MOST_NOISE)
-
-    return jax.vmap(one)(thetas)
+    at = distributions(space, theta, fixed, rows.take(np.s_[:, PROBES]))
+    if space.model.constant == "numerical":
+        log_mass = _least_mass(at, rows.y[:, None, None])
+    elif space.dimension > MOST_DIMENSIONS:
+        return Measures(np.zeros((*noisy.shape, 1)), noisy)
+    else:
+        y, log_weight = at.nodes()
+        log_f = _finite(at.log_density_at(y))
+        log_mass = logsumexp(np.where(log_f > -np.inf, log_f + log_weight, -np.inf), -1)
+    return Measures(log_mass - at.log_mass(), noisy)
 
 
-def _least_mass(model: Model, params: Params, y: Array) -> Array:
+def _least_mass(at: Distributions, y: np.ndarray) -> np.ndarray:
     """The log of the mass among the rows alone. It passes 0 if a constant's rule missed them."""
+    model = at.model
+    if not model.dimension:
+        y = np.sort(wrapped(y) if model.circular else y)
+    first, last = y[:, :, :, :-1], y[:, :, :, 1:]
+    points = [last] if model.discrete else [last, first, (first + last) / 2]
+    log_f = _finite(at.log_density_at(np.concatenate(points, 3)))
+    log_f, widths = np.min(np.split(log_f, len(points), 3), 0), abs(last - first)
     if model.dimension:  # the boxes between rows may overlap, so only their mean is a floor
-        points = jnp.stack([y[1:], y[:-1], (y[1:] + y[:-1]) / 2])
-        log_f = jnp.vectorize(partial(model.log_density, params), signature="(d)->()")(points)
-        log_volumes = jnp.log(abs(jnp.diff(y, axis=0))).sum(1)
-        return jax.nn.logsumexp(finite(log_f).min(0) + log_volumes) - np.log(len(y))
-    y = jnp.sort(wrapped(y) if model.circular else y)
-    points = jnp.stack([y[1:]] if model.discrete else [y[1:], y[:-1], (y[1:] + y[:-1]) / 2])
-    log_f = finite(jnp.vectorize(partial(model.log_density, params))(points)).min(0)
-    widths = jnp.minimum(jnp.diff(y), 1) if model.discrete else jnp.diff(y)
-    return jax.nn.logsumexp(log_f + jnp.log(widths))
+        widths = widths.prod(-1) / y.shape[3]
+    return logsumexp(log_f + np.log(np.minimum(widths, 1) if model.discrete else widths), -1)
+
+
+def _finite(log_f: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(log_f), log_f, -np.inf)

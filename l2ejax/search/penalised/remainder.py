@@ -8,25 +8,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from l2ejax.compiling import program
 from l2ejax.criteria.dpd import DPD, MLE
+from l2ejax.criteria.evaluation import row_terms
 from l2ejax.criteria.objective import (
     Objective,
     Setting,
-    log_densities,
-    log_integrals,
-    normalised,
-    row_losses,
+    distributions,
+    on_block,
 )
 from l2ejax.errors import FitError
 from l2ejax.inputs.labels import Labels
-from l2ejax.inputs.rows import PREDICTORS, Layout, Rows, bucket
-from l2ejax.models.space import Space
+from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
+from l2ejax.models.space import Origin, Space
 from l2ejax.search.cohort import Cohort
 from l2ejax.search.default.minimising import minimised
 from l2ejax.search.default.views import surprises
@@ -47,7 +42,6 @@ class RowLosses(NamedTuple):
     slope: Any
     curvature: Any
     """Positive semi-definite: that of −log f, times the row's weight under the criterion."""
-    surprise: Any
 
 
 @dataclass(frozen=True)
@@ -85,8 +79,8 @@ class Remainder:
         rows = Rows(rows.y - shift, known, rows.weight)
         problem = Problem(space, fixed, {}, None, problem.seed, problem.smooth)
         if has_units:
-            guess = np.asarray(_guesses(space, fixed, rows.padded(bucket(len(rows.y)))))
-            guess = guess[: len(rows.y)].reshape(len(rows.y), -1)
+            at, y = on_block(space, rows, np.zeros(space.size), fixed, Origin(0.0, 0.0))
+            guess = (at.fitting(y).predictor - at.predictor).reshape(len(y), -1)
             response = ScaledColumns.of(
                 np.nan_to_num(guess.T), rows.weight * np.isfinite(guess).all(1)
             )
@@ -148,11 +142,24 @@ class Losses:
 
     def __call__(self, eta: np.ndarray, unit: np.ndarray) -> RowLosses:
         """At the predictors `unit`·`eta`, of axes (member, output, row)."""
-        solution, count = self.solution, eta.shape[-1]
-        padded = np.zeros((*eta.shape[:-1], bucket(count)))
-        padded[..., :count] = eta - self.intercept / unit[:, None]
-        found = _terms(solution.objective, solution.smooth, *self._held, padded, unit)
-        return RowLosses(*(np.asarray(each)[..., :count] for each in found))
+        objective, theta, rows, setting = self._at(eta * unit[:, None] - self.intercept)
+        outputs, plain = len(unit), Objective.likelihood(objective.space)
+        terms = likelihood = row_terms(objective, theta, rows, setting, 2)
+        if setting.alpha > 0:
+            likelihood = row_terms(plain, theta, rows, Setting(setting.fixed, 0.0, 0.0), 2)
+        slope, score = (each.slopes[:, 0, :, :outputs] * unit for each in (terms, likelihood))
+        curvature = likelihood.curves[:, 0, :, :outputs, :outputs] * unit * unit[:, None]
+        at = distributions(objective.space, theta, setting.fixed, rows)
+        residual = (at.fitting(rows.y[:, None]).predictor - at.predictor).reshape(score.shape)
+        curvature = _convex(curvature, score, residual / unit, self.solution.smooth)
+        curvature *= (1 + setting.alpha) * terms.mass[:, 0, :, None, None]
+
+        def bounded(values: np.ndarray) -> np.ndarray:
+            values = np.moveaxis(values, 1, -1)
+            usable = np.isfinite(terms.loss).reshape(len(eta), *[1] * (values.ndim - 2), -1)
+            return np.where(usable & ~np.isnan(values), values.clip(-_LARGEST, _LARGEST), 0)
+
+        return RowLosses(np.fmin(terms.loss[:, 0], _LARGEST**2), bounded(slope), bounded(curvature))
 
     def as_fitted(self, unit: np.ndarray) -> RowLosses:
         """At the predictors of the fit of the other parameters, as a batch of one."""
@@ -160,89 +167,45 @@ class Losses:
 
     def tails(self) -> np.ndarray:
         """Each row's tail probability, at the same predictors."""
-        theta, setting, rows = self._held
-        count, space = len(self.about.T), self.solution.objective.space
-        about = np.pad(self.about.T, ((0, len(rows.y) - count), (0, 0))).reshape(rows.y.shape)
-        return np.asarray(_tails(space, theta, setting.fixed, rows, about))[:count]
+        objective, theta, rows, setting = self._at(self.about[None])
+        at = distributions(objective.space, theta, setting.fixed, rows)
+        return at.tail_probability(rows.y[:, None])[0, 0]
+
+    def surprises(self) -> np.ndarray:
+        """And its surprise."""
+        point = self._at(self.about[None])
+        return surprises(*point, row_terms(*point, 0))[0, 0]
+
+    def _at(self, predictor: np.ndarray) -> tuple[Objective, np.ndarray, Rows, Setting]:
+        """The arguments of an evaluation, in which each member's predictor is in its offset."""
+        objective, theta, rows, setting = self._held
+        offset = rows.known["offset"] + predictor.mT.reshape(len(predictor), *rows.y.shape[1:])
+        return objective, theta, rows._replace(known=rows.known | {"offset": offset}), setting
 
     @cached_property
-    def _held(self) -> Any:
-        solution, rows = self.solution, self.remainder.rows
-        rows = solution.origin.centred(rows).padded(bucket(len(rows.y)))
-        setting = Setting(solution.setting.fixed, *map(np.float64, solution.setting[1:4]))
-        return solution.theta, setting, rows
+    def _held(self) -> tuple[Objective, np.ndarray, Rows, Setting]:
+        """A vector y has too many other parameters to differentiate, so they are fixed."""
+        solution = self.solution
+        objective, theta, fixed = solution.objective, solution.theta, solution.setting.fixed
+        if (space := objective.space).layout.event:
+            fixed, theta = fixed | space.constrain(theta), theta[:0]
+            objective = replace(objective, space=replace(space, fixed=space.fixed | {*space.slots}))
+        rows = solution.origin.centred(self.remainder.rows).take(None)
+        return objective, theta[None, None], rows, Setting(fixed, *solution.setting[1:4])
 
 
-def _residuals(space: Space, params: Any, rows: Rows) -> Array:
-    one = lambda y, known: space.model.predictor_residual(params | known, y)  # noqa: E731
-    return jax.vmap(one)(rows.y, rows.known)
-
-
-@program(static_argnums=0)
-def _guesses(space: Space, fixed: Any, rows: Rows) -> Array:
-    return _residuals(space, fixed | space.constrain(jnp.zeros(space.size)), rows)
-
-
-@program(static_argnums=0)
-def _tails(space: Space, theta: Array, fixed: Any, rows: Rows, about: Array) -> Array:
-    params, known = fixed | space.constrain(theta), rows.known
-    one = lambda y, row: space.model.tail_probability(params | row, y)  # noqa: E731
-    return jax.vmap(one)(rows.y, known | {"offset": known["offset"] + about})
-
-
-@program(static_argnums=(0, 1))
-def _terms(
-    objective: Objective,
-    smooth: bool,
-    theta: Array,
-    setting: Setting,
-    rows: Rows,
-    etas: Array,
-    unit: Array,
-) -> RowLosses:
-    space, zero = objective.space, jnp.zeros(len(unit))
-
-    def member(eta: Array) -> RowLosses:
-        def moved(shift: Array) -> Rows:
-            offset = rows.known["offset"] + (unit * (eta.T + shift)).reshape(rows.y.shape)
-            return rows._replace(known=rows.known | {"offset": offset})
-
-        def scores(shift: Array) -> tuple[Array, Array]:
-            log_f = lambda by: log_densities(objective, theta, moved(by), setting.fixed)  # noqa: E731
-            return (-jax.jacfwd(log_f)(shift),) * 2
-
-        here = moved(zero)
-        loss, log_f = row_losses(objective, theta, here, setting)
-        slope = jax.jacfwd(lambda by: row_losses(objective, theta, moved(by), setting)[0])(zero)
-        curvature, score = jax.jacfwd(scores, has_aux=True)(zero)
-        residual = _residuals(space, setting.fixed | space.constrain(theta), here)
-        curvature = _convex(curvature, score, residual.reshape(score.shape) / unit, smooth)
-        log_integral = log_integrals(objective, theta, here.known, setting)
-        relative = normalised(log_f, log_integral, setting) - setting.level
-        pull = (1 + setting.alpha) * jnp.exp(setting.alpha * relative)
-
-        def bounded(values: Array) -> Array:
-            usable = jnp.isfinite(loss) & ~jnp.isnan(values)
-            return jnp.where(usable, values.clip(-_LARGEST, _LARGEST), 0)
-
-        return RowLosses(
-            jnp.fmin(loss, _LARGEST**2),
-            bounded(slope.T),
-            bounded(pull * curvature.T),
-            surprises(objective, theta, here, setting),
-        )
-
-    return jax.vmap(member)(etas)
-
-
-def _convex(curvature: Array, score: Array, residual: Array, smooth: bool) -> Array:
+def _convex(
+    curvature: np.ndarray, score: np.ndarray, residual: np.ndarray, smooth: bool
+) -> np.ndarray:
     """Where −log f is flat or concave, the curvature of the parabola that has the same slope, and
     its bottom where the row is fitted. That is reweighted least squares, as for a t or a Laplace.
     """
-    length = jnp.linalg.norm(residual, axis=1, keepdims=True)
-    along = jnp.where(length > 0, residual / length, 1)
-    own = jnp.einsum("na,nab,nb->n", along, curvature, along)
-    rise = jnp.abs(jnp.vecdot(score, along))
-    lacking = (rise / jnp.maximum(length[:, 0], _NEAREST) - own) * ((own <= 0) | (not smooth))
-    added = jnp.where(rise > 0, jnp.maximum(lacking, 0) / rise**2, 0)
-    return curvature + added[:, None, None] * score[:, None] * score[..., None]
+    if smooth and score.shape[-1] == 1 and (curvature > 0).all():
+        return curvature
+    length = np.linalg.norm(residual, axis=-1, keepdims=True)
+    along = np.where(length > 0, residual / length, 1)
+    own = np.einsum("...a,...ab,...b->...", along, curvature, along)
+    rise = np.abs(np.vecdot(score, along))
+    lacking = (rise / np.maximum(length[..., 0], _NEAREST) - own) * ((own <= 0) | (not smooth))
+    added = np.where(rise > 0, np.maximum(lacking, 0) / rise**2, 0)
+    return curvature + added[..., None, None] * score[..., None, :] * score[..., None]

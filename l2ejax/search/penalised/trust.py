@@ -143,7 +143,7 @@ class Trial:
 
         def seen(stand: Stand) -> tuple[np.ndarray, float]:
             about = folds.predictor(stand) - losses.intercept
-            surprise = _surprise(replace(losses, about=about), folds.design.unit)
+            surprise = _surprise(replace(losses, about=about))
             level = _level(losses, surprise, folds.kept)
             return deviations(surprise / level, self.remainder.problem.space) < _CORE, level
 
@@ -184,10 +184,10 @@ class Trial:
         return Folds(design, losses, self.fold, kept, ~self.remote, factor, resistant)
 
 
-def _surprise(losses: Losses, unit: np.ndarray) -> np.ndarray:
+def _surprise(losses: Losses) -> np.ndarray:
     space = losses.remainder.problem.space
     alpha = float(first_alpha(space, np.inf))
-    return losses.under(Adaptive().objective(space), alpha).as_fitted(unit).surprise[0]
+    return losses.under(Adaptive().objective(space), alpha).surprises()
 
 
 def _median(losses: Losses, values: np.ndarray, used: np.ndarray) -> float:
@@ -211,8 +211,8 @@ def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
     )
     widening = 1 + variance * np.einsum("kaan->n", terms.curvature) / len(unit)
     # The predictor may move towards the row, at a price. A normal's surprise falls by `widening`.
-    move, surprise = -terms.slope[0] * (variance / widening), _surprise(losses, unit)
-    nearer = _surprise(replace(losses, about=losses.about + move * unit[:, None]), unit)
+    move, surprise = -terms.slope[0] * (variance / widening), _surprise(losses)
+    nearer = _surprise(replace(losses, about=losses.about + move * unit[:, None]))
     price = -(move * terms.slope[0] / widening).sum(0) / 2
     possible, surprise = surprise < IMPOSSIBLE, np.minimum(surprise, nearer + price)
     if space.model.discrete:  # counts have no scale to take up what the fit has yet to explain

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from l2ejax.criteria.objective import Objective
+from l2ejax.criteria.objective import Objective, row_parameters
 from l2ejax.criteria.trimmed import Ranks
-from l2ejax.execution.fusing import either, is_fused, picked, repeated, some, xp
+from l2ejax.execution.arrays import either, picked, repeated, some
+from l2ejax.execution.kernels import over_groups
 from l2ejax.models.base import Params
-from l2ejax.models.space import Space
+from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.kinks import stuck_at_kink
 from l2ejax.search.guards.limits import running_off
@@ -21,15 +22,8 @@ from l2ejax.search.minima import drift, valid
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.subsets import with_full_rank
-from l2ejax.search.tiles import tiled
 from l2ejax.search.trimming.rising import lowered
-from l2ejax.search.weighted import (
-    best_distinct,
-    best_fitted,
-    has_start,
-    log_densities,
-    weighted_fits,
-)
+from l2ejax.search.weighted import best_distinct, best_fitted, finite_log_densities, weighted_fits
 from l2ejax.solvers.status import Status
 
 SAME_BASIN = 0.6
@@ -38,8 +32,6 @@ _GAIN = 1e-12
 """A step that lowers the objective by less ends a lane."""
 _MOST_STEPS = 200
 _MOST_REPAIRED = 2**13
-_FEWEST_LANES = 16
-"""In a batch, where each smaller number would compile its own tile."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +68,7 @@ class TrimmedRows:
     def closed_form(self) -> bool:
         """Whether the model's quick weighted fit is the weighted maximum likelihood."""
         space = self.problem.space
-        return space.model.exact_start(space.fixed) and has_start(self.problem, self.samples)
+        return space.model.exact_start(space.fixed) and has_quick_fit(space.model)
 
     def kept(self, loss: np.ndarray) -> np.ndarray:
         """How much of each row is among the `keep` of least loss. Of tied rows, the first stay."""
@@ -91,24 +83,24 @@ class TrimmedRows:
         loss = -log_f
         weight = kept = self.kept(loss)
         if not self.ranks.flat and not self.ranks.last:
-            order = xp.argsort(loss, stable=True)
-            through = xp.cumsum(xp.take_along_axis(kept, order, -1), -1)
+            order = np.argsort(loss, stable=True)
+            through = np.cumsum(np.take_along_axis(kept, order, -1), -1)
             shares = self.ranks.between(through / through[..., -1:])
-            weight = xp.take_along_axis(shares * through[..., -1:], xp.argsort(order), -1)
-        counted = xp.clip(loss, -1e290, 1e290)
+            weight = np.take_along_axis(shares * through[..., -1:], np.argsort(order), -1)
+        counted = np.clip(loss, -1e290, 1e290)
         if self.ranks.last:
-            value = xp.where(kept > 0, counted, -np.inf).max(-1)
+            value = np.where(kept > 0, counted, -np.inf).max(-1)
         else:
-            value = xp.vecdot(weight, counted) / self.keep[:, None]
-        value = xp.where(value < 1e270, value, np.inf)
-        status = xp.full(value.shape, Status.CONVERGED, int)
+            value = np.vecdot(weight, counted) / self.keep[:, None]
+        value = np.where(value < 1e270, value, np.inf)
+        status = np.full(value.shape, Status.CONVERGED, int)
         weight = kept if self.ranks.rising else weight
         return TrimmedLanes(
-            theta, loss, weight, value, status, xp.ones_like(status), xp.zeros_like(theta)
+            theta, loss, weight, value, status, np.ones_like(status), np.zeros_like(theta)
         )
 
     def at(self, theta: np.ndarray) -> "TrimmedLanes":
-        return self.judged(theta, log_densities(self.problem, self.samples, theta))
+        return self.judged(theta, finite_log_densities(self.problem, self.samples, theta))
 
     def fitted(
         self, weight: np.ndarray, theta: np.ndarray, *, first: bool = False
@@ -138,11 +130,11 @@ def _without_ties(lines: tuple[Any, ...]) -> Any:
     kept, loss, cut, excess = lines
     tied = kept * (loss == cut)
     later = tied.sum(-1, keepdims=True) - tied.cumsum(-1)
-    return kept - xp.clip(excess[:, None] - later, 0, tied)
+    return kept - np.clip(excess[:, None] - later, 0, tied)
 
 
 def joined(*parts: TrimmedLanes) -> TrimmedLanes:
-    return jax.tree.map(lambda *arrays: xp.concatenate(arrays, 1), *parts)
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), *parts)
 
 
 def best(task: TrimmedRows, lanes: TrimmedLanes, number: int) -> TrimmedLanes:
@@ -150,21 +142,20 @@ def best(task: TrimmedRows, lanes: TrimmedLanes, number: int) -> TrimmedLanes:
     space = task.problem.space
     if space.model.mixture:
         # A mixture's likelihood grows without limit along a spike.
-        fixed = task.problem.fixed
-        ratio = tiled(_scale_ratios, space, fixed, task.keep, lanes.theta, rows=32, width=32)
-        lanes = lanes._replace(value=xp.where(ratio <= task.scale_ratio, lanes.value, np.inf))
+        params = row_parameters(space, lanes.theta, task.problem.fixed, task.samples.rows)[0]
+        ratio = over_groups(_scale_ratio, space.model.mixture, params, 2)
+        lanes = lanes._replace(value=np.where(ratio <= task.scale_ratio, lanes.value, np.inf))
     chosen, hits = best_distinct(lanes.value, lanes.hits, number)
     return picked(lanes, chosen)._replace(hits=hits)
 
 
-def _scale_ratios(space: Space, fixed: Params, _: Any, theta: Array) -> Array:
-    mixture: Any = space.model.mixture
-    return jax.vmap(lambda theta: mixture.scale_ratio(fixed | space.constrain(theta)))(theta)
+def _scale_ratio(mixture: Any, params: Params) -> Array:
+    return mixture.scale_ratio(params)
 
 
 def concentrated(task: TrimmedRows, lanes: TrimmedLanes, steps: int) -> TrimmedLanes:
     """Quick steps, for as long as they help."""
-    return _repeated(_quick_step, task, lanes, xp.ones_like(lanes.value, bool), steps)
+    return _repeated(_quick_step, task, lanes, np.ones_like(lanes.value, bool), steps)
 
 
 def settled(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
@@ -191,18 +182,15 @@ def _repeated(
 ) -> TrimmedLanes:
     """Step the active lanes for as long as they improve. No lane depends on another."""
 
-    def once(_: Any, state: tuple[TrimmedLanes, Any]) -> tuple[TrimmedLanes, Any]:
+    def once(state: tuple[TrimmedLanes, Any]) -> tuple[TrimmedLanes, Any]:
         return task.where(state[1].any(1), partial(_stepped, step), state)
 
-    return repeated(once, (lanes, active & (lanes.hits > 0)), lambda state: state[1], steps)[0]
+    return repeated(once, (lanes, active & (lanes.hits > 0)), steps, lambda state: state[1])[0]
 
 
 def _stepped(step: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[TrimmedLanes, Any]:
     old, active = state
-    count = active.shape[1]
-    fewest = _FEWEST_LANES if len(active) > 1 else 1
-    number = count if is_fused() else max(active.sum(1).max(), fewest)
-    if number < count:
+    if (number := active.sum(1).max()) < active.shape[1]:
         order = np.argsort(~active, 1, stable=True)
         new = step(task, picked(old, order[:, :number]))
         new = picked(new, np.minimum(np.argsort(order), number - 1))
@@ -235,7 +223,7 @@ def exact_step(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     if task.closed_form:
         return task.fitted(weight, lanes.theta)
     ended = _descended(task, lanes.theta, weight)
-    status = xp.where(valid(problem, ended), Status.CONVERGED, ended.status)
+    status = np.where(valid(problem, ended), Status.CONVERGED, ended.status)
     return task.at(ended.theta)._replace(
         status=status.astype(int), drift=drift(problem, ended.status, ended.step)
     )

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.execution.fusing import repeated, taken, xp
 from l2ejax.search.given import placed
 from l2ejax.search.starts import beginnings, own_start
 from l2ejax.search.subsets import unpacked
@@ -34,36 +33,23 @@ class Explored(NamedTuple):
     note: str
 
 
-class Plan(NamedTuple):
-    """All that `explore` needs from the host."""
+def explore(task: TrimmedRows, *, whole: bool) -> Explored:
+    """Search members that have equal counts and keep as many rows.
 
-    subsets: Subsets
-    begin: np.ndarray
-    """The `beginnings` of each member, or the user's only start."""
-    rows: int
-    """How many a member has."""
-    whole: bool
-    """Whether those are all. On a sample, the basin is all that matters."""
-
-
-def planned(task: TrimmedRows, *, whole: bool) -> Plan:
-    problem, samples = task.problem, task.samples
-    begin = (own_start if problem.only_start else beginnings)(problem, samples)
-    return Plan(subsets_for(task, whole=whole), begin, int(samples.count[0]), whole)
-
-
-def explore(task: TrimmedRows, plan: Plan) -> Explored:
-    """Search members that have equal counts and keep as many rows."""
-    problem, subsets = task.problem, plan.subsets
-    lanes = task.at(plan.begin) if problem.only_start else _begun(task, subsets, plan.begin)
-    starts = xp.full(len(task.keep), lanes.value.shape[1])
+    Args:
+        whole: Whether the task has all of the rows. On a sample, the basin is all that matters.
+    """
+    problem, subsets = task.problem, subsets_for(task, whole=whole)
+    begin = (own_start if problem.only_start else beginnings)(problem, task.samples)
+    lanes = task.at(begin) if problem.only_start else _begun(task, subsets, begin)
+    starts = np.full(len(task.keep), lanes.value.shape[1])
     if not subsets.complete:
         lanes = _screened(task, lanes)
     lanes = best(task, concentrated(task, best(task, lanes, 4 * FINALISTS), 30), FINALISTS)
-    if not plan.whole:
+    if not whole:
         return Explored(lanes, starts, subsets.note)
     if problem.restarts != 0 and not subsets.complete and (task.ranks.rising or not subsets.runs):
-        lanes, hops = _hopped(task, lanes, plan.rows)
+        lanes, hops = _hopped(task, lanes, int(task.samples.count[0]))
         starts += hops
     return Explored(best(task, settled(task, lanes), FINALISTS), starts, subsets.note)
 
@@ -108,23 +94,23 @@ def _hopped(task: TrimmedRows, lanes: TrimmedLanes, count: int) -> tuple[Trimmed
     number, patience = _hops(task), _PATIENCE if task.samples.length <= 128 else 1
     shakes = _shakes(task.problem.seed, 3 * patience, number, count, task.length)
 
-    def once(round_: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
-        return task.where(state[1] < patience, partial(_hop, taken(shakes, round_)), state)
-
-    state: Any = lanes, *xp.zeros((2, len(task.keep)), int)
-    lanes, _, rounds = repeated(once, state, lambda state: state[1] < patience, 3 * patience)
+    idle, rounds = np.zeros((2, len(task.keep)), int)
+    for shake in shakes:
+        lanes, idle, rounds = task.where(
+            idle < patience, partial(_hop, shake), (lanes, idle, rounds)
+        )
     return lanes, rounds * number
 
 
 def _hop(shake: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[Any, ...]:
     (shift, thinning), (old, idle, rounds) = shake, state
     index = np.arange(len(shift)) % old.value.shape[1]
-    loss = xp.where(task.samples.rows.weight[:, None] > 0, old.loss, np.inf)
-    rank = xp.argsort(xp.argsort(loss, stable=True))[:, index]
+    loss = np.where(task.samples.rows.weight[:, None] > 0, old.loss, np.inf)
+    rank = np.argsort(np.argsort(loss, stable=True))[:, index]
     new = task.fitted(task.kept(rank + shift) * thinning, old.theta[:, index])
     new = concentrated(task, new, 2 if task.ranks.rising else 10)
     new = best(task, joined(old, new), old.value.shape[1])
-    return new, xp.where(new.value[:, 0] < old.value[:, 0] - 1e-6, 0, idle + 1), rounds + 1
+    return new, np.where(new.value[:, 0] < old.value[:, 0] - 1e-6, 0, idle + 1), rounds + 1
 
 
 @lru_cache(maxsize=8)

@@ -3,30 +3,30 @@
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.errors import FitError, InputError
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
 from l2ejax.search.screening import core_size
+from l2ejax.search.weighted import fixed_ends
 
 USE_DPD = "use a density power divergence: criterion=DPD(), the default."
 
 
-def at_ends(space: Space, block: Rows, fixed: Params) -> Array:
+def at_ends(space: Space, block: Rows, fixed: Params) -> Arr:
     """The weight of the counts at the bottom of their range, and at the top."""
-    params = fixed | space.constrain(jnp.zeros(space.size))
+    return weight_at_ends(space, fixed, block.take(None))[0]
 
-    def one(y: Array, known: Params) -> Array:
-        return jnp.stack([y == end for end in space.model.bounds(params | known)])
 
-    return block.weight @ jax.vmap(one)(block.y, block.known)
+def weight_at_ends(space: Space, fixed: Params, rows: Rows) -> Arr:
+    """The same for each member."""
+    ends = fixed_ends(space, fixed, rows)
+    return library(rows).stack([(rows.weight * (rows.y == end)).sum(1) for end in ends], 1)
 
 
 def resolved(problem: Problem, criterion: Trimming, total: float, ends: Any) -> int:

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from l2ejax.execution.fusing import picked, xp
+from l2ejax.execution.arrays import picked
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.search.default import gaps
 from l2ejax.search.default.views import predicts
 from l2ejax.search.trimming.concentration import TrimmedRows
-from l2ejax.search.trimming.exploration import explore, planned
+from l2ejax.search.trimming.exploration import explore
 from l2ejax.search.trimming.stages import kept_of
 
 
@@ -33,7 +33,7 @@ def uncaptured(task: TrimmedRows, theta: np.ndarray) -> np.ndarray:
     rows, ordinary = picked((rows, samples.ordinary), np.argsort(~inner, stable=True))
     keep = kept_of(rows, task.keep / samples.rows.weight.sum(1), task.problem.fullness)
     fewer = replace(task, samples=samples._replace(rows=rows, ordinary=ordinary), keep=keep)
-    return explore(fewer, planned(fewer, whole=False)).lanes.theta[0, 0]
+    return explore(fewer, whole=False).lanes.theta[0, 0]
 
 
 def _are_counts(task: TrimmedRows) -> bool:
@@ -52,4 +52,4 @@ def _inner(task: TrimmedRows) -> np.ndarray:
     low, high = gaps.fences(rows, real, np.zeros(real.shape), task.problem.bases)
     x = rows.known[PREDICTORS]
     inner = ((low[:, None, 1:] <= x) & (x <= high[:, None, 1:])).all(-1)
-    return real & (inner | (2 * xp.vecdot(rows.weight, inner) <= rows.weight.sum(1))[:, None])
+    return real & (inner | (2 * np.vecdot(rows.weight, inner) <= rows.weight.sum(1))[:, None])

@@ -14,15 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.criteria.derivatives import evaluate
-from l2ejax.criteria.objective import Objective, Setting, Sums
+from l2ejax.criteria.evaluation import evaluate
+from l2ejax.criteria.objective import Objective, Setting, Sums, on_block
 from l2ejax.criteria.trimmed import Ranks
+from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.trimming.concentration import TrimmedRows
-from l2ejax.search.weighted import log_densities
+from l2ejax.search.weighted import finite_log_densities
 from l2ejax.sources.source import Source
 
 _BINS = 1024
@@ -51,25 +52,28 @@ class Histogram(NamedTuple):
     """The sum of each bin's losses."""
 
 
-def block_losses(space: Space, block: Rows, theta: Array, fixed: Params, origin: Origin) -> Array:
-    log_f = space.log_densities(theta, fixed, origin.centred(block))
-    return jnp.where(jnp.isfinite(log_f), -log_f, jnp.inf)
+def block_losses(space: Space, block: Rows, theta: Arr, fixed: Params, origin: Origin) -> Arr:
+    at, y = on_block(space, block, theta, fixed, origin)
+    xp, log_f = library(y), at.log_density(y)
+    return xp.where(xp.isfinite(log_f), -log_f, np.inf)
 
 
 def likelihood_sums(space: Space, rows: Rows, theta: Array, fixed: Params, order: int) -> Sums:
     """The weighted sums of −log f and its derivatives, over centred rows."""
-    setting = Setting(fixed, jnp.zeros(()), jnp.zeros(()))
-    return evaluate(Objective(space, integral=False), theta, rows, setting, order)
+    member = theta[None, None], rows.take(None), Setting(fixed, 0.0, 0.0)
+    return taken(evaluate(Objective.likelihood(space), *member, order), (0, 0))
 
 
 def _bins(loss: Array, low: Array, width: Array) -> Array:
-    return jnp.clip((loss - low) / width + 1, 0, _BINS + 1).astype(jnp.int32)
+    return ((loss - low) / width + 1).clip(0, _BINS + 1).astype(np.int32)
 
 
 def _histogram(space: Space, block: Rows, point: Any, low: Array, width: Array) -> Array:
     loss = block_losses(space, block, *point)
-    both = jnp.stack([block.weight, block.weight * jnp.minimum(loss, 1e280)], 1)
-    at = _bins(loss, low, width)
+    xp, at = library(loss), _bins(loss, low, width)
+    both = xp.stack([block.weight, block.weight * xp.minimum(loss, 1e280)], 1)
+    if xp is np:
+        return np.stack([np.bincount(at, each, _BINS + 2) for each in both.T], 1)
     return jax.lax.platform_dependent(at, both, cpu=_scattered, default=_multiplied)
 
 
@@ -120,7 +124,7 @@ class Passes:
     def histogram(self, theta: np.ndarray, ranks: Ranks) -> Histogram | None:
         """One whose bins resolve the ranks where the weights change. None if the objective is ∞."""
         guide, weight = self.guide, self.guide.samples.rows.weight[0]
-        loss = -log_densities(guide.problem, guide.samples, theta[None, None])[0, 0]
+        loss = -finite_log_densities(guide.problem, guide.samples, theta[None, None])[0, 0]
         share, margin = self.keep / self.source.total, 2.5 / np.sqrt(guide.samples.count[0])
         first = ranks.position[1] * share - margin
         shares = np.array([max(first, 1e-9), min(share + margin, 1)])

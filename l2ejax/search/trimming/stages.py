@@ -8,13 +8,14 @@ import numpy as np
 
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Ranks
-from l2ejax.execution.fusing import picked, xp
+from l2ejax.execution.arrays import picked
 from l2ejax.inputs.labels import Labels
-from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.inputs.rows import Rows
 from l2ejax.search.cohort import POOL
 from l2ejax.search.guards.edges import slid
 from l2ejax.search.passes import Candidate
 from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.search.samples import padded_length
 from l2ejax.search.stages import contends, stages
 from l2ejax.search.trimming.concentration import (
     SAME_BASIN,
@@ -51,14 +52,14 @@ class Found(NamedTuple):
 def resized(task: TrimmedRows, rows: Rows, share: float) -> TrimmedRows:
     """A single member's task on other rows, which keeps this share of them."""
     origin = task.samples.take(0).origin
-    rows = origin.centred(rows).padded(bucket(len(rows.weight))).take(None)
+    rows = origin.centred(rows).padded(padded_length(len(rows.weight))).take(None)
     samples = task.samples._replace(rows=rows, ordinary=rows.weight > 0, order=None)
     return replace(task, samples=samples, keep=kept_of(rows, share, task.problem.fullness))
 
 
 def kept_of(rows: Rows, share: Any, fullness: int) -> np.ndarray:
     total = rows.weight.sum(1)
-    return xp.minimum(xp.maximum(xp.round(share * total), fullness), total)
+    return np.minimum(np.maximum(np.round(share * total), fullness), total)
 
 
 def cuts_of(task: TrimmedRows, lanes: TrimmedLanes) -> list[Cut]:

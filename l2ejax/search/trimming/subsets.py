@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.subsets import large_subsets, packed, random_subsets, with_full_rank
 from l2ejax.search.trimming.concentration import TrimmedRows
-from l2ejax.search.weighted import has_start
 
 MOST_SUBSETS, _FEWEST, _WITHOUT_START = 512, 96, 48
 _SCREENING_WORK = 4e7  # subsets × rows × subset size²
@@ -32,7 +32,7 @@ def budget(problem: Problem, samples: Samples) -> int:
     """How many random subsets to try."""
     if problem.restarts is not None:
         return max(problem.restarts, 1)
-    if not has_start(problem, samples):
+    if not has_quick_fit(problem.space.model):
         return _WITHOUT_START
     work = samples.length * problem.subset_size**2
     return int(np.clip(_SCREENING_WORK / work, _FEWEST, MOST_SUBSETS))

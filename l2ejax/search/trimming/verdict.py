@@ -5,7 +5,6 @@ import numpy as np
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.errors import FitError
-from l2ejax.execution.fusing import xp
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.exact import ExactFit, can_fit_exactly, through
@@ -23,7 +22,7 @@ _PERFECT = 1e-3
 
 def sound(lanes: TrimmedLanes) -> np.ndarray:
     """Which lanes are distinct, checked minima."""
-    return (lanes.status == Status.CONVERGED) & xp.isfinite(lanes.value) & (lanes.hits > 0)
+    return (lanes.status == Status.CONVERGED) & np.isfinite(lanes.value) & (lanes.hits > 0)
 
 
 def suspect(task: TrimmedRows, lanes: TrimmedLanes) -> np.ndarray:
@@ -31,11 +30,11 @@ def suspect(task: TrimmedRows, lanes: TrimmedLanes) -> np.ndarray:
     space, rows = task.problem.space, task.samples.rows
     if space.model.discrete:
         return lanes.value[:, 0] < _PERFECT
-    y = xp.where(lanes.weight[:, 0, :, None] > 0, rows.y.reshape(*rows.weight.shape, -1), np.nan)
+    y = np.where(lanes.weight[:, 0, :, None] > 0, rows.y.reshape(*rows.weight.shape, -1), np.nan)
     with np.errstate(divide="ignore", over="ignore"):
-        spread = xp.log(xp.nanmax(y, 1) - xp.nanmin(y, 1)).sum(-1)
+        spread = np.log(np.nanmax(y, 1) - np.nanmin(y, 1)).sum(-1)
     least = lanes.loss[:, 0].min(1)
-    return xp.isfinite(least) & ((least < spread - _TIGHT) | xp.isneginf(spread))
+    return np.isfinite(least) & ((least < spread - _TIGHT) | np.isneginf(spread))
 
 
 def exact(task: TrimmedRows, lanes: TrimmedLanes, source: Source, keep: int) -> ExactFit | None:

@@ -1,0 +1,223 @@
+"""The one evaluation of an objective and its derivatives. It is array code.
+
+θ has the axes (member, start, coordinate), and the rows (member, row). A `Setting` has one value,
+or one for each member, or for each start too.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from l2ejax.compiling import row_sums
+from l2ejax.criteria.interpolation import interpolated
+from l2ejax.criteria.jets import pairs
+from l2ejax.criteria.objective import (
+    Objective,
+    Setting,
+    Sums,
+    by_start,
+    distributions,
+    row_parameters,
+)
+from l2ejax.criteria.row_kernel import Form, RowTerms, Tuning, row_integral, row_loss
+from l2ejax.criteria.totals import one_row, shared_integral, summed_in_blocks
+from l2ejax.designs.linear import LinearDesign
+from l2ejax.execution.arrays import Arr, library
+from l2ejax.execution.kernels import over_groups, over_rows
+from l2ejax.inputs.rows import Rows, without_ends
+from l2ejax.models.base import Params
+from l2ejax.models.distributions import Distributions
+from l2ejax.models.methods import innermost
+from l2ejax.models.numeric import STRETCHED
+from l2ejax.models.space import Space
+
+_MOST_COORDINATES = 6
+"""Second derivatives taken row by row cost the square of this."""
+_DEAR_BLOCK = 16
+
+
+def evaluate(
+    objective: Objective, theta: Arr, rows: Rows, setting: Setting, order: int, weight: Arr = None
+) -> Sums:
+    """Sum over the rows: order 1 gives the gradient, 2 the Hessian too, and 3 the meat as well.
+
+    Args:
+        weight: For each start, weights that replace the rows' own.
+    """
+    space, (rows, setting) = objective.space, setting.applied(rows)
+    weight = rows.weight[:, None] if weight is None else weight
+    if not _has_jets(space):
+        common, own = _whole(objective, theta, rows, setting, order)
+        found = summed_in_blocks(space, order, common, (own, rows.y[:, None], weight))
+        return found._replace(**dict.fromkeys(("hessian", "meat")[order - 1 :]))
+    terms, design = (
+        row_terms(objective, theta, rows, setting, min(order, 2), weight),
+        design_of(space),
+    )
+    xp, x, slopes = library(terms), rows.x, weight[..., None] * terms.slopes
+    loss = weight * terms.loss
+    totals = row_sums([weight + 0 * terms.mass, loss, weight * terms.mass, weight * terms.outside])
+    sums = Sums(*totals, design.vector(x, slopes))
+    if order > 1:
+        sums = sums._replace(hessian=design.matrix(x, weight[..., None, None] * terms.curves))
+    if order > 2:
+        sums = sums._replace(meat=design.matrix(x, slopes[..., None] * terms.slopes[..., None, :]))
+    if not space.layout.censored:
+        return sums
+    slipping = xp.less(*rows.ends)[:, None] & (by_start(setting.alpha)[..., None] > 0)
+    value = xp.where(slipping, loss, 0).sum(-1, keepdims=True)
+    return sums._replace(
+        slip=xp.concatenate([value, design.vector(x, slopes * slipping[..., None])], -1)
+    )
+
+
+def row_terms(
+    objective: Objective,
+    theta: Arr,
+    rows: Rows,
+    setting: Setting,
+    order: int,
+    weight: Arr = None,
+    y: Arr = None,
+) -> RowTerms:
+    """Each row's loss, and its derivatives up to `order` in the coordinates of `design_of`.
+
+    Args:
+        weight: For each start, weights that replace the rows' own. So is `y`.
+    """
+    space, weight = objective.space, rows.weight[:, None] if weight is None else weight
+    y = rows.y[:, None] if y is None else y
+    if order and not _has_jets(space):
+        common, own = _whole(objective, theta, rows, setting, order)
+        slopes, curves = over_rows(
+            one_row, (space, order), common, (own, y, weight), 2, _DEAR_BLOCK
+        )
+        values = row_terms(objective, theta, rows, setting, 0, weight, y)
+        return values._replace(slopes=slopes, curves=curves)
+
+    design, model = _linear_design(space), space.model
+    if _has_jets(space) and library(theta, rows) is np:
+        order = 2  # one kernel serves for all
+    dear = space.layout.censored and model.integrates_each_row(space.layout)
+    form = Form(design.coordinates, order, objective.integral or not dear)
+    tuning, shared = _tuning(objective, setting), theta[..., design.shared] if order else None
+    at = _on_scale(objective, distributions(space, theta, setting.fixed, rows))
+    of_start = of_row = None
+    if not (model.closed_form and form.powers) or model.discrete:
+        given = _integrals(objective, form, at, shared, tuning.alpha)
+        if without_ends(at.own):
+            of_row = given
+        else:
+            of_start = given[:, :, 0]
+    common, own = (at.common, shared, tuning, of_start), (at.own, y, weight, of_row)
+    return over_rows(row_loss, form, common, own, 2)
+
+
+def design_of(space: Space) -> LinearDesign:
+    """The map between θ and the coordinates of `row_terms`."""
+    return _linear_design(space) if _has_jets(space) else LinearDesign.identity(space)
+
+
+def row_derivatives(
+    objective: Objective, theta: Arr, rows: Rows, setting: Setting, order: int
+) -> RowTerms:
+    """`row_terms`, with the derivatives in θ."""
+    terms, design = row_terms(objective, theta, rows, setting, order), design_of(objective.space)
+    curves = design.each(rows.x, design.each(rows.x, terms.curves.mT).mT) if order > 1 else None
+    return terms._replace(slopes=design.each(rows.x, terms.slopes), curves=curves)
+
+
+def scores(space: Space, theta: Arr, fixed: Params, rows: Rows, y: Arr = None) -> RowTerms:
+    """`row_terms` whose slopes are those of log f, or 0 where there is no density."""
+    exact = rows._replace(known=without_ends(rows.known), weight=np.ones(rows.weight.shape))
+    objective = Objective(space.uncensored, integral=False, affinity=True)
+    weight = None if y is None else np.ones((1, 1, 1))
+    terms = row_terms(objective, theta, exact, Setting(fixed, 0.0, 0.0), 1, weight, y)
+    return terms._replace(slopes=-terms.slopes, curves=None)
+
+
+_linear_design = lru_cache(maxsize=256)(LinearDesign.of)
+
+
+@lru_cache(maxsize=256)
+def _has_jets(space: Space) -> bool:
+    coordinates = _linear_design(space).coordinates
+    few = coordinates.size <= _MOST_COORDINATES or not coordinates.shared.size
+    return few or space.layout.censored
+
+
+def _tuning(objective: Objective, setting: Setting) -> Tuning:
+    return Tuning(*map(by_start, (*setting[1:4], objective.stretched, objective.affinity)))
+
+
+def _on_scale(objective: Objective, at: Distributions) -> Distributions:
+    """Marked for the objective's scale. A likelihood has none, and shares the default's kernel."""
+    stretched, family = objective.stretched or not objective.integral, innermost(at.model)
+    # The closed forms over an interval hold on one scale only, so there the mark is compiled in.
+    over_intervals = objective.space.layout.censored or family.plain is not family
+    if not at.model.stretchable or (over_intervals and not stretched):
+        return at
+    return at._replace(common=at.common | {STRETCHED: by_start(stretched)})
+
+
+def _needs_integral(objective: Objective) -> bool:
+    return (objective.integral or bool(objective.space.model.mass_name)) and not objective.affinity
+
+
+def _integrals(objective: Objective, form: Form, at: Distributions, theta: Arr, alpha: Arr) -> Arr:
+    """The stacked jets of log ∫f^(1+α), with a row axis that has length 1 if the rows share one."""
+    at = at._replace(own=without_ends(at.own))
+    if not _needs_integral(objective):
+        size = form.coordinates.size
+        return np.zeros(
+            (1, 1, 1, 1 + size * (form.order > 0) + len(pairs(size)) * (form.order > 1))
+        )
+
+    def computed(at: Distributions, theta: Arr, alpha: Arr) -> Arr:
+        at = at.with_nodes(alpha, objective.stretched)
+        if not at.own:
+            return over_groups(_shared_jet, form, (at.common, theta, alpha), 2)[:, :, None]
+        return over_rows(row_integral, form, (at.common, theta, alpha), at.own, 2, _DEAR_BLOCK)
+
+    eta = at.own.get(next(iter(form.coordinates.predictors), ""))
+    if len(at.own) > 1 or np.ndim(eta) != 3 or library(at[1:3], theta, alpha) is not np:
+        return computed(at, theta, alpha)
+    groups = np.broadcast_shapes(*(each.shape[:2] for each in jax.tree.leaves((at[1:3], alpha))))
+
+    def of_some(some: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        index = np.unravel_index(some[None], groups)
+        common, *rest = jax.tree.map(
+            lambda a: np.broadcast_to(a, groups + a.shape[2:])[index], (at.common, theta, alpha)
+        )
+        return computed(at._replace(common=common, own=dict.fromkeys(at.own, eta[None])), *rest)[0]
+
+    flat = np.broadcast_to(eta, (*groups, np.shape(eta)[2])).reshape(math.prod(groups), -1)
+    return interpolated(of_some, flat).reshape(*groups, flat.shape[1], -1)
+
+
+def _shared_jet(form: Form, common: Any) -> Array:
+    return row_integral(form, common, {})
+
+
+def _whole(
+    objective: Objective, theta: Arr, rows: Rows, setting: Setting, order: int
+) -> tuple[Any, Params]:
+    """The arguments of the kernels that differentiate in all of θ."""
+    space, tuning, series = objective.space, _tuning(objective, setting), None
+    at = _on_scale(
+        objective, Distributions(space.model, *row_parameters(space, theta, setting.fixed, rows), 2)
+    )
+    if not _needs_integral(objective):
+        series = tuple(np.zeros((1, 1, *[space.size] * axes)) for axes in range(min(order, 2) + 1))
+    else:
+        at = at.with_nodes(tuning.alpha, objective.stretched)
+        if not at.own:
+            series = over_groups(
+                shared_integral, (space, min(order, 2)), (at.common, theta, tuning.alpha), 2
+            )
+    common = {name: value for name, value in at.common.items() if name not in space.slots}
+    return (common, theta, tuning, series), at.own
