@@ -11,7 +11,9 @@ from numpyro.distributions import constraints
 from scipy import integrate, special, stats
 
 import l2ejax as l2
-from l2ejax.inputs.rows import Layout
+from l2ejax.inputs.rows import ENDS, OPEN, PREDICTORS, Layout
+from l2ejax.models.distributions import Distributions
+from l2ejax.models.numeric import STRETCHED
 
 ALPHAS = np.array([0.0, 0.25, 1.0])
 REAL, POSITIVE = constraints.real, constraints.positive
@@ -19,16 +21,19 @@ REAL, POSITIVE = constraints.real, constraints.positive
 
 @pytest.fixture(autouse=True)
 def float64():
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), np.errstate(all="ignore"):
         yield
 
 
 def log_integrals(model, names, sets):
-    """By parameter set and α."""
+    """By parameter set and α. The traced rule and the rule in NumPy must agree."""
     params = dict(zip(names, map(np.array, zip(*sets, strict=True)), strict=True))
     params = jax.tree.map(lambda value: value.astype(float), params)
     function = jax.vmap(jax.vmap(model.log_integral, (None, 0)), (0, None))
-    return np.asarray(jax.jit(function)(params, ALPHAS))
+    traced = np.asarray(jax.jit(function)(params, ALPHAS))
+    batch = Distributions(model, {name: value[:, None] for name, value in params.items()}, {}, 2)
+    np.testing.assert_allclose(batch.log_integral(ALPHAS[None])[..., 0], traced, rtol=0, atol=5e-9)
+    return traced
 
 
 def by_quadrature(log_f, cuts):
@@ -72,8 +77,7 @@ def test_on_the_line_in_any_units(name):
     found = log_integrals(model, "msk", [(*unit, k) for k in shapes for unit in units])
     for k, rows in zip(shapes, found.reshape(len(shapes), len(units), -1), strict=True):
         cuts = [-np.inf, *np.arange(-9.0, 10), np.inf]
-        with np.errstate(divide="ignore"):
-            exact = by_quadrature(lambda z, k=k: standard(np, special, z, k), cuts)
+        exact = by_quadrature(lambda z, k=k: standard(np, special, z, k), cuts)
         expected = exact - ALPHAS * np.log([[scale] for _, scale in units])
         np.testing.assert_allclose(rows, expected, rtol=0, atol=1e-8)
 
@@ -184,6 +188,131 @@ def test_multivariate_normal_mixture_in_twelve_dimensions():
         exact = line - 11 * (ALPHAS * np.log(2 * np.pi) + np.log1p(ALPHAS)) / 2
         np.testing.assert_allclose(row, exact, rtol=0, atol=3e-3)
         assert row[-1] == pytest.approx(exact[-1], abs=1e-10)
+
+
+def one_group(model, x=None, **values):
+    common = {name: np.array([value], float) for name, value in values.items()}
+    return Distributions.of(model, common, {} if x is None else {PREDICTORS: x[None]}, 1)
+
+
+def log_logistic(p, y):
+    z = p["k"] * jnp.log(y / p["median"])
+    return jnp.log(p["k"] / y) + z - 2 * jnp.log1p(jnp.exp(z))
+
+
+def test_a_density_answers_everything_with_two_programs(compilations):
+    model = l2.Density(log_logistic, {"median": POSITIVE, "k": POSITIVE}, POSITIVE)
+    found, exact = one_group(model, median=500, k=3), stats.fisk(3, scale=500)
+    grid = exact.logpdf(exact.ppf((np.arange(10**5) + 0.5) / 10**5))
+    for count in (1, 40, 700):
+        levels = (np.arange(count) + 0.3) / count
+        y = exact.ppf(levels)
+        below = np.searchsorted(np.sort(grid), exact.logpdf(y)) / len(grid)
+        np.testing.assert_allclose(found.tail_probability(y[None])[0], below, atol=1e-3)
+        np.testing.assert_allclose(found.quantile(levels[None])[0], y, rtol=1e-5)
+    assert found.centre().item() == pytest.approx(exact.mean(), rel=1e-7)
+    assert found.log_peak().item() == pytest.approx(exact.logpdf(500 * 0.5 ** (1 / 3)), abs=1e-9)
+    y, log_weight = found.nodes()
+    assert np.sum(np.exp(log_weight) * exact.pdf(y)) == pytest.approx(1, abs=1e-9)
+    np.testing.assert_allclose(found.integral_error(np.array([0.5])), 0, atol=1e-9)
+    assert [end.item() for end in found.bounds()] == [0, np.inf]
+    assert one_group(model, median=500, k=0.8).mean().item() == pytest.approx(500, rel=1e-5)
+    assert len(compilations) <= 2
+
+
+def test_tail_probabilities_of_a_regression_on_counts(compilations):
+    rng, model = np.random.default_rng(0), l2.Regression(l2.NegativeBinomial())
+    for rows, columns in [(300, 1), (7, 3)]:
+        x, coef = rng.normal(size=(rows, columns)).round(1), np.full(columns, 0.3)
+        exact = stats.nbinom(4, 4 / (4 + np.exp(1 + x @ coef)))
+        y, f = exact.rvs(random_state=rng), exact.pmf(np.arange(400)[:, None])
+        found = one_group(model, x, intercept=1, coef=coef, dispersion=0.25, offset=0)
+        expected = (f * (f <= exact.pmf(y))).sum(0)
+        np.testing.assert_allclose(found.tail_probability(y[None] * 1.0)[0], expected, atol=1e-9)
+        np.testing.assert_allclose(found.mean()[0], exact.mean())
+    assert len(compilations) <= 2
+
+
+def test_a_censored_row_is_as_unusual_as_the_likeliest_value_that_it_may_have():
+    model = located(lambda z, _: jstats.norm.logpdf(z))
+    low, high = np.array([[1.0, 2.0, -OPEN, -3.0]]), np.array([[1.0, OPEN, -1.5, 3.0]])
+    found = one_group(model, m=0, s=1, k=0)._replace(own=dict(zip(ENDS, (low, high), strict=True)))
+    expected = [*2 * stats.norm.sf([1, 2, 1.5]), 1 - 2 * stats.norm.sf(3)]
+    y = np.array([[1.0, 2.0, -1.5, 0.0]])
+    np.testing.assert_allclose(found.tail_probability(y)[0], expected, atol=1e-4)
+
+
+def jets(model, params, y, alpha):
+    """log f and log ∫f^(1+α), and their slopes in `scale`."""
+
+    def both(scale):
+        moved = params | {"scale": scale}
+        return jnp.stack([model.log_density(moved, y), model.log_integral(moved, alpha)])
+
+    assert " sort[" not in str(jax.make_jaxpr(both)(params["scale"])), "It places nodes."
+    return jnp.stack(jax.jvp(both, (params["scale"],), (1.0,)))
+
+
+def laplace(p, y):
+    return -abs(y - p["loc"]) / p["scale"]
+
+
+def triangle(p, y):
+    return jnp.log(2 * y / p["scale"] ** 2)
+
+
+SCALE = {"scale": POSITIVE}
+X = np.array([[-1.0], [0.5], [2.0]])
+READY = {
+    "moving end": (
+        l2.Density(triangle, SCALE, lambda p: (0, p["scale"])),
+        {},
+        lambda scale, _: stats.triang(1, 0, scale),
+    ),
+    "missing constant, shifted by row": (
+        l2.Regression(l2.Density(laplace, {"loc": REAL} | SCALE, normalize=True)),
+        {"x": X, "intercept": 1, "coef": [2], "offset": 0},
+        lambda scale, x: stats.laplace(1 + 2 * x, scale),
+    ),
+    "truncated by row": (
+        l2.Regression(l2.Truncated(l2.Cauchy(), 0, 9)),
+        {"x": X, "intercept": 1, "coef": [2], "offset": 0, "low": 0, "high": 9},
+        lambda scale, x: stats.truncate(
+            stats.make_distribution(stats.t)(df=1) * scale + (1 + 2 * x), 0, 9
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READY)
+def test_ready_made_nodes_give_values_and_slopes(name):
+    model, values, make = READY[name]
+
+    def exact(scale, x):
+        distribution = make(scale, x)
+        low, high = distribution.support()
+        cuts = [low, np.clip(1 + 2 * x, low, high), high]
+        return np.array([distribution.logpdf(1.5), by_quadrature(distribution.logpdf, cuts)[1]])
+
+    given, alpha, y = one_group(model, scale=2, **values), ALPHAS[1:2], np.full((1, 3), 1.5)
+    found = given.with_nodes(alpha).apply(jets, y, alpha)[0]
+    for row, x in zip(found, X[:, 0], strict=True):
+        slope = (exact(2.0001, x) - exact(1.9999, x)) / 2e-4
+        np.testing.assert_allclose(row, [exact(2, x), slope], atol=1e-7)
+    np.testing.assert_allclose(given.log_density(y)[0], found[:, 0, 0], atol=1e-9)
+
+
+def stretched_integral(model, params, y, alpha):
+    return model.log_integral(params | {STRETCHED: 1.0}, alpha)
+
+
+def test_an_integral_over_log_y_has_no_units():
+    model = l2.Density(log_logistic, {"median": POSITIVE, "k": POSITIVE}, POSITIVE)
+    given, alpha = one_group(model, median=1e9, k=0.4), np.array([0.5])
+    expected = 0.5 * np.log(0.4) + special.betaln(1.5, 1.5)
+    assert given.log_integral(alpha, True).item() == pytest.approx(expected, abs=1e-8)
+    ready = given.with_nodes(alpha, True).apply(stretched_integral, np.ones((1, 1)), alpha)
+    assert ready.item() == pytest.approx(expected, abs=1e-8)
 
 
 def test_a_location_is_noticed():

@@ -44,6 +44,8 @@ def _constants() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _panel_rule(length: Arr) -> tuple[Arr, Arr]:
     """Integers in [0, length) and weights for a sum over that range, along a new last axis."""
     xp, (nodes, squeeze, series) = library(length), _constants()
+    if xp is np and (length <= ORDER).all():
+        return np.arange(ORDER), 1.0 * (np.arange(ORDER) < length[..., None])
     size = xp.maximum(length, ORDER)[..., None]
     offset = xp.floor((size + nodes * xp.sqrt(size**2 - squeeze)) / 2)
     x = (2 * offset + 1) / size - 1
@@ -132,8 +134,15 @@ def panels(log_g: Curve, low: Arr, high: Arr, marks: Arr, count: int, flat: floa
     head = xp.minimum(first + ORDER, last + 1)
     foot = xp.maximum(last + 1 - ORDER, head)
     ends = xp.clip(peak.point + SIDES * (xp.ceil(reach) + 1), head, foot)
-    inner = xp.clip(joined(peak.point, marks), ends[..., :1], ends[..., 1:])
-    edges = locate.subdivide(error, middle, joined(ends, inner), count)
+    start, end = ends[..., :1], ends[..., 1:]
+    edges = xp.minimum(start + ORDER * np.arange(count + 1), end)  # every term, if they all fit
+    short = edges[..., -1:] == end
+    if xp is not np or not short.all():
+        inner = xp.clip(joined(peak.point, marks), start, end)
+        halves = middle(start, inner[..., :1]), middle(inner[..., :1], end)
+        seeds = joined(start, *halves, inner, end)
+        seeds = seeds[..., np.minimum(np.arange(count + 1), seeds.shape[-1] - 1)]
+        edges = locate.subdivide(error, middle, xp.where(short, edges, seeds), count)
     starts, lengths = joined(first, edges[..., :-1]), joined(head - first, xp.diff(edges))
     if not isinstance(high, float) or high < np.inf:
         starts, lengths = joined(starts, foot), joined(lengths, last + 1 - foot)

@@ -25,9 +25,11 @@ SIDES = np.array([-1.0, 1.0])
 _RADII = np.append(5.0 ** np.arange(-9, 0), np.arange(1, 23)) / 22
 """Shares of an interval. The small ones soon confirm a centre that is already the mode."""
 _AROUND = np.concatenate([[0], -_RADII, _RADII])
-_RUNGS = (np.arange(len(_AROUND)) - 1) % len(_RADII)
-_GOLDEN = 0.6180339887498949
 _BLIND_ROUNDS, _MOST_ROUNDS = 24, 64
+_TURNS = np.arange(_BLIND_ROUNDS + 1)[:, None]
+_RUNGS = ((np.arange(len(_AROUND)) - 1) % len(_RADII) + _TURNS * 0.618034 % 1) / len(_RADII)
+_MAGNITUDES = 2 + np.sinh((4 + _TURNS % 3) * (2 * _RUNGS - 1))
+"""The logs of those to try in each round until one has mass. Each round fills others' gaps."""
 _STEPS = np.linspace(0, 1, 32)
 _CLIFF = 100.0
 """Nats below the negligible. A function that falls there at once has an edge."""
@@ -98,31 +100,35 @@ def climb(
     xp, (eps, huge) = library(marks), precision()
 
     def step(state: tuple) -> tuple:
-        turn, going, centre, top, radius, _ = state
-        rungs = (_RUNGS + turn * _GOLDEN % 1) / len(_RADII)
-        blind = place(np.sign(_AROUND), 2 + xp.sinh((4 + turn % 3) * (2 * rungs - 1)))
+        turn, going, last, _ = state
+        centre, top, radius = _columns(last)
+        blind = place(np.sign(_AROUND), xp.asarray(_MAGNITUDES)[xp.minimum(turn, _BLIND_ROUNDS)])
         points = joined(marks, xp.where(top > -np.inf, centre + radius * _AROUND, blind))
         points = xp.clip(xp.round(points) if grain else points, *limits)
         heights = finite(height(points))
         best, highest = at_highest(points, heights), heights.max(-1, keepdims=True)
 
-        offset = points - best
-        left = xp.where(offset < 0, -offset, np.inf).min(-1, keepdims=True)
-        right = xp.where(offset > 0, offset, np.inf).min(-1, keepdims=True)
-        left, right = xp.where(best > limits[0], left, 0), xp.where(best < limits[1], right, 0)
-        gap = xp.maximum(left, right)
-        lowest = xp.where(abs(offset) <= gap, heights, np.inf).min(-1, keepdims=True)
-        found = (highest - lowest < flat) | (gap <= grain + 4 * eps * abs(best) + 1 / huge)
-        gap = xp.where(gap < np.inf, gap, 1e3 * xp.minimum(left, right))  # it is the last point
-        again = xp.where(highest > -np.inf, ~found, turn < _BLIND_ROUNDS)
-        kept = map(xp.where, [going] * 3, (best, highest, gap), (centre, top, radius))
-        return turn + 1, going & again, *kept, heights[..., : marks.shape[-1]]
+        offset = SIDES[:, None] * (points - best)[..., None, :]
+        gaps = xp.where(best == ends, 0.0, xp.where(offset > 0, offset, np.inf).min(-1))
+        near, gap = xp.minimum(*_columns(gaps)), xp.maximum(*_columns(gaps))
+        level = ((abs(points - best) > gap) | (highest - heights < flat)).all(-1, keepdims=True)
+        found = level | (gap <= grain + 4 * eps * abs(best) + 1 / huge)
+        gap = xp.where(gap < np.inf, gap, 1e3 * near)  # the best point is the outermost
+        again = going & xp.where(highest > -np.inf, ~found, turn < _BLIND_ROUNDS)
+        last = xp.where(going, joined(best, highest, gap), last)
+        return turn + 1, again, last, heights[..., : marks.shape[-1]]
 
-    zero = xp.zeros((*marks.shape[:-1], 1))
-    state = xp.zeros(()), zero == 0, zero, zero - np.inf, zero, xp.zeros_like(marks)
-    _, _, centre, top, radius, marked = repeated(step, state, _MOST_ROUNDS, lambda state: state[1])
+    ends, going = xp.where(SIDES < 0, *limits), xp.ones((*marks.shape[:-1], 1), bool)
+    state = xp.zeros((), int), going, xp.where(going, np.array([0, -np.inf, 0]), 0.0), marks
+    _, _, last, marked = repeated(step, state, _MOST_ROUNDS, lambda state: state[1])
+    centre, top, radius = _columns(last)
     offset = xp.where(marked > top - NEGLIGIBLE, marks - centre, 0.0)
     return Peak(centre, top, radius, (SIDES[:, None] * offset[..., None, :]).max(-1, initial=0.0))
+
+
+def _columns(array: Arr) -> list[Arr]:
+    """A loop's state compiles sooner as the columns of one array."""
+    return [array[..., at : at + 1] for at in range(array.shape[-1])]
 
 
 def extent(height: Curve, peak: Peak, room: Arr, grain: float, power: Arr) -> tuple[Arr, Arr]:
@@ -135,36 +141,40 @@ def extent(height: Curve, peak: Peak, room: Arr, grain: float, power: Arr) -> tu
         power: That of the density in the height. It deepens the valley before a second mode.
     """
     xp, (eps, huge) = library(peak), precision()
-    least = xp.maximum(peak.radius, eps * abs(peak.point) + 1 / huge)
-    is_reach = np.array([False, True])
-    depth = xp.where(is_reach, NEGLIGIBLE * power, 0.5) - peak.height
+    is_reach = np.array([[False], [True]])
+    depth = xp.where(is_reach, NEGLIGIBLE * xp.atleast_1d(power)[..., None, None], 0.5)
+    floor = peak.height[..., None, None] - depth
 
-    def step(state: tuple) -> tuple:
-        """The logs of the brackets have the axes (side, width or reach)."""
-        going, near, far, _ = state
-        logs = near[..., None] + (far - near)[..., None] * _STEPS
+    def step(state: Arr) -> Arr:
+        """Its axes are the side, the width or the reach, and then the columns."""
+        going, near, far, _ = _columns(state)
+        logs = near + (far - near) * _STEPS
         offset = merged(SIDES[:, None, None] * xp.exp(logs), 3)
-        excess = finite(height(peak.point + offset)).reshape(logs.shape) + depth[..., None, :, None]
-        width = xp.where(excess > 0, logs, logs[..., :1])[..., :1, :].max(-1, keepdims=True)
-        excess = excess + is_reach[:, None] * xp.maximum(logs - width, 0.0)
+        excess = finite(height(peak.point + offset)).reshape(logs.shape) - floor
+        # The width is where the height first falls, and the reach where the mass last does.
+        outer = xp.where((excess <= 0) & (_STEPS > 0), logs, far).min(-1, keepdims=True)
+        spacing = (far - near) * _STEPS[1]
+        excess += is_reach * xp.maximum(logs - (outer - spacing)[..., :1, :], 0.0)
+        inside = xp.where(is_reach, excess > 0, logs < outer - spacing / 2) | (_STEPS == 0)
+        inner = xp.where(inside, logs, near).max(-1, keepdims=True)
+        outer = xp.minimum(inner + spacing, far)
 
-        outside = (excess <= 0) & (_STEPS > 0)
-        around = outside.argmax(-1, keepdims=True) + np.array([-1, 0])
-        ends, levels = (xp.take_along_axis(each, around, -1) for each in (logs, excess))
-        ends = xp.where(outside.any(-1, keepdims=True), ends, far[..., None])
-        inner, outer, sheer = ends[..., 0], ends[..., 1], levels[..., 1] < -_CLIFF
-        rough = (outer - inner > 0.4) | (sheer & (levels[..., 0] > 4) & is_reach)
+        next_to = abs(logs - (inner + outer) / 2) < spacing
+        sheer = (next_to & (excess < -_CLIFF)).any(-1, keepdims=True)
+        high = (next_to & (excess > 4)).any(-1, keepdims=True)
+        rough = (outer - inner > 0.4) | (is_reach & sheer & high)
         rough &= (outer - inner > 200 * eps) & (xp.exp(outer) - xp.exp(inner) > grain)
-        found = inner, outer, xp.where(sheer | ~is_reach, inner, outer)
-        return going & rough, *map(xp.where, [going] * 3, found, state[1:])
+        found = joined(rough, inner, outer, xp.where(sheer | ~is_reach, inner, outer))
+        return xp.where(going > 0, found, state)
 
-    near = xp.where(is_reach, xp.maximum(peak.known, least)[..., None], least[..., None])
     room = xp.maximum(room, 1 / huge)
-    far = xp.log(room)[..., None] + xp.zeros_like(near)
-    state = xp.ones(near.shape, bool), xp.minimum(xp.log(near), far), far, far
-    found = repeated(step, state, _MOST_ROUNDS, lambda state: state[0])[3]
-    found = xp.where(found < far, xp.exp(found), room[..., None])
-    return found[..., 0], found[..., 1]
+    far = xp.log(room)[..., None, None]
+    least = xp.maximum(peak.radius, eps * abs(peak.point) + 1 / huge)[..., None, None]
+    near = xp.minimum(xp.log(xp.maximum(is_reach * peak.known[..., None, None], least)), far)
+    state = joined(np.ones(1), near, far, far)
+    found = repeated(step, state, _MOST_ROUNDS, lambda state: state[..., 0] > 0)[..., 3:]
+    found = xp.where(found < far - 2000 * eps, xp.exp(found), room[..., None, None])
+    return found[..., 0, 0], found[..., 1, 0]
 
 
 def subdivide(error: Curve, middle: Callable[[Arr, Arr], Arr], edges: Arr, count: int) -> Arr:

@@ -34,7 +34,7 @@ class Cells(NamedTuple):
 
     @classmethod
     def measured(cls, starts: Arr, lengths: Arr, level: Arr, heights: Arr, ratio: Arr) -> "Cells":
-        """From log f and the log integrand at pairs of points, `ratio` times closer than the ends."""
+        """From log f and the log integrand at pairs of points, each `ratio` times too close."""
         xp = library(level)
 
         def across(values: Arr) -> Arr:

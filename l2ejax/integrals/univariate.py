@@ -53,7 +53,7 @@ class Univariate(NamedTuple):
         log_g, marks = self.log_power(power), self.marks
         if self.discrete and self.terms <= counts.FEW:
             low = self.low + library(marks).zeros((*marks.shape[:-1], 1))
-            return counts.every_term(low, self.high, int(self.terms))
+            return counts.every_term(low, self.high, max(int(self.terms), 1))
 
         def cover(marks: Arr, doublings: int) -> Cover:
             count = ((_ROW_PANELS if self.by_row else _PANELS) + 2 * marks.shape[-1]) << doublings

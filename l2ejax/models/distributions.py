@@ -17,11 +17,14 @@ from l2ejax.inputs.rows import ENDS, PREDICTORS
 from l2ejax.integrals.univariate import Univariate
 from l2ejax.models import methods, within
 from l2ejax.models.base import Model, Params, Predictor
+from l2ejax.models.methods import RECORDED
 from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE, STRETCHED, on_a_line
 from l2ejax.models.support import wrapped
 
 _SOLVED_BLOCK = 512
 """Rows in a block for a constant that is an integral, which each block finds again."""
+_AIDS = RULE, MASS_RULE, STRETCHED
+"""Values for an integral alone. Left in, they would make other kernels compile again."""
 _CHUNK = 128
 """The distributions whose nodes are placed together."""
 
@@ -67,7 +70,9 @@ class Distributions(NamedTuple):
 
     def apply(self, function: Callable[..., Any], y: Arr, *common: Any) -> Any:
         """`function(model, a row's params, its y, *common)`, for any function at module level."""
-        solved = self.model.constant == "numerical" and CONSTANT not in self.common
+        solved = (
+            self.model.constant == "numerical" and methods.constant(self.model) not in self.common
+        )
         block = _SOLVED_BLOCK if solved and not self.own else BLOCK
         values = (self.common, common), (self.own, y)
         return over_rows(_applied, (function, self.model), *values, self.axes, block)
@@ -94,7 +99,7 @@ class Distributions(NamedTuple):
         """`log_density`, except that a censored row has the log probability of its interval."""
         if ENDS[0] not in self.own | self.common:
             return self.log_density(y)
-        return self._without(RULE, MASS_RULE).apply(within.log_likelihood, y)
+        return self._without(*_AIDS).apply(within.log_likelihood, y)
 
     def tail_probability(self, y: Arr) -> Arr:
         """P(f(Y) ≤ f(y)). An interval is outside a region of high density only if all of it is."""
@@ -117,7 +122,7 @@ class Distributions(NamedTuple):
 
     def quantile(self, probability: Arr) -> Arr:
         if not self._adaptive("quantile", probability):
-            return self._without(RULE, MASS_RULE).apply(_quantile, probability)
+            return self._without(*_AIDS).apply(_quantile, probability)
         centred, shift = self._normalised()._centred()
         return centred._each(Univariate.quantile, probability) + shift
 
@@ -142,8 +147,7 @@ class Distributions(NamedTuple):
     def bounds(self) -> tuple[Arr, Arr]:
         if (ends := self._fixed_bounds()) is None:
             return self._closed("bounds")
-        full = partial(library(self.common, self.own).full, (1,) * (self.axes + 1))
-        return full(ends[0]), full(ends[1])
+        return self._filled(ends[0]), self._filled(ends[1])
 
     def nodes(self) -> tuple[Arr, Arr]:
         """Points and log weights, with an axis of nodes after that of the rows."""
@@ -157,7 +161,7 @@ class Distributions(NamedTuple):
     def log_integral(self, alpha: Arr, stretched: bool = False) -> Arr:
         """log ∫f^(1+α), with an α for each group. In NumPy it has no derivatives."""
         if not self._adaptive("log_integral", alpha):
-            return self._stretched(stretched)._asked("log_integral", alpha)
+            return self._asked("log_integral", alpha, stretched=stretched)
         standard = self._normalised()._standard()
         return standard._each(Univariate.log_integral, 1 + alpha[..., None], stretched)
 
@@ -167,19 +171,18 @@ class Distributions(NamedTuple):
         if self.model.closed_form and self.model.constant == "exact":
             return zero, zero
         if not self._adaptive("integral_error", alpha):
-            return self._stretched(stretched)._asked("integral_error", alpha)
+            return self._asked("integral_error", alpha, stretched=stretched)
         each = self._normalised()._standard()._each
         finer = partial(Univariate.log_integral, doublings=1)
         # The rule that found a constant would only agree with itself.
         mass = finer if self.model.constant == "numerical" else Univariate.log_integral
-        log_mass = each(mass, 1 + zero) - self.log_mass()
+        log_mass = each(mass, self._filled(1.0)) - self.log_mass()
         if self.model.closed_form:
             return log_mass, np.zeros_like(log_mass)
         power = 1 + alpha[..., None]
-        change = abs(
-            each(finer, power, stretched) - each(Univariate.log_integral, power, stretched)
-        )
-        return log_mass, np.where(np.isfinite(change), change, np.inf)
+        value = each(Univariate.log_integral, power, stretched)
+        change = abs(each(finer, power, stretched) - value)
+        return np.broadcast_to(log_mass, value.shape), np.where(change < np.inf, change, np.inf)
 
     def with_nodes(self, alpha: Arr, stretched: bool = False) -> "Distributions":
         """With the rules for f^(1+α) and for a missing constant ready made, if they are numerical.
@@ -188,19 +191,17 @@ class Distributions(NamedTuple):
         """
         if not self._adaptive("log_integral", alpha) or self.model.rigid:
             return self
-        standard, copies = (
-            self._as_written()._standard(),
-            getattr(self.model.mixture, "components", 1),
-        )
+        standard, constant = self._as_written()._standard(), methods.constant(self.model)
+        copies = self.model.mixture.components if self.model.mixture else 1
 
         def placed(power: Arr, stretched: bool) -> Arr:
-            packed = standard._each(_packed_rule, power[..., None], stretched, same_size=True)
+            packed = standard._each(_packed_rule, power, stretched, same_size=True)
             return packed[..., None, :].repeat(copies, -2)
 
-        rules = {RULE: placed(1 + alpha, stretched)}
-        if self._lacks_constant():
-            rules[MASS_RULE] = placed(np.ones_like(alpha), False)
-        return self._given(rules, standard._varying())
+        rules = {MASS_RULE: placed(self._filled(1.0), False)} if constant else {}
+        if constant != RECORDED:  # one rule serves both of a truncation's integrals
+            rules[RULE] = placed(1 + alpha[..., None], stretched)
+        return self._given(rules, by_row=standard._varies())
 
     def log_mass(self) -> Arr:
         """log ∫f, which is 0 unless the model describes only a share of the rows."""
@@ -222,83 +223,73 @@ class Distributions(NamedTuple):
 
     # Which values there are
 
+    def _filled(self, value: float) -> np.ndarray:
+        """One value for every row of every group."""
+        return np.full((1,) * (self.axes + 1), value)
+
     def _by_row(self, name: str) -> Arr:
-        return (
-            self.own[name]
-            if name in self.own
-            else self.common[name][(slice(None),) * self.axes + (None,)]
-        )
+        if name in self.own:
+            return self.own[name]
+        return self.common[name][(slice(None),) * self.axes + (None,)]
 
     def _without(self, *names: str) -> "Distributions":
-        common, own = ({k: v for k, v in each.items() if k not in names} for each in self[1:3])
-        return self._replace(common=common, own=own)
+        def kept(values: Params) -> Params:
+            return {name: value for name, value in values.items() if name not in names}
 
-    def _given(self, values: Params, by_row: Any) -> "Distributions":
+        return self._replace(common=kept(self.common), own=kept(self.own))
+
+    def _given(self, values: Params, by_row: bool = False) -> "Distributions":
         """With more values. They have an axis of rows, whose length is 1 unless `by_row`."""
         if by_row:
             return self._replace(own=self.own | values)
-        first = (slice(None),) * self.axes + (0,)
-        return self._replace(common=self.common | {k: v[first] for k, v in values.items()})
+        return self._replace(common=self.common | taken(values, (slice(None),) * self.axes + (0,)))
 
-    def _stretched(self, stretched: bool) -> "Distributions":
-        return self._given({STRETCHED: np.ones((1,) * (self.axes + 1))} if stretched else {}, False)
-
-    def _varying(self) -> list[str]:
-        """The values that can give rows distributions of different shapes."""
-        moving = () if self.model.mixture else methods.locations(self.model)
-        return [name for name in self.own if name not in (*ENDS, *moving)]
+    def _varies(self) -> bool:
+        """Whether rows may have distributions of different shapes."""
+        return bool(self.own.keys() - {*ENDS, *methods.locations(self.model)})
 
     def _centred(self) -> tuple["Distributions", Arr]:
         """Without any location that varies by row, and that location."""
-        name, zero = self.model.location, np.zeros((1,) * (self.axes + 1))
-        if name not in self.own or self.model.mixture or self.model.circular:
-            return self, zero
-        return self._replace(own=self.own | {name: zero}), self.own[name]
+        name = self.model.location
+        if name in methods.locations(self.model) and name in self.own and not self.model.circular:
+            return self._given({name: self._filled(0.0)}, by_row=True), self.own[name]
+        return self, self._filled(0.0)
 
     def _standard(self) -> "Distributions":
-        """Distributions of the same shapes, with no location, and without x if it is only that."""
-        zero, common, own = np.zeros((1,) * self.axes), dict(self.common), dict(self.own)
-        for name in () if self.model.mixture else methods.locations(self.model):
-            common |= {name: zero} if name in common else {}
-            own |= {name: zero[..., None]} if name in own else {}
-        left = methods.innermost(self.model).unshifted(own)
-        common |= {name: left[name][(None,) * self.axes] for name in left.keys() - own.keys()}
-        return self._replace(common=common, own={name: own[name] for name in own if name in left})
+        """The same shapes at a location of 0, and without an x that only shifts them."""
+        standard = self
+        for name in methods.locations(self.model) & (self.common | self.own).keys():
+            standard = standard._given({name: self._filled(0.0)}, by_row=name in self.own)
+        left = methods.innermost(self.model).unshifted(self.own)
+        added = {name: left[name] for name in left.keys() - self.own.keys()}
+        standard = standard._given(taken(added, (None,) * (self.axes + 1)))
+        return standard._without(*self.own.keys() - left.keys())
 
-    # A density that lacks its constant
-
-    def _lacks_constant(self) -> bool:
-        family = methods.innermost(self.model)
-        plain = family.plain is family and not family.mixture
-        return plain and family.constant == "numerical" and CONSTANT not in self.common | self.own
+    # A density whose constant is an integral
 
     def _as_written(self) -> "Distributions":
-        bare = self._without(RULE, MASS_RULE)
-        if not self._lacks_constant():
-            return bare
-        return bare._given(
-            {CONSTANT: np.zeros((1,) * (self.axes + 1))}, bare._standard()._varying()
-        )
+        """With a constant of 1."""
+        bare, name = self._without(*_AIDS), methods.constant(self.model)
+        return bare._given({name: self._filled(0.0)}, bare._standard()._varies()) if name else bare
 
     def _normalised(self, *arguments: Arr) -> "Distributions":
-        """With any missing constant, so that the kernel need not find it."""
-        if not (self._lacks_constant() and self._adaptive("log_integral", *arguments)):
-            return self._without(RULE, MASS_RULE)
+        """With the constant among the values, so that the kernel need not find it."""
+        name = methods.constant(self.model)
+        wanted = name and name not in self.common | self.own
+        if not (wanted and self._adaptive("log_integral", *arguments)):
+            return self._without(*_AIDS)
         written = self._as_written()
-        log_mass = written._standard()._each(
-            Univariate.log_integral, np.ones((1,) * (self.axes + 1))
-        )
-        return written._given({CONSTANT: log_mass - self.log_mass()}, CONSTANT in written.own)
+        log_mass = written._standard()._each(Univariate.log_integral, self._filled(1.0))
+        return written._given({name: log_mass - self.log_mass()}, by_row=name in written.own)
 
     # Closed forms, through kernels
 
-    def _asked(self, method: str | Callable, *common: Arr) -> Any:
-        bare = self._without(RULE, MASS_RULE, CONSTANT)
-        rows = bare.own, np.zeros((1,) * (self.axes + 1))
+    def _asked(self, method: str | Callable, *common: Arr, stretched: bool = False) -> Any:
+        bare = self._without(*_AIDS, CONSTANT, RECORDED)
+        bare = bare._given({STRETCHED: self._filled(1.0)}) if stretched else bare
+        values = (bare.common, common), (bare.own, self._filled(0.0))
         block = BLOCK // 8 if bare.own else 1
-        return over_rows(
-            _method, (method, self.model), (bare.common, common), rows, self.axes, block
-        )
+        return over_rows(_method, (method, self.model), *values, self.axes, block)
 
     def _closed(self, method: str) -> Any:
         """The methods that are quick to compile have one kernel between them."""
@@ -306,10 +297,10 @@ class Distributions(NamedTuple):
         return self._asked(methods.described)[method] if together else self._asked(method)
 
     def _fixed_bounds(self) -> tuple[float, float] | None:
-        bare = self._without(RULE, MASS_RULE, CONSTANT)
+        bare = self._without(*_AIDS, CONSTANT, RECORDED)
         shapes = [(name, value.shape[self.axes :]) for name, value in bare.common.items()]
         shapes += [(name, value.shape[self.axes + 1 :]) for name, value in bare.own.items()]
-        return methods.fixed_bounds(self.model, tuple(shapes))
+        return methods.fixed_bounds(self.model, tuple(sorted(shapes)))
 
     # Numerical defaults, in NumPy
 
@@ -319,6 +310,19 @@ class Distributions(NamedTuple):
         columns = PREDICTORS in self.own or (x is not None and x.size > 0)
         in_numpy = library(self.common, self.own, arguments) is np
         return in_numpy and methods.is_adaptive(self.model, method, columns)
+
+    def _univariate(self, stretched: bool, terms: float) -> Univariate:
+        """One axis of groups, each of one row. The nodes take the place of that row."""
+        described = self._asked(methods.described)
+        line = on_a_line(
+            self.model,
+            partial(self.apply, _log_density),
+            self._fixed_bounds() or described["bounds"],
+            described["marks"][:, 0],
+            by_row=self._varies(),
+            stretched=stretched,
+        )
+        return line._replace(terms=min(line.terms, terms))
 
     def _each(
         self,
@@ -334,53 +338,42 @@ class Distributions(NamedTuple):
                 answer has a further axis, of points, without an argument or with `same_size`.
             same_size: Whether the number of nodes must not depend on the values.
         """
-        axes, model, described = self.axes, self.model, self._asked(methods.described)
-        first = (slice(None),) * axes + (slice(1),)
-        own = {name: value[first] if name in ENDS else value for name, value in self.own.items()}
-        given = [] if argument is None else [argument]
+        axes, given = self.axes, [] if argument is None else [argument]
+        ends = {name: self.own[name][..., :1] for name in ENDS if name in self.own}
+        own = self.own | ends
         arrays = [*self.common.values(), *own.values(), *given]
         groups = np.broadcast_shapes(*(each.shape[:axes] for each in arrays))
         rows = max((each.shape[axes] for each in own.values()), default=1)
 
-        def flat(array: Arr, leading: tuple[int, ...] = (*groups, rows)) -> Arr:
-            tail = array.shape[len(leading) :]
-            return np.broadcast_to(array, leading + tail).reshape(math.prod(leading), *tail)
-
-        def by_distribution(array: Arr) -> Arr:
-            return flat(array[(slice(None),) * axes + (slice(rows),)])
-
-        common = {name: flat(value, groups) for name, value in self.common.items()}
-        own = {name: flat(value)[:, None] for name, value in own.items()}
-        given = [flat(each)[:, None] if rows > 1 else flat(each, groups) for each in given]
-        group, marks = (
-            np.arange(math.prod(groups)).repeat(rows),
-            by_distribution(described["marks"]),
-        )
-        fixed = self._fixed_bounds()
-        ends = [by_distribution(end)[:, None] for end in described["bounds"]]
-        options = {"by_row": bool(self._varying())}
-        if not (fixed or same_size):
-            options["terms"] = np.max(ends[1] - ends[0]) + 1
+        common = {name: _flat(value, groups) for name, value in self.common.items()}
+        own = {name: _flat(value, (*groups, rows))[:, None] for name, value in own.items()}
+        given = [_flat(each, groups) for each in given]
+        group, terms = np.arange(math.prod(groups)).repeat(rows), np.inf
+        if rows > 1:
+            given = [_flat(each, (len(each), rows))[:, None] for each in given]
+        if self.model.discrete and not same_size:
+            low, high = self.bounds()
+            terms = np.max(high - low) + 1
 
         def answer(some: np.ndarray) -> Any:
-            part = Distributions(model, taken(common, group[some]), taken(own, some), 1)
-            low, high = fixed or taken(ends, some)
-            log_stretch = model.log_stretch if stretched else None
-            log_f = partial(part.apply, _log_density)
-            line = on_a_line(
-                model, log_f, low, high, marks[some], log_stretch=log_stretch, **options
-            )
-            return question(line, *taken(given, some))
+            part = Distributions(self.model, taken(common, group[some]), taken(own, some), 1)
+            return question(part._univariate(bool(stretched), terms), *taken(given, some))
 
-        distinct, inverse = _distinct([group, *own.values(), *given] if rows > 1 else [group])
+        distinct, inverse = _distinct([group, *own.values(), *given]) if rows > 1 else (group, ...)
         answers = [answer(distinct[at : at + _CHUNK]) for at in range(0, len(distinct), _CHUNK)]
         shape = (*groups, rows, -1) if argument is None or same_size else (*groups, -1)
         return jax.tree.map(lambda *parts: np.concatenate(parts)[inverse].reshape(shape), *answers)
 
 
+def _flat(array: Arr, leading: tuple[int, ...]) -> Arr:
+    """With its first axes broadcast to these lengths, and then as one."""
+    rest = array.shape[len(leading) :]
+    return np.broadcast_to(array, leading + rest).reshape(math.prod(leading), *rest)
+
+
 def _distinct(columns: list[Arr]) -> tuple[np.ndarray, np.ndarray]:
     """The first of each set of equal rows, and each row's place among those."""
-    table = np.column_stack([each.reshape(len(each), -1) for each in columns])
+    table = np.column_stack([each.reshape(len(each), each[0].size) for each in columns])
     keys = np.ascontiguousarray(table).view((np.void, table.itemsize * table.shape[1]))
     return np.unique(keys[:, 0], return_index=True, return_inverse=True)[1:]
 

@@ -9,7 +9,10 @@ import jax.numpy as jnp
 from l2ejax.models import numeric
 from l2ejax.models.atoms import WithAtoms
 from l2ejax.models.base import Model, Params
+from l2ejax.models.composite.truncated import _RECORDED as RECORDED
+from l2ejax.models.composite.truncated import Truncated
 from l2ejax.models.composite.wrapper import Wrapper
+from l2ejax.models.numeric import CONSTANT
 
 _INTEGRALS = "log_integral", "integral_error", "nodes"
 
@@ -24,28 +27,39 @@ def innermost(model: Model) -> Model:
 
 
 def locations(model: Model) -> set[str]:
-    """The parameters that only shift y."""
-    return {each.location for each in _nested(model) if each.location}
+    """The parameters that each shift all of a distribution, and do nothing else."""
+    return {each.location for each in _nested(model) if each.location and not model.mixture}
+
+
+@lru_cache(maxsize=1024)
+def constant(model: Model) -> str:
+    """The key in `params` of a log constant that is an integral of the density, if it has one."""
+    family = innermost(model)
+    if family.mixture:
+        return ""
+    if not isinstance(family, Truncated):
+        return CONSTANT if family.plain is family and family.constant == "numerical" else ""
+    summed = type(innermost(family.family)).log_within is Model.log_within
+    return RECORDED if summed and family.constant != "numerical" else ""
 
 
 @lru_cache(maxsize=1024)
 def is_numerical(model: Model, method: str) -> bool:
     """Whether the method comes down to its numerical default."""
-    *wrappers, family = _nested(model)
-    if not all(getattr(each, method).__module__.startswith("l2ejax.") for each in wrappers):
-        return False
+    if not all(getattr(each, method).__module__.startswith("l2ejax.") for each in _nested(model)):
+        return False  # a user's own
+    family = innermost(model)
     inherited = getattr(type(family), method) in (
         getattr(Model, method),
         getattr(WithAtoms, method),
     )
     if method == "centre":
         return inherited and not family.location and is_numerical(model, "mean")
-    if family.mixture is family and method not in ("mean", "quantile"):
-        return not (family.multivariate if method == "tail_probability" else family.own_nodes)
-    if method == "mean" and family.mixture is family:
-        return family.circular
-    if method == "log_integral" and family.constant != "exact" and family.plain is family:
-        return not family.closed_form
+    if family.mixture is family:
+        exceptions = {"mean": family.circular, "tail_probability": True, "quantile": True}
+        return exceptions.get(method, not family.own_nodes)
+    if method == "log_integral":
+        return not family.closed_form if family.plain is family else bool(constant(model))
     return inherited
 
 
@@ -57,7 +71,7 @@ def is_adaptive(model: Model, method: str, columns: bool) -> bool:
         columns: Whether a row's x has any.
     """
     *wrappers, family = _nested(model)
-    if model.multivariate or model.mixed or not is_numerical(model, method):
+    if model.multivariate or model.dimension or model.mixed or not is_numerical(model, method):
         return False
     if family.own_nodes and method in (*_INTEGRALS, "mean"):
         return False
@@ -69,7 +83,7 @@ def is_adaptive(model: Model, method: str, columns: bool) -> bool:
 def _is_closed(model: Model, method: str) -> bool:
     """Whether it is a closed form, and so is that of any family from which the model is made."""
     family = innermost(model)
-    part = family.mixture.family if family.mixture is family else family.plain
+    part = family.mixture.family if family.mixture else family.plain
     return not is_numerical(model, method) and (part is family or _is_closed(part, method))
 
 

@@ -18,6 +18,7 @@ from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.integrals import gauss_hermite, locate, tables, univariate
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS, GaussHermite
+from l2ejax.integrals.locate import Curve
 from l2ejax.integrals.rule import Rule
 from l2ejax.integrals.univariate import Univariate
 from l2ejax.models.support import wrapped
@@ -38,8 +39,8 @@ FROM, TO = "part from", "part to"
 """The keys in `params` of the ends of a `Part`."""
 RULE, MASS_RULE = "rule for the power", "rule for the constant"
 """The keys in `params` of packed rules that are already placed: for f^(1+α), and for a density
-that lacks its constant. They are for a `location` of 0, except in a mixture. Each has a first axis
-of a mixture's components, along which it is repeated."""
+that lacks its constant or is truncated. They are for a `location` of 0, except in a mixture. Each
+has a first axis of a mixture's components, along which it is repeated."""
 CONSTANT = "log of the constant"
 """The key in `params` of what is taken from such a density. At 0 it is the function as written."""
 
@@ -89,11 +90,9 @@ def _log_f(model: Model, params: Params, power: Any = 1.0) -> Callable[[Array], 
 
     def one(y: Array) -> Array:
         value = power * model.log_density(params, y)
-        return (
-            value + (power - 1) * params[STRETCHED] * model.log_stretch(y)
-            if STRETCHED in params
-            else value
-        )
+        if STRETCHED not in params:
+            return value
+        return value + (power - 1) * params[STRETCHED] * model.log_stretch(y)
 
     return jnp.vectorize(one, signature="(d)->()" if model.dimension else None)
 
@@ -105,19 +104,21 @@ def marks(model: Model, params: Params) -> Array:
 
 
 def on_a_line(
-    model: Model, log_f: locate.Curve, low: Arr, high: Arr, marks: Arr, **options: Any
+    model: Model, log_f: Curve, bounds: tuple, marks: Arr, *, by_row: bool, stretched: Arr
 ) -> Univariate:
     """The model of a scalar y, as the adaptive rules see it. This is array code."""
-    fixed = isinstance(high - low, float | int)
+    low, high = bounds
     return Univariate(
         log_f,
         low,
         high,
         wrapped(marks, low) if model.circular else marks,
-        model.discrete,
+        discrete=model.discrete,
+        by_row=by_row,
         resolution=model.resolution,
         hermite=model.hermite,
-        **{"terms": high - low + 1 if fixed else np.inf} | options,
+        log_stretch=None if stretched is False else lambda y: stretched * model.log_stretch(y),
+        terms=high - low + 1 if isinstance(high - low, float | int) else np.inf,
     )
 
 
@@ -125,12 +126,10 @@ def _row(model: Model, params: Params) -> Univariate:
     return on_a_line(
         model,
         jax.jit(jax.vmap(partial(model.log_density, params))),
-        *model.bounds(params),
+        model.bounds(params),
         marks(model, params),
         by_row=PREDICTORS in params or FROM in params,
-        log_stretch=(lambda y: params[STRETCHED] * jax.vmap(model.log_stretch)(y))
-        if STRETCHED in params
-        else None,
+        stretched=params.get(STRETCHED, False),
     )
 
 
@@ -209,9 +208,9 @@ def log_integral(model: Model, params: Params, alpha: Array) -> Array:
     return rule.log_sum(log_g)
 
 
-def log_mass_and_integral(model: Model, params: Params, alpha: Array) -> Array:
-    """log ∫f and log ∫f^(1+α), both by the rule for f."""
-    rule, log_f = _rule(model, _ready(model, params), 1.0)
+def log_mass_and_integral(model: Model, params: Params, alpha: Array, packed: Any = None) -> Array:
+    """log ∫f and log ∫f^(1+α), both by the rule for f, which may be ready made."""
+    rule, log_f = _rule(model, _ready(model, params), 1.0, packed)
     stretch = params[STRETCHED] * model.log_stretch(rule.y) if STRETCHED in params else 0.0
     return jnp.stack([rule.log_sum(log_f), rule.log_sum((1 + alpha) * log_f + alpha * stretch)])
 

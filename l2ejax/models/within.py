@@ -13,7 +13,7 @@ from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import ENDS, OPEN
 from l2ejax.models import numeric
 from l2ejax.models.base import Model, Params
-from l2ejax.models.numeric import FROM, STRETCHED, TO
+from l2ejax.models.numeric import FROM, MASS_RULE, STRETCHED, TO
 from l2ejax.models.support import wrapped
 
 
@@ -92,7 +92,9 @@ def _summed(model: Model, params: Params, low: Any, high: Any, alpha: Any) -> tu
         start, end = jnp.ceil(start), jnp.floor(end)
     some = start <= end if model.discrete else start < end
     part = params | {FROM: jnp.where(some, start, least), TO: jnp.where(some, end, most)}
-    totals = numeric.log_mass_and_integral(Part.of(model), part, alpha)
+    truncation = low is params.get("low") and high is params.get("high")
+    ready = params.get(MASS_RULE) if truncation and model.constant != "numerical" else None
+    totals = numeric.log_mass_and_integral(Part.of(model), part, alpha, ready)
     totals = jnp.where(some & (totals < jnp.inf), totals, -jnp.inf)
     if model.mixed:
         inside = (low <= np.array(model.atoms)) & (np.array(model.atoms) <= high)
