@@ -242,6 +242,19 @@ def test_a_censored_row_is_as_unusual_as_the_likeliest_value_that_it_may_have():
     np.testing.assert_allclose(found.tail_probability(y)[0], expected, atol=1e-4)
 
 
+def test_a_density_with_an_atom(compilations):
+    def tobit(p, y):
+        return jnp.where(y == 0, jstats.norm.logcdf(-p["m"]), jstats.norm.logpdf(y, p["m"]))
+
+    found = one_group(l2.Density(tobit, {"m": REAL}, POSITIVE, atoms=[0]), m=1)
+    zero, square = stats.norm.sf(1), stats.norm.cdf(2**0.5) / np.sqrt(4 * np.pi)
+    assert found.mean().item() == pytest.approx(1 - zero + stats.norm.pdf(1))
+    assert found.log_integral(np.ones(1)).item() == pytest.approx(np.log(zero**2 + square))
+    tails = found.tail_probability(np.array([[0.0, 3.0]]))
+    np.testing.assert_allclose(tails[0], [zero, stats.norm.sf(2)], atol=1e-4)
+    assert len(compilations) <= 2
+
+
 def jets(model, params, y, alpha):
     """log f and log ∫f^(1+α), and their slopes in `scale`."""
 

@@ -88,6 +88,10 @@ class Univariate(NamedTuple):
         heights = finite(log_g(rule.y))
         return rule.pruned(heights), heights
 
+    def packed_rule(self, power: Arr) -> Arr:
+        """The rule for f^power, as one array of floats."""
+        return self.rule(power)[0].packed()
+
     def log_integral(self, power: Arr, doublings: int = 0) -> Arr:
         """log ∫f^power, without derivatives. It is +inf where that diverges."""
         rule, heights = self.rule(power, doublings)

@@ -1,19 +1,67 @@
 """Numerical defaults for a continuous y that takes a few values with positive probability."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from l2ejax.integrals.locate import finite, joined
+from l2ejax.integrals.univariate import Univariate
 from l2ejax.models.base import Model, Params
-from l2ejax.models.within import Part, log_atoms, log_sum, log_within
+from l2ejax.models.numeric import log_stretch
+from l2ejax.models.within import Part, log_atoms, log_sum, log_within, off_atoms
 
 
 def at_atoms(model: Model, y: Any) -> Any:
     """Which values of a scalar y, in an array of any library, are among the model's `atoms`."""
     return (y[..., None] == np.array(model.atoms)).any(-1)
+
+
+class Mixed(NamedTuple):
+    """A batch of distributions with atoms, in NumPy. It answers as `Univariate` does."""
+
+    rest: Univariate
+    atoms: np.ndarray
+    log_masses: np.ndarray
+
+    @classmethod
+    def of(cls, model: Model, whole: Univariate) -> "Mixed":
+        atoms = np.array(model.atoms)
+        rest = whole._replace(
+            log_f=lambda y: whole.log_f(off_atoms(model, y)),
+            log_stretch=whole.log_stretch and (lambda y: log_stretch(model, off_atoms(model, y))),
+            marks=joined(atoms, whole.marks),
+            hermite=None,
+        )
+        return cls(rest, atoms, whole.log_f(atoms[None]))
+
+    def packed_rule(self, power: np.ndarray) -> np.ndarray:
+        """That of the rest alone, which is what a `Part` integrates."""
+        return self.rest.packed_rule(power)
+
+    def log_integral(self, power: np.ndarray, doublings: int = 0) -> np.ndarray:
+        terms = joined(power * self.log_masses, finite(self.rest.log_integral(power, doublings)))
+        return np.logaddexp.reduce(terms, -1, keepdims=True)
+
+    def nodes(self) -> tuple[np.ndarray, np.ndarray]:
+        y, log_weight = self.rest.nodes()
+        return joined(y, self.atoms), joined(log_weight, np.zeros(len(self.atoms)))
+
+    def mass_below(self, level: np.ndarray) -> np.ndarray:
+        return self._share * self.rest.mass_below(level)
+
+    def mean(self) -> np.ndarray:
+        on_atoms = (np.exp(self.log_masses) * self.atoms).sum(-1, keepdims=True)
+        return on_atoms + np.where(self._share > 0, self._share * self.rest.mean(), 0.0)
+
+    def log_peak(self) -> np.ndarray:
+        return self.rest.log_peak()
+
+    @property
+    def _share(self) -> np.ndarray:
+        return np.maximum(1 - np.exp(self.log_masses).sum(-1, keepdims=True), 0.0)
 
 
 class WithAtoms(Model):

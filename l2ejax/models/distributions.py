@@ -16,6 +16,7 @@ from l2ejax.execution.kernels import BLOCK, over_rows
 from l2ejax.inputs.rows import ENDS, PREDICTORS
 from l2ejax.integrals.univariate import Univariate
 from l2ejax.models import methods, within
+from l2ejax.models.atoms import Mixed, at_atoms
 from l2ejax.models.base import Model, Params, Predictor
 from l2ejax.models.methods import RECORDED
 from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE, STRETCHED, on_a_line
@@ -115,7 +116,9 @@ class Distributions(NamedTuple):
         xp, whole = library(self.common, self.own, y), self._normalised(y)
         level = whole.log_density(y)
         if self._adaptive("tail_probability", y):
-            found = np.clip(whole._standard()._each(Univariate.mass_below, level), 0.0, 1.0)
+            found = np.clip(whole._standard()._each("mass_below", level), 0.0, 1.0)
+            if self.model.mixed:  # an atom is as unusual as it is improbable
+                found = np.where(at_atoms(self.model, y), np.exp(level), found)
         else:
             found = whole.apply(_tail_probability, y)
         return xp.where(xp.isfinite(level), found, 0.0)
@@ -124,7 +127,7 @@ class Distributions(NamedTuple):
         if not self._adaptive("quantile", probability):
             return self._without(*_AIDS).apply(_quantile, probability)
         centred, shift = self._normalised()._centred()
-        return centred._each(Univariate.quantile, probability) + shift
+        return centred._each("quantile", probability) + shift
 
     # These have one value a row, or a row axis of length 1 where nothing varies by row.
 
@@ -133,8 +136,8 @@ class Distributions(NamedTuple):
             return self._closed("mean")
         centred, shift = self._normalised()._centred()
         if self.model.circular:
-            return wrapped(centred._each(Univariate.mean_direction)[..., 0], self.bounds()[0])
-        return centred._each(Univariate.mean)[..., 0] + shift
+            return wrapped(centred._each("mean_direction")[..., 0], self.bounds()[0])
+        return centred._each("mean")[..., 0] + shift
 
     def centre(self) -> Arr:
         return self.mean() if methods.is_numerical(self.model, "centre") else self._closed("centre")
@@ -142,7 +145,7 @@ class Distributions(NamedTuple):
     def log_peak(self) -> Arr:
         if not self._adaptive("log_peak"):
             return self._closed("log_peak")
-        return self._normalised()._standard()._each(Univariate.log_peak)[..., 0]
+        return self._normalised()._standard()._each("log_peak")[..., 0]
 
     def bounds(self) -> tuple[Arr, Arr]:
         if (ends := self._fixed_bounds()) is None:
@@ -154,7 +157,7 @@ class Distributions(NamedTuple):
         if not self._adaptive("nodes"):
             return self._asked("nodes")
         centred, shift = self._normalised()._centred()
-        y, log_weight = centred._each(Univariate.nodes)
+        y, log_weight = centred._each("nodes")
         y = y + shift[..., None]
         return y, np.broadcast_to(log_weight, y.shape)
 
@@ -163,7 +166,7 @@ class Distributions(NamedTuple):
         if not self._adaptive("log_integral", alpha):
             return self._asked("log_integral", alpha, stretched=stretched)
         standard = self._normalised()._standard()
-        return standard._each(Univariate.log_integral, 1 + alpha[..., None], stretched)
+        return standard._each("log_integral", 1 + alpha[..., None], stretched)
 
     def integral_error(self, alpha: Arr, stretched: bool = False) -> tuple[Arr, Arr]:
         """As `Model.integral_error`, with an α for each group. A closed form has no error."""
@@ -172,36 +175,39 @@ class Distributions(NamedTuple):
             return zero, zero
         if not self._adaptive("integral_error", alpha):
             return self._asked("integral_error", alpha, stretched=stretched)
-        each = self._normalised()._standard()._each
-        finer = partial(Univariate.log_integral, doublings=1)
+        total = partial(self._normalised()._standard()._each, "log_integral")
         # The rule that found a constant would only agree with itself.
-        mass = finer if self.model.constant == "numerical" else Univariate.log_integral
-        log_mass = each(mass, self._filled(1.0)) - self.log_mass()
+        doublings = int(self.model.constant == "numerical")
+        log_mass = total(self._filled(1.0), doublings=doublings) - self.log_mass()
         if self.model.closed_form:
             return log_mass, np.zeros_like(log_mass)
-        power = 1 + alpha[..., None]
-        value = each(Univariate.log_integral, power, stretched)
-        change = abs(each(finer, power, stretched) - value)
+        value, finer = (total(1 + alpha[..., None], stretched, doublings=each) for each in (0, 1))
+        change = abs(finer - value)
         return np.broadcast_to(log_mass, value.shape), np.where(change < np.inf, change, np.inf)
 
     def with_nodes(self, alpha: Arr, stretched: bool = False) -> "Distributions":
-        """With the rules for f^(1+α) and for a missing constant ready made, if they are numerical.
+        """With the rules for f^(1+α) and for a constant ready made, if they are numerical.
 
         The model's `log_integral` and `log_density` then trace only the sums over them.
         """
-        if not self._adaptive("log_integral", alpha) or self.model.rigid:
+        given = self.with_nodes_for_constant()
+        if methods.constant(self.model) == RECORDED:  # that rule serves for both integrals
+            return given
+        return given._with_rule(RULE, 1 + alpha[..., None], stretched)
+
+    def with_nodes_for_constant(self) -> "Distributions":
+        """The same for `log_density` alone: under normalize=True, or for a truncation's share."""
+        if not methods.constant(self.model):
             return self
-        standard, constant = self._as_written()._standard(), methods.constant(self.model)
+        return self._with_rule(MASS_RULE, self._filled(1.0), False)
+
+    def _with_rule(self, name: str, power: Arr, stretched: bool) -> "Distributions":
+        if not self._adaptive("log_integral", power) or self.model.rigid:
+            return self
+        standard = self._as_written()._standard()
+        packed = standard._each("packed_rule", power, stretched, same_size=True)[..., None, :]
         copies = self.model.mixture.components if self.model.mixture else 1
-
-        def placed(power: Arr, stretched: bool) -> Arr:
-            packed = standard._each(_packed_rule, power, stretched, same_size=True)
-            return packed[..., None, :].repeat(copies, -2)
-
-        rules = {MASS_RULE: placed(self._filled(1.0), False)} if constant else {}
-        if constant != RECORDED:  # one rule serves both of a truncation's integrals
-            rules[RULE] = placed(1 + alpha[..., None], stretched)
-        return self._given(rules, by_row=standard._varies())
+        return self._given({name: packed.repeat(copies, -2)}, by_row=standard._varies())
 
     def log_mass(self) -> Arr:
         """log ∫f, which is 0 unless the model describes only a share of the rows."""
@@ -279,7 +285,7 @@ class Distributions(NamedTuple):
         if not (wanted and self._adaptive("log_integral", *arguments)):
             return self._without(*_AIDS)
         written = self._as_written()
-        log_mass = written._standard()._each(Univariate.log_integral, self._filled(1.0))
+        log_mass = written._standard()._each("log_integral", self._filled(1.0))
         return written._given({name: log_mass - self.log_mass()}, by_row=name in written.own)
 
     # Closed forms, through kernels
@@ -311,7 +317,7 @@ class Distributions(NamedTuple):
         in_numpy = library(self.common, self.own, arguments) is np
         return in_numpy and methods.is_adaptive(self.model, method, columns)
 
-    def _univariate(self, stretched: bool, terms: float) -> Univariate:
+    def _univariate(self, stretched: bool, terms: float) -> Univariate | Mixed:
         """One axis of groups, each of one row. The nodes take the place of that row."""
         described = self._asked(methods.described)
         line = on_a_line(
@@ -322,16 +328,18 @@ class Distributions(NamedTuple):
             by_row=self._varies(),
             stretched=stretched,
         )
-        return line._replace(terms=min(line.terms, terms))
+        line = line._replace(terms=min(line.terms, terms))
+        return Mixed.of(self.model, line) if self.model.mixed else line
 
     def _each(
         self,
-        question: Callable[..., Any],
+        method: str,
         argument: Arr | None = None,
         stretched: bool = False,
         same_size: bool = False,
+        **options: Any,
     ) -> Any:
-        """`question(some of the distributions, their arguments)`, once for each that is distinct.
+        """The answer of a method of `Univariate`, found once for each distinct distribution.
 
         Args:
             argument: It has the axes of the groups and one of rows, and so has the answer. The
@@ -357,7 +365,8 @@ class Distributions(NamedTuple):
 
         def answer(some: np.ndarray) -> Any:
             part = Distributions(self.model, taken(common, group[some]), taken(own, some), 1)
-            return question(part._univariate(bool(stretched), terms), *taken(given, some))
+            line = part._univariate(bool(stretched), terms)
+            return getattr(line, method)(*taken(given, some), **options)
 
         distinct, inverse = _distinct([group, *own.values(), *given]) if rows > 1 else (group, ...)
         answers = [answer(distinct[at : at + _CHUNK]) for at in range(0, len(distinct), _CHUNK)]
@@ -376,10 +385,6 @@ def _distinct(columns: list[Arr]) -> tuple[np.ndarray, np.ndarray]:
     table = np.column_stack([each.reshape(len(each), each[0].size) for each in columns])
     keys = np.ascontiguousarray(table).view((np.void, table.itemsize * table.shape[1]))
     return np.unique(keys[:, 0], return_index=True, return_inverse=True)[1:]
-
-
-def _packed_rule(line: Univariate, power: Arr) -> Arr:
-    return line.rule(power)[0].packed()
 
 
 def _product(predictor: Predictor, x: Arr, coef: Arr, axes: int) -> Arr:

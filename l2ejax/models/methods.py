@@ -71,7 +71,9 @@ def is_adaptive(model: Model, method: str, columns: bool) -> bool:
         columns: Whether a row's x has any.
     """
     *wrappers, family = _nested(model)
-    if model.multivariate or model.dimension or model.mixed or not is_numerical(model, method):
+    if model.multivariate or model.dimension or not is_numerical(model, method):
+        return False
+    if model.mixed and (method == "quantile" or model.mass_name):
         return False
     if family.own_nodes and method in (*_INTEGRALS, "mean"):
         return False

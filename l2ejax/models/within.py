@@ -17,6 +17,13 @@ from l2ejax.models.numeric import FROM, MASS_RULE, STRETCHED, TO
 from l2ejax.models.support import wrapped
 
 
+def off_atoms(model: Model, y: Arr) -> Arr:
+    """y, or the float above it where it is an atom of a continuous model. This is array code."""
+    for atom in model.atoms if model.mixed else ():
+        y = library(y).where(y == atom, atom + max(4e-16 * abs(atom), 1e-300), y)
+    return y
+
+
 @dataclass(frozen=True)
 class Part(Model):
     """`model` between two ends, if its `params` give any, and without its atoms. Its mass is less.
@@ -41,17 +48,11 @@ class Part(Model):
     def declare(self, layout: Any) -> Any:
         return self.model.declare(layout)
 
-    def _off_atoms(self, y: Array) -> Array:
-        for atom in self.model.atoms if self.model.mixed else ():
-            above = atom + max(4e-16 * abs(atom), 1e-300)
-            y = jnp.where(y == atom, above, y)
-        return y
-
     def log_density(self, params: Params, y: Array) -> Array:
-        return self.model.log_density(params, self._off_atoms(y))
+        return self.model.log_density(params, off_atoms(self.model, y))
 
     def log_stretch(self, y: Array) -> Array:
-        return self.model.log_stretch(self._off_atoms(y))
+        return self.model.log_stretch(off_atoms(self.model, y))
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
         return (params[FROM], params[TO]) if FROM in params else self.model.bounds(params)
@@ -132,18 +133,3 @@ def log_likelihood(model: Model, params: Params, y: Array) -> Array:
         return log_f
     low, high = interval(params)
     return jnp.where(low < high, log_within(model, params, low, high)[0], log_f)
-
-
-def tail_probability(model: Model, params: Params, y: Array) -> Array:
-    """P(f(Y) ≤ f(y)). An interval is outside a region of high density only if all of it is."""
-
-    def at(y: Array) -> Array:
-        possible = jnp.isfinite(model.log_density(params, y))
-        return jnp.where(possible, model.tail_probability(params, y), 0)
-
-    if ENDS[0] not in params:
-        return at(y)
-    ends = jnp.stack(interval(params))
-    at_ends = jax.vmap(at)(jnp.where(jnp.isinf(ends), y, ends)).max()
-    inside = jnp.where(ends[0] < ends[1], jnp.exp(log_within(model, params, *ends)[0]), 0)
-    return jnp.fmax(at_ends, inside)
