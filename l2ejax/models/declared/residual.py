@@ -123,6 +123,9 @@ def residual_of(
     if (last := read(jaxpr.outvars[0]).residual) is None:
         return None
     variable, plane, plain = residuals[last]
+    count = max(
+        (at + 1 for at, each in enumerate(jaxpr.eqns) if variable in each.outvars), default=0
+    )
 
     def run(params: Params, y: Array, x: Any, **changes: Any) -> Array:
         changed = core.ClosedJaxpr(jaxpr.replace(**changes), function.consts)
@@ -130,7 +133,7 @@ def residual_of(
 
     return Residual(
         lambda params, y: run(params, y, np.zeros(x.aval.shape, x.aval.dtype), eqns=equations),
-        lambda params, y, x: run(params, y, x, outvars=[variable]),
+        lambda params, y, x: run(params, y, x, outvars=[variable], eqns=jaxpr.eqns[:count]),
         known[variable].parameters,
         plane,
         plain,
