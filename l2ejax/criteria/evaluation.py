@@ -31,7 +31,7 @@ from l2ejax.execution.kernels import over_groups, over_rows
 from l2ejax.inputs.rows import Rows, without_ends
 from l2ejax.models.base import Params
 from l2ejax.models.distributions import Distributions
-from l2ejax.models.methods import innermost
+from l2ejax.models.methods import constant, innermost
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space
 
@@ -107,12 +107,13 @@ def row_terms(
     tuning, shared = _tuning(objective, setting), theta[..., design.shared] if order else None
     at = _on_scale(objective, distributions(space, theta, setting.fixed, rows))
     of_start = of_row = None
-    if not (model.closed_form and form.powers) or model.discrete:
+    if not (model.closed_form and form.powers) or model.discrete or constant(model):
         given = _integrals(objective, form, at, shared, tuning.alpha)
         if without_ends(at.own):
             of_row = given
         else:
             of_start = given[:, :, 0]
+    at = at.with_nodes_for_constant()
     common, own = (at.common, shared, tuning, of_start), (at.own, y, weight, of_row)
     return over_rows(row_loss, form, common, own, 2)
 

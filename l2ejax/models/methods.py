@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from l2ejax.models import numeric
 from l2ejax.models.atoms import WithAtoms
 from l2ejax.models.base import Model, Params
-from l2ejax.models.composite.truncated import _RECORDED as RECORDED
+from l2ejax.models.composite.truncated import RECORDED as RECORDED
 from l2ejax.models.composite.truncated import Truncated
 from l2ejax.models.composite.wrapper import Wrapper
 from l2ejax.models.numeric import CONSTANT

@@ -19,7 +19,7 @@ from l2ejax.models.links import inside
 from l2ejax.models.quick_fits import has_quick_fit, quick_fit
 from l2ejax.models.within import log_within
 
-_RECORDED = "log share recorded"
+RECORDED = "log share recorded"
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,12 +80,12 @@ class Truncated(Modified):
 
     def derived(self, params: Params) -> Params:
         own, ends = super().derived(params), (params["low"], params["high"])
-        if _RECORDED in params:
-            return own | {_RECORDED: params[_RECORDED]}
-        return own | {_RECORDED: log_within(self.family, params | own, *ends)[0]}
+        if RECORDED in params:
+            return own | {RECORDED: params[RECORDED]}
+        return own | {RECORDED: log_within(self.family, params | own, *ends)[0]}
 
     def log_density(self, params: Params, y: Array) -> Array:
-        recorded = self.derived(params)[_RECORDED]
+        recorded = self.derived(params)[RECORDED]
         possible = (params["low"] <= y) & (y <= params["high"]) & (recorded > -jnp.inf)
         return inside(possible, self.family.log_density(params, y) - recorded)
 
@@ -101,7 +101,7 @@ class Truncated(Modified):
         return power - (1 + alpha) * recorded
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
-        recorded = self.derived(params)[_RECORDED]
+        recorded = self.derived(params)[RECORDED]
         share, power = log_within(self.family, params, *self._narrowed(params, low, high), alpha)
         return share - recorded, power - (1 + alpha) * recorded
 
