@@ -24,18 +24,9 @@ import l2ejax as l2
 from l2ejax.sklearn import RobustCovariance, RobustMixture, RobustRegressor
 
 SLOPES = [1.0, 2.0, 3.0]
-OWN_SHAPES = {
-    "check_dtype_object",
-    "check_estimators_dtypes",
-    "check_fit2d_1feature",
-    "check_fit_idempotent",
-    "check_n_features_in_after_fitting",
-    "check_positive_only_tag_during_fit",
-}
 
 
 def checks():
-    """Those with shapes of their own are slow where they compile a multivariate fit."""
     wide = "It fits 30 columns to 15 rows, which only a regularised estimator can."
     clean = "It wants rows flagged in data that have no outliers. With `contamination` it passes."
     failures = {
@@ -47,7 +38,6 @@ def checks():
         for estimator, check in estimator_checks_generator(kind()):
             name = check.func.__name__
             marks = [pytest.mark.xfail(reason=failures[name])] if name in failures else []
-            marks += [pytest.mark.slow] * (name in OWN_SHAPES and kind is not RobustRegressor)
             yield pytest.param(estimator, check, id=f"{kind.__name__}-{name}", marks=marks)
 
 
