@@ -8,13 +8,8 @@ import tempfile
 import jax
 import pytest
 
-# The tests are small and spend their time compiling, which is quicker without optimisation.
-# The code generator of later versions needs a little, or its programs crawl.
-# The earlier one would split each program among threads, for which the workers leave no core.
-_flags = " --xla_backend_optimization_level=1"
-if jax.__version_info__ < (0, 11):
-    _flags = " --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _flags
+# The tests are small, and compile more quickly with little optimisation.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=1"
 os.environ["MPLBACKEND"] = "Agg"
 jax.config.update("jax_num_cpu_devices", 4)
 
