@@ -11,7 +11,7 @@ from scipy import stats
 
 import l2ejax as l2
 from l2ejax.inference import clusters
-from l2ejax.inference.leverage import representatives
+from l2ejax.inference.leverage import representatives_of
 from tests.passes import chunked
 
 LINE = l2.Regression(l2.Normal())
@@ -103,7 +103,7 @@ def test_small_levels_among_many_rows_take_no_pass(criterion):
     fit = l2.fit(LINE, chunked(30_000, y, x), criterion=criterion)
     assert_allclose(fit.stderr["coef"], [1, 2**-0.5, 40**-0.5], rtol=0.3)
     passes = fit.source.passes
-    assert representatives(fit.source).weight.sum() == pytest.approx(len(y))
+    assert representatives_of(fit.source).weight.sum() == pytest.approx(len(y))
     assert fit.source.passes == passes
 
 

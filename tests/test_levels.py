@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 
 import l2ejax as l2
 from l2ejax.fitting.options import problem_for, request
-from l2ejax.search.cohort import Cohort
 from l2ejax.search.guards.factors import factors
 from l2ejax.search.guards.levels import has_lost_levels, recentred
+from l2ejax.search.members import Members
 from l2ejax.sources.opening import open_source
 
 LINE = l2.Regression(l2.Normal())
@@ -53,7 +53,7 @@ def test_the_cells_of_an_interaction_are_levels():
 def opened(y, X):
     source = open_source(y, X, request(LINE, None, None, "raise"))
     problem = problem_for(LINE, source.layout, None, None, None, 0)[0]
-    return problem, source, Cohort.of(problem, source).samples
+    return problem, source, Members.of(problem, source).samples
 
 
 @pytest.mark.parametrize("tied", [False, True])

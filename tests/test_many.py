@@ -18,8 +18,8 @@ from l2ejax.execution import progress
 from l2ejax.execution.stages import batch_of, tiled
 from l2ejax.execution.stalls import may_stall
 from l2ejax.results.many import Outcomes
-from l2ejax.search import divergence, starts
-from l2ejax.search.default import minimising
+from l2ejax.search import choosing, divergence
+from l2ejax.search.starts import drawing as starts
 from l2ejax.search.trimming import subsets
 
 NORMAL, LINE = l2.Normal(), l2.Regression(l2.Normal())
@@ -89,7 +89,7 @@ def test_likelihood_gives_the_mean_and_standard_deviation():
 
 def test_members_have_the_starts_of_their_fits(monkeypatch):
     seen = []
-    monkeypatch.setattr(minimising, "starts", lambda *a: seen.append(starts.starts(*a)) or seen[-1])
+    monkeypatch.setattr(divergence, "starts", lambda *a: seen.append(starts.starts(*a)) or seen[-1])
     ys, X = lines(6)
     fits = l2.fit_many(LINE, ys, X, criterion=l2.L2E(), seed=1)
     pairs = zip(ys, X, strict=True)
@@ -266,7 +266,7 @@ def test_a_bug_is_not_taken_for_bad_input(monkeypatch):
     def broken(*arguments):
         raise ValueError("operands could not be broadcast")
 
-    monkeypatch.setattr(divergence, "exact_fit", broken)
+    monkeypatch.setattr(choosing, "exact_fit", broken)
     ys = normals(3)
     ys[1] = 2.0
     with pytest.raises(ValueError, match="broadcast"):

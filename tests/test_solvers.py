@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose
 from numpyro.distributions import constraints
 
 import l2ejax as l2
-from l2ejax.search import passes, solutions
+from l2ejax.search import answers as solutions
+from l2ejax.search import passes
 from tests.passes import assert_same_fit, chunked, regression
 
 LINE = l2.Regression(l2.Normal())

@@ -77,6 +77,10 @@ class Setting(NamedTuple):
         inside = ((low[..., 1:] <= x) & (x <= high[..., 1:])).all(-1)
         return inside & (low[..., 0] <= rows.y) & (rows.y <= high[..., 0])
 
+    def without_idle_fences(self) -> "Setting":
+        idle = self.fences is None or not np.isfinite(self.fences[0]).any()
+        return self._replace(fences=None) if idle else self
+
     def applied(self, rows: Rows) -> tuple[Rows, "Setting"]:
         """Centred rows with the fences in their weights, and the setting without them."""
         return rows._replace(weight=rows.weight * self.admits(rows)), self._replace(fences=None)

@@ -11,7 +11,7 @@ from l2ejax.criteria.penalties import Penalty
 from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded
 from l2ejax.execution.progress import progress
-from l2ejax.fitting.members import Members
+from l2ejax.fitting.batch import BatchFitter
 from l2ejax.fitting.options import checked_criterion, problem_for, with_penalty
 from l2ejax.inputs.checks import Request
 from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout
@@ -76,7 +76,7 @@ def fit_many(
             batch, keys = read(per_row)
         problem = shared_problem(model, batch, fixed, start, restarts, seed, solver)
         problem = with_penalty(problem, penalty, criterion, groups)
-        members = Members(problem, criterion, batch, missing)
+        members = BatchFitter(problem, criterion, batch, missing)
         with progress(len(keys)) as advance:
             outcomes = members.outcomes(advance)
     faults = set(outcomes.messages.values())

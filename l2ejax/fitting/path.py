@@ -14,10 +14,10 @@ from l2ejax.criteria.dpd import MLE
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.criteria.trimmed import Trimmed
 from l2ejax.errors import FitError, InputError
+from l2ejax.estimators.penalised import strength_path
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.options import checked_criterion, problem_for, request, with_penalty
-from l2ejax.fitting.penalised import strength_path
 from l2ejax.fitting.single import fit_source
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model

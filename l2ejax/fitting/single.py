@@ -12,23 +12,23 @@ from l2ejax.criteria.hellinger import Hellinger
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.errors import ExactFitWarning, FitError
+from l2ejax.estimators.base import Estimator
+from l2ejax.estimators.divergence import DivergenceEstimator
+from l2ejax.estimators.hellinger import HellingerEstimator
+from l2ejax.estimators.penalised import fit_penalised
+from l2ejax.estimators.trimmed import TrimmedEstimator
 from l2ejax.execution.place import working
-from l2ejax.fitting.divergence import DivergenceEstimator
-from l2ejax.fitting.estimator import Estimator
-from l2ejax.fitting.hellinger import HellingerEstimator
 from l2ejax.fitting.options import (
     checked_criterion,
     problem_for,
     request,
     with_penalty,
 )
-from l2ejax.fitting.penalised import fit_penalised
 from l2ejax.fitting.ranges import require_fittable
-from l2ejax.fitting.trimming import TrimmedEstimator
 from l2ejax.models.base import Model, Params
 from l2ejax.results.fit import Fit
-from l2ejax.search.cohort import Cohort
 from l2ejax.search.guards.evidence import explained
+from l2ejax.search.members import Members
 from l2ejax.search.problem import Problem
 from l2ejax.sources.opening import open_source
 from l2ejax.sources.source import Source
@@ -112,7 +112,7 @@ def fit_source(problem: Problem, source: Source, criterion: Criterion, given: Pa
         if problem.penalty:
             return fit_penalised(problem, source, criterion, given)
         estimator = estimator_for(problem, criterion)
-        return estimator.fit(Cohort.of(problem, source, estimator.size(source)), given)
+        return estimator.fit(Members.of(problem, source, estimator.size(source)), given)
 
 
 def estimator_for(problem: Problem, criterion: Criterion) -> Estimator:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
+from l2ejax.estimators.base import Estimator
 from l2ejax.execution.place import current_device
 from l2ejax.execution.stages import compiles_stages
-from l2ejax.fitting.estimator import Estimator
 from l2ejax.fitting.single import estimator_for
 from l2ejax.inputs.rows import bucket
 from l2ejax.search.problem import Problem

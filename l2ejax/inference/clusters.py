@@ -20,12 +20,12 @@ from l2ejax.inference.covariance import (
     scatter,
     tempered,
 )
-from l2ejax.inference.expected import Point
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.inputs.tables import Table, aligned
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
+from l2ejax.search.members import Point
 
 _JACKKNIFE_NUMBERS = 2**24  # rows × q²
 
@@ -162,7 +162,7 @@ def members_errors(
         Origin(*taken(point.origin, np.s_[:, None])).centred(rows),
     )
     if point.cut is None:
-        setting = Setting(point.fixed, *point.tuning)
+        setting = point.setting
         each = _derivatives(point.objective, order, point.theta[:, None], centred, setting)
     else:
         each = (

@@ -9,18 +9,18 @@ import jax
 import numpy as np
 
 from l2ejax.criteria.evaluation import row_derivatives
-from l2ejax.criteria.objective import Objective, Setting, Sums
+from l2ejax.criteria.objective import Objective, Sums
 from l2ejax.execution.arrays import taken
 from l2ejax.execution.stages import directly
-from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import SMALL_SAMPLE, blend, representatives
 from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.models.base import Params
 from l2ejax.models.matrices import whitener
 from l2ejax.models.space import Space
+from l2ejax.search.answers import obstacle
+from l2ejax.search.descent import sample_means
+from l2ejax.search.members import Estimate, Point
 from l2ejax.search.passes import pass_sums
-from l2ejax.search.problem import Answer
-from l2ejax.sources.source import Source
 
 JACKKNIFE_ROWS = SMALL_SAMPLE
 _JACKKNIFE_WORK = 2**27  # rows × q³
@@ -87,9 +87,13 @@ class Errors:
         unknown = np.broadcast_to(np.nan, (size, size))
         return cls(unknown, unknown, math.inf, f"none, {reason}")
 
+    def only(self) -> "Errors":
+        """Those of a batch of one, without its axis."""
+        return taken(self, 0) if self.covariance.ndim > 2 else self
+
     @property
     def available(self) -> bool:
-        return not np.isnan(np.diagonal(self.covariance)).all()
+        return not np.isnan(np.diagonal(self.covariance, 0, -2, -1)).all()
 
 
 class Spread(NamedTuple):
@@ -143,58 +147,53 @@ def scatter(moves: Any, weight: Any) -> Any:
     return (moves * weight) @ moves.mT
 
 
-def divergence_errors(solution: Answer, source: Source) -> Errors:
-    """The errors of one fit whose objective is a sum over rows."""
-    objective, space = solution.objective, solution.objective.space
-    theta, setting, origin = solution.theta, solution.setting, solution.origin
-    if solution.status == "exact_fit":
-        return Errors.unavailable(space, "as the scale is 0")
-    if solution.obstacle:
-        return Errors.unavailable(space, solution.obstacle)
-    if not solution.smooth and solution.sums is None:
-        return Errors.unavailable(space, "as Wald errors do not exist here: use `bootstrap`")
-    held = np.zeros(space.size, bool) if solution.drift is None else solution.drift != 0
-    rows, plain = setting.applied(origin.centred(representatives(source)))
-    if solution.smooth and suits_jackknife(space, source.count):
-        means = None
-    else:
-        means = solution.sums or pass_sums(source, objective, 3, theta, setting, origin).mean()
-    own = plain[1:], theta, origin, held, rows, source.total, means
-    *point, rows, total, means = jax.tree.map(lambda array: np.asarray(array)[None], own)
-    point = Point(objective, setting.fixed, *point)
-    return taken(summed_errors(point, rows, total, means, smooth=solution.smooth), 0)
-
-
-def summed_errors(
-    point: Point, rows: Rows, total: np.ndarray, means: Sums | None, *, smooth: bool
-) -> Errors:
-    """The errors of a batch whose objectives are sums: from their `means`, or else by jackknife.
-
-    Args:
-        rows: As for `errors_of`, with no weight on those beyond the fences.
-        total: The weight of all of a member's rows.
-    """
-    space, held = point.objective.space, point.held
-    if means is None:
+def divergence_errors(estimate: Estimate) -> Errors:
+    """The errors of objectives that are sums over rows: a jackknife, or else a sandwich."""
+    members, point, _, details = estimate
+    problem, space, means = members.problem, point.objective.space, details.means
+    if reason := "as the scale is 0" if details.exact else obstacle(problem, means):
+        return Errors.unavailable(space, reason)
+    rows, plain = point.setting.applied(representatives(members))
+    point = point._replace(tuning=plain[1:])
+    if problem.smooth and suits_jackknife(space, int(members.count.max())):
         cells = rows.weight.shape[1] * space.size
         spread = directly(partial(_jackknife, *point[:2]), point[2:], rows, cells=cells)
         used, method = rows.weight.sum(1), "one-step jackknife"
     else:
-        idle, used = held[:, None] | held[..., None], means.weight
-        skew, meat = (
-            np.where(idle, 0, each) for each in (means.hessian - means.hessian.mT, means.meat)
-        )
-        inverse = inverted(means.hessian - skew / 2, held)
-        if space.layout.censored:  # the Hessian is then a Jacobian, and not symmetric
-            unit = (np.sqrt(np.diagonal(inverse, axis1=1, axis2=2)) + held)[..., None]
-            turn = np.eye(space.size) + inverse @ skew / 2 / unit * unit.mT
-            inverse = unit * np.linalg.solve(turn, inverse / unit)
-        middle, meat = (meat / n[:, None, None] for n in (degrees_of_freedom(space, used), used))
-        spread = Spread(jacobians(point), inverse, middle, meat, means.outside, inverse)
-        method = "sandwich" if smooth else "sandwich with a secant Hessian"
+        means = means or _means(estimate, rows)
+        spread, used = _sandwich(point, means), means.weight
+        method = "sandwich" if problem.smooth else "sandwich with a secant Hessian"
     # As if the rows beyond the fences added zeros.
-    spread = spread._replace(inverse=spread.inverse * (total / used)[:, None, None])
+    spread = spread._replace(inverse=spread.inverse * (members.total / used)[:, None, None])
     return errors_of(point, rows, spread, method)
+
+
+def _means(estimate: Estimate, rows: Rows) -> Sums:
+    members, point = estimate[:2]
+    if members.pooled_whole:
+        plain = point.setting._replace(fences=None)
+        return taken(
+            sample_means(point.objective, rows, plain, point.theta[:, None], 3), np.s_[:, 0]
+        )
+    one = point.take(0)
+    return taken(
+        pass_sums(members.source, one.objective, 3, one.theta, one.setting, one.origin).mean(), None
+    )
+
+
+def _sandwich(point: Point, means: Sums) -> Spread:
+    space, held, used = point.objective.space, point.held, means.weight
+    idle = held[:, None] | held[..., None]
+    skew, meat = (
+        np.where(idle, 0, each) for each in (means.hessian - means.hessian.mT, means.meat)
+    )
+    inverse = inverted(means.hessian - skew / 2, held)
+    if space.layout.censored:  # the Hessian is then a Jacobian, and not symmetric
+        unit = (np.sqrt(np.diagonal(inverse, axis1=1, axis2=2)) + held)[..., None]
+        turn = np.eye(space.size) + inverse @ skew / 2 / unit * unit.mT
+        inverse = unit * np.linalg.solve(turn, inverse / unit)
+    middle, meat = (meat / n[:, None, None] for n in (degrees_of_freedom(space, used), used))
+    return Spread(jacobians(point), inverse, middle, meat, means.outside, inverse)
 
 
 def jacobians(point: Point) -> np.ndarray:
@@ -227,7 +226,7 @@ def _jackknife(objective: Objective, fixed: Params, members: Any, rows: Rows) ->
     """Leaving out row i moves θ by about dᵢ = (H − Hᵢ)⁻¹gᵢ, and V = (n−1)/n·Σ(dᵢ − d̄)(dᵢ − d̄)ᵀ."""
     point, space, weight = Point(objective, fixed, *members), objective.space, rows.weight
     free, identity = ~point.held, np.eye(space.size)
-    each = row_derivatives(objective, point.theta[:, None], rows, Setting(fixed, *point.tuning), 2)
+    each = row_derivatives(objective, point.theta[:, None], rows, point.setting, 2)
     each = taken(each, np.s_[:, 0])
     gradients = np.where(free[:, None], each.slopes, 0).mT
     hessians = np.where((free[:, None] & free[..., None])[:, None], each.curves, 0)

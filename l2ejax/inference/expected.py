@@ -8,14 +8,14 @@ import numpy as np
 from scipy.special import softmax
 
 from l2ejax.criteria.evaluation import design_of, row_terms, scores
-from l2ejax.criteria.objective import Objective, Setting, distributions
+from l2ejax.criteria.objective import distributions
 from l2ejax.criteria.row_kernel import RowTerms
-from l2ejax.execution.arrays import either, taken
+from l2ejax.execution.arrays import either
 from l2ejax.inference.nodes import at_nodes, in_parts, model_nodes, normal_points
 from l2ejax.inference.truncation import fall, taper
 from l2ejax.inputs.rows import Rows
-from l2ejax.models.base import Params
-from l2ejax.models.space import Origin, Space
+from l2ejax.models.space import Space
+from l2ejax.search.members import Point
 
 _NORMAL_SCORES = np.linspace(-4.6, 4.6, 24)
 """A normal's nodes, which are far fewer than the general rule's."""
@@ -25,24 +25,6 @@ _NODES = 256
 """About the number in a rule."""
 _FULL_BELIEF = 0.5
 """A row with this share of the weight that the model expects counts as a whole row."""
-
-
-class Point(NamedTuple):
-    """Fitted models. All but the first two fields have a leading member axis."""
-
-    objective: Objective
-    fixed: Params
-    tuning: Any
-    """The rest of the `Setting`."""
-    theta: Any
-    origin: Origin
-    held: Any
-    """Which coordinates are at a limit, and have no error."""
-    cut: Any = None
-    """Where the weights of a trimmed fit begin to fall."""
-
-    def take(self, members: np.ndarray) -> "Point":
-        return Point(*self[:2], *taken(self[2:], members))
 
 
 class Expected(NamedTuple):
@@ -71,7 +53,7 @@ def expected(point: Point, rows: Rows) -> Expected:
 
 def _expected(point: Point, rows: Rows) -> Expected:
     objective, fixed, theta = point.objective, point.fixed, point.theta[:, None]
-    space, setting = objective.space, Setting(fixed, *point.tuning)
+    space, setting = objective.space, point.setting
     design, index, at = design_of(space), located(space), distributions(space, theta, fixed, rows)
 
     def losses(y: np.ndarray, order: int = 1) -> RowTerms:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from l2ejax.criteria.evaluation import row_derivatives
-from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.criteria.objective import Objective
 from l2ejax.execution.arrays import taken
 from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted, jacobians, scatter
-from l2ejax.inference.expected import Point
 from l2ejax.inputs.rows import Rows
+from l2ejax.search.members import Point
 from l2ejax.search.smoothing import Smoothed, kernels
 
 
@@ -19,7 +19,7 @@ def hellinger_errors(point: Point, rows: Rows, estimate: Smoothed) -> tuple[Erro
     space, (y, _, weight) = point.objective.space, rows
     bandwidth, root = estimate.bandwidth[:, None], estimate.widths * np.sqrt(estimate.density)
     nodes = Rows(estimate.nodes * bandwidth, {}, root)
-    objective, setting = Objective(space, affinity=True), Setting(point.fixed, *point.tuning)
+    objective, setting = Objective(space, affinity=True), point.setting
     terms = taken(row_derivatives(objective, point.theta[:, None], nodes, setting, 2), np.s_[:, 0])
     usable = np.isfinite(terms.curves.sum((2, 3)) + terms.slopes.sum(2))[..., None]
     hessian = np.einsum("mn,mnab->mab", root, np.where(usable[..., None], terms.curves, 0))

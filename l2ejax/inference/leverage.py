@@ -15,11 +15,11 @@ from scipy import special
 
 from l2ejax.criteria.objective import Objective
 from l2ejax.execution.arrays import either, picked, some
-from l2ejax.inference.expected import Expected, Point, expected, located
+from l2ejax.inference.expected import Expected, expected, located
 from l2ejax.inputs.rows import PREDICTORS, Rows, without_ends
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.cohort import POOL
+from l2ejax.search.members import POOL, Members, Point
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import is_telling
 from l2ejax.sources import rare
@@ -63,7 +63,14 @@ class Blend(NamedTuple):
         return cls(np.zeros(count, bool), middle, np.zeros(middle.shape), np.ones(count))
 
 
-def representatives(source: Source) -> Rows:
+def representatives(members: Members) -> Rows:
+    """Centred rows whose weighted sums stand for those of all of each member's."""
+    if members.pooled_whole:
+        return members.pool.rows
+    return members.samples.take(0).origin.centred(representatives_of(members.source)).take(None)
+
+
+def representatives_of(source: Source) -> Rows:
     """Rows whose weighted sums stand for the source's. Finding them takes no pass.
 
     A sample holds the whole of a rare category, so those rows stand for themselves alone.

@@ -15,17 +15,16 @@ import numpy as np
 from jax import Array
 from scipy.special import gammaincinv
 
-from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.execution.arrays import either
 from l2ejax.execution.stages import directly
 from l2ejax.inference import truncation
 from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted, jacobians
-from l2ejax.inference.expected import Point
 from l2ejax.inference.leverage import representatives
 from l2ejax.inference.truncation import TaperedSums, block_weights, taper, typical_cut
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.models.space import Space
+from l2ejax.search.members import Members, Point
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.trimming.passes import likelihood_sums
@@ -177,22 +176,9 @@ def _scoring(
     return step * np.minimum(_LONGEST / length, 1)[:, None], drift, inverse
 
 
-def point_of(task: TrimmedRows, found: Reweighted) -> Point:
-    problem, zeros = task.problem, np.zeros(len(found.theta))
-    tuning = jax.tree.map(lambda value: value + zeros, Setting(problem.fixed, 0.0, 0.0)[1:])
-    at = found.theta, task.samples.origin, found.drift != 0, found.cut
-    return Point(Objective.likelihood(problem.space), problem.fixed, tuning, *at)
-
-
-def errors(task: TrimmedRows, found: Reweighted, source: Source | None = None) -> Errors:
-    """Each member's sandwich, with what its rows' leverages take from it put back.
-
-    Args:
-        source: All the rows of a single member, of which the task may hold only a sample.
-    """
-    point, terms, rows = point_of(task, found), found.terms, task.samples.rows
-    if source is not None:
-        rows = task.samples.take(0).origin.centred(representatives(source)).take(None)
+def errors(members: Members, point: Point, found: Reweighted) -> Errors:
+    """Each member's sandwich, with what its rows' leverages take from it put back."""
+    terms, rows = found.terms, representatives(members)
     inverse, middle = inverted(terms.information, point.held), terms.meat + terms.absorbed
     inverse = inverse if found.shrink is None else inverse @ found.shrink
     spread = Spread(jacobians(point), inverse, middle, terms.meat, np.zeros(len(inverse)))

@@ -90,7 +90,7 @@ def _natural(space: Space, descent: PenalisedDescent) -> tuple[np.ndarray, np.nd
     back = np.hstack([intercept[:, :first], coef.reshape(size, -1)]).T
     if not losses.remainder.others:
         return back, np.zeros((0, 0))
-    covariance = divergence_errors(losses.solution, losses.source).covariance
+    covariance = divergence_errors(losses.estimate).only().covariance
     others = covariance[first:, first:]
     back = block_diag(back, np.eye(len(others)))
     following = covariance[:first, first:] @ inverted(others, ~(np.diag(others) > 0))

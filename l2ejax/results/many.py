@@ -10,7 +10,6 @@ import numpy as np
 
 from l2ejax.errors import FitError, InputError
 from l2ejax.inference import intervals
-from l2ejax.inference.expected import Point
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
@@ -18,6 +17,7 @@ from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
 from l2ejax.results import rowwise
 from l2ejax.results.fit import Fit
+from l2ejax.search.members import Point
 from l2ejax.sources.batch import Batch
 
 STATUSES = np.array(["converged", "boundary", "exact_fit", "stopped", "failed", "invalid"], object)

@@ -20,7 +20,6 @@ from l2ejax.criteria.objective import (
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.execution.place import working
-from l2ejax.inference.expected import Point
 from l2ejax.inference.truncation import falls, taper
 from l2ejax.inputs.rows import ENDS, Rows
 from l2ejax.models import within
@@ -29,6 +28,7 @@ from l2ejax.models.distributions import Distributions
 from l2ejax.models.space import Origin, Space
 from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprises
+from l2ejax.search.members import Point
 from l2ejax.sources.pages import split
 
 RowFunction = Callable[..., Any]
@@ -130,7 +130,7 @@ def members_weights(point: Point, rows: Rows) -> np.ndarray:
     space, rows = point.objective.space, taken(point.origin, np.s_[:, None]).centred(rows)
     if point.cut is not None:
         return taper(falls(space, rows, point.theta, point.fixed), point.cut[:, None])
-    return weights(point.objective, point.theta[:, None], rows, Setting(point.fixed, *point.tuning))
+    return weights(point.objective, point.theta[:, None], rows, point.setting)
 
 
 def members_tails(point: Point, rows: Rows) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from l2ejax.execution.stages import tiled
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
+from l2ejax.search.candidates import Candidates
 from l2ejax.search.guards.spurious import is_spurious
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
@@ -27,30 +28,6 @@ _BFGS_EVALUATIONS, _LBFGS_EVALUATIONS = 8, 16  # in place of one Newton iteratio
 _SCALE_ROWS = 1024
 _WIDTH, _MOST_SHARED_WORK = 4, 2**17
 """So many compiled starts of a member wait for one another, up to so many rows × q²."""
-
-
-class Lanes(NamedTuple):
-    """Where starts ended. Every array has leading member and lane axes."""
-
-    theta: Any
-    status: Any
-    level: Any
-    value: Any
-    """The mean loss, at this level."""
-    score: Any
-    """What minima are ranked by, in nats: see `in_nats`."""
-    handicap: Any
-    """The part of the score that comes from leaving out the best-fitted rows."""
-    share: Any
-    """mean f^α / ∫f^(1+α), about the share of the rows that the fit explains."""
-    signature: Any
-    """A few projections of the rows' log densities. Equal fits have equal signatures."""
-    step: Any
-    """The step that the solver would take next."""
-    undefined: Any
-    """Whether some row's log density is NaN."""
-    hits: Any = None
-    """How many starts the lane stands for. One with none is padding."""
 
 
 def as_evaluation(totals: Sums) -> newton.Evaluation:
@@ -80,7 +57,7 @@ def descend(
     weight: np.ndarray | None = None,
     iterations: int = ITERATIONS,
     gain: float = GAIN,
-) -> Lanes:
+) -> Candidates:
     """Minimise from each θ, of shape (members, lanes, q).
 
     Args:
@@ -97,12 +74,11 @@ def descend(
     members, starts = (rows, samples.origin, ranked), (theta, weight, tuning)
     length = rows.weight.shape[1]
     width = 1 if problem.dear or length * problem.space.size**2 > _MOST_SHARED_WORK else _WIDTH
-    lanes = tiled(
+    found = tiled(
         _descend, static, (problem.fixed, limits), members, starts, rows=length, width=width
     )
-    spurious = is_spurious(problem, samples, lanes.theta)
-    status = np.where(spurious, Status.SPURIOUS, lanes.status)
-    return lanes._replace(status=status, hits=np.ones(status.shape, int))
+    spurious = is_spurious(problem, samples, found.theta)
+    return found._replace(status=np.where(spurious, Status.SPURIOUS, found.status))
 
 
 def sample_means(
@@ -120,7 +96,7 @@ def _means(static: tuple[Objective, int], fixed: Params, members: Any, theta: Ar
 
 def _descend(
     static: tuple[Objective, bool, bool], shared: tuple[Params, Any], members: Any, starts: Any
-) -> Lanes:
+) -> Candidates:
     objective, use_newton, limited = static
     fixed, (iterations, gain) = shared
     rows, origin, ranked = members
@@ -168,6 +144,13 @@ def answer(state: Any) -> Arr:
     return either(state.status == Status.CONVERGED.value, state.trial, state.point)
 
 
+def drift(space: Space, state: Any) -> Arr:
+    """The sign in which each constrained coordinate is running to its limit, or 0."""
+    xp, step = library(state.trial), state.trial - state.point
+    running = xp.asarray(state.status == Status.DRIFTED.value)[..., None] & (abs(step) > 0.2)
+    return xp.where(running & space.unitless, xp.sign(step), 0.0)
+
+
 def top_level(
     objective: Objective, theta: Arr, fixed: Params, rows: Rows, weight: Arr = None
 ) -> Arr:
@@ -200,7 +183,7 @@ def _judged(
     origin: Origin,
     ranked: Arr,
     setting: Setting,
-) -> Lanes:
+) -> Candidates:
     space, theta, (alpha, level) = objective.space, answer(state), setting[1:3]
     terms = row_terms(objective, theta, rows, setting, 0, weight)
     xp, total = library(terms), weight.sum(-1)
@@ -231,11 +214,21 @@ def _judged(
     integral = value + 1 + (1 + alpha) * (mass - 1) / xp.maximum(alpha, 1e-6)
     share = xp.where((alpha > 1e-6) & (setting.normaliser == 0), mass / integral, 1)
     squashed = xp.sqrt(weight / total[..., None]) * xp.tanh((log_f + nats[..., None]) / 4)
-    signature = xp.concatenate([squashed @ _directions(weight.shape[-1]), nats[..., None]], -1)
-    undefined = (xp.isnan(terms.log_f) & (weight > 0)).any(-1)
-    step = state.trial - state.point
-    return Lanes(
-        theta, status, level, value, score, score - plain, share, signature, step, undefined
+    every = xp.ones(status.shape, int)
+    return Candidates(
+        theta=theta,
+        status=status,
+        drift=drift(space, state),
+        level=level,
+        value=value,
+        nats=nats,
+        score=score,
+        handicap=score - plain,
+        share=share,
+        signature=squashed @ _directions(weight.shape[-1]),
+        undefined=(xp.isnan(terms.log_f) & (weight > 0)).any(-1),
+        hits=every,
+        rows=every * (rows.weight > 0).sum(1, keepdims=True),
     )
 
 

@@ -1,187 +1,244 @@
-"""From one member's endings to its minimum of a divergence at one α, checked on all rows."""
+"""Minimise a density power divergence, for one member or many.
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+The default searches a sample at a cautious α, relaxes on a larger one, and ends on all rows.
+"""
+
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
-from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.errors import InputError
-from l2ejax.search.cohort import Cohort
-from l2ejax.search.endings import SUSPICIOUS_GAIN, Endings, ended
-from l2ejax.search.given import placed
-from l2ejax.search.guards.checks import refinement
-from l2ejax.search.guards.diagnosis import (
-    failure,
-    refuse_impossible,
-    refuse_undefined,
-    refuse_undefined_slope,
+from l2ejax.criteria.objective import Setting, Sums, equation_nine
+from l2ejax.errors import FitError, InputError
+from l2ejax.execution.arrays import picked, taken
+from l2ejax.search.answers import answer_at, exact_answer, obstacle
+from l2ejax.search.candidates import Candidates
+from l2ejax.search.choosing import (
+    Search,
+    are_settled,
+    checked_minima,
+    descent_of,
+    has_starts,
+    search_at,
 )
-from l2ejax.search.guards.edges import slid
-from l2ejax.search.guards.exact import contradicts, exact_fit
-from l2ejax.search.guards.kinks import with_secant_hessian
-from l2ejax.search.guards.levels import recentred, retried
-from l2ejax.search.guards.limits import at_limits, short_of_limits
-from l2ejax.search.guards.spikes import refuse_spike
-from l2ejax.search.minima import valid
-from l2ejax.search.passes import Candidate, Descent, pass_sums
+from l2ejax.search.default.account import account
+from l2ejax.search.default.caution import Caution, caution, first_alpha, rivals
+from l2ejax.search.default.relaxing import Relaxation, Relaxed
+from l2ejax.search.given import natural_values
+from l2ejax.search.guards.checks import accurate, refinement
+from l2ejax.search.guards.exact import ExactFit
+from l2ejax.search.guards.spikes import explains_few, refuse_spike
+from l2ejax.search.members import Estimate, Members, Point
+from l2ejax.search.passes import Refined
 from l2ejax.search.problem import Answer, Problem
-from l2ejax.search.samples import Samples, search_size
-from l2ejax.search.solutions import candidates, exact_solution, solution_of
-from l2ejax.search.stages import refined
-from l2ejax.search.training import trained
-from l2ejax.solvers.minibatch import Minibatch
-from l2ejax.solvers.status import Status
-from l2ejax.sources.source import Source
+from l2ejax.search.refining import on_all_rows
+from l2ejax.search.starts.drawing import starts
 
-_MOST_GATHERED = 20_000_000
+_HALVINGS = 4
 
 
-class Minima(NamedTuple):
-    """What one member's search found, best first, with the problem and rows that it ended on."""
+class Searched(NamedTuple):
+    """Every array has a leading member axis."""
 
-    problem: Problem
-    cohort: Cohort
-    found: list[Candidate]
-    starts: int
-
-
-def minimise_at(
-    problem: Problem, cohort: Cohort, criterion: DPD, endings: Endings | None = None
-) -> Answer:
-    """Solve for one member at the criterion's own α, from its `endings` if it has been searched."""
-    solution = integrated(problem, cohort.samples, partial(_minimise, cohort, criterion), endings)
-    refuse_spike(problem, cohort.samples, solution)
-    return solution
+    alpha: np.ndarray
+    search: Search | None
+    """None for a model or a solver that takes no starts."""
+    caution: Caution | None = None
+    """The default's, for a model that is `normalisable`."""
 
 
-def integrated(
-    problem: Problem, samples: Samples, solve: Callable[[Problem, Any], Answer], found: Any
-) -> Answer:
-    """Solve from what was `found`, and then afresh until the numerical integral holds."""
-    solution = solve(problem, found)
-    finer = refinement(problem, samples, solution, solution.setting.alpha)
-    return solution if finer is None else integrated(finer, samples, solve, None)
+class Details(NamedTuple):
+    """Those of a divergence's `Estimate`."""
+
+    best: Candidates
+    means: Sums | None
+    minima: Candidates
+    """The search's, which under the default are at the cautious α."""
+    starts: np.ndarray
+    caution: Caution | None = None
+    relaxed: Relaxed | None = None
+    exact: ExactFit | None = None
+    note: str = ""
 
 
-def _minimise(cohort: Cohort, criterion: DPD, problem: Problem, endings: Endings | None) -> Answer:
-    objective, alpha = criterion.objective(problem.space), criterion.power
-    where = problem, objective, cohort.source, cohort.samples, alpha
-    if (direct := _direct(*where)) is not None:
-        minima: Minima | Answer = Minima(replace(problem, smooth=False), cohort, [direct], 1)
-    elif isinstance(problem.solver, Minibatch):
-        minima = Minima(problem, cohort, [trained(*where)], 1)
-    else:
-        endings = endings or ended(problem, cohort, criterion, np.array([alpha]))
-        minima = minima_at(problem, cohort, criterion, endings)
-    if not isinstance(minima, Minima):
-        return minima
-    return solution_of(minima.problem, objective, criterion, minima.cohort.samples, *minima[2:])
-
-
-def minima_at(
-    problem: Problem, cohort: Cohort, criterion: DPD, endings: Endings
-) -> Minima | Answer:
-    """Check one member's minima: on its pool for the default, and otherwise on all of its rows.
-
-    An exact fit is a whole solution.
-    """
-
-    def again(problem: Problem, cohort: Cohort) -> Minima | Answer:
-        found = ended(problem, cohort, criterion, endings.alpha)
-        return minima_at(problem, cohort, criterion, found)
-
-    if endings.kinked[0]:
-        return again(replace(problem, smooth=False), cohort)
-    source, samples, lanes = cohort.source, cohort.samples, endings.lanes or endings.minima
-    alpha, ranking, count = float(endings.alpha[0]), criterion.ranking, int(endings.starts[0])
-    objective = criterion.objective(problem.space)
-    pool = cohort.pool_source if criterion.adapts else source
-    setting = Setting(problem.fixed, np.float64(alpha), 0.0)
-    rough = candidates(problem, endings.minima, setting, endings.rows[0])
-    if rough and problem.limited and alpha > 0:  # lost levels would keep Newton's method out
-        theta = recentred(problem, pool, samples, rough[0].theta)
-        rough[0] = rough[0] if theta is None else replace(rough[0], theta=theta)
-    found = finished(problem, objective, pool, samples, rough, str(ranking), final=pool is source)
-    if not found and pool is not source:
-        found = finished(problem, objective, source, samples, rough, str(ranking))
-
-    if not found or (alpha > 0 and endings.tightest[0] + found[0].score > SUSPICIOUS_GAIN):
-        exact = exact_fit(problem, source, samples)
-        if exact and (not found or contradicts(problem, samples, exact, found[0].theta)):
-            return exact_solution(problem, DPD(alpha, ranking), source, samples, exact, count)
-    theta = found[0].theta if found else lanes.theta[0, 0]
-    if lanes.undefined.all() or (found and lanes.undefined[valid(problem, lanes)].any()):
-        refuse_undefined(problem, source, samples, theta)
-    if found:
-        return Minima(problem, cohort, found, count)
-    if alpha == 0 and np.isfinite(theta).all():
-        refuse_impossible(problem, source, samples, theta, lanes)
-    if rough or (lanes.status == Status.INVALID).any():
-        refuse_undefined_slope(problem, source, samples, rough[0].theta if rough else theta)
-    if samples.count[0] < min(source.count, 8 * search_size(problem)):
-        # Rare events may be missing from a small sample.
-        return again(problem, Cohort.of(problem, source, 8 * search_size(problem)))
-    raise failure(problem, samples, lanes, alpha)
-
-
-def finished(
-    problem: Problem,
-    objective: Objective,
-    source: Source,
-    samples: Samples,
-    found: list[Candidate],
-    ranking: str,
-    *,
-    final: bool = True,
-) -> list[Candidate]:
-    """The minima of some rows, with the best first and checked on all of them; none if it fails.
-
-    Args:
-        final: Whether `source` has the last word, and is not a pool from a larger one.
-    """
-    origin, found = samples.take(0).origin, list(found)
-    part = any(each.rows < source.count for each in found)
-    if part and not problem.smooth:
-        found = [short_of_limits(objective, samples, each) for each in found]
-    if found and (part or problem.limited or not found[0].checked):
-        found = refined(problem, objective, source, samples, found, ranking, final=final)
-    if found and found[0].setting.alpha > 0:
-        descend = Descent(problem, objective, source, samples.take(0), final=True)
-        found[0] = retried(problem, source, samples, found[0], descend.from_elsewhere)
-    while found and not (problem.smooth or problem.limited):
-        if (checked := with_secant_hessian(objective, source, origin, found[0])) is not None:
-            found[0] = checked if checked.sums else slid(objective, source, samples, checked)
-            break
-        del found[0]
-    if found and not problem.newton:
-        found[0] = at_limits(objective, source, origin, found[0])
-    return found
-
-
-def _direct(
-    problem: Problem, objective: Objective, source: Source, samples: Samples, alpha: float
-) -> Candidate | None:
-    """The model's own exact minimiser, if it has one."""
-    model, origin = problem.space.model, samples.take(0).origin
-    if not model.own_search or problem.space.layout.censored:
-        return None
-    rows = samples.rows.take((0, slice(samples.count[0])))
-    if (params := model.minimise(rows.y, rows.weight, alpha, problem.fixed)) is None:
-        return None
-    if source.count > _MOST_GATHERED:
+def searched(members: Members, criterion: DPD) -> Searched:
+    """Descend from the starts, at the criterion's α or the cautious one."""
+    problem, samples = members.problem, members.samples
+    if criterion.alpha == 0 and (mass := problem.space.model.mass_name) in problem.space.slots:
         raise InputError(
-            f"{model!r} is fitted by a search of all the rows at once, of which there may be "
-            f"{_MOST_GATHERED:,}, not {source.count:,}. Fit a random sample of them."
+            f"The likelihood of a Partial model grows with `{mass}` without limit. "
+            "Use DPD(alpha) with alpha > 0, or fit the model inside it."
         )
-    if samples.count[0] < source.count:
-        rows = origin.centred(source.sample(source.count, problem.seed))
-        params = model.minimise(rows.y, rows.weight, alpha, problem.fixed) or params
-    params = model.translate(problem.fixed | params, *origin)
-    theta = placed(problem, samples, np.zeros((1, problem.space.size)), params)[0]
-    setting = Setting(problem.fixed, np.float64(alpha), np.float64(0))
-    means = pass_sums(source, objective, 1, theta, setting, origin).mean()
-    return Candidate(theta, setting, float(means.value), 0, 0, 1, 1, source.count, 0 * theta)
+    alpha = first_alpha(problem.space, members.total)
+    if criterion.alpha is not None and not _relaxes(problem, criterion):
+        alpha = np.full_like(alpha, criterion.alpha)
+    if not has_starts(problem):
+        return Searched(alpha, None)
+    begun, first = starts(problem, samples, _searching(problem, criterion)), None
+    if _relaxes(problem, criterion):
+        first = caution(problem, samples, begun.theta, members.total)
+        alpha = first.alpha
+    return Searched(alpha, search_at(members, _searching(problem, criterion), alpha, begun), first)
+
+
+def finished(members: Members, criterion: DPD, found: Searched) -> Estimate | None:
+    """Alone, the default halves α until the majority has a fit, or α is 0."""
+    if not (members.alone and criterion.adapts):
+        return _checked(members, criterion, found)
+    errors, first = [], found.alpha[0]
+    for halvings in range(_HALVINGS + 1):
+        found = _at(members, criterion, found, found.alpha / 2) if halvings else found
+        try:
+            estimate: Any = _checked(members, criterion, found)
+        except FitError as error:
+            errors.append(error)
+            continue
+        note = f"Most rows had no fit at alpha = {first:.3g}, so the search was at "
+        return _noted(estimate, f"{note}{found.alpha[0]:.3g}.") if halvings else estimate
+    try:
+        estimate = minimised(members, DPD(0.0, criterion.ranking))
+    except (FitError, InputError):
+        raise errors[0] from None
+    return _noted(
+        estimate, "No robust fit exists: this is maximum likelihood, which outliers move."
+    )
+
+
+def minimised(members: Members, criterion: DPD) -> Estimate:
+    """The estimate of a member that is alone."""
+    estimate = finished(members, criterion, searched(members, criterion))
+    assert estimate is not None
+    return estimate
+
+
+def answer_of(estimate: Estimate, criterion: DPD) -> Answer:
+    """The record of one member's estimate."""
+    members, point, details = estimate.members, estimate.point.take(0), estimate.details
+    problem, samples, starts = members.problem, members.samples, int(details.starts[0])
+    setting, best = point.setting.without_idle_fences(), taken(details.best, 0)
+    chosen = (Adaptive if details.relaxed else DPD)(float(setting.alpha), criterion.ranking)
+    if details.exact:
+        found = exact_answer(problem, chosen, members.source, samples, details.exact, starts)
+        return found.noted(details.note)
+    if details.relaxed is None:
+        others, notes = details.minima.each()[1:], ()
+    else:
+        rule = Relaxation(problem, members.pool, details.caution, members.total)
+        hits, others = rule.survivors(details.relaxed, details.minima)
+        best = best._replace(hits=hits, share=np.float64(1))
+        pinned = criterion.alpha or _is_at_cliff(problem, details.means)
+        means = taken(details.means, 0)
+        notes = account(
+            rule, taken(details.relaxed, 0), setting, means, members.source, pinned=bool(pinned)
+        )
+    found = answer_at(problem, point._replace(tuning=setting[1:]), chosen, [best, *others], starts)
+    return found.noted(*notes, details.note)
+
+
+def _relaxes(problem: Problem, criterion: DPD) -> bool:
+    return criterion.adapts and problem.space.model.normalisable and has_starts(problem)
+
+
+def _searching(problem: Problem, criterion: DPD) -> DPD:
+    """Where the default cannot relax it is the plain divergence, whose α is given apart."""
+    plain = criterion.adapts and not _relaxes(problem, criterion)
+    return DPD(1.0, criterion.ranking) if plain else criterion
+
+
+def _at(members: Members, criterion: DPD, found: Searched, alpha: np.ndarray) -> Searched:
+    """The search from the same starts, at another α or for another problem."""
+    own = _searching(members.problem, criterion)
+    search = found.search and search_at(members, own, alpha, found.search.begun)
+    return Searched(alpha, search, found.caution and found.caution._replace(alpha=alpha))
+
+
+def _noted(estimate: Estimate, note: str) -> Estimate:
+    return estimate._replace(details=estimate.details._replace(note=note))
+
+
+def _checked(members: Members, criterion: DPD, found: Searched) -> Estimate | None:
+    """The estimate, if its numerical integrals hold and it is no spike."""
+    estimate = _estimate(members, criterion, found)
+    if estimate is None or estimate.details.exact:
+        return estimate
+    own, point, details = estimate.members, estimate.point, estimate.details
+    if not members.alone:
+        sound = accurate(own, point)
+        if details.relaxed is None:
+            sound &= ~explains_few(own, point)
+        return estimate.take(np.flatnonzero(sound))
+    if finer := refinement(own, point):
+        members = members.with_problem(space=finer)
+        return _checked(members, criterion, _at(members, criterion, found, found.alpha))
+    if details.relaxed is None:
+        refuse_spike(own, point)
+    best, problem = taken(details.best, 0), members.problem
+    regular = best.checked and not best.drift.any() and not obstacle(problem, details.means)
+    if found.search is None and criterion.adapts and problem.space.model.normalisable and regular:
+        # An optimiser that ends at a regular minimum hands over to the default's rule.
+        start = problem.space.unflatten(natural_values(problem, point.origin, point.theta)[0])
+        return minimised(members.with_problem(start=start, restarts=0, solver=None), criterion)
+    return estimate
+
+
+def _estimate(members: Members, criterion: DPD, found: Searched) -> Estimate | None:
+    searching = _searching(members.problem, criterion)
+    own, minima, means, starts, exact = checked_minima(
+        members, searching, found.alpha, found.search
+    )
+    if not len(own.numbers):
+        return None
+    alpha, first = taken(
+        (found.alpha, found.caution), np.isin(members.numbers, own.numbers) | members.alone
+    )
+    details = Details(taken(minima, np.s_[:, 0]), means, minima, starts, first, exact=exact)
+    if first is None or exact:
+        setting = Setting(own.problem.fixed, alpha, details.best.level, 0 * alpha)
+        return _estimate_at(own, searching, setting, details)
+    return _relaxed(own, criterion, first, details)
+
+
+def _relaxed(members: Members, criterion: DPD, first: Caution, details: Details) -> Estimate:
+    """From the cautious minima to the default's."""
+    problem, minima = members.problem, details.minima
+    pair, sound = rivals(first, minima)
+    if members.alone and not sound[0]:
+        raise FitError(f"No minimum at alpha={first.alpha[0]:.3g} explains half of the rows.")
+    pinned = criterion.alpha or (first.alpha[0] if _is_at_cliff(problem, details.means) else None)
+    rule = Relaxation(problem, members.pool, first, members.total)
+    for fenced in (True, False):  # the rows inside the fences may not determine a fit
+        relaxed = rule(pair, pinned, fenced=fenced)
+        best, setting = relaxed.best, relaxed.setting(problem, members.total)
+        settled, means = are_settled(
+            members, criterion.objective(problem.space), best, setting, sound
+        )
+        details = details._replace(best=best, means=means, relaxed=relaxed)
+        if settled.all() or not members.alone:
+            return _estimate_at(members, criterion, setting, details).take(np.flatnonzero(settled))
+        if not relaxed.found[0]:
+            if fenced or members.pooled_whole:
+                continue
+            # A rare event may be missing from the pool.
+            best = picked(minima, first.sound(minima.share).argmax(1))._replace(status=np.zeros(1))
+        own = Setting(problem.fixed, *taken(setting[1:], 0))
+        if ends := on_all_rows(
+            descent_of(members, criterion, own), [Refined(taken(best, 0))], criterion.ranking
+        ):
+            best, means = taken(ends[0], None)
+            details = details._replace(best=best, means=means)
+            return _estimate_at(members, criterion, setting._replace(level=best.level), details)
+    raise FitError(f"The fit at alpha={first.alpha[0]:.3g} collapses at every lower alpha.")
+
+
+def _is_at_cliff(problem: Problem, means: Sums | None) -> bool:
+    """Where an end of the support moves, every descent stops at the same cliff and shows nothing."""
+    return not (problem.smooth or problem.limited) and means is None
+
+
+def _estimate_at(members: Members, criterion: DPD, setting: Setting, details: Details) -> Estimate:
+    objective, best = criterion.objective(members.problem.space), details.best
+    point = Point(
+        objective, setting.fixed, setting[1:], best.theta, members.samples.origin, best.drift
+    )
+    return Estimate(members, point, equation_nine(best.value, setting.alpha, setting.base), details)

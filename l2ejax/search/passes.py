@@ -1,8 +1,8 @@
-"""The solvers' loops in Python, where each evaluation is a pass over a source."""
+"""Descend from one candidate, where each evaluation is a pass over a source."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -10,16 +10,18 @@ import numpy as np
 from l2ejax.criteria.evaluation import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums, as_member
 from l2ejax.execution.arrays import Arr, repeated, taken
+from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Origin
-from l2ejax.search.descent import as_evaluation, gradient_scale, in_nats
-from l2ejax.search.minima import drift
+from l2ejax.search.candidates import Candidates
+from l2ejax.search.descent import as_evaluation, drift, gradient_scale, in_nats
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs, newton
 from l2ejax.solvers.loop import is_running
 from l2ejax.solvers.minibatch import Minibatch
 from l2ejax.solvers.status import Status
+from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.source import Source
 
 _MOST_PASSES, _MOST_LIKELIHOOD_PASSES = 60, 300
@@ -31,30 +33,6 @@ _DEAR_HESSIAN = 500
 """Past so many parameters one Hessian costs more than a whole descent by L-BFGS."""
 _BORROWING_ROWS = 32768
 """From here on, passes without a Hessian save more than the extra ones cost."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A minimum on its way to all the rows."""
-
-    theta: np.ndarray
-    setting: Setting
-    value: float
-    score: float
-    handicap: float
-    """The search's handicap for a spike, times its number of rows."""
-    share: float
-    hits: int
-    rows: int
-    drift: np.ndarray
-    sums: Sums | None = None
-    checked: bool = True
-    """Whether it has been shown to be a minimum, on these rows or on fewer."""
-
-    @property
-    def nats(self) -> float:
-        """Its value, free of the level."""
-        return in_nats(np.float64(self.value), self.setting.alpha, self.setting.base)
 
 
 def pass_sums(
@@ -69,6 +47,20 @@ def _block_sums(
 ) -> Sums:
     objective, order = static
     return taken(evaluate(objective, *as_member(block, theta, origin), setting, order), (0, 0))
+
+
+class Refined(NamedTuple):
+    """A single candidate, and the means over the rows at its θ if a pass has found them."""
+
+    found: Candidates
+    means: Sums | None = None
+
+    @property
+    def theta(self) -> np.ndarray:
+        return self.found.theta
+
+    def changed(self, **fields: Any) -> "Refined":
+        return self._replace(found=self.found._replace(**fields))
 
 
 class _Passing(NamedTuple):
@@ -89,97 +81,126 @@ class Descent:
 
     problem: Problem
     objective: Objective
+    setting: Setting
+    """Each candidate brings its own level."""
     source: Source
     sample: Samples
-    final: bool
+    final: bool = True
     rivals: bool = False
     """Without rivals to tell apart, a subsample needs no more precision than its own noise."""
 
-    def __call__(self, start: Candidate) -> Candidate | None:
+    def __call__(self, start: Refined) -> Refined | None:
         """The nearest minimum, or None. A first-order solver may give an unchecked point."""
         problem = self.problem
         if not problem.limited:
-            return self._newton(start) if problem.smooth else self._bfgs(start)
+            return self._newton(start) if problem.smooth else self._bfgs(start.found)
         trained, dear = isinstance(problem.solver, Minibatch), problem.space.size > _DEAR_HESSIAN
         if (trained or not dear) and (finished := self._finished(start)):
             return finished
         if trained:
-            sums = self._at(start, start.theta, 1)
-            return self._judged(self._moved(start, start.theta, sums, checked=False))
-        moved = self._bfgs(start)
+            sums = self.sums(start.found, start.theta, 1)
+            return self._judged(self._moved(start.found, start.theta, sums, checked=False))
+        moved = self._bfgs(start.found)
         if moved is None or (dear and not self.final):
             return moved
         return self._finished(moved) or self._judged(moved)
 
-    def _judged(self, found: Candidate) -> Candidate:
+    def from_elsewhere(self, start: Refined, theta: np.ndarray) -> Refined | None:
+        """The minimum nearest to another θ, to stand in for `start`."""
+        return self(Refined(start.found._replace(theta=theta, status=_status(False))))
+
+    @classmethod
+    def of_sample(
+        cls, problem: Problem, objective: Objective, setting: Setting, sample: Samples
+    ) -> Self:
+        """Over the rows of one member's sample, which are centred already."""
+        sample = sample._replace(origin=jax.tree.map(np.zeros_like, sample.origin))
+        source = MemorySource(sample.rows, problem.space.layout, Labels())
+        return cls(problem, objective, setting, source, sample)
+
+    def setting_of(self, found: Candidates) -> Setting:
+        return self.setting._replace(level=found.level)
+
+    def sums(self, found: Candidates, theta: np.ndarray, order: int) -> Sums:
+        """One pass, at the candidate's level."""
+        point = theta, self.setting_of(found), self.sample.origin
+        return pass_sums(self.source, self.objective, order, *point)
+
+    def means(self, found: Candidates, theta: np.ndarray, order: int) -> Sums:
+        """The means at each θ, with the axes (member, start) of one member."""
+        each = [self.sums(found, one, order).mean() for one in theta[0]]
+        return jax.tree.map(lambda *values: np.array([values]), *each)
+
+    def _judged(self, end: Refined) -> Refined:
         """A point with no Hessian is finished if L-BFGS gains no more from it than noise would."""
+        found = end.found
         probe = self._bfgs(found, _PROBING_PASSES) if self.final and not found.checked else None
-        if probe is None or probe.sums is None:
-            return found
+        if probe is None or probe.means is None:
+            return end
         noise = max(self.problem.space.size / self.source.total, _NEGLIGIBLE)
-        return replace(found, checked=bool(found.value - probe.value < noise * probe.sums.mass))
+        return end.changed(
+            status=_status(found.value - probe.found.value < noise * probe.means.mass)
+        )
 
-    def from_elsewhere(self, found: Candidate, theta: np.ndarray) -> Candidate | None:
-        """The minimum nearest to another θ, to stand in for `found`."""
-        return self(replace(found, theta=theta, sums=None, checked=False))
-
-    def _finished(self, start: Candidate) -> Candidate | None:
+    def _finished(self, start: Refined) -> Refined | None:
         """Newton's method after a first-order one, if there is a positive definite Hessian."""
         possible = self.problem.smooth and self.problem.space.size <= HESSIAN_LIMIT
         # Unlike a network, a regression has a regular minimum past the bends of its rare levels.
         convex_only = not self.problem.space.coef
         return self._newton(start, convex_only=convex_only) if possible else None
 
-    def _begun(self, theta: np.ndarray) -> newton.State:
-        return newton.init(theta, slips=self.source.layout.censored)
-
-    def _at(self, start: Candidate, theta: Any, order: int) -> Sums:
-        return pass_sums(
-            self.source, self.objective, order, theta, start.setting, self.sample.origin
+    def _moved(self, start: Candidates, theta: np.ndarray, sums: Sums, *, checked: Any) -> Refined:
+        means, rows = jax.tree.map(np.asarray, sums.mean()), np.int64(self.source.count)
+        found = start._replace(
+            theta=theta,
+            status=_status(checked),
+            value=means.value,
+            nats=in_nats(means.value, self.setting.alpha, self.setting_of(start).base),
+            handicap=start.handicap * start.rows / rows,
+            rows=rows,
         )
+        return Refined(found, means)
 
-    def _moved(self, start: Candidate, theta: Any, sums: Sums, **changes: Any) -> Candidate:
-        means = jax.tree.map(np.asarray, sums.mean())
-        moved = replace(start, theta=np.asarray(theta), value=float(means.value))
-        return replace(moved, rows=self.source.count, sums=means, **changes)
-
-    def _bfgs(self, start: Candidate, passes: int = _MOST_BFGS_PASSES) -> Candidate | None:
-        limited = self.problem.limited
-        sample = start.theta[None, None], start.setting.fixed, self.sample.rows.take(None)
-        scale = gradient_scale(self.objective.space, *sample)[0, 0]
+    def _bfgs(self, start: Candidates, passes: int = _MOST_BFGS_PASSES) -> Refined | None:
+        limited, space = self.problem.limited, self.objective.space
+        sample = start.theta[None, None], self.setting.fixed, self.sample.rows.take(None)
+        scale = gradient_scale(space, *sample)[0, 0]
 
         def advance(state: Any) -> Any:
-            return bfgs.step(state, as_evaluation(self._at(start, state.trial, 1)), _floor(start))
+            return bfgs.step(state, as_evaluation(self.sums(start, state.trial, 1)), _floor(start))
 
-        first = bfgs.init(start.theta, scale, limited=limited, slips=self.source.layout.censored)
+        first = bfgs.init(start.theta, scale, limited=limited, slips=space.layout.censored)
         state = repeated(advance, first, passes, is_running)
-        status = float(state.status)
-        if status != Status.CONVERGED and not (limited and status == Status.RUNNING):
+        if state.status != Status.CONVERGED and not (limited and state.status == Status.RUNNING):
             return None
-        sums = self._at(start, state.point, 1)
-        flat = np.sum((sums.gradient * np.asarray(scale) / sums.mass) ** 2) < 10 * newton.TOLERANCE
-        checked = not limited or bool(flat)
-        return self._moved(start, state.point, sums, drift=0 * start.drift, checked=checked)
+        sums = self.sums(start, state.point, 1)
+        flat = np.sum((sums.gradient * scale / sums.mass) ** 2) < 10 * newton.TOLERANCE
+        moved = self._moved(start, state.point, sums, checked=flat or not limited)
+        return moved.changed(drift=0 * start.drift)
 
-    def _newton(self, start: Candidate, *, convex_only: bool = False) -> Candidate | None:
+    def _newton(self, begun: Refined, *, convex_only: bool = False) -> Refined | None:
         """Steps that borrow the last stage's Hessian while it serves, and end on the true one."""
-        borrowed, most = None, _MOST_PASSES if start.setting.alpha else _MOST_LIKELIHOOD_PASSES
-        if self.final and start.checked and start.sums and self.source.count > _BORROWING_ROWS:
-            borrowed = as_evaluation(start.sums._replace(weight=np.ones(()))).hessian
-        advance, first = partial(self._pass, start, convex_only), self._begun(start.theta)
-        ended = repeated(advance, _Passing(first, borrowed), most, is_running)
+        start, means = begun
+        borrowed, most = None, _MOST_PASSES if self.setting.alpha else _MOST_LIKELIHOOD_PASSES
+        if self.final and start.checked and means and self.source.count > _BORROWING_ROWS:
+            borrowed = as_evaluation(means._replace(weight=np.ones(()))).hessian
+        first = _Passing(self._begun(start.theta), borrowed)
+        ended = repeated(partial(self._pass, start, convex_only), first, most, is_running)
         state, sums = ended.state, ended.sums
         if ended.status == Status.CONVERGED:
             still = start.drift * (np.abs(state.trial) > 10)
-            return self._moved(start, state.trial, sums, drift=still, checked=ended.checked)
-        drifting = drift(self.problem, ended.status, state.trial - state.point)
-        if drifting.any():
-            return self._moved(start, state.point, sums, drift=drifting, checked=True)
+            return self._moved(start, state.trial, sums, checked=ended.checked).changed(drift=still)
+        running = drift(self.problem.space, state._replace(status=ended.status))
+        if running.any():
+            return self._moved(start, state.point, sums, checked=True).changed(drift=running)
         return None
 
-    def _pass(self, start: Candidate, convex_only: bool, last: _Passing) -> _Passing:
+    def _begun(self, theta: np.ndarray) -> newton.State:
+        return newton.init(theta, slips=self.source.layout.censored)
+
+    def _pass(self, start: Candidates, convex_only: bool, last: _Passing) -> _Passing:
         (state, borrowed, *_), space = last, self.problem.space
-        sums = self._at(start, state.trial, 3 if borrowed is None else 1)
+        sums = self.sums(start, state.trial, 3 if borrowed is None else 1)
         new = as_evaluation(sums)
         # Under the likelihood, a wild row that the sample missed can outweigh all the others.
         excess = max(new.value - start.value - _FAR, 0)
@@ -217,5 +238,9 @@ def _leap(at: newton.Evaluation, unitless: np.ndarray) -> np.ndarray:
     return leap
 
 
-def _floor(start: Candidate) -> np.float64:
+def _floor(start: Candidates) -> np.float64:
     return np.float64(start.value - 100 * (1 + abs(start.value)))
+
+
+def _status(checked: Any) -> np.float64:
+    return np.float64(Status.CONVERGED if checked else Status.RUNNING)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
-from l2ejax.criteria.objective import Objective, Setting, Sums
+from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
@@ -117,15 +117,10 @@ class Answer:
     drift: Any = None
     """At a boundary, the sign in which each coordinate of θ runs off, or 0."""
     smooth: bool = True
-    sums: Sums | None = None
-    """The means over all rows at θ, to order 3, if the search has them. With a kink they hold a
-    secant Hessian, or are None where no Wald errors exist."""
     notes: tuple[str, ...] = ()
     """Sentences for the summary."""
     slack: Any = 0.0
     """In an exact fit, which residuals count as 0: see `ExactFit`."""
-    obstacle: str = ""
-    """Why there are no standard errors, if the search knows that there are none."""
     shrinkage: Shrinkage | None = None
 
     def noted(self, *notes: str) -> "Answer":

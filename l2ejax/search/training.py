@@ -11,22 +11,18 @@ from jax import Array
 from l2ejax.compiling import program
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.evaluation import evaluate
-from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.execution.arrays import picked, taken
+from l2ejax.execution.arrays import taken
 from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.search.candidates import Candidates
 from l2ejax.search.descent import as_evaluation, descend, in_nats
 from l2ejax.search.guards.diagnosis import failure
-from l2ejax.search.passes import Candidate, Descent
-from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples
-from l2ejax.search.solutions import candidates
-from l2ejax.search.starts import starts
-from l2ejax.search.units import units_of
+from l2ejax.search.passes import Descent, Refined
+from l2ejax.search.starts.drawing import starts
+from l2ejax.search.starts.units import units_of
 from l2ejax.solvers.minibatch import Progress
 from l2ejax.solvers.newton import Evaluation
 from l2ejax.solvers.status import Status
 from l2ejax.sources.pages import width
-from l2ejax.sources.source import Source
 
 _POOL_NUMBERS = 2**23
 """Batches come from a pool of random rows of this size, which is drawn afresh once it is spent."""
@@ -34,39 +30,39 @@ _WORST = 3.0
 """In nats above the start. A batch with a wild row must not look infinitely bad."""
 
 
-def trained(
-    problem: Problem, objective: Objective, source: Source, samples: Samples, alpha: float
-) -> Candidate:
+def trained(descent: Descent) -> Refined:
     """Train from the user's start, or else from the best automatic one."""
-    ranked, sample = samples.ordinary, samples.take(0)
+    problem, samples, alpha = (
+        descent.problem,
+        descent.sample.take(None),
+        float(descent.setting.alpha),
+    )
     own = replace(problem, restarts=0) if problem.start else problem
     theta = starts(own, samples, DPD(alpha, "ordinary")).theta
-    lanes = descend(problem, objective, samples, theta, alpha, ranked=ranked, iterations=0)
-    if not np.isfinite(lanes.score).any():
-        raise failure(problem, samples, lanes._replace(status=lanes.status + Status.INVALID), alpha)
-    best = picked(lanes, np.nanargmin(lanes.score, 1)[:, None])
-    (first,) = candidates(
-        problem, best, Setting(problem.fixed, np.float64(alpha), 0.0), source.count
+    found = descend(
+        problem, descent.objective, samples, theta, alpha, ranked=samples.ordinary, iterations=0
     )
-    last = _optimised(problem, objective, source, sample, first)
-    found = Descent(problem, objective, source, sample, final=True)(replace(first, theta=last))
-    assert found is not None
-    return found
+    if not np.isfinite(found.score).any():
+        raise failure(problem, samples, found._replace(status=found.status + Status.INVALID), alpha)
+    first = taken(found, (0, np.nanargmin(found.score)))
+    last = descent(Refined(first._replace(theta=_optimised(descent, first))))
+    assert last is not None
+    return last
 
 
-def _optimised(
-    problem: Problem,
-    objective: Objective,
-    source: Source,
-    sample: Samples,
-    first: Candidate,
-) -> np.ndarray:
+def _optimised(descent: Descent, first: Candidates) -> np.ndarray:
+    problem, objective, source, sample = (
+        descent.problem,
+        descent.objective,
+        descent.source,
+        descent.sample,
+    )
     solver, rng = problem.solver, np.random.default_rng(problem.seed)
     size = min(source.count, max(_POOL_NUMBERS // width(sample.rows), solver.batch_size))
     each = solver.steps if size == source.count else size // solver.batch_size
     units = units_of(problem, sample)
     state = solver.checked_start((first.theta - units.offset) / units.factor)
-    fixed = first.setting, first.value, units
+    fixed = descent.setting_of(first), first.value, units
     for done in range(0, solver.steps, each):
         pool = sample.origin.centred(source.sample(size, int(rng.integers(2**63))))
         counts = size, min(each, solver.steps - done), rng.integers(2**31)

@@ -1,10 +1,6 @@
 """Live objects from the stand-ins of release 0.1.0. This follows the engine, as they do not."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.errors import InputError
@@ -16,6 +12,7 @@ from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.space import Origin, Space
 from l2ejax.results.fit import Fit
+from l2ejax.results.hellinger import HellingerFit
 from l2ejax.results.many import Fits, Outcomes
 from l2ejax.results.path import Path
 from l2ejax.results.trimmed import TrimmedFit
@@ -35,16 +32,6 @@ MOVED = {
     "l2ejax.models.from_numpyro": "l2ejax.models.declared.from_numpyro",
 }
 """Where the private parts of a `Density` and of `Chunks` are now. They hold the user's code."""
-
-
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class _FitWithMoves(Fit):
-    """A fit by `Hellinger`, which keeps how far each row moves it, for `clustered`."""
-
-    moves: np.ndarray
-
-    def _row_moves(self) -> Iterator[np.ndarray]:
-        yield self.moves
 
 
 def built(old: Any) -> Any:
@@ -85,7 +72,7 @@ def _fit(old: Any) -> Fit:
         cut = Cut(*old.cut)
         return TrimmedFit(**shared, optimum=optimum, cut=cut, profile=old.profile, taper=old.taper)
     if kind == "HellingerFit":
-        return _FitWithMoves(**shared, moves=old.moves)
+        return HellingerFit(**shared, moves=old.moves)
     return Fit(**shared)
 
 

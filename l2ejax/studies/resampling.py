@@ -10,7 +10,7 @@ import numpy as np
 from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded, working
 from l2ejax.execution.progress import Advance, progress
-from l2ejax.fitting.members import Members
+from l2ejax.fitting.batch import BatchFitter
 from l2ejax.fitting.options import checked_count
 from l2ejax.fitting.steps import held_at_once
 from l2ejax.inputs.rows import Rows, bucket
@@ -148,13 +148,13 @@ class _Refits:
         numbers = np.split(np.arange(count), range(step, count, step))
         return Outcomes.joined([self._members(part, count).outcomes(advance) for part in numbers])
 
-    def _members(self, numbers: np.ndarray, planned: int = 1) -> Members:
+    def _members(self, numbers: np.ndarray, planned: int = 1) -> BatchFitter:
         labels = replace(self.fit.labels, index=None)
         batch = replace(self.make(numbers), labels=labels)
         criterion: Any = self.fit.criterion
         if self.fit.errors.clusters is not None and criterion.tuning == "keep":
             criterion = replace(criterion, keep=criterion.keep / self.fit.nobs)  # sizes vary
-        return Members(self.fit.problem, criterion, batch, planned=planned)
+        return BatchFitter(self.fit.problem, criterion, batch, planned=planned)
 
 
 def _resampled(rows: Rows, units: _Draws, seed: int, numbers: np.ndarray) -> Batch:

@@ -12,8 +12,8 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.errors import InputError
 from l2ejax.execution.place import sharded, working
 from l2ejax.execution.progress import progress
+from l2ejax.fitting.batch import BatchFitter
 from l2ejax.fitting.many import shared_problem, varying
-from l2ejax.fitting.members import Members
 from l2ejax.fitting.options import checked_count, checked_criterion, require_rows
 from l2ejax.fitting.steps import held_at_once
 from l2ejax.inference.intervals import check_level, covers
@@ -158,7 +158,7 @@ def _fill(study: Study, cells: list[_Cell], batch_size: int | None) -> None:
                 drawn = sampler.draw(np.arange(first, min(first + step, replications)))
                 batch = read_batch(*drawn, _request(model), per_row)[0]
                 for column, criterion in enumerate(study.criteria.values()):
-                    found = Members(problem, criterion, batch, planned=replications).outcomes(
+                    found = BatchFitter(problem, criterion, batch, planned=replications).outcomes(
                         advance
                     )
                     at = setting, column, slice(first, first + step)

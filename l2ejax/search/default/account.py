@@ -2,19 +2,26 @@
 
 import numpy as np
 
+from l2ejax.criteria.objective import Setting, Sums
+from l2ejax.inputs.rows import Rows
 from l2ejax.inputs.tables import listed
 from l2ejax.search.default.relaxing import STEPS, WALKED, Relaxation, Relaxed
-from l2ejax.search.problem import Answer
 from l2ejax.sources.source import Source
 
 
 def account(
-    rule: Relaxation, relaxed: Relaxed, solution: Answer, source: Source, pinned: float | None
+    rule: Relaxation,
+    relaxed: Relaxed,
+    setting: Setting,
+    means: Sums | None,
+    source: Source,
+    *,
+    pinned: bool,
 ) -> tuple[str, ...]:
-    """`relaxed` is that of one member, without the leading axis."""
+    """The others are those of one member, without the leading axis."""
     notes = [] if pinned else [_alpha(relaxed)]
-    if (fences := solution.setting.fences) is not None:
-        notes.append(_set_aside(rule, np.isfinite(fences[0]), solution, source))
+    if setting.fences is not None:
+        notes.append(_set_aside(rule.samples.rows, setting, means, source))
     if (dispersion := rule.caution.dispersion[0]) > 1:
         notes.append(
             f"The family describes the data badly: the counts vary about {dispersion:,.2g} times "
@@ -40,13 +47,13 @@ def _alpha(relaxed: Relaxed) -> str:
     return f"{fell} for efficiency, as the fit moved by less than its sampling error."
 
 
-def _set_aside(rule: Relaxation, fenced: np.ndarray, solution: Answer, source: Source) -> str:
-    labels, rows = source.labels, rule.samples.rows
+def _set_aside(rows: Rows, setting: Setting, means: Sums | None, source: Source) -> str:
+    labels, fenced = source.labels, np.isfinite(setting.fences[0])
     columns = labels.x or [f"X[:, {j}]" for j in range(len(fenced) - 1)]
     names = np.array([*(labels.y or ["y"]), *columns])[fenced]
-    count = (rows.weight * ~solution.setting.admits(rows)).sum()
-    if solution.sums is not None:
-        count = source.total - solution.sums.weight
+    count = (rows.weight * ~setting.admits(rows)).sum()
+    if means is not None:
+        count = source.total - means.weight
     return (
         f"{count:,.10g} row(s) beyond a gap in {listed(names.tolist())} disagree with the rest, "
         "and have weight 0."

@@ -8,8 +8,8 @@ import numpy as np
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.execution.arrays import picked
 from l2ejax.models.space import Space
+from l2ejax.search.candidates import SOUND_SHARE, Candidates
 from l2ejax.search.default.views import viewed
-from l2ejax.search.minima import SOUND_SHARE
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples
@@ -33,7 +33,7 @@ class Caution(NamedTuple):
 
     def sound(self, share: Any) -> Any:
         """Whether a minimum that explains this share is a fit to the majority."""
-        return share > SOUND_SHARE * self.possible
+        return share > SOUND_SHARE * self.possible[:, None]
 
     @property
     def dispersion(self) -> Any:
@@ -67,15 +67,14 @@ def caution(problem: Problem, samples: Samples, starts: np.ndarray, total: np.nd
     return Caution(alpha / excess, excess, inside.sum((1, 2)) / weight.sum((1, 2)))
 
 
-def rivals(
-    first: Caution, theta: np.ndarray, nats: np.ndarray, share: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def rivals(first: Caution, minima: Candidates) -> tuple[np.ndarray, np.ndarray]:
     """Of each member's minima, in order, the best sound one and the narrowest; and if it has any.
 
     The narrowest has the highest peak of those that explain half of the rows. The divergence is
     −log ∫f^(1+α)/α less a term in the share, and that term is taken back.
     """
-    alpha, sound = first.alpha[:, None], first.sound(share.T).T
+    theta, nats, share = minima.theta, minima.nats, minima.share * (minima.hits > 0)
+    alpha, sound = first.alpha[:, None], first.sound(share)
     with np.errstate(all="ignore"):
         height = -nats - np.log((1 + alpha) * share - alpha) / alpha
     best, narrow = sound.argmax(1), np.where(share > 0.5, height, -np.inf).argmax(1)

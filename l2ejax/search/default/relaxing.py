@@ -12,12 +12,12 @@ from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.execution.arrays import either, picked, some, taken
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Space
+from l2ejax.search.candidates import Candidates, merged, same, side_by_side, stacked, valid
 from l2ejax.search.default import gaps
 from l2ejax.search.default.caution import Caution, first_alpha
 from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, viewed
-from l2ejax.search.descent import Lanes, descend
+from l2ejax.search.descent import descend
 from l2ejax.search.guards.spikes import without_spikes
-from l2ejax.search.minima import valid
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.weighted import weighted_fits
@@ -56,9 +56,9 @@ _MOST_SPENT = 0.75
 class Relaxed(NamedTuple):
     """Every array has a leading member axis."""
 
-    lane: Lanes
+    best: Candidates
     found: Any
-    """Whether `lane` is a minimum."""
+    """Whether `best` is a minimum."""
     alpha: Any
     fences: Any
     """As in `Setting`. They are infinite for a member that sets no row aside."""
@@ -67,12 +67,9 @@ class Relaxed(NamedTuple):
     """Whether α fell further than the cautious fit agreed to, as that fit was far from its rows."""
 
     def setting(self, problem: Problem, total: Any) -> Setting:
-        """That of the objective which `lane` minimises, for rows of this total weight."""
+        """That of the objective which `best` minimises, for rows of this total weight."""
         power = normaliser(self.alpha, spent(problem.space, total))
-        fenced = self.fences is not None and np.any(np.isfinite(self.fences[0]))
-        return Setting(
-            problem.fixed, self.alpha, self.lane.level, power, self.fences if fenced else None
-        )
+        return Setting(problem.fixed, self.alpha, self.best.level, power, self.fences)
 
 
 def spent(space: Space, total: Any) -> Any:
@@ -140,7 +137,7 @@ class Relaxation:
         fences = _only(aside, fences)
         return Relaxed(lane, valid(self.problem, lane), alpha, fences, step, step > walked)
 
-    def descend(self, theta: np.ndarray, alpha: np.ndarray, inner: Any) -> Lanes:
+    def descend(self, theta: np.ndarray, alpha: np.ndarray, inner: Any) -> Candidates:
         """Minimise the normalised loss of the `inner` rows, with an α for each lane."""
         problem, samples = self._where
         rows = samples.rows._replace(weight=samples.rows.weight * inner)
@@ -148,7 +145,22 @@ class Relaxation:
         power = normaliser(alpha, spent(problem.space, self.total)[:, None])
         options: Any = {"normaliser": power, "ranked": samples.ordinary}
         lanes = descend(problem, self._objective, samples, theta, alpha, **options)
+        lanes = lanes._replace(rows=lanes.hits * self.samples.count[:, None])  # the fenced ones too
         return without_spikes(problem, samples, lanes, self._weight.sum(1) / self.total)
+
+    def survivors(self, relaxed: Relaxed, cautious: Candidates) -> tuple[Any, list[Candidates]]:
+        """For one member: the starts that led to its fit, and other minima that outlast the fall of α."""
+        problem, samples = self._where
+        cautious = stacked(cautious.each()[: len(STEPS)])
+        if cautious.hits.size == 1 or not relaxed.found[0]:
+            return cautious.hits[0, 0], []
+        alpha = np.full(cautious.hits.shape, relaxed.alpha)
+        rest = self.descend(cautious.theta, alpha, self._inside(relaxed.fences))
+        rest = rest._replace(hits=cautious.hits, share=cautious.share)
+        both = side_by_side(taken(relaxed.best, None), rest)
+        twins = (valid(problem, both) & same(problem, both, np.zeros(1, int), samples))[:, 1:]
+        others = merged(problem, rest, samples, valid(problem, rest) & ~twins)
+        return np.maximum(rest.hits[twins].sum(), 1), others.each()
 
     def _for(self, wanted: Any, method: Callable, inputs: tuple[Any, ...], others: Any) -> Any:
         """A method's results for the `wanted` members, and `others` for the rest."""
@@ -158,12 +170,12 @@ class Relaxation:
 
         return some(wanted, work, (self.samples, self.caution, self.total, *inputs), others)
 
-    def _settled(self, theta: Any, alpha: Any, inner: Any) -> Lanes:
+    def _settled(self, theta: Any, alpha: Any, inner: Any) -> Candidates:
         return taken(self.descend(theta[:, None], alpha[:, None], inner), np.s_[:, 0])
 
     def _admitted(
-        self, lane: Lanes, alpha: Any, believed: Any, jury: Any, old: View
-    ) -> tuple[Lanes, Any]:
+        self, lane: Candidates, alpha: Any, believed: Any, jury: Any, old: View
+    ) -> tuple[Candidates, Any]:
         """The fit to every row if it agrees with `lane`; and where it does not."""
         every = self._settled(lane.theta, alpha, True)
         new = taken(self._view(every.theta[:, None]), np.s_[:, 0])

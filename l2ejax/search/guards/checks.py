@@ -12,9 +12,11 @@ from l2ejax.execution.arrays import picked
 from l2ejax.inputs.rows import without_ends
 from l2ejax.models import brute_force
 from l2ejax.models.base import Model
+from l2ejax.models.space import Space
 from l2ejax.search.given import shown
 from l2ejax.search.guards.spurious import MOST_EXCESS, PROBES, measured
-from l2ejax.search.problem import Answer, Problem
+from l2ejax.search.members import Members, Point
+from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 
 NORMALISE = (
@@ -54,38 +56,31 @@ def refuse_unnormalised(problem: Problem, samples: Samples, theta: np.ndarray) -
         _refuse_mass(problem, samples.take([0]), theta[0, 0])
 
 
-def accurate(
-    problem: Problem, objective: Objective, samples: Samples, theta: np.ndarray, alpha: Any
-) -> np.ndarray:
-    """Per member, whether a single fit that ended at θ would need no `refinement`."""
-    model, holds = problem.space.model, _has_unit_mass(problem, samples, theta[:, None])[:, 0]
-    if _is_numerical(problem, alpha):
-        log_mass, change = _integral_errors(problem, objective, samples, theta, alpha)
-        holds &= _within_tolerance(model, log_mass, change)
+def accurate(members: Members, point: Point) -> np.ndarray:
+    """Per member, whether it needs no `refinement`."""
+    problem, samples, alpha = members.problem, members.samples, point.setting.alpha
+    holds = _has_unit_mass(problem, samples, point.theta[:, None])[:, 0]
+    if len(holds) and _is_numerical(problem, alpha):
+        errors = _integral_errors(problem, point.objective, samples, point.theta, alpha)
+        holds &= _within_tolerance(problem.space.model, *errors)
     return holds
 
 
-def refinement(
-    problem: Problem, samples: Samples, solution: Answer, alpha: Any = 0.0
-) -> Problem | None:
-    """The problem with enough nodes for its integrals at the solution, or None if it has them.
-
-    Args:
-        alpha: That of the integral in the criterion, or 0 if there is none.
+def refinement(members: Members, point: Point) -> Space | None:
+    """For one member, the space with enough nodes for its integrals, or None if it has them.
 
     Raises:
         ValueError: The density does not integrate to 1 there.
         FitError: No rule is accurate enough.
     """
-    if solution.status == "exact_fit":
-        return None
-    theta, space = solution.theta, problem.space
+    problem, samples, alpha = members.problem, members.samples, float(point.setting.alpha[0])
+    theta, space = point.theta[0], problem.space
     if not _has_unit_mass(problem, samples, theta[None, None])[0, 0]:
         _refuse_mass(problem, samples, theta)
     if not _is_numerical(problem, alpha):
         return None
     while True:
-        model, objective = space.model, replace(solution.objective, space=space)
+        model, objective = space.model, replace(point.objective, space=space)
         errors = _integral_errors(problem, objective, samples, theta[None], alpha)
         log_mass, change = (float(error[0]) for error in errors)
         holds = _within_tolerance(model, log_mass, change)
@@ -93,7 +88,7 @@ def refinement(
             log_mass = _brute_force(replace(problem, space=space), samples, theta, PROBES[1])
             holds = log_mass == 0
         if holds:
-            return None if space is problem.space else replace(problem, space=space)
+            return None if space is problem.space else space
         steady = change < 1e-3 * abs(log_mass) and model.constant == "declared"
         if steady and model.resolution > 0:
             raise _unnormalised(problem, samples, theta, log_mass)

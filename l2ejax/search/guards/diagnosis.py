@@ -11,7 +11,7 @@ from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
-from l2ejax.search.descent import Lanes
+from l2ejax.search.candidates import Candidates
 from l2ejax.search.given import shown
 from l2ejax.search.guards.checks import NORMALISE
 from l2ejax.search.guards.evidence import Evidence
@@ -95,7 +95,7 @@ def refuse_undefined_slope(
 
 
 def refuse_impossible(
-    problem: Problem, source: Source, samples: Samples, theta: np.ndarray, lanes: Lanes
+    problem: Problem, source: Source, samples: Samples, theta: np.ndarray, lanes: Candidates
 ) -> None:
     """Raise if a row has density 0, which leaves no likelihood to maximise."""
     evidence = None if problem.space.layout.event else Evidence(problem, source)
@@ -116,7 +116,7 @@ def refuse_impossible(
     raise InputError((fact + robust).strip())
 
 
-def failure(problem: Problem, samples: Samples, lanes: Lanes, alpha: float) -> FitError:
+def failure(problem: Problem, samples: Samples, lanes: Candidates, alpha: float) -> FitError:
     """How a single member's lanes ended."""
     return FitError(
         f"The {type(problem.space.model).__name__} fit found no valid minimum at "
@@ -136,7 +136,7 @@ def endings(problem: Problem, samples: Samples, status: Any, theta: Any, score: 
     return f"Of the starts, {tally}. The best of the first {len(commonest)} ended at {where}."
 
 
-def _cause(problem: Problem, samples: Samples, lanes: Lanes, alpha: float) -> str:
+def _cause(problem: Problem, samples: Samples, lanes: Candidates, alpha: float) -> str:
     model, status = problem.space.model, lanes.status[0]
     lower = " If you chose alpha, a smaller one may have a minimum." if alpha else ""
     rows = samples.rows.take((0, slice(samples.count[0])))
@@ -147,7 +147,7 @@ def _cause(problem: Problem, samples: Samples, lanes: Lanes, alpha: float) -> st
             "overflows there, write it with log1p, expm1 or logaddexp, or narrow the constraints."
         )
     ended = ~np.isin(status, (Status.INVALID, Status.SPURIOUS))
-    perfect = ended & (lanes.signature[0, :, -1] < 1e-3)
+    perfect = ended & (lanes.nats[0] < 1e-3)
     if model.discrete and PREDICTORS in rows.known and (perfect | (status == Status.DRIFTED)).any():
         return (
             "The coefficients run to infinity: the predictors separate the outcomes "

@@ -4,41 +4,39 @@ The objective then has a cliff wherever that end meets a row. A minimum lies on 
 gradients neither see the cliffs nor slide along one.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from scipy import linalg
 
 from l2ejax.compiling import program
-from l2ejax.criteria.objective import Objective
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.passes import Candidate, pass_sums
-from l2ejax.search.samples import Samples
-from l2ejax.sources.source import Source
+from l2ejax.search.candidates import Candidates
+from l2ejax.search.passes import Descent
 
 _ROUNDS = 12
 _STEPS = 2.0 ** -np.arange(1, 44)
 
 
-def slid(objective: Objective, source: Source, samples: Samples, found: Candidate) -> Candidate:
+def slid(descent: Descent, found: Candidates) -> Candidates:
     """Move each nearest end by values alone, then all that leaves the ends in place, and repeat."""
     from scipy.optimize import minimize  # slow to import, and few models need it
 
-    sample, theta, value = samples.take(0), found.theta, found.value
+    theta, value = found.theta, found.value
 
     def at(theta: np.ndarray) -> tuple[float, np.ndarray]:
-        sums = pass_sums(source, objective, 1, theta, found.setting, sample.origin).mean()
+        sums = descent.sums(found, theta, 1).mean()
         return float(np.nan_to_num(sums.value, nan=np.inf)), np.asarray(sums.gradient)
 
     for _ in range(_ROUNDS):
         before = value
-        directions = _directions(objective.space, theta, found.setting.fixed, sample.rows)
+        directions = _directions(
+            descent.problem.space, theta, descent.setting.fixed, descent.sample.rows
+        )
         if directions is None:
             break
         across, along = directions
@@ -59,11 +57,13 @@ def slid(objective: Objective, source: Source, samples: Samples, found: Candidat
                 theta, value = theta + along @ best.x, best.fun
         if before - value < 1e-10:
             break
-    return replace(found, theta=theta, value=value)
+    return found._replace(theta=theta, value=value)
 
 
 def _directions(space: Space, theta: np.ndarray, fixed: Params, rows: Rows) -> Any:
     """Moves of θ that open one of the narrowest gaps by a typical gap, and those that open none."""
+    from scipy.linalg import null_space
+
     gaps, slopes, scores = map(np.asarray, _gaps(space, theta, fixed, rows))
     inside = (rows.weight > 0) & np.isfinite(scores).all(1)
     usable = inside[:, None] & np.isfinite(gaps) & (gaps >= 0)
@@ -76,7 +76,7 @@ def _directions(space: Space, theta: np.ndarray, fixed: Params, rows: Rows) -> A
     for slope in slopes[np.argsort(gaps)] * scale:
         if np.linalg.matrix_rank(grown := np.vstack([nearest, slope]), tol=1e-6) > len(nearest):
             nearest = grown
-    return scale[:, None] * np.linalg.pinv(nearest), scale[:, None] * linalg.null_space(nearest)
+    return scale[:, None] * np.linalg.pinv(nearest), scale[:, None] * null_space(nearest)
 
 
 @program(static_argnums=0)

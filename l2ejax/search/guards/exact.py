@@ -13,8 +13,8 @@ from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples
-from l2ejax.search.screening import SubsetFits, core, tightness
-from l2ejax.search.starts import beginnings, default_subsets, subset_fits, subsets
+from l2ejax.search.starts.drawing import beginnings, default_subsets, subset_fits, subsets
+from l2ejax.search.starts.screening import SubsetFits, core, tightness
 from l2ejax.search.weighted import finite_log_densities, weighted_fits
 from l2ejax.sources.sampling import RESERVOIR
 from l2ejax.sources.source import Source

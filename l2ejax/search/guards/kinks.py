@@ -1,24 +1,19 @@
 """Objectives with kinks: noticing one, and measuring the curvature that autodiff misses there."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from l2ejax.criteria.objective import Objective, Sums
+from l2ejax.criteria.objective import Sums
 from l2ejax.execution.arrays import either, taken
-from l2ejax.models.space import Origin, Space
-from l2ejax.search.descent import Lanes
-from l2ejax.search.minima import SOUND_SHARE, valid
-from l2ejax.search.passes import Candidate, pass_sums
+from l2ejax.models.space import Space
+from l2ejax.search.candidates import SOUND_SHARE, Candidates, valid
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers.status import Status
-from l2ejax.sources.source import Source
 
 _BRANCHING = frozenset({"abs", "max", "min", "sign", "clamp", "lt", "le", "gt", "ge"})
 _NUDGE = 1e-5
@@ -26,7 +21,7 @@ _NUDGE = 1e-5
 _may_branch: dict[Space, bool] = {}
 
 
-def stuck_at_kink(problem: Problem, samples: Samples, lanes: Lanes) -> np.ndarray:
+def stuck_at_kink(problem: Problem, samples: Samples, lanes: Candidates) -> np.ndarray:
     """Per member, whether Newton's method stalled below every minimum, where a kink could be."""
     stuck = (lanes.status == Status.STALLED) | (lanes.status == Status.RUNNING)
     stuck &= lanes.share > SOUND_SHARE
@@ -109,19 +104,3 @@ def secant_hessians(means: Callable[[Any, int], Sums], theta: np.ndarray, total:
             curved = curved | usable
             pending &= ~(edge | usable)
     return Secants(centre._replace(hessian=hessian), curved, edge)
-
-
-def with_secant_hessian(
-    objective: Objective, source: Source, origin: Origin, found: Candidate
-) -> Candidate | None:
-    """The same check by passes. None if the point is no minimum, and no sums at an edge."""
-
-    def means(theta: np.ndarray, order: int) -> Sums:
-        kernel = partial(pass_sums, source, objective, order)
-        each = [kernel(one, found.setting, origin).mean() for one in theta[0]]
-        return jax.tree.map(lambda *values: np.array([values]), *each)
-
-    secant = taken(secant_hessians(means, found.theta[None], np.array([source.total])), 0)
-    if secant.edge and not source.layout.event:
-        return replace(found, sums=None)
-    return replace(found, sums=secant.means) if secant.curved else None

@@ -1,19 +1,12 @@
 """Parameters that have run to a limit, which Newton's method notices and BFGS does not."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from l2ejax.criteria.objective import Objective
-from l2ejax.inputs.labels import Labels
-from l2ejax.models.space import Origin, Space
-from l2ejax.search.passes import Candidate, pass_sums
-from l2ejax.search.samples import Samples
-from l2ejax.sources.memory import MemorySource
-from l2ejax.sources.source import Source
+from l2ejax.models.space import Space
+from l2ejax.search.passes import Descent, Refined
 
 FAR = 8.0
 """A logarithm or logit beyond this may be on its way to a limit."""
@@ -35,19 +28,17 @@ def running_off(space: Space, theta: np.ndarray, value: Callable[[np.ndarray], A
     return far
 
 
-def at_limits(objective: Objective, source: Source, origin: Origin, found: Candidate) -> Candidate:
-    """`found`, with the coordinates that have run off marked in its `drift`."""
+def at_limits(descent: Descent, end: Refined) -> Refined:
+    """`end`, with the coordinates that have run off marked in its `drift`."""
+    found = end.found
+    far = running_off(
+        descent.problem.space, found.theta, lambda theta: descent.sums(found, theta, 1).mean().value
+    )
+    return end.changed(drift=np.where(far != 0, far, found.drift))
 
-    def value(theta: np.ndarray) -> Any:
-        return pass_sums(source, objective, 1, theta, found.setting, origin).mean().value
 
-    far = running_off(objective.space, found.theta, value)
-    return replace(found, drift=np.where(far != 0, far, found.drift))
-
-
-def short_of_limits(objective: Objective, samples: Samples, found: Candidate) -> Candidate:
+def short_of_limits(descent: Descent, start: Refined) -> Refined:
     """A sample's minimum as a start for more rows, which may not share its limits."""
-    sample = samples.take(0)
-    source = MemorySource(sample.rows, objective.space.layout, Labels())
-    drift = at_limits(objective, source, jax.tree.map(np.zeros_like, sample.origin), found).drift
-    return replace(found, theta=np.where(drift != 0, _SHORT * drift, found.theta))
+    own = Descent.of_sample(descent.problem, descent.objective, descent.setting, descent.sample)
+    drift = at_limits(own, start).found.drift
+    return start.changed(theta=np.where(drift != 0, _SHORT * drift, start.theta))

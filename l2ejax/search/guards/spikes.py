@@ -12,8 +12,9 @@ from l2ejax.execution.arrays import Arr, picked, some, taken
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.descent import Lanes
-from l2ejax.search.problem import Answer, Problem
+from l2ejax.search.candidates import Candidates
+from l2ejax.search.members import Members, Point
+from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.weighted import finite_log_densities
 from l2ejax.solvers.status import Status
@@ -30,7 +31,9 @@ _OUTSIDE = 1e-3
 """The tail probability under which a row is not explained."""
 
 
-def without_spikes(problem: Problem, samples: Samples, lanes: Lanes, coverage: np.ndarray) -> Lanes:
+def without_spikes(
+    problem: Problem, samples: Samples, lanes: Candidates, coverage: np.ndarray
+) -> Candidates:
     """The lanes, with those marked unbounded in which a mixture's component is a spike."""
     space, rows = problem.space, samples.rows
     mixture = space.model.mixture
@@ -82,11 +85,17 @@ def _shares(model: Any, params: Params, y: Array) -> Array:
     return model.mixture.shares(params, y)
 
 
-def explains_few(problem: Problem, samples: Samples, theta: np.ndarray, alpha: Any) -> np.ndarray:
-    """Per member, whether a divergence's minimum at θ leaves nearly all rows far in its tails.
+def explains_few(members: Members, point: Point) -> np.ndarray:
+    """Per member, whether a divergence's minimum leaves nearly all rows far in its tails.
 
     A partial model may do that on purpose, and so may one with a fixed spread, which seeks a mode.
     """
+    problem, samples, theta, alpha = (
+        members.problem,
+        members.samples,
+        point.theta,
+        point.setting.alpha,
+    )
     space, few = problem.space, np.zeros(len(theta), bool)
     if not np.any(alpha) or space.model.mass_name or space.model.spread in space.fixed:
         return few
@@ -103,10 +112,10 @@ def explains_few(problem: Problem, samples: Samples, theta: np.ndarray, alpha: A
     return few
 
 
-def refuse_spike(problem: Problem, samples: Samples, solution: Answer) -> None:
-    """Raise if a divergence's solution `explains_few` rows."""
-    theta, alpha = solution.theta[None], float(solution.setting.alpha)
-    if solution.status != "exact_fit" and explains_few(problem, samples, theta, alpha)[0]:
+def refuse_spike(members: Members, point: Point) -> None:
+    """Raise if one member's minimum `explains_few` rows."""
+    problem, alpha = members.problem, point.setting.alpha[0]
+    if explains_few(members, point)[0]:
         raise FitError(
             f"The best minimum of the {type(problem.space.model).__name__} fit at "
             f"alpha={alpha:.3g} is a spike, which explains under {_FEWEST_EXPLAINED:.0%} of the "

@@ -22,9 +22,9 @@ from l2ejax.errors import FitError
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.space import Origin, Space
-from l2ejax.search.cohort import Cohort
-from l2ejax.search.default.minimising import minimised
 from l2ejax.search.default.views import surprises
+from l2ejax.search.divergence import answer_of, minimised
+from l2ejax.search.members import Estimate, Members
 from l2ejax.search.penalised.columns import ScaledColumns
 from l2ejax.search.problem import Answer, Problem
 from l2ejax.sources.memory import MemorySource
@@ -102,17 +102,17 @@ class Remainder:
         offset = self.rows.known["offset"] + predictor.T.reshape(self.rows.y.shape)
         rows = self.rows._replace(known=self.rows.known | {"offset": offset}).take(used)
         source = MemorySource(rows, self.problem.space.layout, self.labels)
-        cohort = Cohort.of(self.problem, source)
-        solution = minimised(self.problem, cohort, criterion)
-        if solution.status == "exact_fit" and criterion.adapts:  # most of y may be one value
-            solution = minimised(self.problem, cohort, MLE())
-        if solution.status == "exact_fit":
+        members = Members.of(self.problem, source)
+        estimate = minimised(members, criterion)
+        if estimate.details.exact and criterion.adapts:  # most of y may be one value
+            estimate = minimised(members, criterion := MLE())
+        if estimate.details.exact:
             raise FitError(
                 "`y` is constant, or is exactly fitted in most rows. The scale is then 0, and no "
                 "penalty can be weighed against it. Use a family for counts, give the scale in "
                 "`fixed`, or let every row count with `MLE()`."
             )
-        return Losses(self, solution, source, predictor)
+        return Losses(self, answer_of(estimate, criterion), estimate, predictor)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Losses:
 
     remainder: Remainder
     solution: Answer
-    source: MemorySource
+    estimate: Estimate
     about: np.ndarray
     """The predictor that `solution` was fitted about."""
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -15,13 +14,13 @@ from l2ejax.execution.arrays import either, picked, repeated, some
 from l2ejax.execution.kernels import over_groups
 from l2ejax.models.base import Params
 from l2ejax.models.quick_fits import has_quick_fit
+from l2ejax.search.candidates import valid
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.kinks import stuck_at_kink
 from l2ejax.search.guards.limits import running_off
-from l2ejax.search.minima import drift, valid
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
-from l2ejax.search.subsets import with_full_rank
+from l2ejax.search.starts.subsets import with_full_rank
 from l2ejax.search.trimming.rising import lowered
 from l2ejax.search.weighted import best_distinct, best_fitted, finite_log_densities, weighted_fits
 from l2ejax.solvers.status import Status
@@ -78,7 +77,7 @@ class TrimmedRows:
         excess = (kept.sum(-1) - keep).ravel()
         return some(excess > 0, _without_ties, (*lines, excess), lines[0]).reshape(kept.shape)
 
-    def judged(self, theta: np.ndarray, log_f: np.ndarray) -> "TrimmedLanes":
+    def judged(self, theta: np.ndarray, log_f: np.ndarray) -> "TrimmedCandidates":
         """The lanes at θ, where the rows have these log densities."""
         loss = -log_f
         weight = kept = self.kept(loss)
@@ -95,21 +94,21 @@ class TrimmedRows:
         value = np.where(value < 1e270, value, np.inf)
         status = np.full(value.shape, Status.CONVERGED, int)
         weight = kept if self.ranks.rising else weight
-        return TrimmedLanes(
+        return TrimmedCandidates(
             theta, loss, weight, value, status, np.ones_like(status), np.zeros_like(theta)
         )
 
-    def at(self, theta: np.ndarray) -> "TrimmedLanes":
+    def at(self, theta: np.ndarray) -> "TrimmedCandidates":
         return self.judged(theta, finite_log_densities(self.problem, self.samples, theta))
 
     def fitted(
         self, weight: np.ndarray, theta: np.ndarray, *, first: bool = False
-    ) -> "TrimmedLanes":
+    ) -> "TrimmedCandidates":
         """Quick fits to these weights."""
         return self.judged(*weighted_fits(self.problem, self.samples, weight, theta, first=first))
 
 
-class TrimmedLanes(NamedTuple):
+class TrimmedCandidates(NamedTuple):
     """Every array has leading member and lane axes."""
 
     theta: Any
@@ -133,11 +132,7 @@ def _without_ties(lines: tuple[Any, ...]) -> Any:
     return kept - np.clip(excess[:, None] - later, 0, tied)
 
 
-def joined(*parts: TrimmedLanes) -> TrimmedLanes:
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), *parts)
-
-
-def best(task: TrimmedRows, lanes: TrimmedLanes, number: int) -> TrimmedLanes:
+def best(task: TrimmedRows, lanes: TrimmedCandidates, number: int) -> TrimmedCandidates:
     """The lanes of lowest objective. Repeats come last, and give their hits to the first."""
     space = task.problem.space
     if space.model.mixture:
@@ -153,17 +148,17 @@ def _scale_ratio(mixture: Any, params: Params) -> Array:
     return mixture.scale_ratio(params)
 
 
-def concentrated(task: TrimmedRows, lanes: TrimmedLanes, steps: int) -> TrimmedLanes:
+def concentrated(task: TrimmedRows, lanes: TrimmedCandidates, steps: int) -> TrimmedCandidates:
     """Quick steps, for as long as they help."""
     return _repeated(_quick_step, task, lanes, np.ones_like(lanes.value, bool), steps)
 
 
-def settled(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
+def settled(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
     """Exact steps, to a checked minimum or to a status that says why there is none."""
     first = exact_step(task, lanes)._replace(hits=lanes.hits)
     # Only rounding makes a step go uphill: that of an exact fit's residuals, over a scale near 0.
     uphill = first.value > lanes.value + 1
-    first = TrimmedLanes(*either(uphill, lanes[:4], first[:4]), *first[4:])
+    first = TrimmedCandidates(*either(uphill, lanes[:4], first[:4]), *first[4:])
     lanes = _repeated(exact_step, task, first, _unfinished(task, lanes, first), _MOST_STEPS)
     by_bfgs = task.ranks.rising or not (task.closed_form or task.problem.newton)
     if not by_bfgs:
@@ -172,23 +167,23 @@ def settled(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     return lanes._replace(drift=far)
 
 
-def _unfinished(task: TrimmedRows, old: TrimmedLanes, new: TrimmedLanes) -> np.ndarray:
+def _unfinished(task: TrimmedRows, old: TrimmedCandidates, new: TrimmedCandidates) -> np.ndarray:
     moved = (new.weight != old.weight).any(-1) | task.ranks.rising
     return moved & (new.status == Status.CONVERGED)
 
 
 def _repeated(
-    step: Any, task: TrimmedRows, lanes: TrimmedLanes, active: np.ndarray, steps: int
-) -> TrimmedLanes:
+    step: Any, task: TrimmedRows, lanes: TrimmedCandidates, active: np.ndarray, steps: int
+) -> TrimmedCandidates:
     """Step the active lanes for as long as they improve. No lane depends on another."""
 
-    def once(state: tuple[TrimmedLanes, Any]) -> tuple[TrimmedLanes, Any]:
+    def once(state: tuple[TrimmedCandidates, Any]) -> tuple[TrimmedCandidates, Any]:
         return task.where(state[1].any(1), partial(_stepped, step), state)
 
     return repeated(once, (lanes, active & (lanes.hits > 0)), steps, lambda state: state[1])[0]
 
 
-def _stepped(step: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[TrimmedLanes, Any]:
+def _stepped(step: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[TrimmedCandidates, Any]:
     old, active = state
     if (number := active.sum(1).max()) < active.shape[1]:
         order = np.argsort(~active, 1, stable=True)
@@ -201,18 +196,18 @@ def _stepped(step: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[Trim
     return either(active & (new.value <= old.value + _GAIN), new, old), onward
 
 
-def _quick_step(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
+def _quick_step(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
     if task.ranks.rising:
         return _lowered(task, lanes, 1)
     return task.fitted(lanes.weight, lanes.theta)
 
 
-def _lowered(task: TrimmedRows, lanes: TrimmedLanes, effort: int) -> TrimmedLanes:
+def _lowered(task: TrimmedRows, lanes: TrimmedCandidates, effort: int) -> TrimmedCandidates:
     arguments = task.problem, task.samples, task.ranks, lanes.theta, lanes.weight, effort
     return task.at(lowered(*arguments))
 
 
-def exact_step(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
+def exact_step(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
     """Minimise the objective over each lane's kept rows."""
     problem, weight = task.problem, lanes.weight
     if task.ranks.rising:
@@ -224,9 +219,7 @@ def exact_step(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
         return task.fitted(weight, lanes.theta)
     ended = _descended(task, lanes.theta, weight)
     status = np.where(valid(problem, ended), Status.CONVERGED, ended.status)
-    return task.at(ended.theta)._replace(
-        status=status.astype(int), drift=drift(problem, ended.status, ended.step)
-    )
+    return task.at(ended.theta)._replace(status=status.astype(int), drift=ended.drift)
 
 
 def _descended(task: TrimmedRows, theta: np.ndarray, weight: np.ndarray) -> Any:
@@ -234,7 +227,7 @@ def _descended(task: TrimmedRows, theta: np.ndarray, weight: np.ndarray) -> Any:
     return descend(task.problem, objective, task.samples, theta, 0.0, weight=weight)
 
 
-def met_kink(task: TrimmedRows, lanes: TrimmedLanes) -> bool:
+def met_kink(task: TrimmedRows, lanes: TrimmedCandidates) -> bool:
     """Whether a single member's Newton steps stalled at a kink that the model did not declare."""
     if not task.problem.newton or lanes.status[0, 0] not in (Status.STALLED, Status.RUNNING):
         return False

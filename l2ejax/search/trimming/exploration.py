@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.search.candidates import side_by_side
 from l2ejax.search.given import placed
-from l2ejax.search.starts import beginnings, own_start
-from l2ejax.search.subsets import unpacked
+from l2ejax.search.starts.drawing import beginnings, own_start
+from l2ejax.search.starts.subsets import unpacked
 from l2ejax.search.trimming.concentration import (
-    TrimmedLanes,
+    TrimmedCandidates,
     TrimmedRows,
     best,
     concentrated,
     exact_step,
-    joined,
     settled,
 )
 from l2ejax.search.trimming.subsets import Subsets, budget, subsets_for
@@ -26,7 +26,7 @@ _PATIENCE = 4
 
 
 class Explored(NamedTuple):
-    lanes: TrimmedLanes
+    lanes: TrimmedCandidates
     """The best distinct minima, in order. A lane without hits repeats another."""
     starts: np.ndarray
     """Per member, how many were tried."""
@@ -54,7 +54,7 @@ def explore(task: TrimmedRows, *, whole: bool) -> Explored:
     return Explored(best(task, settled(task, lanes), FINALISTS), starts, subsets.note)
 
 
-def _begun(task: TrimmedRows, subsets: Subsets, begin: np.ndarray) -> TrimmedLanes:
+def _begun(task: TrimmedRows, subsets: Subsets, begin: np.ndarray) -> TrimmedCandidates:
     """A fit to each subset, after the user's own start."""
     problem, samples = task.problem, task.samples
     weight = unpacked(samples, subsets.masks)
@@ -63,12 +63,12 @@ def _begun(task: TrimmedRows, subsets: Subsets, begin: np.ndarray) -> TrimmedLan
         lanes = exact_step(task, lanes._replace(weight=weight))
     if not problem.start:
         return lanes
-    return joined(
+    return side_by_side(
         task.at(placed(problem, samples, lanes.theta[:, 0], problem.start)[:, None]), lanes
     )
 
 
-def _screened(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
+def _screened(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
     """Two steps from every start, the second for the better half only."""
     if not task.ranks.rising:
         lanes = concentrated(task, lanes, 1)
@@ -80,7 +80,7 @@ def _screened(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
 
 
 def _hops(task: TrimmedRows) -> int:
-    """Lanes in a round of hops. Nearby minima matter less the more rows there are."""
+    """Candidates in a round of hops. Nearby minima matter less the more rows there are."""
     share = 1 if task.closed_form else 2
     if task.ranks.rising:
         share *= 2 * math.ceil(task.problem.space.size / 8) ** 2
@@ -89,7 +89,9 @@ def _hops(task: TrimmedRows) -> int:
     )
 
 
-def _hopped(task: TrimmedRows, lanes: TrimmedLanes, count: int) -> tuple[TrimmedLanes, Any]:
+def _hopped(
+    task: TrimmedRows, lanes: TrimmedCandidates, count: int
+) -> tuple[TrimmedCandidates, Any]:
     """Concentrate from the best minima, with their rows' ranks shaken. Keep whatever is better."""
     number, patience = _hops(task), _PATIENCE if task.samples.length <= 128 else 1
     shakes = _shakes(task.problem.seed, 3 * patience, number, count, task.length)
@@ -109,7 +111,7 @@ def _hop(shake: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[Any, ..
     rank = np.argsort(np.argsort(loss, stable=True))[:, index]
     new = task.fitted(task.kept(rank + shift) * thinning, old.theta[:, index])
     new = concentrated(task, new, 2 if task.ranks.rising else 10)
-    new = best(task, joined(old, new), old.value.shape[1])
+    new = best(task, side_by_side(old, new), old.value.shape[1])
     return new, np.where(new.value[:, 0] < old.value[:, 0] - 1e-6, 0, idle + 1), rounds + 1
 
 

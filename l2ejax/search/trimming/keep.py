@@ -12,7 +12,7 @@ from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
-from l2ejax.search.screening import core_size
+from l2ejax.search.starts.screening import core_size
 from l2ejax.search.weighted import fixed_ends
 
 USE_DPD = "use a density power divergence: criterion=DPD(), the default."

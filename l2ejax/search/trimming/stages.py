@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from l2ejax.criteria.objective import Objective, Setting
@@ -11,15 +10,16 @@ from l2ejax.criteria.trimmed import Ranks
 from l2ejax.execution.arrays import picked
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
-from l2ejax.search.cohort import POOL
+from l2ejax.search.candidates import Candidates
 from l2ejax.search.guards.edges import slid
-from l2ejax.search.passes import Candidate
+from l2ejax.search.members import POOL
+from l2ejax.search.passes import Descent
 from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.search.refining import contends, stages
 from l2ejax.search.samples import padded_length
-from l2ejax.search.stages import contends, stages
 from l2ejax.search.trimming.concentration import (
     SAME_BASIN,
-    TrimmedLanes,
+    TrimmedCandidates,
     TrimmedRows,
     best,
     concentrated,
@@ -42,7 +42,7 @@ class Found(NamedTuple):
 
     task: TrimmedRows
     """On all of the rows if they are few, and otherwise on a `POOL` of them."""
-    lanes: TrimmedLanes
+    lanes: TrimmedCandidates
     """Its `value`, `theta`, `status` and `drift` are for all of the rows."""
     cuts: list[Cut]
     starts: int
@@ -62,7 +62,7 @@ def kept_of(rows: Rows, share: Any, fullness: int) -> np.ndarray:
     return np.minimum(np.maximum(np.round(share * total), fullness), total)
 
 
-def cuts_of(task: TrimmedRows, lanes: TrimmedLanes) -> list[Cut]:
+def cuts_of(task: TrimmedRows, lanes: TrimmedCandidates) -> list[Cut]:
     """The boundary of the rows that each lane of a single member keeps."""
     loss, weight, keep = lanes.loss[0], task.samples.rows.weight[0], task.keep[0]
     level = np.minimum(weighted_quantile(loss, weight, keep), 1e300)
@@ -84,36 +84,31 @@ def extended(found: Found, source: Source, keep: int) -> Found:
     return found._replace(task=task, lanes=lanes, cuts=cuts)
 
 
-def along_edges(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
+def along_edges(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
     """Finish the best lane, which gradients leave stuck where a moving support meets a row."""
     if task.closed_form or not task.ranks.flat:
         return lanes
-    problem, samples = task.problem, task.samples
-    objective, zero = Objective.likelihood(problem.space), np.float64(0)
-    centred, first = jax.tree.map(np.zeros_like, samples.origin), np.zeros((1, 1), int)
+    problem, sample, first = task.problem, task.samples.take(0), np.zeros((1, 1), int)
+    objective, setting = Objective.likelihood(problem.space), Setting(problem.fixed, 0.0, 0.0)
     for _ in range(_MOST_SLIDES):
         old = picked(lanes, first)
-        rows = samples.rows._replace(weight=old.weight[:, 0])
-        source = MemorySource(rows.take(0), problem.space.layout, Labels())
-        setting, value = Setting(problem.fixed, zero, zero), float(old.value[0, 0])
-        start = Candidate(
-            old.theta[0, 0], setting, value, 0, 0, 1, 1, source.count, old.drift[0, 0]
-        )
-        moved = slid(objective, source, samples._replace(rows=rows, origin=centred), start)
+        kept = sample._replace(rows=sample.rows._replace(weight=old.weight[0, 0]))
+        descent, value = Descent.of_sample(problem, objective, setting, kept), old.value[0, 0]
+        moved = slid(descent, Candidates.at(old.theta[0, 0], value, sample.count))
         if not moved.value < value - 1e-9:
             break
         lanes = task.at(moved.theta[None, None])._replace(hits=old.hits, drift=old.drift)
     return lanes
 
 
-def _carried(task: TrimmedRows, lanes: TrimmedLanes, *, exact: bool) -> TrimmedLanes:
+def _carried(task: TrimmedRows, lanes: TrimmedCandidates, *, exact: bool) -> TrimmedCandidates:
     """Concentrate on other rows from where these lanes are."""
     lanes = concentrated(task, task.at(lanes.theta)._replace(hits=lanes.hits), 12)
     lanes = best(task, lanes, FINALISTS)
     return best(task, settled(task, lanes), FINALISTS) if exact else lanes
 
 
-def _rivals(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
+def _rivals(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
     """The best lane, and those that keep quite other rows and could win on more."""
     chosen: list[int] = []
     hits, kept = lanes.hits.copy(), lanes.weight[0] > 0
@@ -128,7 +123,7 @@ def _rivals(task: TrimmedRows, lanes: TrimmedLanes) -> TrimmedLanes:
     return picked(lanes._replace(hits=hits), np.array([chosen[:_MOST_RIVALS]]))
 
 
-def _on_all_rows(passes: Passes, lanes: TrimmedLanes) -> tuple[TrimmedLanes, list[Cut]]:
+def _on_all_rows(passes: Passes, lanes: TrimmedCandidates) -> tuple[TrimmedCandidates, list[Cut]]:
     guide, source, keep = passes.guide, passes.source, passes.keep
     theta, share = lanes.theta[0], keep / source.total
     for rows in stages(source, guide.problem.seed, int(guide.samples.count[0])):

@@ -9,7 +9,7 @@ from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.exact import ExactFit, can_fit_exactly, through
 from l2ejax.search.problem import Answer, Minimum
-from l2ejax.search.trimming.concentration import SAME_BASIN, TrimmedLanes, TrimmedRows
+from l2ejax.search.trimming.concentration import SAME_BASIN, TrimmedCandidates, TrimmedRows
 from l2ejax.search.trimming.keep import USE_DPD
 from l2ejax.solvers.status import Status
 from l2ejax.sources.source import Source
@@ -20,12 +20,12 @@ _PERFECT = 1e-3
 """Counts with a smaller objective are predicted with certainty."""
 
 
-def sound(lanes: TrimmedLanes) -> np.ndarray:
+def sound(lanes: TrimmedCandidates) -> np.ndarray:
     """Which lanes are distinct, checked minima."""
     return (lanes.status == Status.CONVERGED) & np.isfinite(lanes.value) & (lanes.hits > 0)
 
 
-def suspect(task: TrimmedRows, lanes: TrimmedLanes) -> np.ndarray:
+def suspect(task: TrimmedRows, lanes: TrimmedCandidates) -> np.ndarray:
     """Per member, whether the best lane fits its rows so well that it may be degenerate."""
     space, rows = task.problem.space, task.samples.rows
     if space.model.discrete:
@@ -37,7 +37,9 @@ def suspect(task: TrimmedRows, lanes: TrimmedLanes) -> np.ndarray:
     return np.isfinite(least) & ((least < spread - _TIGHT) | np.isneginf(spread))
 
 
-def exact(task: TrimmedRows, lanes: TrimmedLanes, source: Source, keep: int) -> ExactFit | None:
+def exact(
+    task: TrimmedRows, lanes: TrimmedCandidates, source: Source, keep: int
+) -> ExactFit | None:
     """The exact fit, if the best lane passes through all of its rows and has a scale to make 0."""
     if not (can_fit_exactly(task.problem.space) and suspect(task, lanes)[0]):
         return None
@@ -45,7 +47,7 @@ def exact(task: TrimmedRows, lanes: TrimmedLanes, source: Source, keep: int) -> 
     return through(task.problem, source, task.samples, lanes.theta[0, 0], kept, keep)
 
 
-def degenerate(task: TrimmedRows, lanes: TrimmedLanes, keep: int) -> FitError | None:
+def degenerate(task: TrimmedRows, lanes: TrimmedCandidates, keep: int) -> FitError | None:
     """The error for kept rows that a density can close in on without limit."""
     space, rows = task.problem.space, task.samples.rows.take((0, lanes.weight[0, 0] > 0))
     if space.model.discrete:
@@ -85,7 +87,7 @@ def _separated(keep: int) -> FitError:
     )
 
 
-def failure(task: TrimmedRows, lanes: TrimmedLanes, keep: int) -> FitError | None:
+def failure(task: TrimmedRows, lanes: TrimmedCandidates, keep: int) -> FitError | None:
     """Why the search has no answer, if it has none."""
     model = task.problem.space.model
     mixture = model.mixture
@@ -113,7 +115,7 @@ def failure(task: TrimmedRows, lanes: TrimmedLanes, keep: int) -> FitError | Non
 
 
 def solution(
-    task: TrimmedRows, lanes: TrimmedLanes, criterion: Trimming, starts: int, rows: int
+    task: TrimmedRows, lanes: TrimmedCandidates, criterion: Trimming, starts: int, rows: int
 ) -> Answer:
     """Sound lanes of a single member, as the bare optimum and its rivals."""
     problem, kept = task.problem, lanes.weight[0] > 0

@@ -4,36 +4,34 @@ The distance is 2 − 2∫√f√ĝ. On a rule's nodes the integral is a weighte
 data term of a density power divergence at α = ½. So the usual descent minimises it.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.hellinger import Hellinger
-from l2ejax.criteria.objective import Objective, Setting, distributions
+from l2ejax.criteria.objective import Objective, distributions
 from l2ejax.errors import FitError, InputError
+from l2ejax.estimators.base import ALONE, Estimator
 from l2ejax.execution.arrays import taken
-from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.inference.covariance import Errors
-from l2ejax.inference.expected import Point
 from l2ejax.inference.hellinger import hellinger_errors
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
-from l2ejax.search.cohort import Cohort
-from l2ejax.search.descent import Lanes, descend
-from l2ejax.search.given import natural_values
+from l2ejax.results.hellinger import HellingerFit
+from l2ejax.search.answers import answer_at
+from l2ejax.search.candidates import SOUND_SHARE, Candidates, merged, valid
+from l2ejax.search.descent import descend
 from l2ejax.search.guards.checks import accurate, refinement
 from l2ejax.search.guards.diagnosis import endings
-from l2ejax.search.minima import SOUND_SHARE, drift, merged, valid
+from l2ejax.search.members import Estimate, Members, Point
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.smoothing import Smoothed, default_bandwidth, smoothed
-from l2ejax.search.solutions import candidates, solution_of
-from l2ejax.search.starts import starts
+from l2ejax.search.starts.drawing import starts
 from l2ejax.solvers.status import Status
 from l2ejax.sources.source import Source
 
@@ -43,20 +41,16 @@ _GOLDEN = (5**0.5 - 1) / 2
 _BIAS = "The estimates and their intervals describe the data smoothed by the kernel."
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class HellingerFit(Fit):
-    """A `Fit` by `Hellinger`. Its `objective` is ∫(√f − √ĝ)², and its `weights` are √(f/max f)."""
-
-    moves: np.ndarray
-
-    def _row_moves(self) -> Iterator[np.ndarray]:
-        yield self.moves
-
-
 class _Distances(NamedTuple):
-    estimate: Smoothed
-    lanes: Lanes
+    bandwidth: np.ndarray
+    lanes: Candidates
     """Their `value` is the distance, and their `share` the squared affinity."""
+
+
+class _Details(NamedTuple):
+    bandwidth: np.ndarray
+    minima: Candidates
+    starts: np.ndarray
 
 
 class HellingerEstimator(Estimator[Hellinger, _Distances]):
@@ -70,80 +64,88 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
             )
         return source.count
 
-    def kinds(self, cohort: Cohort) -> np.ndarray:
-        return np.where(_bandwidths(cohort.samples, self.criterion) > 0, 0, ALONE)
+    def kinds(self, members: Members) -> np.ndarray:
+        return np.where(_bandwidths(members.samples, self.criterion) > 0, 0, ALONE)
 
-    def search(self, cohort: Cohort) -> _Distances:
-        ends = _support(self.problem, tuple(cohort.samples.rows.known))
-        bandwidth = _bandwidths(cohort.samples, self.criterion)
+    def search(self, members: Members) -> _Distances:
+        bandwidth = _bandwidths(members.samples, self.criterion)
         if not (bandwidth > 0).all():
             raise InputError(
                 "Nearly all of `y` is one value, so no `bandwidth` suits it. Give one."
             )
-        return _search(self.problem, self.criterion, cohort.samples, bandwidth, ends)
+        return _search(members.problem, self.criterion, members.samples, bandwidth)
 
-    def estimates(self, cohort: Cohort, found: _Distances) -> Estimates:
-        problem, samples, lanes = self.problem, cohort.samples, found.lanes
-        best = taken(merged(problem, lanes, samples, valid(problem, lanes)), np.s_[:, 0])
-        settled = (best.status == Status.CONVERGED) & (best.hits > 0)
-        settled &= ~(problem.smooth & _is_stuck(problem, lanes))
-        point = self._point(samples, best)
-        errors = (
-            hellinger_errors(point, samples.rows, found.estimate)[0] if problem.smooth else None
+    def finish(self, members: Members, found: _Distances) -> Estimate | None:
+        problem, samples, ends = members.problem, members.samples, found.lanes
+        minima = merged(problem, ends, samples, valid(problem, ends))
+        best, stuck = taken(minima, np.s_[:, 0]), problem.smooth & _is_stuck(problem, ends)
+        tuning = np.full_like(best.level, self.criterion.power), best.level, 0 * best.level
+        point = Point(
+            Objective(problem.space), problem.fixed, tuning, best.theta, samples.origin, best.drift
         )
-        members = np.arange(len(settled))
-        natural = natural_values(problem, samples.origin, best.theta)
-        return Estimates(members, found, settled, natural, best.value, errors, point)
-
-    def are_sound(self, cohort: Cohort, estimates: Estimates) -> np.ndarray:
-        point: Any = estimates.point
-        return accurate(self.problem, point.objective, cohort.samples, point.theta, 0.0)
-
-    def finish(self, cohort: Cohort, found: _Distances, given: Params) -> Fit:
-        problem, samples, source = self.problem, cohort.samples, cohort.source
-        estimate, lanes = found
-        if problem.smooth and _is_stuck(problem, lanes)[0]:
-            return replace(self, problem=replace(problem, smooth=False)).fit(cohort, given)
-        minima, bandwidth = (
-            merged(problem, lanes, samples, valid(problem, lanes)),
-            estimate.bandwidth[0],
+        details = _Details(found.bandwidth, minima, ends.hits.sum(1))
+        estimate, likelihood = (
+            Estimate(members, point, best.value, details),
+            point._replace(tuning=(0 * best.level, 0)),
         )
-        if not minima.hits.any():
+        if not members.alone:
+            usual = (best.status == Status.CONVERGED) & (best.hits > 0) & ~stuck
+            return estimate.take(np.flatnonzero(usual & accurate(members, likelihood)))
+        if stuck[0]:
+            members = members.with_problem(smooth=False)
+        elif not minima.hits.any():
             raise FitError(
-                f"The Hellinger distance has no minimum at bandwidth {bandwidth:.3g}. Check that "
-                "`y` lies in the model's support, or try another `bandwidth` or a simpler model. "
-                + endings(problem, samples, lanes.status, lanes.theta, lanes.score)
+                f"The Hellinger distance has no minimum at bandwidth {details.bandwidth[0]:.3g}. Check "
+                "that `y` lies in the model's support, or try another `bandwidth` or a simpler model. "
+                + endings(problem, samples, ends.status, ends.theta, ends.score)
             )
-        setting = Setting(problem.fixed, np.float64(self.criterion.power), 0.0)
-        ends = candidates(problem, minima, setting, source.count)
-        criterion = replace(self.criterion, bandwidth=bandwidth)
-        solution = solution_of(
-            problem, Objective(problem.space), criterion, samples, ends, lanes.hits.size
+        elif finer := refinement(members, likelihood):
+            members = members.with_problem(space=finer)
+        else:
+            return estimate
+        return self.finish(members, self.search(members))
+
+    def errors(self, estimate: Estimate) -> Errors:
+        return _errors_and_moves(estimate)[0]
+
+    def report(self, estimate: Estimate, given: Params) -> Fit:
+        members, details, source = estimate.members, estimate.details, estimate.members.source
+        criterion, ends = (
+            replace(self.criterion, bandwidth=details.bandwidth[0]),
+            details.minima.each(),
+        )
+        answer = answer_at(
+            members.problem, estimate.point.take(0), criterion, ends, int(details.starts[0])
         )
         distances = tuple(
-            each._replace(objective=end.value, sound=end.share > SOUND_SHARE)
-            for each, end in zip(solution.minima, ends, strict=True)
+            each._replace(
+                objective=float(end.value), rows=source.count, sound=bool(end.share > SOUND_SHARE)
+            )
+            for each, end in zip(answer.minima, ends, strict=True)
         )
-        solution = replace(solution, minima=distances).noted(_BIAS)
-        if finer := refinement(problem, samples, solution):
-            return replace(self, problem=finer).fit(cohort, given)
-        errors = Errors.unavailable(problem.space, "as the density has a kink: use `bootstrap`")
-        moves = np.empty(0)
-        if problem.smooth:
-            point = self._point(samples, taken(minima, np.s_[:, 0]))
-            errors, moves = hellinger_errors(point, samples.rows, estimate)
-            errors, moves = taken(errors, 0), moves[0, np.argsort(samples.order[0])[: source.count]]
-        return HellingerFit(problem, solution, errors, source, source.labels, given, moves=moves)
+        answer, (errors, moves) = (
+            replace(answer, minima=distances).noted(_BIAS),
+            _errors_and_moves(estimate),
+        )
+        if moves.size:
+            moves = moves[0, np.argsort(members.samples.order[0])[: source.count]]
+        return HellingerFit(
+            self.problem, answer, errors.only(), source, source.labels, given, moves=moves
+        )
 
-    def _point(self, samples: Samples, best: Lanes) -> Point:
-        problem, zeros = self.problem, np.zeros(len(best.theta))
-        tuning, held = (
-            (zeros + self.criterion.power, best.level, zeros),
-            drift(problem, best.status, best.step) != 0,
-        )
-        return Point(
-            Objective(problem.space), problem.fixed, tuning, best.theta, samples.origin, held
-        )
+
+def _errors_and_moves(estimate: Estimate) -> tuple[Errors, np.ndarray]:
+    problem, samples = estimate.members.problem, estimate.members.samples
+    if not problem.smooth:
+        reason = "as the density has a kink: use `bootstrap`"
+        return Errors.unavailable(problem.space, reason), np.empty(0)
+    smooth = _smoothed(problem, samples, estimate.details.bandwidth)
+    return hellinger_errors(estimate.point, samples.rows, smooth)
+
+
+def _smoothed(problem: Problem, samples: Samples, bandwidth: np.ndarray) -> Smoothed:
+    ends = _support(problem, tuple(samples.rows.known)) - samples.origin.y[:, None]
+    return smoothed(samples.rows, bandwidth, ends, _FINENESS if problem.smooth else _KINK_FINENESS)
 
 
 def _bandwidths(samples: Samples, criterion: Hellinger) -> np.ndarray:
@@ -187,11 +189,9 @@ def _search(
     criterion: Hellinger,
     samples: Samples,
     bandwidth: np.ndarray,
-    ends: np.ndarray,
 ) -> _Distances:
     rows, space = samples.rows, problem.space
-    fineness = _FINENESS if problem.smooth else _KINK_FINENESS
-    estimate = smoothed(rows, bandwidth, ends - samples.origin.y[:, None], fineness)
+    estimate = _smoothed(problem, samples, bandwidth)
     weight = estimate.widths * np.sqrt(estimate.density * bandwidth[:, None])
     mass = weight.sum(1, keepdims=True)
     # The search's tolerances read the total weight as the size of the sample.
@@ -208,7 +208,7 @@ def _search(
         # A density that has shrunk onto one node is no longer integrated by the rule.
         score = np.where(affinity < 1 + 1e-3, -2 * np.log(affinity), np.nan)
     return _Distances(
-        estimate, lanes._replace(score=score, value=2 - 2 * affinity, share=affinity**2)
+        bandwidth, lanes._replace(score=score, value=2 - 2 * affinity, share=affinity**2)
     )
 
 
@@ -221,7 +221,7 @@ def _jittered(samples: Samples, bandwidth: np.ndarray) -> Samples:
     return samples._replace(rows=rows.take((np.arange(len(order))[:, None], order)))
 
 
-def _is_stuck(problem: Problem, lanes: Lanes) -> np.ndarray:
+def _is_stuck(problem: Problem, lanes: Candidates) -> np.ndarray:
     """Per member, whether Newton's method stalled below every minimum, as it does at a kink."""
     best = np.where(valid(problem, lanes), lanes.score, np.inf).min(1, keepdims=True)
     return ((lanes.status == Status.STALLED) & (lanes.score < best - 1e-6)).any(1)

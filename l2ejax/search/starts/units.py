@@ -16,9 +16,9 @@ from l2ejax.compiling import program
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.pilot import pilots
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, bulk
+from l2ejax.search.starts.pilot import pilots
 
 _POINTS, _ROWS = 4, 32
 """Random values of θ, and rows at each, that give the equations."""

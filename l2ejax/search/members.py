@@ -1,16 +1,18 @@
-"""Members that are searched together. A single fit is a cohort of one."""
+"""Members that are searched together. A single fit is one that is `alone`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
-from l2ejax.execution.arrays import taken
+from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.execution.arrays import Arr, taken
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
+from l2ejax.models.base import Params
 from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples, padded_length, prepare, rows_to_search, within
@@ -22,7 +24,7 @@ POOL = 4096
 
 
 @dataclass(frozen=True)
-class Cohort:
+class Members:
     """Every array has a leading member axis."""
 
     problem: Problem
@@ -40,11 +42,13 @@ class Cohort:
     """Whether `pool` has."""
     drawn: Callable[[int], Rows] | None = None
     """The rows for a member's pool, as its source gives them."""
+    alone: bool = False
+    """Whether this is one member, whose rare cases are mended where a batch would leave it out."""
 
     @classmethod
     def of(cls, problem: Problem, source: Source, size: int | None = None) -> Self:
         """One member, of which `size` rows are searched, or as many as its model needs."""
-        return cls.sampled(problem, [source], [rows_to_search(problem, source, size)])
+        return cls.sampled(problem, [source], [rows_to_search(problem, source, size)]).one(0)
 
     @classmethod
     def sampled(cls, problem: Problem, sources: Sequence[Source], rows: Sequence[Rows]) -> Self:
@@ -78,6 +82,13 @@ class Cohort:
         names = "samples", "count", "total", "numbers"
         return replace(self, **taken({name: getattr(self, name) for name in names}, members))
 
+    def one(self, member: int) -> Self:
+        """One of the members, `alone`."""
+        return replace(self.take(np.array([member])), alone=True)
+
+    def with_problem(self, **changes: Any) -> Self:
+        return replace(self, problem=replace(self.problem, **changes))
+
     @property
     def pool_count(self) -> np.ndarray:
         return np.minimum(self.count, max(POOL, self.samples.length))
@@ -101,7 +112,7 @@ class Cohort:
 
     @property
     def source(self) -> Source:
-        """That of a cohort of one."""
+        """That of a member that is `alone`."""
         (source,) = self.sources
         return source
 
@@ -117,3 +128,43 @@ class Cohort:
 def _stacked(rows: Sequence[Rows]) -> Rows:
     length = max(len(each.weight) for each in rows)
     return jax.tree.map(lambda *columns: np.stack(columns), *(each.padded(length) for each in rows))
+
+
+class Point(NamedTuple):
+    """Fitted models. All but the first two fields have a leading member axis."""
+
+    objective: Objective
+    fixed: Params
+    tuning: Any
+    """The rest of the `Setting`."""
+    theta: Arr
+    origin: Origin
+    drift: Arr
+    """The sign in which each coordinate has run to its limit, or 0."""
+    cut: Arr = None
+    """Where the weights of a trimmed fit begin to fall."""
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.fixed, *self.tuning)
+
+    @property
+    def held(self) -> np.ndarray:
+        """Which coordinates are at a limit, and have no error."""
+        return self.drift != 0
+
+    def take(self, members: Any) -> "Point":
+        return Point(*self[:2], *taken(self[2:], members))
+
+
+class Estimate(NamedTuple):
+    """Where some members ended. Every array has a leading axis of those."""
+
+    members: Members
+    point: Point
+    objective: np.ndarray
+    details: Any
+    """What else the estimator needs for their errors and their `Fit`, and nothing by row."""
+
+    def take(self, at: np.ndarray) -> "Estimate":
+        return Estimate(self.members.take(at), self.point.take(at), *taken(self[2:], at))

@@ -13,12 +13,18 @@ from l2ejax.models.base import Params
 from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.search.given import placed
 from l2ejax.search.guards.checks import refuse_unnormalised
-from l2ejax.search.pilot import pilots
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
-from l2ejax.search.screening import SubsetFits, shortlisted
-from l2ejax.search.subsets import large_subsets, packed, random_subsets, unpacked, with_full_rank
-from l2ejax.search.units import standard_pilots
+from l2ejax.search.starts.pilot import pilots
+from l2ejax.search.starts.screening import SubsetFits, shortlisted
+from l2ejax.search.starts.subsets import (
+    large_subsets,
+    packed,
+    random_subsets,
+    unpacked,
+    with_full_rank,
+)
+from l2ejax.search.starts.units import standard_pilots
 from l2ejax.search.weighted import weighted_fits
 
 _MOST_SUBSETS = 500

@@ -1,4 +1,4 @@
-"""Fit every sample of a batch: search them in cohorts, and finish alone only those that need it."""
+"""Fit every sample of a batch: search them together, and finish alone only those that need it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -11,24 +11,26 @@ import numpy as np
 
 from l2ejax.criteria.base import Criterion
 from l2ejax.errors import InputError
+from l2ejax.estimators.base import ALONE, Estimator
 from l2ejax.execution.arrays import taken
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import Advance
 from l2ejax.execution.stages import batch_of
 from l2ejax.execution.threads import overlapped
 from l2ejax.fitting.batch_checks import checked_rows, doubtful_columns
-from l2ejax.fitting.estimator import ALONE, Estimates, Estimator
 from l2ejax.fitting.options import problem_for
 from l2ejax.fitting.ranges import refuse_unsuited, require_fittable
 from l2ejax.fitting.single import estimator_for, explaining, fit_source
 from l2ejax.fitting.steps import Step, buckets, steps
 from l2ejax.inference.clusters import derivative_order, members_codes, members_errors
+from l2ejax.inference.covariance import Errors
 from l2ejax.inputs.checks import Request
 from l2ejax.inputs.rows import ENDS, PREDICTORS, Rows, bucket
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import CONVERGED, Outcomes, RowValue
-from l2ejax.search.cohort import POOL, Cohort
+from l2ejax.search.given import natural_values
+from l2ejax.search.members import POOL, Estimate, Members, Point
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import rows_to_search, search_size
 from l2ejax.sources.batch import Batch
@@ -36,7 +38,7 @@ from l2ejax.sources.source import Source
 
 
 @dataclass(frozen=True)
-class Members:
+class BatchFitter:
     """A batch, how to fit it, and what its searches have found."""
 
     problem: Problem
@@ -45,8 +47,8 @@ class Members:
     missing: str = "raise"
     planned: int = 0
     """How many samples a study fits in all, of which these are a part."""
-    settled: list[Estimates] = field(default_factory=list, init=False)
-    """Here their `members` are positions in the batch."""
+    settled: list[tuple[np.ndarray, Estimate]] = field(default_factory=list, init=False)
+    """The positions in the batch of members that were finished together, and their estimates."""
     finished: dict[int, Fit] = field(default_factory=dict, init=False)
     """The fits of the others, less their copies of the rows."""
 
@@ -72,10 +74,11 @@ class Members:
             given, source = self._given(member), self._source(member)
             if member in self.finished:
                 return replace(self.finished[member], source=source, checksums=None)
-            for members, found, *_ in self.settled:
-                if len(at := np.flatnonzero(members == member)):
-                    cohort = Cohort.of(self.problem, source, self._estimator.size(source))
-                    return self._finish(member, cohort, taken(found, at))
+            for numbers, estimate in self.settled:
+                if len(at := np.flatnonzero(numbers == member)):
+                    alone = Members.of(self.problem, source, self._estimator.size(source))
+                    own = Estimate(alone, estimate.point.take(at), *taken(estimate[2:], at))
+                    return self._clustered(member, self._estimator.report(own, given))
             return self._clustered(member, fit_source(self.problem, source, self.criterion, given))
 
     def by_row(self, value: RowValue) -> np.ndarray:
@@ -94,7 +97,15 @@ class Members:
             flat[(first[members, None] + np.arange(length))[real]] = values[real]
 
         with working():
-            list(overlapped([partial(fill, each.members, each.point) for each in self.settled]))
+            list(
+                overlapped(
+                    [
+                        partial(fill, numbers, each.point)
+                        for numbers, each in self.settled
+                        if len(numbers)
+                    ]
+                )
+            )
         return flat
 
     @cached_property
@@ -105,16 +116,16 @@ class Members:
         """Record the members that can share a search, and return them."""
         (members, length), done = step, []
         short = length <= 2 * search_size(self.problem)
-        for own, cohort in self._short(members, length) if short else self._long(members):
-            kinds = self._estimator.kinds(cohort)
+        for own, group in self._short(members, length) if short else self._long(members):
+            kinds = self._estimator.kinds(group)
             for kind in np.unique(kinds[kinds != ALONE]):
                 alike = np.flatnonzero(kinds == kind)
                 done += own[alike].tolist()
-                self._together(own[alike], cohort.take(alike), outcomes)
+                self._together(own[alike], group.take(alike), outcomes)
         return done
 
-    def _short(self, members: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, Cohort]]:
-        """Cohorts of the members that pass the checks, each with one `bucket` of usable rows."""
+    def _short(self, members: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, Members]]:
+        """Groups of the members that pass the checks, each with one `bucket` of usable rows."""
         rows, used, passed = checked_rows(
             self.problem, self.batch.padded(members, length), self.missing
         )
@@ -127,9 +138,9 @@ class Members:
         for size in np.unique(sizes[passed]):
             alike = passed & (sizes == size)
             own, numbers = rows if alike.all() else rows.take(alike), members[alike]
-            yield numbers, Cohort.short(self.problem, own, numbers, self._source)
+            yield numbers, Members.short(self.problem, own, numbers, self._source)
 
-    def _long(self, members: np.ndarray) -> Iterator[tuple[np.ndarray, Cohort]]:
+    def _long(self, members: np.ndarray) -> Iterator[tuple[np.ndarray, Members]]:
         """The same for members that are checked and sampled one by one."""
         alike = defaultdict(list)
         for member in members.tolist():
@@ -143,58 +154,51 @@ class Members:
                 )
         for each in alike.values():
             own, sources, samples = zip(*each, strict=True)
-            yield np.array(own), Cohort.sampled(self.problem, sources, samples)
+            yield np.array(own), Members.sampled(self.problem, sources, samples)
 
-    def _together(self, members: np.ndarray, cohort: Cohort, outcomes: Outcomes) -> None:
-        found = self._estimator.search(cohort)
-        states = {at: (found, at) for at in range(len(members))}
-        if (ordinary := self._estimator.estimates(cohort, found)) is not None:
-            ordinary = self._record(members, cohort, ordinary, outcomes)
-            for own, at in enumerate(ordinary.members.tolist()):
-                states[at] = ordinary.found, own
-                if ordinary.settled[own]:
-                    del states[at]
-        for position, (state, own) in states.items():
-            member, one = int(members[position]), cohort.take(np.array([position]))
-            self._attempt(member, partial(self._finish, member, one, taken(state, [own])), outcomes)
+    def _together(self, numbers: np.ndarray, members: Members, outcomes: Outcomes) -> None:
+        """Search the members at these positions in the batch, and finish them."""
+        found, left = self._estimator.search(members), np.ones(len(numbers), bool)
+        estimate = self._estimator.finish(members, found)
+        if estimate is not None and len(estimate.objective):
+            at = np.flatnonzero(np.isin(members.numbers, estimate.members.numbers))
+            left[at[self._record(numbers[at], estimate, outcomes)]] = False
+        for position in np.flatnonzero(left).tolist():
+            member, alone = int(numbers[position]), members.one(position)
+            self._attempt(
+                member, partial(self._finish, member, alone, taken(found, [position])), outcomes
+            )
 
-    def _record(
-        self, members: np.ndarray, cohort: Cohort, found: Estimates, into: Outcomes
-    ) -> Estimates:
-        """Keep the estimates that are sound and settled. Returns all that are sound."""
-        if len(found.members):
-            found = found.take(self._estimator.are_sound(cohort.take(found.members), found))
-        kept = found.take(found.settled)
-        if self.batch.clusters is not None and len(kept.members):
-            kept = self._in_clusters(members[kept.members], kept)
-            found = found._replace(settled=np.isin(found.members, kept.members))
-        if not len(kept.members):
-            return found
-        done = members[kept.members]
-        into.natural[done], into.objective[done] = kept.natural, kept.objective
-        into.nobs[done], into.code[done] = cohort.total[kept.members], CONVERGED
-        into.dof[done] = np.inf
-        if (errors := kept.errors) is not None:
-            variance = np.diagonal(errors.covariance, axis1=1, axis2=2)
-            into.stderr[done], into.dof[done] = np.sqrt(np.abs(variance)), errors.dof
-        self.settled.append(Estimates(done, kept.found, kept.settled, point=kept.point))
-        return found
+    def _record(self, numbers: np.ndarray, estimate: Estimate, into: Outcomes) -> np.ndarray:
+        """Keep the estimates whose errors can be found together, and return their positions."""
+        errors, at = self._estimator.errors(estimate), np.arange(len(numbers))
+        if self.batch.clusters is not None:
+            errors, at = self._in_clusters(numbers, estimate.point, errors)
+        (members, point, objective, details), done = estimate.take(at), numbers[at]
+        into.natural[done] = natural_values(self.problem, point.origin, point.theta)
+        into.objective[done], into.nobs[done], into.code[done] = objective, members.total, CONVERGED
+        variance = np.diagonal(errors.covariance, 0, -2, -1)
+        into.stderr[done], into.dof[done] = np.sqrt(np.abs(variance)), errors.dof
+        self.settled.append((done, Estimate(None, point, objective, details)))  # type: ignore[arg-type]
+        return at
 
-    def _in_clusters(self, members: np.ndarray, found: Estimates) -> Estimates:
-        """With cluster-robust errors, and without the members that need to find theirs alone."""
-        (rows, used), point, errors = self._rows(members), found.point, found.errors
-        assert self.batch.clusters is not None and point is not None
-        if errors is None or (errors.bread is None and point.cut is None):
-            return found.take(np.arange(0))
-        codes = members_codes(self.batch.gathered(self.batch.clusters, members, len(used.T)), used)
-        count, problem = codes.max(1) + 1, self.problem
+    def _in_clusters(
+        self, numbers: np.ndarray, point: Point, errors: Errors
+    ) -> tuple[Errors, np.ndarray]:
+        """Cluster-robust errors, and the positions of the members that need not find theirs alone."""
+        (rows, used), problem = self._rows(numbers), self.problem
+        assert self.batch.clusters is not None
+        codes = members_codes(self.batch.gathered(self.batch.clusters, numbers, len(used.T)), used)
+        count = codes.max(1) + 1
         order = derivative_order(problem.space, count, used.sum(1), smooth=problem.smooth)
-        usable = (count > 1) & (order == order.max()) & np.isfinite(errors.covariance).all((1, 2))
-        if not usable.any():
-            return found.take(usable)
-        own = taken((rows, errors, codes), usable)
-        errors = members_errors(point.take(usable), *own, int(order.max()))
-        return found.take(usable)._replace(errors=errors)
+        usable = (count > 1) & (order == order.max()) & np.isfinite(errors.covariance).all((-2, -1))
+        if not len(
+            at := np.flatnonzero(usable & (errors.bread is not None or point.cut is not None))
+        ):
+            return Errors.unavailable(problem.space, "as no member has them"), at
+        return members_errors(
+            point.take(at), *taken((rows, errors, codes), at), int(order.max())
+        ), at
 
     def _rows(self, members: np.ndarray) -> tuple[Rows, np.ndarray]:
         """The usable rows of some members, in their order; and where those were."""
@@ -205,9 +209,9 @@ class Members:
         if (fit := outcomes.attempt(member, fitting)) is not None:
             self.finished[member] = replace(fit, source=None, checksums={})  # type: ignore[arg-type]
 
-    def _finish(self, member: int, cohort: Cohort, found: Any) -> Fit:
-        with explaining(self.problem, cohort.source):
-            fit = self._estimator.finish(cohort, found, self._given(member))
+    def _finish(self, member: int, group: Members, found: Any) -> Fit:
+        with explaining(self.problem, group.source):
+            fit = self._estimator.fit(group, self._given(member), found)
         return self._clustered(member, fit)
 
     def _clustered(self, member: int, fit: Fit) -> Fit:
