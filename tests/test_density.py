@@ -107,7 +107,9 @@ def test_a_density_that_is_not_one_is_refused():
         (lambda p, y: norm.logpdf(y, p["mean"]), ValueError, "names 'mean'"),
         (lambda p, y, x: norm.logpdf(y, x[0]), ValueError, "no `X` was given"),
         (
-            lambda p, y: jax.pure_callback(np.abs, y, y - p["loc"], vmap_method="expand_dims"),
+            lambda p, y: jax.pure_callback(
+                stats.norm.logpdf, y, y - p["loc"], vmap_method="expand_dims"
+            ),
             ValueError,
             "cannot differentiate the density",
         ),

@@ -53,7 +53,7 @@ def _together(function: Function, size: int, order: int) -> Jet:
     basis, zero = np.eye(size), jnp.zeros(size)
 
     def first(at: Array) -> tuple[Any, Any]:
-        def along(direction: Array) -> tuple[Any, Any]:
+        def along(direction: Any) -> tuple[Any, Any]:
             return jax.jvp(lambda shift: function(list(shift)), (at,), (direction,))[::-1]
 
         return jax.vmap(along, out_axes=(0, None))(basis)

@@ -1,7 +1,7 @@
 """The way from rows to a `Fit`, which every criterion follows: search, finish, errors, report.
 
-Each step takes any number of members, and one fit is a batch of one. A finish leaves out the members
-of a batch that meet a rare case, and these are then finished `alone`, where it is mended.
+Each step takes any number of members, and one fit is a batch of one. A finish leaves out the
+members of a batch that meet a rare case. These are then finished `alone`, where it is mended.
 """
 
 from abc import ABC, abstractmethod
@@ -52,7 +52,7 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
 
     @abstractmethod
     def finish(self, members: Members, found: _Found) -> Estimate | None:
-        """Choose among the minima, and end on all rows. A member that is alone has one, or raises."""
+        """Choose among the minima, and end on all rows. A member alone has an end, or raises."""
 
     @abstractmethod
     def errors(self, estimate: Estimate) -> Errors:

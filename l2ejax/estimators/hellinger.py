@@ -95,9 +95,9 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
             members = members.with_problem(smooth=False)
         elif not minima.hits.any():
             raise FitError(
-                f"The Hellinger distance has no minimum at bandwidth {details.bandwidth[0]:.3g}. Check "
-                "that `y` lies in the model's support, or try another `bandwidth` or a simpler model. "
-                + endings(problem, samples, ends.status, ends.theta, ends.score)
+                f"The Hellinger distance has no minimum at bandwidth {details.bandwidth[0]:.3g}. "
+                "Check that `y` lies in the model's support, or try another `bandwidth` or a "
+                "simpler model. " + endings(problem, samples, ends.status, ends.theta, ends.score)
             )
         elif finer := refinement(members, likelihood):
             members = members.with_problem(space=finer)

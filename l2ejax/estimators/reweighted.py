@@ -21,7 +21,7 @@ from l2ejax.sources.source import Source
 def reweighted(members: Members, task: TrimmedRows, first: np.ndarray, drift: np.ndarray) -> Any:
     """A `Reweighted`, from optima with this `drift`.
 
-    Alone, it is None where the equation has no regular solution, as when a parameter moves the support.
+    Alone, it is None where the equation has no regular solution, as when the support moves.
     """
     if not task.problem.space.model.normalisable:
         return None

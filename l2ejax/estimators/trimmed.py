@@ -186,7 +186,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
         )
 
     def _carried(self, members: Members, found: _Optima) -> tuple[Found, ExactFit | None]:
-        """One member's sound optima over all rows, or its exact fit, or the reason why it has neither."""
+        """One member's sound optima over all rows, or its exact fit. Raises if it has neither."""
         problem, samples, source, keep = (
             members.problem,
             members.samples,

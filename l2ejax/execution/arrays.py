@@ -70,7 +70,7 @@ def added(parts: Iterable[Tree]) -> Tree:
     return reduce(partial(jax.tree.map, lambda a, b: library(a).asarray(a + b)), parts)
 
 
-def some(wanted: np.ndarray, work: Callable[[Any], Tree], inputs: Any, others: Tree) -> Tree:
+def some(wanted: Arr, work: Callable[[Any], Tree], inputs: Any, others: Tree) -> Tree:
     """In NumPy, `work(inputs)` where the first axis is `wanted`, and `others` elsewhere."""
     at = np.flatnonzero(wanted)
     if len(at) in (0, len(wanted)):

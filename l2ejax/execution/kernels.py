@@ -91,9 +91,8 @@ def _inlined(function: Callable, common: Any, rows: Any, axes: int) -> Any:
     def mapped(depth: int, *leaves: Arr) -> Any:
         if depth > axes:
             split = len(values)
-            return function(
-                of_values.unflatten(leaves[:split]), of_columns.unflatten(leaves[split:])
-            )
+            common = jax.tree.unflatten(of_values, leaves[:split])
+            return function(common, jax.tree.unflatten(of_columns, leaves[split:]))
         first = len(values) if depth == axes else 0
         size = max(len(each) for each in leaves[first:])
         along = [0 if at >= first and len(each) > 1 else None for at, each in enumerate(leaves)]
@@ -127,16 +126,16 @@ class _Kernel:
             def step(at: Arr, out: Arr) -> Arr:
                 run = jax.extend.core.jaxpr_as_fun(traced.jaxpr)
                 found = [each.reshape(-1, block) for each in run(common[at], rows[:, at])]
-                found = jnp.concatenate(found, dtype=float)
-                return jax.lax.dynamic_update_index_in_dim(out, found, at, 1)
+                joined = jnp.concatenate(found, dtype=float)
+                return jax.lax.dynamic_update_index_in_dim(out, joined, at, 1)
 
             blank = jnp.zeros((self.results.ends[-1], self.capacity, block))
             return jax.lax.fori_loop(0, used, step, blank)
 
         capacity = self.capacity
-        shapes = (capacity, values.ends[-1]), (columns.ends[-1], capacity, block)
+        buffers = (capacity, values.ends[-1]), (columns.ends[-1], capacity, block)
         with jax.default_device(host_device()):
-            self.program = program(loop).lower(0, *map(np.empty, shapes)).compile()
+            self.program = program(loop).lower(0, *map(np.empty, buffers)).compile()
 
     def __call__(
         self, values: list[Arr], columns: list[Arr], groups: tuple[int, ...], count: int

@@ -185,7 +185,7 @@ class BatchFitter:
     def _in_clusters(
         self, numbers: np.ndarray, point: Point, errors: Errors
     ) -> tuple[Errors, np.ndarray]:
-        """Cluster-robust errors, and the positions of the members that need not find theirs alone."""
+        """Cluster-robust errors, and the positions of the members that they are sound for."""
         (rows, used), problem = self._rows(numbers), self.problem
         assert self.batch.clusters is not None
         codes = members_codes(self.batch.gathered(self.batch.clusters, numbers, len(used.T)), used)

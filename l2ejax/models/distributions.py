@@ -18,7 +18,7 @@ from l2ejax.integrals.univariate import Univariate
 from l2ejax.models import methods, within
 from l2ejax.models.atoms import Mixed, at_atoms
 from l2ejax.models.base import Model, Params, Predictor
-from l2ejax.models.methods import RECORDED
+from l2ejax.models.composite.truncated import RECORDED
 from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE, STRETCHED, on_a_line
 from l2ejax.models.support import wrapped
 

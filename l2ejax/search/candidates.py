@@ -43,7 +43,7 @@ class Candidates(NamedTuple):
     """On how many rows it was found."""
 
     @classmethod
-    def at(cls, theta: np.ndarray, value: float, rows: int) -> "Candidates":
+    def at(cls, theta: np.ndarray, value: float, rows: Arr) -> "Candidates":
         """A single minimum that no descent found."""
         zero, status = np.float64(0), np.float64(Status.CONVERGED)
         found = theta, status, 0 * theta, zero, np.float64(value), zero, zero, zero, zero + 1

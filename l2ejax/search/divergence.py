@@ -121,6 +121,7 @@ def answer_of(estimate: Estimate, criterion: DPD) -> Answer:
     if details.exact:
         found = exact_answer(problem, chosen, members.source, samples, details.exact, starts)
         return found.noted(details.note)
+    notes: tuple[str, ...]
     if details.relaxed is None:
         others, notes = details.minima.each()[1:], ()
     else:
@@ -232,7 +233,7 @@ def _relaxed(members: Members, criterion: DPD, first: Caution, details: Details)
 
 
 def _is_at_cliff(problem: Problem, means: Sums | None) -> bool:
-    """Where an end of the support moves, every descent stops at the same cliff and shows nothing."""
+    """Where an end of the support moves, every descent stops at one cliff and shows nothing."""
     return not (problem.smooth or problem.limited) and means is None
 
 

@@ -50,7 +50,9 @@ def quick_theta(space: Space, fixed: Params, rows: Rows, weight: Arr, last: Arr 
     known |= {name: value[:, None] for name, value in rows.known.items()}
     before = None if last is None else row_parameters(space, last, fixed, rows)[0]
     weight = weight * _possible(space, fixed, rows)
-    return space.unconstrain(quick_fit(space.model, rows.y[:, None], weight, known, before))
+    params = quick_fit(space.model, rows.y[:, None], weight, known, before)
+    assert params is not None
+    return space.unconstrain(params)
 
 
 def best_fitted(loss: np.ndarray, weight: np.ndarray, keep: Any) -> tuple[np.ndarray, np.ndarray]:

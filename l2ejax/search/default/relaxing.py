@@ -149,7 +149,7 @@ class Relaxation:
         return without_spikes(problem, samples, lanes, self._weight.sum(1) / self.total)
 
     def survivors(self, relaxed: Relaxed, cautious: Candidates) -> tuple[Any, list[Candidates]]:
-        """For one member: the starts that led to its fit, and other minima that outlast the fall of α."""
+        """For one member: the starts that led to its fit, and the minima that outlast α's fall."""
         problem, samples = self._where
         cautious = stacked(cautious.each()[: len(STEPS)])
         if cautious.hits.size == 1 or not relaxed.found[0]:

@@ -68,7 +68,7 @@ def _bins(loss: Array, low: Array, width: Array) -> Array:
     return ((loss - low) / width + 1).clip(0, _BINS + 1).astype(np.int32)
 
 
-def _histogram(space: Space, block: Rows, point: Any, low: Array, width: Array) -> Array:
+def _histogram(space: Space, block: Rows, point: Any, low: Arr, width: Arr) -> Arr:
     loss = block_losses(space, block, *point)
     xp, at = library(loss), _bins(loss, low, width)
     both = xp.stack([block.weight, block.weight * xp.minimum(loss, 1e280)], 1)
