@@ -47,7 +47,7 @@ class _Distances(NamedTuple):
     """Their `value` is the distance, and their `share` the squared affinity."""
 
 
-class _Details(NamedTuple):
+class _Ending(NamedTuple):
     bandwidth: np.ndarray
     minima: Candidates
     starts: np.ndarray
@@ -83,7 +83,7 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
         point = Point(
             Objective(problem.space), problem.fixed, tuning, best.theta, samples.origin, best.drift
         )
-        details = _Details(found.bandwidth, minima, ends.hits.sum(1))
+        details = _Ending(found.bandwidth, minima, ends.hits.sum(1))
         estimate, likelihood = (
             Estimate(members, point, best.value, details),
             point._replace(tuning=(0 * best.level, 0)),

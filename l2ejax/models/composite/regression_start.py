@@ -16,6 +16,8 @@ from l2ejax.models.quick_fits import by_row, quick_fit
 _STEPS = 4
 _LONGEST_STEP = 1.5
 """The most by which one step may move η, in root mean square, under a link that is not linear."""
+_FLAT = 1e-100
+"""A scale's first slopes. At 0, a row whose x² overflows would count, and spoil the step."""
 
 
 class Reweighting:
@@ -34,7 +36,8 @@ class Reweighting:
         self.scoring = isinstance(self.family, Linkable) and not model.by_least_squares
         x = known[PREDICTORS]
         self.free_intercept = model.intercept and "intercept" not in known
-        self.offset = self._against_y(known["offset"]) if "offset" in known else 0.0
+        offset = known.get("offset", np.zeros((1,) * y.ndim))
+        self.offset = offset if offset.ndim == y.ndim else self._against_y(offset)
         if "intercept" in known:
             self.offset = self.offset + known["intercept"]
         if "coef" in known:
@@ -108,7 +111,7 @@ class Reweighting:
         if model.scale_columns is not None:
             name, columns = model.scale_name, model.scale_predictors(self.known).shape[-1]
             params[f"{name}_intercept"] = self.xp.log(params.pop(name))
-            params[f"{name}_coef"] = self.xp.zeros((*self.weight.shape[:-1], columns))
+            params[f"{name}_coef"] = self.xp.full((*self.weight.shape[:-1], columns), _FLAT)
         if self.free_intercept:
             params["intercept"] = beta[(*groups, 0)]
         if "coef" not in self.known:
