@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.scipy.special import erfc
 
@@ -83,8 +84,9 @@ def _gamma_tail(shape: Array, log_x: Array, lower: Array) -> tuple[Array, Array,
     """The log probability; its slope; and x, which the next derivative needs."""
     x = jnp.exp(log_x)
     series, fraction = jnp.ones_like(x), x
+    inverses = 1 / (shape + np.arange(_TERMS + 1))  # each division apart would compile apart
     for k in range(_TERMS, 0, -1):
-        series = 1 + series * x * (1 / (shape + k))
+        series = 1 + series * x * inverses[k]
     for k in range(_DEPTH, 0, -1):
         fraction = x + 2 * k - 1 - shape - k * (k - shape) / fraction
     slope = jnp.where(lower, shape / series, -fraction)

@@ -42,7 +42,7 @@ def _stirling_derivative(order: int, x: Array) -> Array:
         steps = (x + 0.5) * jnp.log(raised / x) + jnp.log(raised**7 / product) - _SHIFT
     else:
         low, high = 1 / x, 1 / raised
-        inner = sum((1 / (x + k)) ** order for k in range(1, _SHIFT))
+        inner = ((1 / (x[..., None] + np.arange(1.0, _SHIFT))) ** order).sum(-1)
         poles = math.factorial(order - 1) * ((low**order + high**order) / 2 + inner)
         if order == 1:
             steps = jnp.log(raised * low) - poles

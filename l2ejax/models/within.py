@@ -72,7 +72,9 @@ def log_within(
 ) -> tuple[Array, Array]:
     """log P(low ≤ Y ≤ high), and log ∫f^(1+α) over that interval. One left unused is free."""
     probability, power = model.log_within(params, low, high, alpha)
-    if STRETCHED in params and not model.stretchable:
+    if isinstance(alpha, float) and alpha == 0:
+        power = probability
+    elif STRETCHED in params and not model.stretchable:
         power = None
     if probability is not None and power is not None:
         return probability, power
