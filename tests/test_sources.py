@@ -96,7 +96,7 @@ def test_one_trace_serves_every_count_beyond_one_call():
         traces.append(static)
         return block.weight.sum()
 
-    for count in (300_000, 2049, 32_768, 1_234_567):
+    for count in (300_000, 20_001, 32_768, 1_234_567):
         assert opened(np.zeros(count)).sum(kernel, "static") == count
     assert traces == ["static"]
 

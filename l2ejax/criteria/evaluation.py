@@ -6,13 +6,13 @@ or one for each member, or for each start too.
 
 import math
 from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from l2ejax.compiling import row_sums
 from l2ejax.criteria.interpolation import interpolated
 from l2ejax.criteria.jets import pairs
 from l2ejax.criteria.objective import (
@@ -54,25 +54,24 @@ def evaluate(
         common, own = _whole(objective, theta, rows, setting, order)
         found = summed_in_blocks(space, order, common, (own, rows.y[:, None], weight))
         return found._replace(**dict.fromkeys(("hessian", "meat")[order - 1 :]))
-    terms, design = (
-        row_terms(objective, theta, rows, setting, min(order, 2), weight),
-        design_of(space),
-    )
-    xp, x, slopes = library(terms), rows.x, weight[..., None] * terms.slopes
-    loss = weight * terms.loss
-    totals = row_sums([weight + 0 * terms.mass, loss, weight * terms.mass, weight * terms.outside])
-    sums = Sums(*totals, design.vector(x, slopes))
+    terms = row_terms(objective, theta, rows, setting, min(order, 2), weight)
+    design, size, censored = design_of(space), terms.slopes.shape[-1], space.layout.censored
+    loss, slopes = weight * terms.loss, {(i,): weight * terms.slopes[..., i] for i in range(size)}
+    scalars = weight, loss, weight * terms.mass, weight * terms.outside
+    tensors = [*({(): each} for each in scalars), slopes]
     if order > 1:
-        sums = sums._replace(hessian=design.matrix(x, weight[..., None, None] * terms.curves))
+        entries = product(range(size), repeat=2) if censored else pairs(size)
+        tensors.append({(i, j): weight * terms.curves[..., i, j] for i, j in entries})
     if order > 2:
-        sums = sums._replace(meat=design.matrix(x, slopes[..., None] * terms.slopes[..., None, :]))
-    if not space.layout.censored:
-        return sums
+        tensors.append({(i, j): slopes[i,] * terms.slopes[..., j] for i, j in pairs(size)})
+    if not censored:
+        return Sums(*design.summed(rows.x, *tensors))
+
+    xp = library(terms)
     slipping = xp.less(*rows.ends)[:, None] & (by_start(setting.alpha)[..., None] > 0)
-    value = xp.where(slipping, loss, 0).sum(-1, keepdims=True)
-    return sums._replace(
-        slip=xp.concatenate([value, design.vector(x, slopes * slipping[..., None])], -1)
-    )
+    slip = {(): xp.where(slipping, loss, 0)}, {i: each * slipping for i, each in slopes.items()}
+    *totals, value, gradient = design.summed(rows.x, *tensors, *slip)
+    return Sums(*totals)._replace(slip=xp.concatenate([value[..., None], gradient], -1))
 
 
 def row_terms(

@@ -6,16 +6,22 @@ A row is differentiated in those alone. Products with X then give the gradient a
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import combinations_with_replacement
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from l2ejax.compiling import row_sums
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
+
+Entries = dict[tuple[int, ...], Arr]
+"""A tensor in the rows' coordinates, as an array (member, start, row) for each index. A symmetric
+matrix needs only its upper triangle."""
 
 
 class Coordinates(NamedTuple):
@@ -91,26 +97,27 @@ class LinearDesign:
         others = np.setdiff1d(every, np.concatenate(positions))
         return LinearDesign(coordinates, tuple(terms), tuple(positions), others)
 
-    def vector(self, x: Arr, slopes: Arr) -> Arr:
-        """The sum over the rows of `slopes`, with the axes (member, start, row, coordinate)."""
-        parts = []
-        for at, term in enumerate(self.terms):
-            parts += [slopes[..., at].sum(-1, keepdims=True)] * term.constant
-            parts.append(slopes[..., at] @ x[..., term.columns])
-        return self._in_order([*parts, slopes[..., len(self.terms) :].sum(-2)])
+    def summed(self, x: Arr, *tensors: Entries) -> list[Arr]:
+        """The sums over the rows of scalars, vectors and matrices, with their axes in θ."""
+        keys, columns = tuple(tuple(each) for each in tensors), x.shape[-1]
+        arrays = [array for each in tensors for array in each.values()]
+        xp, (lines, blocks, places) = library(x, arrays), _places(self, keys, columns)
+        shape = np.broadcast_shapes(*{array.shape for array in arrays})
+        arrays = [a if a.shape == shape else xp.broadcast_to(a, shape) for a in arrays]
+        parts = [each[..., None] for each in row_sums(arrays)]
+        parts += [arrays[at] @ x for at in lines]
+        for at in blocks:
+            block = (arrays[at][..., None, :] * x.mT[:, None]) @ x[:, None]
+            parts.append(block.reshape(*shape[:2], -1))
+        flat = xp.concatenate(parts, -1)
+        return [flat[..., place] for place in places]
 
-    def matrix(self, x: Arr, curves: Arr) -> Arr:
-        """The same for `curves`, which have two axes of coordinates, and need not be symmetric."""
-        count, features = len(self.terms), self._features(x)
-        bands = []
-        for at, left in enumerate(features):
-            own = curves[..., at, :]
-            blocks = [left * own[..., None, :, j] @ right.mT for j, right in enumerate(features)]
-            bands.append(self._in_order([*blocks, left @ own[..., count:]]))
-        rest = curves[..., count:, :]
-        blocks = [(right @ rest[..., j]).mT for j, right in enumerate(features)]
-        bands.append(self._in_order([*blocks, rest[..., count:].sum(-3)]))
-        return self._in_order([band.mT for band in bands]).mT
+    def total(self, x: Arr, weight: Arr, terms: Arr) -> Arr:
+        """By member, the weighted sum of the rows' vectors or symmetric matrices."""
+        if not self.terms:
+            return (weight.reshape(*weight.shape, *[1] * (terms.ndim - 2)) * terms).sum(1)
+        keys = combinations_with_replacement(range(terms.shape[-1]), terms.ndim - 2)
+        return self.summed(x, {key: (weight * terms[..., *key])[:, None] for key in keys})[0][:, 0]
 
     def each(self, x: Arr, terms: Arr) -> Arr:
         """Row by row, the last axis of `terms` in θ. Further axes may come before that."""
@@ -141,3 +148,33 @@ class LinearDesign:
     def _order(self) -> np.ndarray | None:
         order = np.argsort(np.concatenate([*self.positions, self.shared]))
         return None if (np.diff(order) == 1).all() else order
+
+
+@lru_cache(maxsize=256)
+def _places(
+    design: LinearDesign, tensors: tuple[tuple[tuple[int, ...], ...], ...], columns: int
+) -> tuple[list[int], list[int], list[np.ndarray]]:
+    """Which entries meet X once, and twice; and where each tensor is among all of the sums."""
+    size, every = sum(map(len, (*design.positions, design.shared))), np.arange(columns)
+    coordinate, column = np.zeros(size, int), np.full(size, -1)
+    coordinate[design.shared] = len(design.terms) + np.arange(len(design.shared))
+    for at, (term, own) in enumerate(zip(design.terms, design.positions, strict=True)):
+        coordinate[own], column[own[term.constant :]] = at, every[term.columns]
+    reading = set(coordinate[column >= 0])
+    degree = np.array([sum(i in reading for i in key) for keys in tensors for key in keys])
+    line = len(degree) + columns * (np.cumsum(degree > 0) - 1)
+    block = line[-1] + columns + columns**2 * (np.cumsum(degree > 1) - 1)
+
+    places, first = [], 0
+    for keys in tensors:
+        axes = len(keys[0])
+        entries = np.zeros((design.coordinates.size,) * axes, int)
+        for at, key in enumerate(keys, first):
+            entries[key] = entries[key if key[::-1] in keys else key[::-1]] = at
+        at, first = entries[np.ix_(*[coordinate] * axes)], first + len(keys)
+        left, right = (column[:, None] if axes > 1 else -1), (column if axes else -1)
+        single = np.where((left < 0) & (right < 0), at, line[at] + np.maximum(left, right))
+        places.append(
+            np.where((left < 0) | (right < 0), single, block[at] + left * columns + right)
+        )
+    return np.flatnonzero(degree).tolist(), np.flatnonzero(degree > 1).tolist(), places

@@ -11,12 +11,13 @@ import numpy as np
 Arr = Any
 """An array of either library. A docstring gives its axes."""
 Tree = TypeVar("Tree")
+_PLAIN = frozenset({np.ndarray, np.float64, float})
 
 
 def library(*arrays: Any) -> Any:
     """`jax.numpy` if any array in these trees is JAX's, and otherwise `numpy`."""
-    for leaf in jax.tree.leaves(arrays):
-        if not isinstance(leaf, np.ndarray) and isinstance(leaf, jax.Array):
+    for leaf in jax.tree_util.tree_leaves(arrays):
+        if type(leaf) not in _PLAIN and isinstance(leaf, jax.Array):
             return jnp
     return np
 

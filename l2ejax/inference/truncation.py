@@ -136,20 +136,14 @@ def terms(
         both = [xp.broadcast_to(np.eye(score.shape[-1]), information.shape), information]
         left, right = (design.each(rows.x, each[:, None])[:, 0] for each in both)
         leverage = ((left @ inverse[:, None]) * right).sum((-2, -1)) / space.dimension
-
-        def vector(weight: Arr, terms: Arr) -> Arr:
-            return design.vector(rows.x, (weight[..., None] * terms)[:, None])[:, 0]
-
-        def matrix(weight: Arr) -> Arr:
-            return design.matrix(rows.x, (weight[..., None, None] * information)[:, None])[:, 0]
-
+        total = partial(design.total, rows.x)
         return TaperedSums(
             weight.sum(1),
-            vector(weight, score),
-            vector(pooled, centre),
-            matrix(pooled),
+            total(weight, score),
+            total(pooled, centre),
+            total(pooled, information),
             (residual.mT * rows.weight[:, None]) @ residual,
-            matrix(pooled * xp.clip(_RETURNED * leverage, 0, 1)),
+            total(pooled * xp.clip(_RETURNED * leverage, 0, 1), information),
             (pooled[..., None] * moments).sum(1),
         )
 
