@@ -6,7 +6,6 @@ or one for each member, or for each start too.
 
 import math
 from functools import lru_cache
-from itertools import product
 from typing import Any
 
 import jax
@@ -54,17 +53,16 @@ def evaluate(
         common, own = _whole(objective, theta, rows, setting, order)
         found = summed_in_blocks(space, order, common, (own, rows.y[:, None], weight))
         return found._replace(**dict.fromkeys(("hessian", "meat")[order - 1 :]))
-    terms = row_terms(objective, theta, rows, setting, min(order, 2), weight)
-    design, size, censored = design_of(space), terms.slopes.shape[-1], space.layout.censored
-    loss, slopes = weight * terms.loss, {(i,): weight * terms.slopes[..., i] for i in range(size)}
+    terms = _by_kernel(objective, theta, rows, setting, min(order, 2), weight, rows.y[:, None])
+    design, size = design_of(space), len(terms.slopes)
+    loss, slopes = weight * terms.loss, {i: weight * each for i, each in terms.slopes.items()}
     scalars = weight, loss, weight * terms.mass, weight * terms.outside
     tensors = [*({(): each} for each in scalars), slopes]
     if order > 1:
-        entries = product(range(size), repeat=2) if censored else pairs(size)
-        tensors.append({(i, j): weight * terms.curves[..., i, j] for i, j in entries})
+        tensors.append({pair: weight * each for pair, each in terms.curves.items()})
     if order > 2:
-        tensors.append({(i, j): slopes[i,] * terms.slopes[..., j] for i, j in pairs(size)})
-    if not censored:
+        tensors.append({(i, j): slopes[i,] * terms.slopes[j,] for i, j in pairs(size)})
+    if not space.layout.censored:
         return Sums(*design.summed(rows.x, *tensors))
 
     xp = library(terms)
@@ -97,7 +95,15 @@ def row_terms(
         )
         values = row_terms(objective, theta, rows, setting, 0, weight, y)
         return values._replace(slopes=slopes, curves=curves)
+    terms = _by_kernel(objective, theta, rows, setting, order, weight, y)
+    return terms._replace(**dict.fromkeys(("slopes", "curves")[order:])).stacked()
 
+
+def _by_kernel(
+    objective: Objective, theta: Arr, rows: Rows, setting: Setting, order: int, weight: Arr, y: Arr
+) -> RowTerms:
+    """The same, with derivatives as `Entries`, and perhaps more of them than `order` asks."""
+    space = objective.space
     design, model = _linear_design(space), space.model
     if _has_jets(space) and library(theta, rows) is np:
         order = 2  # one kernel serves for all
@@ -113,8 +119,8 @@ def row_terms(
         else:
             of_start = given[:, :, 0]
     at = at.with_nodes_for_constant()
-    common, own = (at.common, shared, tuning, of_start), (at.own, y, weight, of_row)
-    return over_rows(row_loss, form, common, own, 2)
+    common = at.common, shared, tuning, of_start
+    return over_rows(row_loss, form, common, (at.own, y, weight, of_row), 2)
 
 
 def design_of(space: Space) -> LinearDesign:
@@ -183,7 +189,7 @@ def _integrals(objective: Objective, form: Form, at: Distributions, theta: Arr, 
             return over_groups(_shared_jet, form, (at.common, theta, alpha), 2)[:, :, None]
         return over_rows(row_integral, form, (at.common, theta, alpha), at.own, 2, _DEAR_BLOCK)
 
-    eta = at.own.get(next(iter(form.coordinates.predictors), ""))
+    eta: Any = at.own.get(next(iter(form.coordinates.predictors), ""))
     if len(at.own) > 1 or np.ndim(eta) != 3 or library(at[1:3], theta, alpha) is not np:
         return computed(at, theta, alpha)
     groups = np.broadcast_shapes(*(each.shape[:2] for each in jax.tree.leaves((at[1:3], alpha))))

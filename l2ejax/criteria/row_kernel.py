@@ -7,6 +7,7 @@ that score a gradient of the row's loss.
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax import Array
 from l2ejax.criteria.jets import Jet, jet, pairs
 from l2ejax.criteria.objective import Setting, less_integral, normalised, pulls
 from l2ejax.designs.linear import Coordinates
-from l2ejax.execution.arrays import Arr
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import ENDS, without_ends
 from l2ejax.models.base import Model, Params
 from l2ejax.models.within import interval, log_within
@@ -36,6 +37,18 @@ class RowTerms(NamedTuple):
     slopes: Arr = None
     curves: Arr = None
     """The derivative of `slopes`[i] in coordinate j, at [i, j]."""
+
+    def stacked(self) -> "RowTerms":
+        """With derivatives that were `Entries` as arrays, whose last axes are the coordinates."""
+        slopes, curves, xp = self.slopes, self.curves, library(self)
+        if not slopes:
+            return self
+        every = range(len(slopes))
+        if curves:
+            lines = [[curves.get((i, j), curves.get((j, i))) for j in every] for i in every]
+            curves = xp.moveaxis(xp.array(lines), (0, 1), (-2, -1))
+        slopes = xp.moveaxis(xp.array([slopes[i,] for i in every]), 0, -1)
+        return self._replace(slopes=slopes, curves=curves)
 
 
 class Form(NamedTuple):
@@ -62,7 +75,7 @@ class Tuning(NamedTuple):
 
 
 def row_loss(form: Form, common: Any, row: Any) -> RowTerms:
-    """The kernel. The integral's jet may be given, for the start or for the row."""
+    """The kernel, whose derivatives are `Entries`. The integral's jet may be given."""
     (params, theta, tuning, of_start), (own, y, weight, of_row) = common, row
     coordinates, size = form.coordinates, form.coordinates.size * (form.order > 0)
     model, setting, params = coordinates.shared.model, tuning.setting, params | own
@@ -109,7 +122,7 @@ def row_loss(form: Form, common: Any, row: Any) -> RowTerms:
         [less_integral(*pair, setting) for pair in zip(*both, strict=True)]
         for both in ((f.slopes, g.slopes), (scored.slopes, g.slopes), (scored.curves, g.curves))
     )
-    terms = terms._replace(slopes=jnp.stack(list(map(combined, score, g.slopes))))
+    terms = terms._replace(slopes={(i,): combined(score[i], g.slopes[i]) for i in range(size)})
     if form.order == 1:
         return terms
 
@@ -118,8 +131,8 @@ def row_loss(form: Form, common: Any, row: Any) -> RowTerms:
         of_f = setting.alpha * score[i] * rise[j] + bend[at]
         return combined(of_f, g.slopes[i] * g.slopes[j] + g.curves[at])
 
-    curves = jnp.stack([curve(i, j) for i in range(size) for j in range(size)])
-    return terms._replace(curves=curves.reshape(size, size))
+    entries = product(range(size), repeat=2) if ENDS[0] in own else pairs(size)
+    return terms._replace(curves={pair: curve(*pair) for pair in entries})
 
 
 def row_integral(form: Form, common: Any, own: Params) -> Array:

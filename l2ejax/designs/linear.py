@@ -121,6 +121,8 @@ class LinearDesign:
 
     def each(self, x: Arr, terms: Arr) -> Arr:
         """Row by row, the last axis of `terms` in θ. Further axes may come before that."""
+        if not self.terms:
+            return terms
         between = (..., *[None] * (terms.ndim - 4), slice(None))
         parts = [terms[..., at, None] * own.mT[between] for at, own in enumerate(self._features(x))]
         return self._in_order([*parts, terms[..., len(self.terms) :]])

@@ -229,15 +229,17 @@ def _jackknife(objective: Objective, fixed: Params, members: Any, rows: Rows) ->
     each = row_derivatives(objective, point.theta[:, None], rows, point.setting, 2)
     each = taken(each, np.s_[:, 0])
     gradients = np.where(free[:, None], each.slopes, 0).mT
-    hessians = np.where((free[:, None] & free[..., None])[:, None], each.curves, 0)
-    whole = np.einsum("mnab,mn->mab", hessians, weight) + identity * point.held[:, None]
+    hessians = np.ascontiguousarray(np.moveaxis(each.curves, 1, -1))  # the rows are the last axis
+    hessians = np.where((free[:, None] & free[..., None])[..., None], hessians, 0)
+    whole = np.vecdot(hessians, weight[:, None, None]) + identity * point.held[:, None]
 
     # In coordinates where H is the identity, 1 − Hᵢ shows how far row i alone fixes a direction.
     left = whiten = whitener((whole + whole.mT) / 2)
     if space.layout.censored:  # H is then a Jacobian, and only its symmetric part is whitened
         left = np.linalg.solve(whiten @ whole @ whiten.mT, whiten)
     gradients = left @ gradients
-    hessians = np.moveaxis(left[:, None] @ hessians @ whiten.mT[:, None], 1, -1)
+    hessians = whiten[:, None] @ hessians
+    hessians = (left @ hessians.reshape(*gradients.shape[:2], -1)).reshape(hessians.shape)
     moves = _solve_each(
         identity[..., None] - hessians * np.minimum(weight, 1)[:, None, None], gradients
     )

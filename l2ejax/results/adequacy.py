@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from l2ejax.results import rowwise
-from l2ejax.results.prediction import NewRows
+from l2ejax.results.fitted import FittedRows
 from l2ejax.search.guards.evidence import ZEROS
-from l2ejax.sources.sampling import RESERVOIR
 
 _GROSS, _OUTSIDE = 1e-6, 0.01
 """Tail probabilities. Rows under the first are outliers, and say nothing about the family."""
@@ -14,21 +12,20 @@ _MOST_OUTSIDE, _MOST_DISTANCE = 0.05, 0.06
 _TOTALS = 0.8, 1.25
 
 
-def doubts(fit: NewRows) -> list[str]:
+def doubts(fit: FittedRows) -> list[str]:
     """Sentences for the summary, from a sample of the rows that takes no pass."""
     if not fit.converged:
         return []
-    y, known, weight = rows = fit._own_rows(RESERVOIR)
+    shown, rows, tail = fit._sampled
+    y, weight = rows.y, rows.weight
     if fit.source.layout.censored:  # neither the tail probabilities nor the total are known
         return [f"{np.average(np.less(*rows.ends), weights=weight):.0%} of the rows are censored."]
     summed = fit._space.layout.event == () and y.min() >= 0 and y.any()
-    tail = fit._on_new(rowwise.tail_probability, y, known)
     # A penalised fit is nearer to its own rows than its scale, from held-out ones, would say.
     notes = _shape(tail, weight, uniform=not (fit.model.discrete or fit.model.atoms or fit.penalty))
     if summed and (zeros := weight @ ((y == 0) & (tail == 0)) / weight.sum()) > _OUTSIDE:
         notes.append(f"{zeros:.0%} of the rows are 0, which the fit leaves out. {ZEROS}")
-    mean = fit._on_new(rowwise.mean, y, known) if summed else None
-    if summed and not _TOTALS[0] < (ratio := weight @ mean / (weight @ y)) < _TOTALS[1]:
+    if summed and not _TOTALS[0] < (ratio := weight @ shown._fitted() / (weight @ y)) < _TOTALS[1]:
         notes.append(
             f"The fitted means add up to {ratio:.0%} of the total of y. If the rows that the fit "
             "discounts are real, as large costs may be, do not take totals from it."

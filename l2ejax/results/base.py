@@ -30,7 +30,9 @@ class BaseFit(Uncertainty, FittedRows, NewRows):
         """What the summary takes from the rows, if it can: the count of outliers, and R²."""
         outliers = rsquared = None
         with suppress(InputError):  # the rows may have been overwritten, or left out of a pickle
-            if self.source.count <= _COUNT_OUTLIERS_UP_TO:
+            if self.source.count == len(tails := self._sampled.tails):
+                outliers = int((tails < 0.01).sum())
+            elif self.source.count <= _COUNT_OUTLIERS_UP_TO:
                 outliers = int(self.outliers().sum())
             if self._space.layout.columns is not None and not self._space.layout.censored:
                 rsquared = self.rsquared

@@ -1,16 +1,12 @@
 """The share of the variance of y that a regression explains, outliers aside."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from l2ejax.inputs.labels import Labels
 from l2ejax.models.support import wrapped
 from l2ejax.results.fitted import FittedRows
 from l2ejax.results.record import Record
-from l2ejax.sources.memory import MemorySource
-from l2ejax.sources.sampling import RESERVOIR
 
 _LEVEL = 0.999
 """Rows outside this region are left out. It costs normal errors 1.2% of their variance."""
@@ -27,9 +23,8 @@ def r_squared(fit: FittedRows) -> Any:
         raise AttributeError(f"Only a regression has `rsquared`, and this is {fit.model!r}.")
     if layout.censored:
         raise AttributeError("A censored y has no known variance, and so no `rsquared`.")
-    rows = fit._own_rows(RESERVOIR)
-    shown = replace(fit, source=MemorySource(rows, layout, Labels()), labels=Labels(), checksums={})
-    kept = np.full(len(rows.y), True) if is_likelihood(fit) else ~shown.outliers(_LEVEL)
+    shown, rows, tails = fit._sampled
+    kept = ~(tails < 1 - _LEVEL) | is_likelihood(fit)
     y, weight = rows.y[kept], rows.weight[kept]
     with np.errstate(all="ignore"):
         deviation = y - weight @ y / weight.sum()

@@ -1,15 +1,27 @@
 """The part of a `Fit` that describes the rows it was fitted to."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from l2ejax.inference import intervals
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import Rows
 from l2ejax.results import rowwise
 from l2ejax.results.record import Record
 from l2ejax.search.guards.exact import fits_exactly
+from l2ejax.sources.memory import MemorySource
+from l2ejax.sources.sampling import RESERVOIR
+
+
+class Sampled(NamedTuple):
+    fit: "FittedRows"
+    """The same fit, as if to these rows alone."""
+    rows: Rows
+    tails: np.ndarray
 
 
 class FittedRows(Record):
@@ -69,7 +81,16 @@ class FittedRows(Record):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the cached values of each row, which would give a stream's rows away."""
-        return {key: v for key, v in vars(self).items() if key not in ("weights", "residuals")}
+        by_row = "weights", "residuals", "_sampled"
+        return {key: value for key, value in vars(self).items() if key not in by_row}
+
+    @cached_property
+    def _sampled(self) -> Sampled:
+        """What the summary asks of the rows, for as many as it can have without a pass."""
+        rows = self._own_rows(RESERVOIR)
+        source = MemorySource(rows, self.source.layout, Labels())
+        shown = replace(self, source=source, labels=Labels(), checksums={})
+        return Sampled(shown, rows, shown._tails())
 
     def _untrimmed(self, name: str, remedy: str) -> AttributeError:
         return AttributeError(
