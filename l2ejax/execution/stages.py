@@ -67,7 +67,7 @@ def tiled(
     if (few and current_device() == host_device()) or not compiles_stages():
         return directly(partial(stage, static, shared), members, starts, cells=each * rows)
 
-    width = width if on_cpu and width else each
+    width = min(width, each) if on_cpu and width else each
     # A member with many starts counts as several, so that one program serves any number.
     parts = -(-each // width)
     member = np.arange(count).repeat(parts)

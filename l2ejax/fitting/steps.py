@@ -20,6 +20,8 @@ _MOST_IN_STEP = 1024
 """Larger steps would be too few to share evenly among threads."""
 _SPARE_ROWS = 2**19
 """So many rows of padding cost less than compiling for a shorter length."""
+_VECTOR = 16
+"""Compiled loops are quickest over a multiple of so many rows."""
 
 
 class Step(NamedTuple):
@@ -31,8 +33,10 @@ def steps(estimator: Estimator, count: np.ndarray) -> Iterator[Step]:
     """For members with these counts of rows."""
     for members, length in _lengths(count, 2 * search_size(estimator.problem)):
         size = _step_size(estimator, length)
-        if not np.ptp(count[members]) or not compiles_stages():
+        if not compiles_stages():
             length = int(count[members].max())
+        elif not np.ptp(count[members]):
+            length = min(-(-int(count[members[0]]) // _VECTOR) * _VECTOR, length)
         for part in np.split(members, range(size, len(members), size)):
             yield Step(part, length)
 
