@@ -40,7 +40,7 @@ def lines(count, rows=21, seed=0):
     return ys, X
 
 
-def assert_members(fits, singles, rtol=1e-6):
+def assert_members(fits, singles, rtol=1e-9):
     assert len(fits) == len(singles)
     assert fits.status.tolist() == [fit.status for fit in singles]
     assert_allclose(fits.objective, [fit.objective for fit in singles], rtol=rtol)
@@ -231,7 +231,7 @@ def test_a_batch_searches_once(model, rows, options, finished, searches, alone):
     entries, weights, outliers = list(fits), fits.weights, fits.outliers(0.95)
     assert searches == [4] and len(alone) == finished
     singles = [l2.fit(model, y, **options) for y in ys]
-    tolerance = 1e-6 if model.smooth else 1e-4
+    tolerance = 1e-9 if model.smooth else 1e-4
     assert_allclose(fits.params["loc"], [fit.params["loc"] for fit in singles], rtol=1e-6)
     assert_members(fits, singles, tolerance)
     assert_members(fits, entries, tolerance)

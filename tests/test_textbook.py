@@ -65,7 +65,7 @@ def quartic(p, y):
 
 
 @pytest.mark.parametrize("criterion", [None, l2.MLE(), l2.Trimmed(), l2.Hellinger()])
-def test_a_missing_constant_is_refused_before_the_search_compiles(criterion, compilations):
+def test_a_missing_constant_is_refused_before_the_search(criterion, compilations):
     model = l2.Density(quartic, {"m": REAL, "s": POSITIVE})
     with pytest.raises(ValueError, match=r"integrates to .* normalize=True"):
         l2.fit(model, np.random.default_rng(0).normal(size=250), criterion=criterion)
@@ -111,11 +111,16 @@ def test_constants_of_counts_regressions_mixtures_and_vectors():
         l2.fit(five, np.random.default_rng(0).normal(size=(50, 5)))
 
 
-def test_the_default_finds_a_mixture_of_regressions():
+@pytest.mark.parametrize(
+    "family",
+    [l2.Normal(), l2.Density(quartic, {"m": REAL, "s": POSITIVE}, normalize=True)],
+    ids=repr,
+)
+def test_the_default_finds_a_mixture_of_regressions(family):
     rng = np.random.default_rng(0)
     x, upper = rng.uniform(0, 4, 400), np.arange(400) % 5 < 2
     y = np.where(upper, 1 + 2 * x, -4 - x) + stats.gennorm(4).rvs(400, random_state=rng)
-    fit = l2.fit(l2.Mixture(l2.Regression(l2.Normal()), 2), y + 60 * (np.arange(400) < 20), x)
+    fit = l2.fit(l2.Mixture(l2.Regression(family), 2), y + 60 * (np.arange(400) < 20), x)
     for name, truth in {"weights": [0.6, 0.4], "intercept": [-4, 1], "coef": [[-1], [2]]}.items():
         assert (abs(fit.params[name] - truth) < 3 * fit.stderr[name]).all()
         assert (fit.stderr[name] < 0.15).all()
