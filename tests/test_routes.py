@@ -4,50 +4,124 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.stats import norm
+from jax.scipy.stats import multivariate_normal, norm
 from numpy.testing import assert_allclose
 
 import l2ejax as l2
 from benchmarks.data import separated
-from l2ejax.criteria.evaluation import evaluate
+from l2ejax.criteria.evaluation import evaluate, row_derivatives
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.inputs.rows import Layout, Rows
+from l2ejax.execution.place import working
+from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.space import Space
 
+ROWS = 24
 
-@pytest.mark.parametrize(("components", "normaliser"), [(5, 0.0), (5, 1 / 1.5), (2, 1 / 1.5)])
-def test_a_mixture(components, normaliser):
-    rng, alpha, space = (
-        np.random.default_rng(0),
-        0.5,
-        Space(l2.Mixture(l2.Normal(), components), Layout()),
-    )
-    theta, grid = rng.normal(0, 0.5, space.size), np.linspace(-25, 25, 2001)
-    y, weight = np.append(rng.normal(0, 2, 31), 30), rng.integers(0, 3, 32) * 1.0
+
+def assert_derivatives(space, rows, setting, density, integral, *, traced=False):
+    """`density` and `integral` give f and ∫f^(1+α) for every row, from the parameters."""
+    theta = np.random.default_rng(1).normal(0, 0.4, space.size)
+    alpha, normaliser, weight = setting.alpha, setting.normaliser, rows.weight
 
     def losses(theta):
-        params = space.constrain(theta)
+        params = setting.fixed | space.constrain(theta)
+        total = integral(params)
+        data = -(1 + 1 / alpha) * (density(params) / total**normaliser) ** alpha
+        return data + total * (normaliser == 0)
 
-        def f(y):
-            return norm.pdf(y[:, None], params["loc"], params["scale"]) @ params["weights"]
+    def ours(theta, rows):
+        arguments = Objective(space), theta[None, None], rows.take(None), setting
+        return evaluate(*arguments, 3), evaluate(*arguments, 1), row_derivatives(*arguments, 2)
 
-        integral = jnp.trapezoid(f(grid) ** (1 + alpha), grid)
-        data = -(1 + 1 / alpha) * (f(y) / integral**normaliser) ** alpha
-        return data + integral * (normaliser == 0)
+    with working():
+        found = (jax.jit(ours) if traced else ours)(theta, rows)
+        sums, first, each = jax.tree.map(np.squeeze, found)
+        both = jax.jit(lambda theta: (losses(theta), jax.jacfwd(losses)(theta)))
+        (values, slopes), (_, curves) = both(theta), jax.jit(jax.jacfwd(both))(theta)
+    values, slopes, curves = map(np.asarray, (values, slopes, curves))
+    shift = (1 + 1 / alpha) - 1
+    assert_allclose(sums.value, weight @ (values + shift), atol=1e-6)
+    assert_allclose(first.gradient, weight @ slopes, atol=1e-6)
+    assert_allclose(sums.gradient, weight @ slopes, atol=1e-6)
+    assert_allclose(sums.hessian, np.tensordot(weight, curves, 1), atol=1e-5)
+    assert_allclose(sums.meat, (slopes.T * weight) @ slopes, atol=1e-6)
+    assert_allclose(each.slopes[weight > 0], slopes[weight > 0], atol=1e-6)
+    assert_allclose(each.curves[weight > 0], curves[weight > 0], atol=1e-5)
 
-    with jax.enable_x64(True):
-        arguments = (
-            theta[None, None],
-            Rows(y, {}, weight).take(None),
-            Setting({}, alpha, 0.0, normaliser),
-        )
-        with np.errstate(all="ignore"):
-            found = jax.tree.map(np.squeeze, evaluate(Objective(space), *arguments, 3))
-        slopes = np.asarray(jax.jit(jax.jacfwd(losses))(theta))
-        hessian = jax.jit(jax.hessian(lambda theta: weight @ losses(theta)))(theta)
-    assert_allclose(found.gradient, weight @ slopes, atol=1e-6)
-    assert_allclose(found.hessian, hessian, atol=1e-5)
-    assert_allclose(found.meat, (slopes.T * weight) @ slopes, atol=1e-6)
+
+def weighted(y, known):
+    return Rows(y, known, np.append(np.random.default_rng(2).integers(0, 3, len(y) - 1), 1.0))
+
+
+@pytest.mark.parametrize(
+    ("components", "normaliser", "fixed"),
+    [
+        (5, 0.0, {}),
+        (5, 1 / 1.5, {}),
+        (2, 1 / 1.5, {"scale": np.array([1.0, 2.0])}),
+        (3, 0.0, {"weights": np.array([0.2, 0.3, 0.5])}),
+    ],
+)
+def test_a_mixture(components, normaliser, fixed):
+    space = Space(l2.Mixture(l2.Normal(), components), Layout(), frozenset(fixed))
+    y, grid = np.append(np.random.default_rng(0).normal(0, 2, ROWS), 30), np.linspace(-25, 25, 2001)
+
+    def f(params, y=y):
+        return norm.pdf(y[:, None], params["loc"], params["scale"]) @ params["weights"]
+
+    def integral(params):
+        return jnp.trapezoid(f(params, grid) ** 1.5, grid)
+
+    assert_derivatives(space, weighted(y, {}), Setting(fixed, 0.5, 0.0, normaliser), f, integral)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_mixture_of_regressions(traced):
+    rng, grid = np.random.default_rng(0), np.linspace(-20, 20, 401)
+    space = Space(l2.Mixture(l2.Regression(l2.Normal()), 3), Layout(columns=2))
+    y, x = rng.normal(0, 2, ROWS), rng.normal(size=(ROWS, 2))
+
+    def f(params, y=y):
+        loc = params["intercept"] + x @ params["coef"].T
+        return norm.pdf(y[..., None], loc, params["scale"]) @ params["weights"]
+
+    def integral(params):
+        return jnp.trapezoid(f(params, grid[:, None]) ** 1.5, grid, axis=0)
+
+    rows, setting = weighted(y, {PREDICTORS: x}), Setting({}, 0.5, 0.0, 0.0)
+    assert_derivatives(space, rows, setting, f, integral, traced=traced)
+
+
+@pytest.mark.parametrize("fixed", [{}, {"loc": np.arange(3.0) / 4}])
+def test_a_multivariate_normal(fixed):
+    space = Space(l2.MultivariateNormal(), Layout((3,)), frozenset(fixed))
+    y = np.random.default_rng(0).normal(size=(ROWS, 3))
+
+    def f(params):
+        return multivariate_normal.pdf(y, params["loc"], params["cov"])
+
+    def integral(params):
+        return jnp.linalg.det(2 * np.pi * params["cov"]) ** -0.25 * 1.5**-1.5
+
+    assert_derivatives(space, weighted(y, {}), Setting(fixed, 0.5, 0.0, 1 / 1.5), f, integral)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "normaliser", "traced"), [(0.3, 1 / 1.3, False), (1.0, 0.0, False), (0.5, 0.0, True)]
+)
+def test_a_mixture_of_multivariate_normals(alpha, normaliser, traced):
+    """The integral is quasi-random unless α is 1, and its derivatives are those of that sum."""
+    model, y = l2.Mixture(l2.MultivariateNormal(), 3), np.random.default_rng(0).normal(size=(ROWS, 2))
+
+    def f(params):
+        each = jax.vmap(multivariate_normal.pdf, (None, 0, 0))(y, params["loc"], params["cov"])
+        return params["weights"] @ each
+
+    def integral(params):
+        return jnp.exp(model.log_integral(params, jnp.asarray(alpha)))
+
+    space, setting = Space(model, Layout((2,))), Setting({}, alpha, 0.0, normaliser)
+    assert_derivatives(space, weighted(y, {}), setting, f, integral, traced=traced)
 
 
 def test_twelve_separated_components_are_all_found():

@@ -15,6 +15,7 @@ from jax import Array
 from l2ejax.compiling import row_sums
 from l2ejax.criteria.interpolation import interpolated
 from l2ejax.criteria.jets import pairs
+from l2ejax.criteria.mixtures import Mixtures
 from l2ejax.criteria.objective import (
     Objective,
     Setting,
@@ -25,12 +26,15 @@ from l2ejax.criteria.objective import (
 )
 from l2ejax.criteria.row_kernel import Form, RowTerms, Tuning, row_integral, row_loss
 from l2ejax.criteria.totals import one_row, shared_integral, summed_in_blocks
+from l2ejax.designs.components import ComponentDesign
 from l2ejax.designs.linear import LinearDesign
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.kernels import over_groups, over_rows
 from l2ejax.inputs.rows import Rows, without_ends
 from l2ejax.models.base import Params
+from l2ejax.models.composite.components import by_parts
 from l2ejax.models.distributions import Distributions
+from l2ejax.models.families.multivariate_normal import MultivariateNormal
 from l2ejax.models.methods import constant, innermost
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space
@@ -50,7 +54,10 @@ def evaluate(
     """
     space, (rows, setting) = objective.space, setting.applied(rows)
     weight = rows.weight[:, None] if weight is None else weight
-    if not _has_jets(space):
+    components = _components(space, rows)
+    if components and not rows.known:
+        return Mixtures(objective, components, theta, setting, order).sums(rows, weight)
+    if not (components or _has_jets(space)):
         common, own = _whole(objective, theta, rows, setting, order)
         found = summed_in_blocks(space, order, common, (own, rows.y[:, None], weight))
         return found._replace(**dict.fromkeys(("hessian", "meat")[order - 1 :]))
@@ -91,6 +98,9 @@ def row_terms(
     """
     space, weight = objective.space, rows.weight[:, None] if weight is None else weight
     y = rows.y[:, None] if y is None else y
+    # A caller may differentiate a traced loss, and the model's own methods are safe for that.
+    if (components := _components(space, rows)) and (order or library(theta, rows, y) is np):
+        return Mixtures(objective, components, theta, setting, order).row_terms(rows, weight, y)
     if order and not _has_jets(space):
         common, own = _whole(objective, theta, rows, setting, order)
         slopes, curves = over_rows(
@@ -120,7 +130,8 @@ def row_terms(
 
 def design_of(space: Space) -> LinearDesign:
     """The map between θ and the coordinates of `row_terms`."""
-    return _linear_design(space) if _has_jets(space) else LinearDesign.identity(space)
+    by_row = _has_jets(space) or _component_design(space)
+    return _linear_design(space) if by_row else LinearDesign.identity(space)
 
 
 def row_derivatives(
@@ -149,6 +160,22 @@ def _has_jets(space: Space) -> bool:
     coordinates = _linear_design(space).coordinates
     few = coordinates.size <= _MOST_COORDINATES or not coordinates.shared.size
     return few or space.layout.censored
+
+
+@lru_cache(maxsize=256)
+def _component_design(space: Space) -> ComponentDesign | None:
+    """For a model whose derivatives come from those of its components."""
+    model, design = space.model, _linear_design(space)
+    alone = type(model) is MultivariateNormal and not _has_jets(space)
+    if space.layout.censored or not (alone or (by_parts(model) and model.own_nodes and not model.mixture.family.shared)):
+        return None
+    found = ComponentDesign.of(design.coordinates, design.shared)
+    return found if model.multivariate or found.coordinates.size <= _MOST_COORDINATES else None
+
+
+def _components(space: Space, rows: Rows) -> ComponentDesign | None:
+    """The same, except that the closed forms for a vector y have no values that vary by row."""
+    return None if space.layout.event and rows.known else _component_design(space)
 
 
 def _tuning(objective: Objective, setting: Setting) -> Tuning:

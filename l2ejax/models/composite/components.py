@@ -1,15 +1,30 @@
 """A mixture's parameters, taken apart by component."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from l2ejax.execution.arrays import library
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS
-from l2ejax.models.base import Params
+from l2ejax.models.base import Model, Params
+from l2ejax.models.composite.wrapper import Wrapper
+from l2ejax.models.families.multivariate_normal import MultivariateNormal
+from l2ejax.models.matrices import cholesky, whitener
+from l2ejax.models.numeric import MASS_RULE, RULE
+
+if TYPE_CHECKING:
+    from l2ejax.models.distributions import Distributions
+
+Series = tuple[Arr, ...]
+"""A value, and then as far as they are wanted its gradient and its Hessian."""
+
+_NEGLIGIBLE = -100.0
+"""The log of a share that counts as 0, since products of subnormal numbers are slow."""
 
 
 def split(params: Params, axes: int = 0) -> tuple[Params, Params]:
@@ -38,3 +53,152 @@ def one(params: Params, index: Any) -> Params:
     """The parameters of one component."""
     stacked, shared = split(params)
     return {**shared, **{name: jnp.asarray(value)[index] for name, value in stacked.items()}}
+
+
+def leaf_of(family: Model, params: Params | None = None) -> tuple[Any, Any]:
+    """The family, or the one inside a regression, and one row's parameters for that."""
+    if not isinstance(family, Wrapper):
+        return family, params
+    return family.inner, params and family.conditional(params)
+
+
+@lru_cache(maxsize=1024)
+def by_parts(model: Model) -> bool:
+    """Whether it is a mixture for which `Parts` can answer."""
+    if model.mixture is not model or model.mixed or model.constant == "numerical":
+        return False
+    if model.multivariate or model.dimension:
+        return type(model.mixture.family) is MultivariateNormal
+    return True
+
+
+class Parts(NamedTuple):
+    """Mixtures as distributions of their family, whose kernels serve any number of components.
+
+    This is array code. Its arguments and results are as in `Distributions`.
+    """
+
+    model: Model
+    family: "Distributions"
+    """The components are the last axis of its groups."""
+    log_weights: Arr
+    """With the axes of those groups, and one of rows."""
+
+    @classmethod
+    def of(cls, at: "Distributions") -> "Parts":
+        """The mixture in `at`. A model that has none is its own one component."""
+        xp, axes, model = library(at[1:3]), at.axes, at.model.mixture or at.model
+        common, own = (
+            {name: value for name, value in values.items() if name not in (RULE, MASS_RULE)}
+            for values in at[1:3]
+        )
+        if model is not at.model.mixture:
+            common = {name: xp.expand_dims(value, axes) for name, value in common.items()}
+            alone = at._replace(common=common, axes=axes + 1)
+            return cls(at.model, alone, np.zeros((1,) * (axes + 2)))
+        common = as_groups(common, axes)
+        own = {name: v.swapaxes(axes, axes + 1) for name, v in as_groups(own, axes + 1).items()}
+        weights = own.pop("weights") if "weights" in own else common.pop("weights")[..., None]
+        mixture: Any = model
+        return cls(mixture, type(at)(mixture.family, common, own, axes + 1), xp.log(weights))
+
+    def by_row(self) -> "Parts":
+        """With the rows as one more axis of groups, so that nodes can take their place."""
+        family, axis = self.family, self.family.axes - 1
+        xp = library(family[1:3])
+        common = {name: xp.expand_dims(value, axis) for name, value in family.common.items()}
+        common |= {name: value.swapaxes(axis, axis + 1) for name, value in family.own.items()}
+        family = family._replace(common=common, own={}, axes=axis + 2)
+        return Parts(self.model, family, self.log_weights.mT[..., None])
+
+    def of_each(self, function: Callable[..., Array]) -> Arr:
+        """`function(family, one component's params, 0)`, for every component in every row."""
+        return self.family.apply(function, np.zeros((1,) * (self.family.axes + 1)))
+
+    def terms(self, y: Arr) -> Arr:
+        """log wₖfₖ(y), with the axis of the components before that of the rows."""
+        y = library(y).expand_dims(y, self.family.axes - 1)
+        return self.log_weights + self.family.log_density(y)
+
+    def log_density(self, y: Arr) -> Arr:
+        return log_sum_and_shares(self.terms(y))[0]
+
+    def bounds(self) -> tuple[Arr, Arr]:
+        low, high = self.family.bounds()
+        return low.min(-2), high.max(-2)
+
+    def marks(self) -> Arr:
+        """A landmark of each component, on a last axis."""
+        return self.of_each(landmark).mT
+
+    def mean(self) -> Arr:
+        means = self.family.mean()
+        weights = library(self.log_weights).exp(self.log_weights)
+        weights = weights.reshape(weights.shape + (1,) * (means.ndim - weights.ndim))
+        return (weights * means).sum(self.family.axes - 1)
+
+    def log_peak(self) -> Arr:
+        """The highest log f on the lines between the components' centres."""
+        axis, at = self.family.axes - 1, self.by_row()
+        centres = self.family.centre().swapaxes(axis, axis + 1)
+        event = centres.shape[axis + 2 :]
+        centres = centres.reshape(*centres.shape[: axis + 2], 1, -1)
+        first, second = (centres[..., k, :, :] for k in np.triu_indices(centres.shape[-3], 1))
+        y = first + np.linspace(0, 1, 33)[:, None] * (second - first)
+        return at.log_density(y.reshape(*y.shape[: axis + 1], -1, *event)).max(-1)
+
+    def narrowness(self) -> Arr:
+        """How many times narrower each component is than the heaviest other, in the first row."""
+        xp, ratios = library(self.family[1:3]), self.ratios()
+        others = xp.where(np.eye(ratios.shape[-1]), -np.inf, self.log_weights[..., None, :, 0])
+        heaviest = others.argmax(-1)[..., None] == np.arange(ratios.shape[-1])
+        return xp.where(heaviest, ratios.mT, 0).sum(-1)
+
+    def scale_ratio(self) -> Arr:
+        """The largest component's spread over the smallest's, in the direction where it is most.
+
+        A likelihood is unbounded unless this is bounded. For counts, where it never is, this is 1.
+        """
+        return np.ones(()) if self.model.discrete else self.ratios().max((-2, -1))
+
+    def ratios(self) -> Arr:
+        """At [i, j], component i's spread over component j's in the first row, where it is most."""
+        family, xp = self.family, library(self.family[1:3])
+        if family.model.spread is None:
+            peaks = family.log_peak()[..., 0]
+            return xp.exp(peaks[..., None, :] - peaks[..., None])
+        spreads = self.by_row().family.common[family.model.spread].take(0, family.axes - 1)
+        if spreads.ndim == family.axes:
+            return spreads[..., None] / spreads[..., None, :]
+        relative = whitener(spreads)[..., None, :, :, :] @ cholesky(spreads)[..., None, :, :]
+        squares = relative @ relative.mT
+        known = xp.isfinite(squares).all((-2, -1))
+        largest = xp.linalg.eigvalsh(xp.where(known[..., None, None], squares, 0))[..., -1]
+        return xp.where(known, xp.sqrt(largest), np.inf)
+
+
+def landmark(family: Model, params: Params, _: Any = None) -> Array:
+    """The one value of y that marks a component."""
+    return (family.landmarks(params) or [family.centre(params)])[0]
+
+
+def log_sum_and_shares(terms: Arr) -> tuple[Arr, Arr]:
+    """log Σ exp over the last axis but one, and each term's share, which is NaN if all are −inf."""
+    xp = library(terms)
+    top = xp.maximum(terms.max(-2, keepdims=True), -1e308)
+    relative = terms - top
+    parts = xp.where(relative > _NEGLIGIBLE, xp.exp(xp.maximum(relative, _NEGLIGIBLE)), 0)
+    total = parts.sum(-2, keepdims=True)
+    return (top + xp.log(total))[..., 0, :], parts * (1 / total)
+
+
+def block_diagonal(blocks: Arr) -> Arr:
+    """One matrix from a square block for each component."""
+    count, size = blocks.shape[-3:-1]
+    spread = blocks[..., None, :] * np.eye(count)[:, None, :, None]
+    return spread.reshape(*blocks.shape[:-3], count * size, count * size)
+
+
+def bordered(blocks: Arr) -> Arr:
+    """Second derivatives, with a first row and column of zeros for the log weight."""
+    return library(blocks).pad(blocks, [(0, 0)] * (blocks.ndim - 2) + [(1, 0), (1, 0)])

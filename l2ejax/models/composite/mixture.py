@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from numbers import Integral
 from typing import Any, Literal, Self
 
@@ -14,23 +14,20 @@ from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints, transforms
 
 from l2ejax.errors import InputError
-from l2ejax.execution.arrays import Arr, library
+from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.inputs.rows import Layout
-from l2ejax.integrals import tables
 from l2ejax.models import numeric
 from l2ejax.models.array_code import array_code, relabelled, translated
 from l2ejax.models.atoms import WithAtoms
 from l2ejax.models.base import Family, Model, Nesting, Parameter, Params, Predicted
 from l2ejax.models.composite import mixture_integral as routes
 from l2ejax.models.composite import mixture_start
-from l2ejax.models.composite.components import as_groups, each, one, split
+from l2ejax.models.composite.components import Parts, as_groups, each, landmark, leaf_of, one, split
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.distributions import Distributions
 from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.models.within import log_sum
 
-_TILTED_POINTS = 512
-_TABLE_POINTS = 4096
 _MOST_UNROLLED = 4
 """A few light components, written out one by one, halve the cost of a row."""
 
@@ -133,30 +130,13 @@ class Mixture(WithAtoms):
         return own and self.components * own
 
     def scale_ratio(self, params: Params) -> Array:
-        """The largest component's spread over the smallest's, in the direction where it is most.
-
-        A likelihood is unbounded unless this is bounded. For counts, where it never is, this is 1.
-        """
-        return jnp.ones(()) if self.discrete else self._ratios(params).max()
+        return self._parts(params).scale_ratio()
 
     def narrowness(self, params: Params) -> Array:
-        """How many times narrower each component is than the heaviest of the others."""
-        heaviest = jnp.argmax(params["weights"] - np.eye(self.components), axis=1)
-        return self._ratios(params)[heaviest, np.arange(self.components)]
+        return self._parts(params).narrowness()
 
-    def _ratios(self, params: Params) -> Array:
-        """At [i, j], component i's spread over component j's, in the direction where it is most."""
-        if self.family.spread is None:
-            peaks = each(self.family.log_peak, params)
-            return jnp.exp(peaks - peaks[:, None])
-        spreads = jnp.asarray(params[self.family.spread])
-        if spreads.ndim == 1:
-            return spreads[:, None] / spreads
-        factors = jnp.linalg.cholesky(spreads)
-        wide, narrow = jnp.broadcast_arrays(factors[:, None], factors)
-        relative = jax.scipy.linalg.solve_triangular(narrow, wide, lower=True)
-        ratios = jnp.sqrt(jnp.linalg.eigvalsh(relative @ relative.mT).max(-1))
-        return jnp.where(jnp.isnan(ratios), jnp.inf, ratios)
+    def _parts(self, params: Params) -> Parts:
+        return Parts.of(Distributions(self, jax.tree.map(jnp.asarray, params), {}, 0))
 
     def shares(self, params: Params, y: Array) -> Array:
         """The probability that the row belongs to each component."""
@@ -199,10 +179,7 @@ class Mixture(WithAtoms):
         return self.family.embedding(one(params, 0))
 
     def landmarks(self, params: Params) -> list[Array]:
-        def marks(own: Params) -> Array:
-            return (self.family.landmarks(own) or [self.family.centre(own)])[0]
-
-        return [each(marks, params)]
+        return [each(partial(landmark, self.family), params)]
 
     def mean(self, params: Params) -> Array:
         if self.circular:
@@ -219,7 +196,7 @@ class Mixture(WithAtoms):
     @property
     def _leaf(self) -> Any:
         """The family, or the one inside a regression."""
-        return self.family.inner if isinstance(self.family, Wrapper) else self.family
+        return leaf_of(self.family)[0]
 
     def _leaf_params(self, params: Params) -> Params:
         if not isinstance(self.family, Wrapper):
@@ -242,23 +219,17 @@ class Mixture(WithAtoms):
         return 1e-3 if isinstance(self._leaf, routes.Tiltable) else super().integral_tolerance
 
     def nodes(self, params: Params) -> tuple[Array, Array]:
-        if isinstance(self._leaf, routes.Panelled):
-            return routes.panel_nodes(self._leaf, self._leaf_params(params), self.resolution)
         if not self.own_nodes:
             return super().nodes(params)
-        y, log_weight = each(
-            lambda own: self._leaf.tilted_points(own, 0.0, _TABLE_POINTS), self._leaf_params(params)
-        )
-        y, log_mass = jnp.concatenate(y), (log_weight + jnp.log(params["weights"])[:, None]).ravel()
-        return y, log_mass - jax.vmap(self.log_density, (None, 0))(params, y)
+        return taken(routes.nodes(self._parts(params)), 0)
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
         if not self.own_nodes:
             return super().log_integral(params, alpha)
         leaf, own = self._leaf, self._leaf_params(params)
         if isinstance(leaf, routes.Tiltable):
-            count = max(_TILTED_POINTS, 4 << own[str(self._leaf.location)].shape[1].bit_length())
-            value = routes.log_tilted_integral(leaf, own, alpha, count << self.resolution)
+            count = routes.tilted_count(own[str(self._leaf.location)].shape[1], self.resolution)
+            value = routes.log_tilted_integral(leaf, own, alpha, count)
         else:
             y, log_weight = self.nodes(params)
             log_f = jax.vmap(self._stacked_log_density, (None, 0))(params, y)
@@ -278,22 +249,12 @@ class Mixture(WithAtoms):
         return log_mass, jnp.abs(self.refined().log_integral(params, alpha) - value)
 
     def log_peak(self, params: Params) -> Array:
-        if not self.own_nodes:
-            return super().log_peak(params)
-        centres = each(self.family.centre, params)
-        first, second = np.triu_indices(self.components, 1)
-        along = np.linspace(0, 1, 33).reshape(-1, *[1] * centres.ndim)
-        between = centres[first] + along * (centres[second] - centres[first])
-        y = between.reshape(-1, *centres.shape[1:])
-        return jax.vmap(self.log_density, (None, 0))(params, y).max()
+        return self._parts(params).log_peak()[0] if self.own_nodes else super().log_peak(params)
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         if not isinstance(self._leaf, routes.Tiltable):
             return super().tail_probability(params, y)
-        points, log_weight = self.nodes(params)
-        levels = jax.vmap(self.log_density, (None, 0))(params, points)
-        table = levels, jnp.exp(levels + log_weight)
-        return tables.points_below(table, self.log_density(params, y))
+        return routes.tail_probability(self._parts(params), self.log_density(params, y))
 
     # Aids to the search
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from l2ejax.execution.arrays import Arr
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.families.elliptical import Elliptical, normal_points
+from l2ejax.models.matrices import whitener
 from l2ejax.models.special import HALF_LOG_2PI, upper_gamma
 
 
@@ -59,3 +62,125 @@ class MultivariateNormal(Elliptical):
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True
+
+
+class Normals(NamedTuple):
+    """Normal components and their derivatives. This is array code, with the components' axis last.
+
+    Each is y = A·z̃, where A = [μ | L] and z̃ = (1, z) for a standard normal z. Its coordinates are
+    those of θ: μ, the Cholesky factor L below its diagonal, and the logarithms of that diagonal.
+    With v = Σ⁻¹(y − μ), the derivative of −|z|²/2 in A is v·z̃ᵀ, so every sum over rows is a
+    function of their weighted moments.
+    """
+
+    loc: Arr
+    factor: Arr
+    whitener: Arr
+
+    @classmethod
+    def of(cls, params: Params) -> "Normals":
+        xp, inverse = library(params), whitener(params["cov"])
+        loc, cov, inverse = xp.broadcast_arrays(params["loc"][..., None], params["cov"], inverse)
+        return cls(loc[..., 0], xp.tril(cov @ inverse.mT), inverse)
+
+    @property
+    def entries(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each coordinate's row and column in A."""
+        return _entries(self.loc.shape[-1])
+
+    @property
+    def logged(self) -> np.ndarray:
+        """1 for the coordinates that are logarithms."""
+        row, column = self.entries
+        return 1.0 * (column == row + 1)
+
+    @property
+    def unit(self) -> Arr:
+        """The derivative of each entry in its coordinate."""
+        row = self.entries[0]
+        return library(self).where(self.logged > 0, self.factor[..., row, row], 1.0)
+
+    @property
+    def log_peak(self) -> Arr:
+        xp = library(self)
+        return (xp.log(xp.linalg.diagonal(self.whitener)) - HALF_LOG_2PI).sum(-1)
+
+    @property
+    def inverse(self) -> Arr:
+        """The derivative of z̃ in y."""
+        return under(0.0, self.whitener)
+
+    def at(self, y: Arr) -> "NormalTerms":
+        """At points with the axes (..., 1, entry, point)."""
+        z = self.whitener @ (y - self.loc[..., None]).clip(-1e150, 1e150)
+        return NormalTerms(self.log_peak[..., None] - (z * z).sum(-2) / 2, self, under(1.0, z))
+
+    def picked(self, matrix: Arr) -> Arr:
+        """A derivative in A, as one in the coordinates."""
+        return self.unit * matrix[..., *self.entries]
+
+    def paired(self, other: "Normals", rows: Arr, columns: Arr, left: Arr, right: Arr) -> Arr:
+        """In coordinates, rows[a, c]·columns[b, e] + left[a, e]·right[b, c] at A[a, b], A'[c, e]."""
+        a, b = self.entries
+        straight = rows[..., a, :][..., a] * columns[..., b, :][..., b]
+        crossed = left[..., a, :][..., b] * right[..., b, :][..., a]
+        return self.unit[..., None] * (straight + crossed) * other.unit[..., None, :]
+
+    def bent(self, matrix: Arr) -> Arr:
+        """What the logarithms add to the second derivatives, where the first in A are `matrix`."""
+        return self.picked(matrix)[..., None] * np.diag(self.logged)
+
+    def curvature(self, moments: Arr) -> Arr:
+        """The weighted sum of the second derivatives of log f, from that of z̃z̃ᵀ."""
+        inverse = self.inverse
+        first = inverse.mT @ moments
+        half = self.paired(self, inverse.mT @ inverse, moments / 2, first, inverse)
+        return self.bent(first) - half - half.mT
+
+
+class NormalTerms(NamedTuple):
+    """Components at some points, which are the last axis."""
+
+    log_f: Arr
+    normals: Normals
+    standard: Arr
+    """z̃."""
+
+    def kept(self, mask: Arr) -> "NormalTerms":
+        return self._replace(standard=library(self).where(mask[..., None, :], self.standard, 0))
+
+    def each(self) -> Arr:
+        """The slopes at each point. As in `gradient`, that in a log weight comes first."""
+        normals, z, (row, column) = self.normals, self.standard, self.normals.entries
+        products = (normals.inverse.mT @ z)[..., row, :] * z[..., column, :]
+        return under(1.0, normals.unit[..., None] * products - normals.logged[:, None])
+
+    def gradient(self, weight: Arr) -> Arr:
+        normals, total = self.normals, weight.sum(-1, keepdims=True)
+        first = normals.picked(normals.inverse.mT @ self._moments(weight))
+        return after(total, first - normals.logged * total)
+
+    def curvature(self, weight: Arr) -> Arr:
+        return self.normals.curvature(self._moments(weight))
+
+    def _moments(self, weight: Arr) -> Arr:
+        return (self.standard * weight[..., None, :]) @ self.standard.mT
+
+
+@cache
+def _entries(size: int) -> tuple[np.ndarray, np.ndarray]:
+    (row, column), each = np.tril_indices(size, -1), np.arange(size)
+    return np.concatenate([each, row, each]), np.concatenate([0 * each, column + 1, each + 1])
+
+
+def under(first: Arr, matrix: Arr) -> Arr:
+    """The matrix under one more row."""
+    xp = library(first, matrix)
+    return xp.concatenate([first + xp.zeros_like(matrix[..., :1, :]), matrix], -2)
+
+
+def after(first: Arr, rest: Arr) -> Arr:
+    """With one more entry before those of the last axis."""
+    xp = library(first, rest)
+    first = first + xp.zeros_like(rest[..., :1])
+    return xp.concatenate([first, rest + xp.zeros_like(first)], -1)

@@ -4,13 +4,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from l2ejax.criteria.objective import distributions
 from l2ejax.errors import FitError
 from l2ejax.execution.arrays import Arr, picked, some, taken
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
+from l2ejax.models.composite.components import Parts
+from l2ejax.models.composite.mixture_start import shares_of
 from l2ejax.models.space import Space
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.members import Members, Point
@@ -71,18 +72,9 @@ def _by_value(rows: Rows, weight: Any) -> Any:
 def _components(space: Space, fixed: Params, rows: Rows, theta: np.ndarray) -> tuple[Arr, Arr]:
     """How narrow each component is at a typical row, and its share of every row."""
     typical = rows.take(np.s_[:, [rows.y.shape[1] // 4]])
-    narrowness = distributions(space, theta, fixed, typical).apply(_narrowness, typical.y[:, None])
-    return narrowness[:, :, 0], distributions(space, theta, fixed, rows).apply(
-        _shares, rows.y[:, None]
-    )
-
-
-def _narrowness(model: Any, params: Params, _: Array) -> Array:
-    return model.mixture.narrowness(params)
-
-
-def _shares(model: Any, params: Params, y: Array) -> Array:
-    return model.mixture.shares(params, y)
+    narrowness = Parts.of(distributions(space, theta, fixed, typical)).narrowness()
+    terms = Parts.of(distributions(space, theta, fixed, rows)).terms(rows.y[:, None])
+    return narrowness, shares_of(terms, -2).mT
 
 
 def explains_few(members: Members, point: Point) -> np.ndarray:

@@ -6,13 +6,11 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 
-from l2ejax.criteria.objective import Objective, row_parameters
+from l2ejax.criteria.objective import Objective, distributions
 from l2ejax.criteria.trimmed import Ranks
 from l2ejax.execution.arrays import either, picked, repeated, some
-from l2ejax.execution.kernels import over_groups
-from l2ejax.models.base import Params
+from l2ejax.models.composite.components import Parts
 from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.search.candidates import valid
 from l2ejax.search.descent import descend
@@ -137,15 +135,11 @@ def best(task: TrimmedRows, lanes: TrimmedCandidates, number: int) -> TrimmedCan
     space = task.problem.space
     if space.model.mixture:
         # A mixture's likelihood grows without limit along a spike.
-        params = row_parameters(space, lanes.theta, task.problem.fixed, task.samples.rows)[0]
-        ratio = over_groups(_scale_ratio, space.model.mixture, params, 2)
+        first = task.samples.rows.take(np.s_[:, :1])
+        ratio = Parts.of(distributions(space, lanes.theta, task.problem.fixed, first)).scale_ratio()
         lanes = lanes._replace(value=np.where(ratio <= task.scale_ratio, lanes.value, np.inf))
     chosen, hits = best_distinct(lanes.value, lanes.hits, number)
     return picked(lanes, chosen)._replace(hits=hits)
-
-
-def _scale_ratio(mixture: Any, params: Params) -> Array:
-    return mixture.scale_ratio(params)
 
 
 def concentrated(task: TrimmedRows, lanes: TrimmedCandidates, steps: int) -> TrimmedCandidates:

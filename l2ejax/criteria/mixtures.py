@@ -1,0 +1,329 @@
+"""A mixture's losses and derivatives from those of its components. This is array code.
+
+log f is a log-sum-exp of terms tₖ = log wₖfₖ, each with coordinates of its own. With shares rₖ,
+
+    ∇log f = Σ rₖ∇tₖ,    ∇²log f = Σ rₖ(∇²tₖ + ∇tₖ∇tₖᵀ) − ∇log f·∇log fᵀ,
+
+which is block diagonal, less an outer product. The integral is the same at its nodes. A
+multivariate normal is a mixture of one.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from l2ejax.criteria.jets import Jet, jet, pairs
+from l2ejax.criteria.objective import (
+    Objective,
+    Pulls,
+    Setting,
+    Sums,
+    by_start,
+    distributions,
+    normalised,
+    pulls,
+)
+from l2ejax.criteria.row_kernel import RowTerms
+from l2ejax.designs.components import ComponentDesign
+from l2ejax.designs.linear import Coordinates
+from l2ejax.execution.arrays import Arr, added, library
+from l2ejax.execution.kernels import over_rows
+from l2ejax.inputs.rows import Rows
+from l2ejax.integrals.rule import Rule
+from l2ejax.models.base import Params
+from l2ejax.models.composite.components import (
+    Parts,
+    Series,
+    block_diagonal,
+    bordered,
+    log_sum_and_shares,
+)
+from l2ejax.models.composite.mixture_integral import nodes, of_normals
+from l2ejax.models.families.multivariate_normal import Normals, NormalTerms
+
+_NUMBERS = 2**17
+"""In one of NumPy's arrays over starts, coordinates and rows, so that a few stay in the cache."""
+_NODES = 72
+"""About the number that each component adds to a rule."""
+_BLOCK = 256
+
+
+class _Jets(NamedTuple):
+    """Components of a scalar y at some points, which are the last axis. See `Jet`."""
+
+    log_f: Arr
+    slopes: list[Arr]
+    curves: list[Arr]
+
+    def kept(self, mask: Arr) -> "_Jets":
+        where = library(self).where
+        return _Jets(self.log_f, *([where(mask, a, 0) for a in each] for each in self[1:]))
+
+    def each(self) -> Arr:
+        xp = library(self)
+        return xp.stack(xp.broadcast_arrays(xp.ones_like(self.log_f), *self.slopes), -2)
+
+    def gradient(self, weight: Arr) -> Arr:
+        return _totals(self.slopes, weight)
+
+    def curvature(self, weight: Arr) -> Arr:
+        return _totals(self.curves, weight)[..., 1 + _square(len(self.slopes))]
+
+
+def _totals(terms: list[Arr], weight: Arr) -> Arr:
+    """The weight's own sum, and then the weighted sum of each."""
+    xp = library(terms, weight)
+    return xp.stack([weight.sum(-1), *(xp.vecdot(each, weight) for each in terms)], -1)
+
+
+@lru_cache
+def _square(size: int) -> np.ndarray:
+    """Each entry's place among the `pairs`."""
+    every = range(size)
+    places = [[pairs(size).index((min(i, j), max(i, j))) for j in every] for i in every]
+    return np.array(places, int).reshape(size, size)
+
+
+def _component_jet(static: tuple[Coordinates, int], common: Any, row: Any) -> Jet:
+    """The kernel, which gives the jet of one component's log density."""
+    (coordinates, order), (params, theta), (own, y) = static, common, row
+
+    def log_density(shift: Any) -> Array:
+        moved = coordinates.moved(params | own, theta, shift)
+        return coordinates.shared.model.log_density(moved, y)
+
+    return jet(log_density, coordinates.size, order if coordinates.size else 0)
+
+
+@dataclass(frozen=True)
+class _LogSum:
+    """The derivatives of log f at some points, in the stacked coordinates of the components."""
+
+    terms: _Jets | NormalTerms
+    shares: Arr
+
+    @classmethod
+    def where(cls, wanted: Arr, terms: _Jets | NormalTerms, shares: Arr) -> "_LogSum":
+        """With zeros wherever a component does not count, since its derivatives may be NaN."""
+        counts = wanted[..., None, :] & (shares > 0)
+        return cls(terms.kept(counts), library(shares).where(counts, shares, 0))
+
+    @cached_property
+    def _slopes(self) -> Arr:
+        return self.terms.each()
+
+    @cached_property
+    def _shared_out(self) -> Arr:
+        return self._slopes * self.shares[..., None, :]
+
+    @cached_property
+    def scores(self) -> Arr:
+        """Each point's gradient, with the axes (..., coordinate, point)."""
+        each = self._shared_out
+        return each.reshape(*each.shape[:-3], -1, each.shape[-1])
+
+    def gradient(self, weight: Arr) -> Arr:
+        each = self.terms.gradient(self.shares * weight[..., None, :])
+        return each.reshape(*each.shape[:-2], -1)
+
+    def hessian(self, weight: Arr, outer: Arr) -> Arr:
+        """Σ `weight`·∇²log f + `outer`·∇log f·∇log fᵀ."""
+        blocks = bordered(self.terms.curvature(self.shares * weight[..., None, :]))
+        if self.shares.shape[-2] > 1:
+            blocks = blocks + _products(self._shared_out, weight[..., None, :], self._slopes)
+            outer = outer - weight
+        return block_diagonal(blocks) + _products(self.scores, outer, self.scores)
+
+
+def _products(left: Arr, weight: Arr, right: Arr) -> Arr:
+    """The weighted sum of outer products over the points."""
+    left = left * weight[..., None, :]
+    return left * right.mT if left.shape[-1] == 1 else left @ right.mT
+
+
+class Mixtures:
+    """One objective at θ, with the axes (member, start)."""
+
+    def __init__(
+        self, objective: Objective, design: ComponentDesign, theta: Arr, setting: Setting, order: int
+    ):
+        self.objective, self.design, self.theta, self.order = objective, design, theta, order
+        self.setting = Setting(setting.fixed, *(by_start(each)[..., None] for each in setting[1:4]))
+
+    def sums(self, rows: Rows, weight: Arr) -> Sums:
+        """The sums, for rows that all have the same distribution."""
+        at, order, setting = self._at(rows), self.order, self.setting
+        parts, g = Parts.of(at), tuple(each[:, :, 0] for each in self._integral(at))
+
+        def of_block(block: slice) -> Sums:
+            terms, own = self._terms(parts, rows.y[:, None, block]), weight[..., block]
+            log_f, shares = log_sum_and_shares(terms.log_f + parts.log_weights)
+            found, outside = self._pulls(log_f, g[0][..., None], own)
+            f = _LogSum.where(found.pull != 0, terms, shares)
+            totals = (own * each for each in (1 + 0 * found.mass, *found[:2], outside))
+            series = _derivatives(f, g, own * found.pull, own * found.push, setting, order)
+            sums = Sums(*(each.sum(-1) for each in totals), *series)
+            if order < 3:
+                return sums
+            slopes = _slopes(f, g, found, setting)
+            return sums._replace(meat=_products(slopes, own, slopes))
+
+        size = self.design.stacked_size
+        numbers = size if order > 1 or not rows.y.shape[2:] else 2 * rows.y.shape[2]
+        sums = added(map(of_block, self._blocks(rows, weight, numbers, max(2 * numbers, _BLOCK))))
+        chain = self.design.at(parts.log_weights[..., 0])
+        return sums._replace(
+            gradient=chain.vector(sums.gradient),
+            hessian=chain.hessian(sums.hessian, sums.gradient) if order > 1 else None,
+            meat=chain.matrix(sums.meat) if order > 2 else None,
+        )
+
+    def row_terms(self, rows: Rows, weight: Arr, y: Arr) -> RowTerms:
+        """Each row's, which are sums over one point with the rows as an axis of groups."""
+        if not rows.known:
+            return self._row_terms(rows, weight, y)
+
+        def of_block(block: slice) -> RowTerms:
+            own = (each[:, :, block] if each.shape[2] > 1 else each for each in (weight, y))
+            return self._row_terms(rows.take(np.s_[:, block]), *own)
+
+        numbers = self.design.stacked_size
+        numbers *= _NODES * len(self.design.positions) // 2 if self._integrates else numbers
+        parts = [of_block(block) for block in self._blocks(rows, weight, numbers, _BLOCK // 8)]
+        join = library(parts).concatenate
+        return RowTerms(*(None if a[0] is None else join(a, 2) for a in zip(*parts, strict=True)))
+
+    def _row_terms(self, rows: Rows, weight: Arr, y: Arr) -> RowTerms:
+        at, order = self._at(rows), self.order
+        xp, parts, g = library(at[1:3], y, weight), Parts.of(at), self._integral(at)
+        terms = self._terms(parts, y) if order else None
+        log_f, shares = log_sum_and_shares(
+            parts.terms(y) if terms is None else terms.log_f + parts.log_weights
+        )
+        found, outside = self._pulls(log_f, g[0], weight)
+        values = RowTerms(*xp.broadcast_arrays(log_f, log_f, g[0], *found[:2], outside))
+        if terms is None:
+            return values
+        found = Pulls(*(each[..., None] for each in found))
+        setting = Setting({}, *(each[..., None] for each in self.setting[1:4]))
+        f = _LogSum.where(found.pull != 0, _by_row(terms), shares.mT[..., None])
+        chain, slopes = self.design.at(parts.log_weights.mT), _slopes(f, g, found, setting)[..., 0]
+        values = values._replace(slopes=chain.vector(slopes))
+        if order == 1:
+            return values
+        curves = _derivatives(f, g, found.pull, found.push, setting, 2)[1]
+        return values._replace(curves=chain.hessian(curves, slopes))
+
+    @property
+    def _integrates(self) -> bool:
+        return self.objective.integral and not self.objective.affinity
+
+    def _at(self, rows: Rows) -> Any:
+        return distributions(self.objective.space, self.theta, self.setting.fixed, rows)
+
+    def _blocks(self, rows: Rows, weight: Arr, numbers: int, fewest: int) -> list[slice]:
+        """NumPy takes the rows a few at a time, where each has so many numbers for each start."""
+        count, starts = rows.weight.shape[1], self.theta.shape[0] * self.theta.shape[1]
+        if library(self.theta, rows, weight) is not np:
+            return [slice(None)]
+        size = -(-max(_NUMBERS // (starts * numbers), fewest) // fewest) * fewest
+        return [slice(first, first + size) for first in range(0, count, size)]
+
+    def _pulls(self, log_f: Arr, log_integral: Arr, weight: Arr) -> tuple[Pulls, Arr]:
+        """With whether each row is outside."""
+        xp, discrete = library(log_f, weight), self.objective.space.model.discrete
+        found = pulls(log_f, log_integral, self.setting, discrete=discrete)
+        outside = ~xp.isfinite(normalised(log_f, log_integral, self.setting))
+        return Pulls(*(xp.where(weight > 0, each, 0) for each in found)), outside
+
+    def _terms(self, parts: Parts, y: Arr) -> _Jets | NormalTerms:
+        """The components at each row's y."""
+        family, xp, y = parts.family, library(parts.family[1:3], y), y[:, :, None]
+        if family.model.multivariate:
+            return Normals.of(family.common).at(y.mT)
+        common = family.common, self.theta[..., self.design.shared]
+        order = 2 if xp is np else min(self.order, 2)  # one kernel serves for all
+        static = self.design.coordinates, order
+        return _Jets(*over_rows(_component_jet, static, common, (family.own, y), 3, _BLOCK))
+
+    def _at_nodes(self, parts: Parts, y: Arr) -> _Jets:
+        """The same at several y for each row. The rows become an axis of groups."""
+        xp, (rows, count) = library(parts.family[1:3], y), y.shape[2:]
+        own = {
+            name: xp.repeat(value, count * rows // value.shape[3], 3)
+            for name, value in parts.family.own.items()
+        }
+        spread = parts._replace(family=parts.family._replace(own=own))
+        found = self._terms(spread, y.reshape(*y.shape[:2], -1))
+        return jax.tree.map(lambda a: a.reshape(*a.shape[:3], rows, count).swapaxes(2, 3), found)
+
+    def _integral(self, at: Any) -> Series:
+        """log ∫f^(1+α) and its derivatives, with an axis of rows whose length may be 1."""
+        order, alpha, parts = min(self.order, 2), self.setting.alpha, Parts.of(at)
+        xp, by_row = library(at[1:3], alpha), parts.by_row()
+        if not self._integrates:
+            size, value = self.design.stacked_size, -np.inf if self.objective.affinity else 0.0
+            return np.full((1, 1, 1), value), np.zeros((1, 1, 1, size)), np.zeros((1,) * 5)
+        if at.model.multivariate:
+            normals, log_weights = Normals.of(by_row.family.common), by_row.log_weights[..., 0]
+            series = of_normals(normals, log_weights, alpha, at.model.resolution, order)
+            return series[0], *(_finite(series[0], each) for each in series[1:])
+
+        y, log_weight = nodes(parts) if at.model.own_nodes else at.rule(alpha[..., 0])
+        power, rule = 1 + alpha[..., None], Rule(y, log_weight)
+        terms = self._at_nodes(parts, y)
+        log_f, shares = log_sum_and_shares(terms.log_f + by_row.log_weights)
+        value = rule.log_sum(power * log_f)
+        if not order:
+            return (value,)
+        weight = power * xp.exp(power * log_f + log_weight - value[..., None])
+        weight = xp.where(weight > 1e-40, weight, 0)
+        f = _LogSum.where(weight > 0, terms, shares)
+        gradient = f.gradient(weight)
+        if order == 1:
+            return value, gradient
+        return value, gradient, f.hessian(weight, power * weight) - _outer(gradient, gradient)
+
+
+def _by_row(terms: _Jets | NormalTerms) -> _Jets | NormalTerms:
+    """With the points as an axis of groups, before that of the components."""
+    xp = library(terms)
+    if isinstance(terms, _Jets):
+        return jax.tree.map(lambda each: each.mT[..., None], terms)
+    normals = Normals(*(each[:, :, None] for each in terms.normals))
+    log_f, z = (xp.moveaxis(each, -1, 2)[..., None] for each in (terms.log_f, terms.standard))
+    return NormalTerms(log_f, normals, z)
+
+
+def _finite(value: Arr, derivative: Arr) -> Arr:
+    xp, own = library(value), (1,) * (derivative.ndim - value.ndim)
+    return xp.where(xp.isfinite(value).reshape(value.shape + own), derivative, 0)
+
+
+def _outer(left: Arr, right: Arr) -> Arr:
+    return left[..., None] * right[..., None, :]
+
+
+def _slopes(f: _LogSum, g: Series, found: Pulls, setting: Setting) -> Arr:
+    """The gradient of each point's loss, with the axes (..., coordinate, point)."""
+    of_integral = found.push + setting.normaliser * found.pull
+    return g[1][..., None] * of_integral[..., None, :] - found.pull[..., None, :] * f.scores
+
+
+def _derivatives(
+    f: _LogSum, g: Series, pull: Arr, push: Arr, setting: Setting, order: int
+) -> Series:
+    """The gradient and the Hessian of the sum of the points' losses. `g` is their log integral."""
+    alpha, normaliser = setting.alpha, setting.normaliser
+    pulled, pushed = (each.sum(-1, keepdims=True) for each in (pull, push))
+    of_f, of_integral = f.gradient(pull), pushed + normaliser * pulled
+    gradient = of_integral * g[1] - of_f
+    if order == 1:
+        return (gradient,)
+    half = alpha * normaliser * of_f + (pushed - alpha * normaliser**2 * pulled) / 2 * g[1]
+    of_g = of_integral[..., None] * g[2] + _outer(half, g[1]) + _outer(g[1], half)
+    return gradient, of_g - f.hessian(pull, alpha * pull)
