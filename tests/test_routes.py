@@ -111,7 +111,10 @@ def test_a_multivariate_normal(fixed):
 )
 def test_a_mixture_of_multivariate_normals(alpha, normaliser, traced):
     """The integral is quasi-random unless α is 1, and its derivatives are those of that sum."""
-    model, y = l2.Mixture(l2.MultivariateNormal(), 3), np.random.default_rng(0).normal(size=(ROWS, 2))
+    model, y = (
+        l2.Mixture(l2.MultivariateNormal(), 3),
+        np.random.default_rng(0).normal(size=(ROWS, 2)),
+    )
 
     def f(params):
         each = jax.vmap(multivariate_normal.pdf, (None, 0, 0))(y, params["loc"], params["cov"])

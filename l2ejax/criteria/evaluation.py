@@ -30,12 +30,12 @@ from l2ejax.designs.components import ComponentDesign
 from l2ejax.designs.linear import LinearDesign
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.kernels import over_groups, over_rows
-from l2ejax.inputs.rows import Rows, without_ends
-from l2ejax.models.base import Params
+from l2ejax.inputs.rows import Layout, Rows, without_ends
+from l2ejax.models.base import Model, Params
 from l2ejax.models.composite.components import by_parts
 from l2ejax.models.distributions import Distributions
 from l2ejax.models.families.multivariate_normal import MultivariateNormal
-from l2ejax.models.methods import constant, innermost
+from l2ejax.models.methods import constant, fixed_bounds, innermost
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space
 
@@ -166,11 +166,22 @@ def _has_jets(space: Space) -> bool:
 def _component_design(space: Space) -> ComponentDesign | None:
     """For a model whose derivatives come from those of its components."""
     model, design = space.model, _linear_design(space)
-    alone = type(model) is MultivariateNormal and not _has_jets(space)
-    if space.layout.censored or not (alone or (by_parts(model) and model.own_nodes and not model.mixture.family.shared)):
+    if space.layout.censored:
+        return None
+    if type(model) is MultivariateNormal and not _has_jets(space):
+        return ComponentDesign.of(design.coordinates, design.shared)
+    if not (by_parts(model) and model.mixture) or model.mixture.family.shared:
         return None
     found = ComponentDesign.of(design.coordinates, design.shared)
-    return found if model.multivariate or found.coordinates.size <= _MOST_COORDINATES else None
+    few = found.coordinates.size <= _MOST_COORDINATES
+    return found if model.multivariate or (few and _has_still_nodes(model.mixture.family)) else None
+
+
+def _has_still_nodes(family: Model) -> bool:
+    """Whether no end of the support takes the nodes with it when the parameters change."""
+    family = innermost(family)
+    shapes = tuple((name, entry.shape) for name, entry in family.declare(Layout()).items())
+    return family.discrete or family.circular or fixed_bounds(family, shapes) is not None
 
 
 def _components(space: Space, rows: Rows) -> ComponentDesign | None:

@@ -8,6 +8,7 @@ which is block diagonal, less an outer product. The integral is the same at its 
 multivariate normal is a mixture of one.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -34,7 +35,6 @@ from l2ejax.execution.arrays import Arr, added, library
 from l2ejax.execution.kernels import over_rows
 from l2ejax.inputs.rows import Rows
 from l2ejax.integrals.rule import Rule
-from l2ejax.models.base import Params
 from l2ejax.models.composite.components import (
     Parts,
     Series,
@@ -42,7 +42,7 @@ from l2ejax.models.composite.components import (
     bordered,
     log_sum_and_shares,
 )
-from l2ejax.models.composite.mixture_integral import nodes, of_normals
+from l2ejax.models.composite.mixture_integral import of_normals
 from l2ejax.models.families.multivariate_normal import Normals, NormalTerms
 
 _NUMBERS = 2**17
@@ -149,7 +149,12 @@ class Mixtures:
     """One objective at θ, with the axes (member, start)."""
 
     def __init__(
-        self, objective: Objective, design: ComponentDesign, theta: Arr, setting: Setting, order: int
+        self,
+        objective: Objective,
+        design: ComponentDesign,
+        theta: Arr,
+        setting: Setting,
+        order: int,
     ):
         self.objective, self.design, self.theta, self.order = objective, design, theta, order
         self.setting = Setting(setting.fixed, *(by_start(each)[..., None] for each in setting[1:4]))
@@ -158,9 +163,10 @@ class Mixtures:
         """The sums, for rows that all have the same distribution."""
         at, order, setting = self._at(rows), self.order, self.setting
         parts, g = Parts.of(at), tuple(each[:, :, 0] for each in self._integral(at))
+        terms_at = self._terms(parts)
 
         def of_block(block: slice) -> Sums:
-            terms, own = self._terms(parts, rows.y[:, None, block]), weight[..., block]
+            terms, own = terms_at(rows.y[:, None, block]), weight[..., block]
             log_f, shares = log_sum_and_shares(terms.log_f + parts.log_weights)
             found, outside = self._pulls(log_f, g[0][..., None], own)
             f = _LogSum.where(found.pull != 0, terms, shares)
@@ -200,7 +206,7 @@ class Mixtures:
     def _row_terms(self, rows: Rows, weight: Arr, y: Arr) -> RowTerms:
         at, order = self._at(rows), self.order
         xp, parts, g = library(at[1:3], y, weight), Parts.of(at), self._integral(at)
-        terms = self._terms(parts, y) if order else None
+        terms = self._terms(parts)(y) if order else None
         log_f, shares = log_sum_and_shares(
             parts.terms(y) if terms is None else terms.log_f + parts.log_weights
         )
@@ -240,15 +246,21 @@ class Mixtures:
         outside = ~xp.isfinite(normalised(log_f, log_integral, self.setting))
         return Pulls(*(xp.where(weight > 0, each, 0) for each in found)), outside
 
-    def _terms(self, parts: Parts, y: Arr) -> _Jets | NormalTerms:
-        """The components at each row's y."""
-        family, xp, y = parts.family, library(parts.family[1:3], y), y[:, :, None]
+    def _terms(self, parts: Parts) -> Callable[[Arr], Any]:
+        """From each row's y to the components there."""
+        family = parts.family
         if family.model.multivariate:
-            return Normals.of(family.common).at(y.mT)
+            normals = Normals.of(family.common)
+            return lambda y: normals.at(y[:, :, None].mT)
         common = family.common, self.theta[..., self.design.shared]
-        order = 2 if xp is np else min(self.order, 2)  # one kernel serves for all
-        static = self.design.coordinates, order
-        return _Jets(*over_rows(_component_jet, static, common, (family.own, y), 3, _BLOCK))
+
+        def jets(y: Arr) -> _Jets:
+            rows = family.own, y[:, :, None]
+            order = 2 if library(common, rows) is np else min(self.order, 2)  # one kernel for all
+            static = self.design.coordinates, order
+            return _Jets(*over_rows(_component_jet, static, common, rows, 3, _BLOCK))
+
+        return jets
 
     def _at_nodes(self, parts: Parts, y: Arr) -> _Jets:
         """The same at several y for each row. The rows become an axis of groups."""
@@ -258,7 +270,7 @@ class Mixtures:
             for name, value in parts.family.own.items()
         }
         spread = parts._replace(family=parts.family._replace(own=own))
-        found = self._terms(spread, y.reshape(*y.shape[:2], -1))
+        found = self._terms(spread)(y.reshape(*y.shape[:2], -1))
         return jax.tree.map(lambda a: a.reshape(*a.shape[:3], rows, count).swapaxes(2, 3), found)
 
     def _integral(self, at: Any) -> Series:
@@ -273,7 +285,7 @@ class Mixtures:
             series = of_normals(normals, log_weights, alpha, at.model.resolution, order)
             return series[0], *(_finite(series[0], each) for each in series[1:])
 
-        y, log_weight = nodes(parts) if at.model.own_nodes else at.rule(alpha[..., 0])
+        y, log_weight = at.rule(alpha[..., 0])
         power, rule = 1 + alpha[..., None], Rule(y, log_weight)
         terms = self._at_nodes(parts, y)
         log_f, shares = log_sum_and_shares(terms.log_f + by_row.log_weights)

@@ -18,6 +18,8 @@ from l2ejax.integrals.univariate import Univariate
 from l2ejax.models import methods, within
 from l2ejax.models.atoms import Mixed, at_atoms
 from l2ejax.models.base import Model, Params, Predictor
+from l2ejax.models.composite import mixture_integral
+from l2ejax.models.composite.components import Parts, by_parts
 from l2ejax.models.composite.truncated import RECORDED
 from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE, STRETCHED, on_a_line
 from l2ejax.models.support import wrapped
@@ -28,6 +30,14 @@ _AIDS = RULE, MASS_RULE, STRETCHED
 """Values for an integral alone. Left in, they would make other kernels compile again."""
 _CHUNK = 128
 """The distributions whose nodes are placed together."""
+_FROM_PARTS: dict[Any, Callable[..., Any]] = {
+    "bounds": Parts.bounds,
+    "mean": Parts.mean,
+    "log_peak": Parts.log_peak,
+    "nodes": mixture_integral.nodes,
+    "log_integral": mixture_integral.log_integral,
+    "integral_error": mixture_integral.integral_error,
+}
 
 
 class Distributions(NamedTuple):
@@ -79,7 +89,11 @@ class Distributions(NamedTuple):
         return over_rows(_applied, (function, self.model), *values, self.axes, block)
 
     def log_density(self, y: Arr) -> Arr:
-        return self._normalised(y).apply(_log_density, y)
+        return self._normalised(y)._log_f(y)
+
+    def _log_f(self, y: Arr) -> Arr:
+        parts = self._parts(y)
+        return parts.log_density(y) if parts else self.apply(_log_density, y)
 
     def log_density_at(self, nodes: Arr) -> Arr:
         """The same where each row has several values of y, on an axis after its own."""
@@ -93,7 +107,7 @@ class Distributions(NamedTuple):
 
         y = spread(nodes, 1).reshape(*nodes.shape[:axes], rows * count, *event)
         own = {name: spread(value, count) for name, value in whole.own.items()}
-        found = whole._replace(own=own).apply(_log_density, y)
+        found = whole._replace(own=own)._log_f(y)
         return found.reshape(*found.shape[:axes], rows, count)
 
     def log_likelihood(self, y: Arr) -> Arr:
@@ -119,6 +133,8 @@ class Distributions(NamedTuple):
             found = np.clip(whole._standard()._each("mass_below", level), 0.0, 1.0)
             if self.model.mixed:  # an atom is as unusual as it is improbable
                 found = np.where(at_atoms(self.model, y), np.exp(level), found)
+        elif parts := self._parts(y):
+            found = mixture_integral.tail_probability(parts, level)
         else:
             found = whole.apply(_tail_probability, y)
         return xp.where(xp.isfinite(level), found, 0.0)
@@ -160,6 +176,15 @@ class Distributions(NamedTuple):
         y, log_weight = centred._each("nodes")
         y = y + shift[..., None]
         return y, np.broadcast_to(log_weight, y.shape)
+
+    def rule(self, alpha: Arr) -> tuple[Arr, Arr]:
+        """The same for f^(1+α) of a mixture, with an α for each group. They have no derivatives."""
+        if self.model.own_nodes:
+            return self.nodes()
+        if not self._adaptive("log_integral", alpha):
+            return self._asked(methods.rule, alpha)
+        rule, heights = self._each("rule", 1 + alpha[..., None], same_size=True)
+        return rule.y, rule.completed(heights)
 
     def log_integral(self, alpha: Arr, stretched: bool = False) -> Arr:
         """log ∫f^(1+α), with an α for each group. In NumPy it has no derivatives."""
@@ -291,6 +316,8 @@ class Distributions(NamedTuple):
     # Closed forms, through kernels
 
     def _asked(self, method: str | Callable, *common: Arr, stretched: bool = False) -> Any:
+        if method in _FROM_PARTS and (parts := self._parts(*common)):
+            return _FROM_PARTS[method](parts, *common)
         bare = self._without(*_AIDS, CONSTANT, RECORDED)
         bare = bare._given({STRETCHED: self._filled(1.0)}) if stretched else bare
         values = (bare.common, common), (bare.own, self._filled(0.0))
@@ -300,7 +327,14 @@ class Distributions(NamedTuple):
     def _closed(self, method: str) -> Any:
         """The methods that are quick to compile have one kernel between them."""
         together = library(self.common, self.own) is np and method in methods.quick(self.model)
+        together = together and not by_parts(self.model)
         return self._asked(methods.described)[method] if together else self._asked(method)
+
+    def _parts(self, *arguments: Arr) -> Parts | None:
+        """In NumPy, a mixture's components, so that nothing compiled depends on their number."""
+        if by_parts(self.model) and library(self.common, self.own, arguments) is np:
+            return Parts.of(self)
+        return None
 
     def _fixed_bounds(self) -> tuple[float, float] | None:
         bare = self._without(*_AIDS, CONSTANT, RECORDED)
@@ -319,10 +353,13 @@ class Distributions(NamedTuple):
 
     def _univariate(self, stretched: bool, terms: float) -> Univariate | Mixed:
         """One axis of groups, each of one row. The nodes take the place of that row."""
-        described = self._asked(methods.described)
+        if parts := self._parts():
+            described = {"bounds": self.bounds(), "marks": parts.marks()}
+        else:
+            described = self._asked(methods.described)
         line = on_a_line(
             self.model,
-            partial(self.apply, _log_density),
+            self._log_f,
             self._fixed_bounds() or described["bounds"],
             described["marks"][:, 0],
             by_row=self._varies(),

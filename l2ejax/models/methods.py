@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from l2ejax.models import numeric
 from l2ejax.models.atoms import WithAtoms
@@ -101,6 +102,12 @@ def described(model: Model, params: Params) -> dict[str, Any]:
     found = {method: getattr(model, method)(params) for method in quick(model)}
     found["marks"] = jnp.zeros(0) if model.multivariate else numeric.marks(model, params)
     return jax.tree.map(lambda value: jnp.asarray(value, float), found)
+
+
+def rule(model: Model, params: Params, alpha: Array) -> tuple[Array, Array]:
+    """One row's points and log weights for f^(1+α), without derivatives."""
+    placed, heights = numeric._rule(model, params | model.derived(params), 1 + alpha)
+    return jax.lax.stop_gradient((placed.y, placed.completed(heights)))
 
 
 @lru_cache(maxsize=1024)

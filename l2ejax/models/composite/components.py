@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,20 @@ from jax import Array
 
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS
+from l2ejax.integrals.locate import finite
 from l2ejax.models.base import Model, Params
 from l2ejax.models.composite.wrapper import Wrapper
 from l2ejax.models.families.multivariate_normal import MultivariateNormal
 from l2ejax.models.matrices import cholesky, whitener
-from l2ejax.models.numeric import MASS_RULE, RULE
+from l2ejax.models.numeric import MASS_RULE, RULE, STRETCHED
 
-if TYPE_CHECKING:
-    from l2ejax.models.distributions import Distributions
-
+Distributions = Any
+"""The class of that name, whose module imports this one."""
 Series = tuple[Arr, ...]
 """A value, and then as far as they are wanted its gradient and its Hessian."""
 
+_AIDS = RULE, MASS_RULE, STRETCHED
+_CUTS = np.linspace(-2 * np.pi, 0, 64, endpoint=False)
 _NEGLIGIBLE = -100.0
 """The log of a share that counts as 0, since products of subnormal numbers are slow."""
 
@@ -65,7 +67,9 @@ def leaf_of(family: Model, params: Params | None = None) -> tuple[Any, Any]:
 @lru_cache(maxsize=1024)
 def by_parts(model: Model) -> bool:
     """Whether it is a mixture for which `Parts` can answer."""
-    if model.mixture is not model or model.mixed or model.constant == "numerical":
+    if model.mixture is not model or not type(model).__module__.startswith("l2ejax."):
+        return False
+    if model.mixed or model.constant == "numerical":
         return False
     if model.multivariate or model.dimension:
         return type(model.mixture.family) is MultivariateNormal
@@ -79,17 +83,17 @@ class Parts(NamedTuple):
     """
 
     model: Model
-    family: "Distributions"
+    family: Distributions
     """The components are the last axis of its groups."""
     log_weights: Arr
     """With the axes of those groups, and one of rows."""
 
     @classmethod
-    def of(cls, at: "Distributions") -> "Parts":
+    def of(cls, at: Distributions) -> "Parts":
         """The mixture in `at`. A model that has none is its own one component."""
         xp, axes, model = library(at[1:3]), at.axes, at.model.mixture or at.model
         common, own = (
-            {name: value for name, value in values.items() if name not in (RULE, MASS_RULE)}
+            {name: value for name, value in values.items() if name not in _AIDS}
             for values in at[1:3]
         )
         if model is not at.model.mixture:
@@ -124,6 +128,10 @@ class Parts(NamedTuple):
         return log_sum_and_shares(self.terms(y))[0]
 
     def bounds(self) -> tuple[Arr, Arr]:
+        if self.model.circular:  # a turn that begins where f is lowest
+            cuts = _CUTS[(None,) * self.family.axes]
+            low = _CUTS[finite(self.by_row().log_density(cuts)).argmin(-1)]
+            return low, low + 2 * np.pi
         low, high = self.family.bounds()
         return low.min(-2), high.max(-2)
 
@@ -140,7 +148,7 @@ class Parts(NamedTuple):
     def log_peak(self) -> Arr:
         """The highest log f on the lines between the components' centres."""
         axis, at = self.family.axes - 1, self.by_row()
-        centres = self.family.centre().swapaxes(axis, axis + 1)
+        centres = self.of_each(landmark).swapaxes(axis, axis + 1)
         event = centres.shape[axis + 2 :]
         centres = centres.reshape(*centres.shape[: axis + 2], 1, -1)
         first, second = (centres[..., k, :, :] for k in np.triu_indices(centres.shape[-3], 1))

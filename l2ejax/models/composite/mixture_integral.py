@@ -296,7 +296,9 @@ def _features(count: int, size: int) -> tuple[np.ndarray, np.ndarray]:
 def _products(left: Arr, right: Arr) -> Arr:
     """The coefficients of the features in (left·ζ̃)(right·ζ̃)."""
     row, column = _upper(left.shape[-1])
-    return left[..., row] * right[..., column] + left[..., column] * right[..., row] * (row < column)
+    return left[..., row] * right[..., column] + left[..., column] * right[..., row] * (
+        row < column
+    )
 
 
 _upper = cache(np.triu_indices)
@@ -329,5 +331,3 @@ def _from_blocks(blocks: Arr) -> Arr:
     """One matrix, from its blocks with the axes (k, j, row in j, column in k)."""
     size = blocks.shape[-3] * blocks.shape[-1]
     return library(blocks).moveaxis(blocks, -4, -2).reshape(*blocks.shape[:-4], size, size)
-
-

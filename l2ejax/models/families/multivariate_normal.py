@@ -120,7 +120,10 @@ class Normals(NamedTuple):
         return self.unit * matrix[..., *self.entries]
 
     def paired(self, other: "Normals", rows: Arr, columns: Arr, left: Arr, right: Arr) -> Arr:
-        """In coordinates, rows[a, c]·columns[b, e] + left[a, e]·right[b, c] at A[a, b], A'[c, e]."""
+        """A second derivative in these coordinates and the `other`'s.
+
+        In A[a, b] and the other's A[c, e], it is rows[a, c]·columns[b, e] + left[a, e]·right[b, c].
+        """
         a, b = self.entries
         straight = rows[..., a, :][..., a] * columns[..., b, :][..., b]
         crossed = left[..., a, :][..., b] * right[..., b, :][..., a]
