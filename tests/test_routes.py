@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.stats import multivariate_normal, norm
+from jax.scipy.stats import multivariate_normal, norm, poisson
 from numpy.testing import assert_allclose
 
 import l2ejax as l2
@@ -39,8 +39,7 @@ def assert_derivatives(space, rows, setting, density, integral, *, traced=False)
         both = jax.jit(lambda theta: (losses(theta), jax.jacfwd(losses)(theta)))
         (values, slopes), (_, curves) = both(theta), jax.jit(jax.jacfwd(both))(theta)
     values, slopes, curves = map(np.asarray, (values, slopes, curves))
-    shift = (1 + 1 / alpha) - 1
-    assert_allclose(sums.value, weight @ (values + shift), atol=1e-6)
+    assert_allclose(sums.value, weight @ (values + 1 / alpha), atol=1e-6)
     assert_allclose(first.gradient, weight @ slopes, atol=1e-6)
     assert_allclose(sums.gradient, weight @ slopes, atol=1e-6)
     assert_allclose(sums.hessian, np.tensordot(weight, curves, 1), atol=1e-5)
@@ -92,6 +91,21 @@ def test_a_mixture_of_regressions(traced):
     assert_derivatives(space, rows, setting, f, integral, traced=traced)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_mixture_whose_nodes_are_adaptive(traced):
+    space, counts = Space(l2.Mixture(l2.Poisson(), 3), Layout()), np.arange(40.0)
+    y = np.random.default_rng(0).poisson(2, ROWS) * 1.0
+
+    def f(params, y=y):
+        return poisson.pmf(y[:, None], params["rate"]) @ params["weights"]
+
+    def integral(params):
+        return (f(params, counts) ** 1.5).sum()
+
+    setting = Setting({}, 0.5, 0.0, 0.0)
+    assert_derivatives(space, weighted(y, {}), setting, f, integral, traced=traced)
+
+
 @pytest.mark.parametrize("fixed", [{}, {"loc": np.arange(3.0) / 4}])
 def test_a_multivariate_normal(fixed):
     space = Space(l2.MultivariateNormal(), Layout((3,)), frozenset(fixed))
@@ -125,6 +139,26 @@ def test_a_mixture_of_multivariate_normals(alpha, normaliser, traced):
 
     space, setting = Space(model, Layout((2,))), Setting({}, alpha, 0.0, normaliser)
     assert_derivatives(space, weighted(y, {}), setting, f, integral, traced=traced)
+
+
+@pytest.mark.parametrize(
+    ("family", "columns"), [(l2.Normal(), 0), (l2.Gamma(), 0), (l2.Regression(l2.Normal()), 1)]
+)
+def test_another_number_of_components_compiles_nothing(family, columns, compilations):
+    rng = np.random.default_rng(0)
+
+    def summarised(components, rows, columns, **options):
+        x = rng.normal(size=(rows, columns))
+        y = 10 * rng.integers(1, components + 1, rows) + x.sum(1) + rng.normal(size=rows)
+        model = l2.Mixture(family, components)
+        return str(l2.fit(model, y, x if columns else None, **options).summary())
+
+    summarised(2, 80, columns)
+    compilations.clear()
+    summarised(3, 120, 2 * columns, criterion=l2.DPD(0.5))
+    summarised(4, 300, columns, criterion=l2.MLE())
+    summarised(3, 200, columns, criterion=l2.Trimmed(0.9))
+    assert not compilations
 
 
 def test_twelve_separated_components_are_all_found():
