@@ -2,6 +2,9 @@
 
 θ has the axes (member, start, coordinate), and the rows (member, row). A `Setting` has one value,
 or one for each member, or for each start too.
+
+There are three routes to the derivatives. A mixture or a normal vector goes by its components, a
+row with few coordinates has a jet from the row kernel, and any other model is differentiated whole.
 """
 
 import math
@@ -67,8 +70,10 @@ def evaluate(
     )
     xp, x, slopes = library(terms), rows.x, weight[..., None] * terms.slopes
     loss = weight * terms.loss
-    totals = row_sums([weight + 0 * terms.mass, loss, weight * terms.mass, weight * terms.outside])
-    sums = Sums(*totals, design.vector(x, slopes))
+    total, value, mass, outside = row_sums(
+        [weight + 0 * terms.mass, loss, weight * terms.mass, weight * terms.outside]
+    )
+    sums = Sums(total, value, mass, outside, design.vector(x, slopes))
     if order > 1:
         sums = sums._replace(hessian=design.matrix(x, weight[..., None, None] * terms.curves))
     if order > 2:
@@ -124,8 +129,8 @@ def row_terms(
         else:
             of_start = given[:, :, 0]
     at = at.with_nodes_for_constant()
-    common, own = (at.common, shared, tuning, of_start), (at.own, y, weight, of_row)
-    return over_rows(row_loss, form, common, own, 2)
+    of_rows = at.own, y, weight, of_row
+    return over_rows(row_loss, form, (at.common, shared, tuning, of_start), of_rows, 2)
 
 
 def design_of(space: Space) -> LinearDesign:
@@ -222,7 +227,7 @@ def _integrals(objective: Objective, form: Form, at: Distributions, theta: Arr, 
             return over_groups(_shared_jet, form, (at.common, theta, alpha), 2)[:, :, None]
         return over_rows(row_integral, form, (at.common, theta, alpha), at.own, 2, _DEAR_BLOCK)
 
-    eta = at.own.get(next(iter(form.coordinates.predictors), ""))
+    eta: Arr = at.own.get(next(iter(form.coordinates.predictors), ""))
     if len(at.own) > 1 or np.ndim(eta) != 3 or library(at[1:3], theta, alpha) is not np:
         return computed(at, theta, alpha)
     groups = np.broadcast_shapes(*(each.shape[:2] for each in jax.tree.leaves((at[1:3], alpha))))

@@ -118,30 +118,34 @@ class _LogSum:
 
     @cached_property
     def _shared_out(self) -> Arr:
-        return self._slopes * self.shares[..., None, :]
+        alone = self.shares.shape[-2] == 1
+        return self._slopes if alone else self._slopes * self.shares[..., None, :]
 
-    @cached_property
+    @property
     def scores(self) -> Arr:
         """Each point's gradient, with the axes (..., coordinate, point)."""
-        each = self._shared_out
-        return each.reshape(*each.shape[:-3], -1, each.shape[-1])
+        return _stacked(self._shared_out)
 
     def gradient(self, weight: Arr) -> Arr:
-        each = self.terms.gradient(self.shares * weight[..., None, :])
-        return each.reshape(*each.shape[:-2], -1)
+        return _stacked(self.terms.gradient(self.shares * weight[..., None, :])[..., None])[..., 0]
 
-    def hessian(self, weight: Arr, outer: Arr) -> Arr:
-        """Σ `weight`·∇²log f + `outer`·∇log f·∇log fᵀ."""
+    def hessian(self, weight: Arr, power: Arr) -> Arr:
+        """Σ `weight`·(∇²log f + `power`·∇log f·∇log fᵀ)."""
+        weighted = self._shared_out * weight[..., None, None, :]
         blocks = bordered(self.terms.curvature(self.shares * weight[..., None, :]))
         if self.shares.shape[-2] > 1:
-            blocks = blocks + _products(self._shared_out, weight[..., None, :], self._slopes)
-            outer = outer - weight
-        return block_diagonal(blocks) + _products(self.scores, outer, self.scores)
+            blocks, power = blocks + _products(weighted, self._slopes), power - 1
+        outer = _products(_stacked(weighted), self.scores)
+        return block_diagonal(blocks) + power[..., None] * outer
 
 
-def _products(left: Arr, weight: Arr, right: Arr) -> Arr:
-    """The weighted sum of outer products over the points."""
-    left = left * weight[..., None, :]
+def _stacked(each: Arr) -> Arr:
+    """One axis in place of those of the components and of their coordinates."""
+    return each.reshape(*each.shape[:-3], -1, each.shape[-1])
+
+
+def _products(left: Arr, right: Arr) -> Arr:
+    """The sum of outer products over the points."""
     return left * right.mT if left.shape[-1] == 1 else left @ right.mT
 
 
@@ -176,7 +180,7 @@ class Mixtures:
             if order < 3:
                 return sums
             slopes = _slopes(f, g, found, setting)
-            return sums._replace(meat=_products(slopes, own, slopes))
+            return sums._replace(meat=_products(slopes * own[..., None, :], slopes))
 
         size = self.design.stacked_size
         numbers = size if order > 1 or not rows.y.shape[2:] else 2 * rows.y.shape[2]
@@ -298,7 +302,7 @@ class Mixtures:
         gradient = f.gradient(weight)
         if order == 1:
             return value, gradient
-        return value, gradient, f.hessian(weight, power * weight) - _outer(gradient, gradient)
+        return value, gradient, f.hessian(weight, power) - _outer(gradient, gradient)
 
 
 def _by_row(terms: _Jets | NormalTerms) -> _Jets | NormalTerms:
@@ -338,4 +342,4 @@ def _derivatives(
         return (gradient,)
     half = alpha * normaliser * of_f + (pushed - alpha * normaliser**2 * pulled) / 2 * g[1]
     of_g = of_integral[..., None] * g[2] + _outer(half, g[1]) + _outer(g[1], half)
-    return gradient, of_g - f.hessian(pull, alpha * pull)
+    return gradient, of_g - f.hessian(pull, alpha)

@@ -333,7 +333,7 @@ class Distributions(NamedTuple):
     def _parts(self, *arguments: Arr) -> Parts | None:
         """In NumPy, a mixture's components, so that nothing compiled depends on their number."""
         if by_parts(self.model) and library(self.common, self.own, arguments) is np:
-            return Parts.of(self)
+            return Parts.of(self._without(*_AIDS))
         return None
 
     def _fixed_bounds(self) -> tuple[float, float] | None:

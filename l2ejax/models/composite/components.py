@@ -16,15 +16,14 @@ from l2ejax.models.base import Model, Params
 from l2ejax.models.composite.wrapper import Wrapper
 from l2ejax.models.families.multivariate_normal import MultivariateNormal
 from l2ejax.models.matrices import cholesky, whitener
-from l2ejax.models.numeric import MASS_RULE, RULE, STRETCHED
 
 Distributions = Any
 """The class of that name, whose module imports this one."""
 Series = tuple[Arr, ...]
 """A value, and then as far as they are wanted its gradient and its Hessian."""
 
-_AIDS = RULE, MASS_RULE, STRETCHED
 _CUTS = np.linspace(-2 * np.pi, 0, 64, endpoint=False)
+"""Where the turn of an angle may begin."""
 _NEGLIGIBLE = -100.0
 """The log of a share that counts as 0, since products of subnormal numbers are slow."""
 
@@ -67,13 +66,12 @@ def leaf_of(family: Model, params: Params | None = None) -> tuple[Any, Any]:
 @lru_cache(maxsize=1024)
 def by_parts(model: Model) -> bool:
     """Whether it is a mixture for which `Parts` can answer."""
-    if model.mixture is not model or not type(model).__module__.startswith("l2ejax."):
+    mixture = model.mixture
+    if mixture is None or mixture is not model or model.mixed or model.constant == "numerical":
         return False
-    if model.mixed or model.constant == "numerical":
+    if not type(model).__module__.startswith("l2ejax."):  # a user's subclass may differ
         return False
-    if model.multivariate or model.dimension:
-        return type(model.mixture.family) is MultivariateNormal
-    return True
+    return type(mixture.family) is MultivariateNormal or not (model.multivariate or model.dimension)
 
 
 class Parts(NamedTuple):
@@ -90,20 +88,14 @@ class Parts(NamedTuple):
 
     @classmethod
     def of(cls, at: Distributions) -> "Parts":
-        """The mixture in `at`. A model that has none is its own one component."""
-        xp, axes, model = library(at[1:3]), at.axes, at.model.mixture or at.model
-        common, own = (
-            {name: value for name, value in values.items() if name not in _AIDS}
-            for values in at[1:3]
-        )
-        if model is not at.model.mixture:
+        """The mixture in `at`. Any other model, alike for all rows, is a mixture of one."""
+        xp, (model, common, own, axes) = library(at[1:3]), at
+        if (mixture := model.mixture) is None:
             common = {name: xp.expand_dims(value, axes) for name, value in common.items()}
-            alone = at._replace(common=common, axes=axes + 1)
-            return cls(at.model, alone, np.zeros((1,) * (axes + 2)))
+            return cls(model, type(at)(model, common, {}, axes + 1), np.zeros((1,) * (axes + 2)))
         common = as_groups(common, axes)
         own = {name: v.swapaxes(axes, axes + 1) for name, v in as_groups(own, axes + 1).items()}
         weights = own.pop("weights") if "weights" in own else common.pop("weights")[..., None]
-        mixture: Any = model
         return cls(mixture, type(at)(mixture.family, common, own, axes + 1), xp.log(weights))
 
     def by_row(self) -> "Parts":
