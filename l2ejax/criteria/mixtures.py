@@ -10,7 +10,7 @@ multivariate normal is a mixture of one.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -35,6 +35,7 @@ from l2ejax.execution.arrays import Arr, added, library
 from l2ejax.execution.kernels import over_rows
 from l2ejax.inputs.rows import Rows
 from l2ejax.integrals.rule import Rule
+from l2ejax.models.base import Params
 from l2ejax.models.composite.components import (
     Parts,
     Series,
@@ -44,6 +45,8 @@ from l2ejax.models.composite.components import (
 )
 from l2ejax.models.composite.mixture_integral import of_normals
 from l2ejax.models.families.multivariate_normal import Normals, NormalTerms
+from l2ejax.models.families.normal import Normal
+from l2ejax.models.special import HALF_LOG_2PI
 
 _NUMBERS = 2**17
 """In one of NumPy's arrays over starts, coordinates and rows, so that a few stay in the cache."""
@@ -97,6 +100,15 @@ def _component_jet(static: tuple[Coordinates, int], common: Any, row: Any) -> Je
         return coordinates.shared.model.log_density(moved, y)
 
     return jet(log_density, coordinates.size, order if coordinates.size else 0)
+
+
+def _normal_jets(params: Params, y: Arr) -> _Jets:
+    """The same in `loc` and log `scale`. Doing without the kernel saves a third of the time."""
+    xp, inverse = library(params, y), 1 / params["scale"][..., None]
+    z = (y[:, :, None] - params["loc"][..., None]) * inverse
+    slope, square = z * inverse, z * z
+    curves = [xp.broadcast_to(-(inverse**2), z.shape), -2 * slope, -2 * square]
+    return _Jets(xp.log(inverse) - HALF_LOG_2PI - square / 2, [slope, square - 1], curves)
 
 
 @dataclass(frozen=True)
@@ -256,6 +268,8 @@ class Mixtures:
         if family.model.multivariate:
             normals = Normals.of(family.common)
             return lambda y: normals.at(y[:, :, None].mT)
+        if type(family.model) is Normal and self.design.coordinates.size == 2:
+            return partial(_normal_jets, family.common)
         common = family.common, self.theta[..., self.design.shared]
 
         def jets(y: Arr) -> _Jets:
