@@ -154,9 +154,11 @@ class NormalTerms(NamedTuple):
 
     def each(self) -> Arr:
         """The slopes at each point. As in `gradient`, that in a log weight comes first."""
-        normals, z, (row, column) = self.normals, self.standard, self.normals.entries
-        products = (normals.inverse.mT @ z)[..., row, :] * z[..., column, :]
-        return under(1.0, normals.unit[..., None] * products - normals.logged[:, None])
+        xp, one, z = library(self), self.standard[..., :1, :], self.standard[..., 1:, :]
+        v = self.normals.whitener.mT @ z
+        below = [v[..., row, None, :] * z[..., :row, :] for row in range(1, z.shape[-2])]
+        diagonal = xp.linalg.diagonal(self.normals.factor)[..., None] * v * z - 1
+        return xp.concatenate([one, v, *below, diagonal], -2)
 
     def gradient(self, weight: Arr) -> Arr:
         normals, total = self.normals, weight.sum(-1, keepdims=True)
