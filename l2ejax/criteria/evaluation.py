@@ -2,6 +2,9 @@
 
 θ has the axes (member, start, coordinate), and the rows (member, row). A `Setting` has one value,
 or one for each member, or for each start too.
+
+There are three routes to the derivatives. A mixture or a normal vector goes by its components, a
+row with few coordinates has a jet from the row kernel, and any other model is differentiated whole.
 """
 
 import math
@@ -14,6 +17,7 @@ from jax import Array
 
 from l2ejax.criteria.interpolation import interpolated
 from l2ejax.criteria.jets import pairs
+from l2ejax.criteria.mixtures import Mixtures
 from l2ejax.criteria.objective import (
     Objective,
     Setting,
@@ -24,13 +28,16 @@ from l2ejax.criteria.objective import (
 )
 from l2ejax.criteria.row_kernel import Form, RowTerms, Tuning, row_integral, row_loss
 from l2ejax.criteria.totals import one_row, shared_integral, summed_in_blocks
+from l2ejax.designs.components import ComponentDesign
 from l2ejax.designs.linear import LinearDesign
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.kernels import over_groups, over_rows
-from l2ejax.inputs.rows import Rows, without_ends
-from l2ejax.models.base import Params
+from l2ejax.inputs.rows import Layout, Rows, without_ends
+from l2ejax.models.base import Model, Params
+from l2ejax.models.composite.components import by_parts
 from l2ejax.models.distributions import Distributions
-from l2ejax.models.methods import constant, innermost
+from l2ejax.models.families.multivariate_normal import MultivariateNormal
+from l2ejax.models.methods import constant, fixed_bounds, innermost
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space
 
@@ -49,11 +56,15 @@ def evaluate(
     """
     space, (rows, setting) = objective.space, setting.applied(rows)
     weight = rows.weight[:, None] if weight is None else weight
-    if not _has_jets(space):
+    components = _components(space, rows)
+    if components and not rows.known:
+        return Mixtures(objective, components, theta, setting, order).sums(rows, weight)
+    if not (components or _has_jets(space)):
         common, own = _whole(objective, theta, rows, setting, order)
         found = summed_in_blocks(space, order, common, (own, rows.y[:, None], weight))
         return found._replace(**dict.fromkeys(("hessian", "meat")[order - 1 :]))
-    terms = _by_kernel(objective, theta, rows, setting, min(order, 2), weight, rows.y[:, None])
+    arguments = objective, theta, rows, setting, min(order, 2), weight, rows.y[:, None]
+    terms = row_terms(*arguments).unstacked() if components else _by_kernel(*arguments)
     design, size = design_of(space), len(terms.slopes)
     loss, slopes = weight * terms.loss, {i: weight * each for i, each in terms.slopes.items()}
     scalars = weight, loss, weight * terms.mass, weight * terms.outside
@@ -88,6 +99,9 @@ def row_terms(
     """
     space, weight = objective.space, rows.weight[:, None] if weight is None else weight
     y = rows.y[:, None] if y is None else y
+    # A caller may differentiate a traced loss, and the model's own methods are safe for that.
+    if (components := _components(space, rows)) and (order or library(theta, rows, y) is np):
+        return Mixtures(objective, components, theta, setting, order).row_terms(rows, weight, y)
     if order and not _has_jets(space):
         common, own = _whole(objective, theta, rows, setting, order)
         slopes, curves = over_rows(
@@ -125,7 +139,8 @@ def _by_kernel(
 
 def design_of(space: Space) -> LinearDesign:
     """The map between θ and the coordinates of `row_terms`."""
-    return _linear_design(space) if _has_jets(space) else LinearDesign.identity(space)
+    by_row = _has_jets(space) or _component_design(space)
+    return _linear_design(space) if by_row else LinearDesign.identity(space)
 
 
 def row_derivatives(
@@ -154,6 +169,33 @@ def _has_jets(space: Space) -> bool:
     coordinates = _linear_design(space).coordinates
     few = coordinates.size <= _MOST_COORDINATES or not coordinates.shared.size
     return few or space.layout.censored
+
+
+@lru_cache(maxsize=256)
+def _component_design(space: Space) -> ComponentDesign | None:
+    """For a model whose derivatives come from those of its components."""
+    model, design = space.model, _linear_design(space)
+    if space.layout.censored:
+        return None
+    if type(model) is MultivariateNormal and not _has_jets(space):
+        return ComponentDesign.of(design.coordinates, design.shared)
+    if not (by_parts(model) and model.mixture) or model.mixture.family.shared:
+        return None
+    found = ComponentDesign.of(design.coordinates, design.shared)
+    few = found.coordinates.size <= _MOST_COORDINATES
+    return found if model.multivariate or (few and _has_still_nodes(model.mixture.family)) else None
+
+
+def _has_still_nodes(family: Model) -> bool:
+    """Whether no end of the support takes the nodes with it when the parameters change."""
+    family = innermost(family)
+    shapes = tuple((name, entry.shape) for name, entry in family.declare(Layout()).items())
+    return family.discrete or family.circular or fixed_bounds(family, shapes) is not None
+
+
+def _components(space: Space, rows: Rows) -> ComponentDesign | None:
+    """The same, except that the closed forms for a vector y have no values that vary by row."""
+    return None if space.layout.event and rows.known else _component_design(space)
 
 
 def _tuning(objective: Objective, setting: Setting) -> Tuning:

@@ -50,6 +50,14 @@ class RowTerms(NamedTuple):
         slopes = xp.moveaxis(xp.array([slopes[i,] for i in every]), 0, -1)
         return self._replace(slopes=slopes, curves=curves)
 
+    def unstacked(self) -> "RowTerms":
+        """The reverse, for symmetric `curves`."""
+        size, curves = self.slopes.shape[-1], self.curves
+        return self._replace(
+            slopes={(i,): self.slopes[..., i] for i in range(size)},
+            curves=None if curves is None else {pair: curves[..., *pair] for pair in pairs(size)},
+        )
+
 
 class Form(NamedTuple):
     """The part of a row's loss that is compiled in."""

@@ -39,6 +39,8 @@ def translated(model: Model, params: Params, y_shift: Arr, x_shift: Arr) -> Para
     model, axes = model.plain, np.ndim(x_shift) - 1
     if is_array_code(model.translate) or type(model).translate is Model.translate:
         return model.translate(params, y_shift, x_shift)
+    if library(y_shift, x_shift) is np and not (np.any(y_shift) or np.any(x_shift)):
+        return params
     return params | with_slopes(_translate, model, (params, y_shift, x_shift), axes)
 
 

@@ -18,7 +18,6 @@ from l2ejax.models.array_code import relabelled, translated
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.bijections import Bijection, is_angle
 from l2ejax.models.support import wrapped
-from l2ejax.models.within import log_likelihood
 
 _COMPLEX_STEP = 2.0**-70
 """So small that its square is lost in rounding. No difference is taken, so nothing cancels."""
@@ -195,11 +194,6 @@ class Space:
         params = {**fixed, **self.constrain(theta)}
         one = lambda y, known: self.model.log_density({**params, **known}, y)  # noqa: E731
         return jax.vmap(one)(rows.y, rows.known)
-
-    def log_likelihoods(self, theta: Any, fixed: Params, rows: Rows) -> Array:
-        """`log_densities`, except that a censored row has the log probability of its interval."""
-        params = fixed | self.constrain(theta)
-        return jax.vmap(lambda y, row: log_likelihood(self.model, params | row, y))(*rows[:2])
 
 
 def _leading(values: Params, axes: int) -> Params:
