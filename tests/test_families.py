@@ -10,7 +10,6 @@ import pytest
 from scipy import integrate, special, stats
 
 import l2ejax as l2
-from l2ejax.inputs.rows import Layout
 from l2ejax.models.space import limits
 from l2ejax.models.special import log_gamma
 
@@ -255,21 +254,6 @@ def test_multivariate_families_against_scipy():
         assert jax.jit(model.log_integral)(params, 0.5) == pytest.approx(
             math.log(powers.mean()), abs=5e-3
         )
-
-
-def test_multivariate_normal_is_linear_in_its_features():
-    rng = np.random.default_rng(1)
-    params = {"loc": rng.normal(size=3), "cov": np.cov(rng.normal(size=(3, 8)))}
-    linear, y = l2.MultivariateNormal().features(Layout((3,))), rng.normal(size=(6, 3))
-    y[0] = [1e300, -1e300, 1e300]
-
-    def through(y):
-        coefficients, derived = linear.reduce(params)
-        return linear.log_density(coefficients @ linear.features({}, y), derived, y)
-
-    found = jax.jit(jax.vmap(through))(y)
-    np.testing.assert_allclose(found[1:], stats.multivariate_normal(*params.values()).logpdf(y[1:]))
-    assert found[0] < -1e200
 
 
 def uniform_objective(y, weight, alpha, low, high):

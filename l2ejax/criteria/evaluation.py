@@ -78,8 +78,8 @@ def evaluate(
 
     xp = library(terms)
     slipping = xp.less(*rows.ends)[:, None] & (by_start(setting.alpha)[..., None] > 0)
-    slip = {(): xp.where(slipping, loss, 0)}, {i: each * slipping for i, each in slopes.items()}
-    *totals, value, gradient = design.summed(rows.x, *tensors, *slip)
+    tensors += {(): xp.where(slipping, loss, 0)}, {i: each * slipping for i, each in slopes.items()}
+    *totals, value, gradient = design.summed(rows.x, *tensors)
     return Sums(*totals)._replace(slip=xp.concatenate([value[..., None], gradient], -1))
 
 

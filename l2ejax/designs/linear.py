@@ -173,10 +173,10 @@ def _places(
         entries = np.zeros((design.coordinates.size,) * axes, int)
         for at, key in enumerate(keys, first):
             entries[key] = entries[key if key[::-1] in keys else key[::-1]] = at
-        at, first = entries[np.ix_(*[coordinate] * axes)], first + len(keys)
+        own, first = entries[np.ix_(*[coordinate] * axes)], first + len(keys)
         left, right = (column[:, None] if axes > 1 else -1), (column if axes else -1)
-        single = np.where((left < 0) & (right < 0), at, line[at] + np.maximum(left, right))
+        single = np.where((left < 0) & (right < 0), own, line[own] + np.maximum(left, right))
         places.append(
-            np.where((left < 0) | (right < 0), single, block[at] + left * columns + right)
+            np.where((left < 0) | (right < 0), single, block[own] + left * columns + right)
         )
     return np.flatnonzero(degree).tolist(), np.flatnonzero(degree > 1).tolist(), places
