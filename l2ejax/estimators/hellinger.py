@@ -26,7 +26,7 @@ from l2ejax.search.answers import answer_at
 from l2ejax.search.candidates import SOUND_SHARE, Candidates, merged, valid
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.checks import accurate, refinement
-from l2ejax.search.guards.diagnosis import endings
+from l2ejax.search.guards.diagnosis import describe_ends
 from l2ejax.search.members import Estimate, Members, Point
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
@@ -43,7 +43,7 @@ _BIAS = "The estimates and their intervals describe the data smoothed by the ker
 
 class _Distances(NamedTuple):
     bandwidth: np.ndarray
-    lanes: Candidates
+    candidates: Candidates
     """Their `value` is the distance, and their `share` the squared affinity."""
 
 
@@ -76,7 +76,7 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
         return _search(members.problem, self.criterion, members.samples, bandwidth)
 
     def finish(self, members: Members, found: _Distances) -> Estimate | None:
-        problem, samples, ends = members.problem, members.samples, found.lanes
+        problem, samples, ends = members.problem, members.samples, found.candidates
         minima = merged(problem, ends, samples, valid(problem, ends))
         best, stuck = taken(minima, np.s_[:, 0]), problem.smooth & _is_stuck(problem, ends)
         tuning = np.full_like(best.level, self.criterion.power), best.level, 0 * best.level
@@ -84,10 +84,8 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
             Objective(problem.space), problem.fixed, tuning, best.theta, samples.origin, best.drift
         )
         details = _Ending(found.bandwidth, minima, ends.hits.sum(1))
-        estimate, likelihood = (
-            Estimate(members, point, best.value, details),
-            point._replace(tuning=(0 * best.level, 0)),
-        )
+        estimate = Estimate(members, point, best.value, details)
+        likelihood = point._replace(tuning=(0 * best.level, 0))
         if not members.alone:
             usual = (best.status == Status.CONVERGED) & (best.hits > 0) & ~stuck
             return estimate.take(np.flatnonzero(usual & accurate(members, likelihood)))
@@ -97,7 +95,8 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
             raise FitError(
                 f"The Hellinger distance has no minimum at bandwidth {details.bandwidth[0]:.3g}. "
                 "Check that `y` lies in the model's support, or try another `bandwidth` or a "
-                "simpler model. " + endings(problem, samples, ends.status, ends.theta, ends.score)
+                "simpler model. "
+                + describe_ends(problem, samples, ends.status, ends.theta, ends.score)
             )
         elif finer := refinement(members, likelihood):
             members = members.with_problem(space=finer)
@@ -110,10 +109,8 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
 
     def report(self, estimate: Estimate, given: Params) -> Fit:
         members, details, source = estimate.members, estimate.details, estimate.members.source
-        criterion, ends = (
-            replace(self.criterion, bandwidth=details.bandwidth[0]),
-            details.minima.each(),
-        )
+        criterion = replace(self.criterion, bandwidth=details.bandwidth[0])
+        ends = details.minima.each()
         answer = answer_at(
             members.problem, estimate.point.take(0), criterion, ends, int(details.starts[0])
         )
@@ -123,10 +120,8 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
             )
             for each, end in zip(answer.minima, ends, strict=True)
         )
-        answer, (errors, moves) = (
-            replace(answer, minima=distances).noted(_BIAS),
-            _errors_and_moves(estimate),
-        )
+        answer = replace(answer, minima=distances).noted(_BIAS)
+        errors, moves = _errors_and_moves(estimate)
         if moves.size:
             moves = moves[0, np.argsort(members.samples.order[0])[: source.count]]
         return HellingerFit(
@@ -202,13 +197,13 @@ def _search(
     )
 
     theta = starts(problem, _jittered(samples, bandwidth), DPD(criterion.power)).theta
-    lanes = descend(problem, criterion.objective(space), nodes, theta, criterion.power)
+    candidates = descend(problem, criterion.objective(space), nodes, theta, criterion.power)
     with np.errstate(all="ignore"):
-        affinity = mass * np.exp(criterion.power * lanes.level) * (2 - lanes.value) / 3
+        affinity = mass * np.exp(criterion.power * candidates.level) * (2 - candidates.value) / 3
         # A density that has shrunk onto one node is no longer integrated by the rule.
         score = np.where(affinity < 1 + 1e-3, -2 * np.log(affinity), np.nan)
     return _Distances(
-        bandwidth, lanes._replace(score=score, value=2 - 2 * affinity, share=affinity**2)
+        bandwidth, candidates._replace(score=score, value=2 - 2 * affinity, share=affinity**2)
     )
 
 
@@ -221,7 +216,7 @@ def _jittered(samples: Samples, bandwidth: np.ndarray) -> Samples:
     return samples._replace(rows=rows.take((np.arange(len(order))[:, None], order)))
 
 
-def _is_stuck(problem: Problem, lanes: Candidates) -> np.ndarray:
+def _is_stuck(problem: Problem, candidates: Candidates) -> np.ndarray:
     """Per member, whether Newton's method stalled below every minimum, as it does at a kink."""
-    best = np.where(valid(problem, lanes), lanes.score, np.inf).min(1, keepdims=True)
-    return ((lanes.status == Status.STALLED) & (lanes.score < best - 1e-6)).any(1)
+    best = np.where(valid(problem, candidates), candidates.score, np.inf).min(1, keepdims=True)
+    return ((candidates.status == Status.STALLED) & (candidates.score < best - 1e-6)).any(1)

@@ -23,13 +23,13 @@ from l2ejax.search.answers import exact_answer
 from l2ejax.search.divergence import minimised
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.checks import accurate, refinement
-from l2ejax.search.guards.diagnosis import endings, refuse_undefined, refuse_undefined_slope
+from l2ejax.search.guards.diagnosis import describe_ends, refuse_undefined, refuse_undefined_slope
 from l2ejax.search.guards.exact import ExactFit, is_rounding
 from l2ejax.search.guards.levels import has_lost_levels
 from l2ejax.search.members import Estimate, Members, Point
 from l2ejax.search.samples import search_size
 from l2ejax.search.starts.subsets import has_ties
-from l2ejax.search.trimming import verdict
+from l2ejax.search.trimming import answers
 from l2ejax.search.trimming.concentration import TrimmedCandidates, TrimmedRows, met_kink
 from l2ejax.search.trimming.exploration import Explored, explore
 from l2ejax.search.trimming.keep import (
@@ -101,34 +101,30 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
 
     def finish(self, members: Members, found: _Optima) -> Estimate | None:
         problem, keep, carried = members.problem, found.keep, None
-        task, optima = self._task(members, keep), found.explored.lanes
+        task, optima = self._task(members, keep), found.explored.candidates
         if not (members.alone or (members.whole and problem.space.model.normalisable)):
             return None
         real = members.samples.rows.weight > 0
-        usual = verdict.sound(optima)[:, 0] & (np.isfinite(optima.loss[:, 0]) | ~real).all(1)
-        usual &= ~verdict.suspect(task, optima) & members.whole
-        first, brief = (
-            optima.theta[:, 0],
-            found.explored._replace(lanes=optima._replace(loss=None, weight=None)),
-        )
+        usual = answers.sound(optima)[:, 0] & (np.isfinite(optima.loss[:, 0]) | ~real).all(1)
+        usual &= ~answers.suspect(task, optima) & members.whole
+        first = optima.theta[:, 0]
+        brief = found.explored._replace(candidates=optima._replace(loss=None, weight=None))
         if not members.alone:
             if not len(at := np.flatnonzero(usual & ~is_captured(task, first))):
                 return None
-            members, task, (first, brief) = (
-                members.take(at),
-                task.take(at),
-                taken((first, brief), at),
-            )
+            members = members.take(at)
+            task = task.take(at)
+            first, brief = taken((first, brief), at)
         else:
             if not usual[0]:
                 carried, exact = self._carried(members, found)
                 if exact:
                     return _exact(members, _Details(keep, brief, None, carried, exact))
-                first = carried.lanes.theta[:, 0]
+                first = carried.candidates.theta[:, 0]
             first = uncaptured(task, first[0])[None]
             task = carried.task if carried else task
 
-        optima = carried.lanes if carried else brief.lanes
+        optima = carried.candidates if carried else brief.candidates
         final = reweighted(members, task, first, optima.drift[:, 0])
         details = _Details(keep, brief, final, carried)
         if not members.alone:
@@ -139,7 +135,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
         if final is None:
             details = _substituted(members, task, details)
         estimate = _estimate(members, task, details)
-        bare = estimate.point._replace(theta=(details.carried or brief).lanes.theta[:, 0])
+        bare = estimate.point._replace(theta=(details.carried or brief).candidates.theta[:, 0])
         if finer := refinement(members, bare):
             members = members.with_problem(space=finer)
             return self.finish(members, self.search(members))
@@ -174,7 +170,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
                     task, replace(optimum, notes=(_ROUNDED,)), None, details.substitute, source
                 )
         else:
-            optimum = verdict.solution(task, optima, criterion, starts, source.count)
+            optimum = answers.solution(task, optima, criterion, starts, source.count)
             optimum = optimum.noted(breakdown(problem, keep, source.total), note)
             answer = reported(task, optimum, details.final, details.substitute, source)
             extras |= {
@@ -187,33 +183,30 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
 
     def _carried(self, members: Members, found: _Optima) -> tuple[Found, ExactFit | None]:
         """One member's sound optima over all rows, or its exact fit. Raises if it has neither."""
-        problem, samples, source, keep = (
-            members.problem,
-            members.samples,
-            members.source,
-            found.keep,
-        )
+        problem = members.problem
+        samples = members.samples
+        source = members.source
+        keep = found.keep
         minima = _with_rows(self._task(members, keep), found.explored, only_sound=False)
-        exact = verdict.exact(minima.task, minima.lanes, source, keep)
+        exact = answers.exact(minima.task, minima.candidates, source, keep)
         if not (exact or members.whole):
             minima = extended(minima, source, keep)
-            exact = verdict.exact(minima.task, minima.lanes, source, keep)
-        task, optima = minima.task, minima.lanes
+            exact = answers.exact(minima.task, minima.candidates, source, keep)
+        task, optima = minima.task, minima.candidates
         if exact:
             return minima, exact
         if met_kink(task, optima):
             members = members.with_problem(smooth=False)
             return self._carried(members, self.search(members))
-        if verdict.suspect(task, optima)[0] and (error := verdict.degenerate(task, optima, keep)):
+        if answers.suspect(task, optima)[0] and (error := answers.degenerate(task, optima, keep)):
             raise error
         if not np.isfinite(optima.loss[0, 0]).all():
             refuse_undefined(problem, source, samples, optima.theta[0, 0])
-        if error := verdict.failure(task, optima, keep):
+        if error := answers.failure(task, optima, keep):
             if (optima.status == Status.INVALID).any():
                 refuse_undefined_slope(problem, source, samples, optima.theta[0, 0])
-            raise FitError(
-                f"{error} {endings(problem, samples, optima.status, optima.theta, optima.value)}"
-            )
+            ends = describe_ends(problem, samples, optima.status, optima.theta, optima.value)
+            raise FitError(f"{error} {ends}")
         return _sound(minima), None
 
     def _ends(self, members: Members) -> np.ndarray:
@@ -241,14 +234,14 @@ def _with_rows(task: TrimmedRows, explored: Explored, *, only_sound: bool = True
 
 
 def _sound(found: Found) -> Found:
-    at = np.flatnonzero(verdict.sound(found.lanes))
+    at = np.flatnonzero(answers.sound(found.candidates))
     return found._replace(
-        lanes=picked(found.lanes, at[None]), cuts=[found.cuts[each] for each in at]
+        candidates=picked(found.candidates, at[None]), cuts=[found.cuts[each] for each in at]
     )
 
 
 def _estimate(members: Members, task: TrimmedRows, details: _Details) -> Estimate:
-    optima, zeros = (details.carried or details.optima).lanes, np.zeros(len(task.keep))
+    optima, zeros = (details.carried or details.optima).candidates, np.zeros(len(task.keep))
     end: Any = details.final or taken(optima, np.s_[:, 0])
     at = end.theta, task.samples.origin, end.drift, details.final and details.final.cut
     point = Point(Objective.likelihood(task.problem.space), task.problem.fixed, (zeros,) * 3, *at)
@@ -268,9 +261,9 @@ def _substituted(members: Members, task: TrimmedRows, details: _Details) -> _Det
     """Reweighting fails where a parameter moves the support, and gradients stick there too."""
     found = details.carried or _with_rows(task, details.optima)
     if task.samples.count[0] == members.count[0]:
-        optima = along_edges(task, found.lanes)
-        found = found._replace(lanes=optima, cuts=cuts_of(task, optima))
-    theta = (found.lanes.theta + 1e3 * found.lanes.drift)[:, 0]
+        optima = along_edges(task, found.candidates)
+        found = found._replace(candidates=optima, cuts=cuts_of(task, optima))
+    theta = (found.candidates.theta + 1e3 * found.candidates.drift)[:, 0]
     params = task.problem.space.unflatten(
         natural_values(task.problem, task.samples.origin, theta)[0]
     )
@@ -282,12 +275,14 @@ def _by_divergence(members: Members, start: Params) -> Estimate:
     return minimised(Members.of(replace(members.problem, start=start), members.source), DPD())
 
 
-def _profile(task: TrimmedRows, lanes: TrimmedCandidates) -> tuple[np.ndarray, np.ndarray] | None:
+def _profile(
+    task: TrimmedRows, candidates: TrimmedCandidates
+) -> tuple[np.ndarray, np.ndarray] | None:
     """The kept rows' losses in order, and the weights of their ranks, unless those are equal."""
     if task.ranks.flat or task.ranks.last:
         return None
-    order = np.argsort(lanes.loss[0, 0])
-    kept = task.kept(lanes.loss[:, :1])[0, 0, order]
-    loss, kept = lanes.loss[0, 0, order][kept > 0], kept[kept > 0]
+    order = np.argsort(candidates.loss[0, 0])
+    kept = task.kept(candidates.loss[:, :1])[0, 0, order]
+    loss, kept = candidates.loss[0, 0, order][kept > 0], kept[kept > 0]
     density = task.ranks.between(np.cumsum(kept) / kept.sum()) / kept
     return loss, density / density.max()

@@ -79,9 +79,9 @@ def tiled(
         depth, height = _TILES, max(_COMPILED_CELLS // (width * rows), 1)
     else:
         one = shared, taken(members, np.s_[:1]), taken(starts, np.s_[:1])
-        depth, height = (
-            1,
-            memory.members(-(-count // devices), _footprint(stage, static, one), current_device()),
+        depth = 1
+        height = memory.members(
+            -(-count // devices), _footprint(stage, static, one), current_device()
         )
     span = depth * height * devices
 

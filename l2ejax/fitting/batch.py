@@ -30,7 +30,7 @@ from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import CONVERGED, Outcomes, RowValue
 from l2ejax.search.given import natural_values
-from l2ejax.search.members import POOL, Estimate, Members, Point
+from l2ejax.search.members import SUBSAMPLE, Estimate, Members, Point
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import rows_to_search, search_size
 from l2ejax.sources.batch import Batch
@@ -96,16 +96,9 @@ class BatchFitter:
             real = np.arange(length) < count[members, None]
             flat[(first[members, None] + np.arange(length))[real]] = values[real]
 
+        jobs = [partial(fill, own, each.point) for own, each in self.settled if len(own)]
         with working():
-            list(
-                overlapped(
-                    [
-                        partial(fill, numbers, each.point)
-                        for numbers, each in self.settled
-                        if len(numbers)
-                    ]
-                )
-            )
+            list(overlapped(jobs))
         return flat
 
     @cached_property
@@ -148,10 +141,9 @@ class BatchFitter:
                 source, _ = self._source(member), self._given(member)
                 require_fittable(self.problem, source, self.criterion)
                 rows = rows_to_search(self.problem, source, self._estimator.size(source))
-                length = bucket(len(rows.weight))  # beyond its pool, the count of rows is all one
-                alike[length, bucket(min(source.count, 2 * max(POOL, length)))].append(
-                    (member, source, rows)
-                )
+                length = bucket(len(rows.weight))
+                count = min(source.count, 2 * max(SUBSAMPLE, length))  # more make no difference
+                alike[length, bucket(count)].append((member, source, rows))
         for each in alike.values():
             own, sources, samples = zip(*each, strict=True)
             yield np.array(own), Members.sampled(self.problem, sources, samples)
@@ -192,13 +184,11 @@ class BatchFitter:
         count = codes.max(1) + 1
         order = derivative_order(problem.space, count, used.sum(1), smooth=problem.smooth)
         usable = (count > 1) & (order == order.max()) & np.isfinite(errors.covariance).all((-2, -1))
-        if not len(
-            at := np.flatnonzero(usable & (errors.bread is not None or point.cut is not None))
-        ):
+        at = np.flatnonzero(usable & (errors.bread is not None or point.cut is not None))
+        if not len(at):
             return Errors.unavailable(problem.space, "as no member has them"), at
-        return members_errors(
-            point.take(at), *taken((rows, errors, codes), at), int(order.max())
-        ), at
+        rows, errors, codes = taken((rows, errors, codes), at)
+        return members_errors(point.take(at), rows, errors, codes, int(order.max())), at
 
     def _rows(self, members: np.ndarray) -> tuple[Rows, np.ndarray]:
         """The usable rows of some members, in their order; and where those were."""

@@ -157,10 +157,8 @@ def members_errors(
 ) -> Errors:
     """`cluster_errors` for padded members, whose rows have these `codes` from 0 without gaps."""
     (members, length), count = codes.shape, codes.max(1) + 1
-    space, centred = (
-        point.objective.space,
-        Origin(*taken(point.origin, np.s_[:, None])).centred(rows),
-    )
+    space = point.objective.space
+    centred = Origin(*taken(point.origin, np.s_[:, None])).centred(rows)
     if point.cut is None:
         setting = point.setting
         each = _derivatives(point.objective, order, point.theta[:, None], centred, setting)

@@ -170,7 +170,7 @@ def divergence_errors(estimate: Estimate) -> Errors:
 
 def _means(estimate: Estimate, rows: Rows) -> Sums:
     members, point = estimate[:2]
-    if members.pooled_whole:
+    if members.subsample_is_whole:
         plain = point.setting._replace(fences=None)
         return taken(
             sample_means(point.objective, rows, plain, point.theta[:, None], 3), np.s_[:, 0]

@@ -64,16 +64,12 @@ def _expected(point: Point, rows: Rows) -> Expected:
         return design.each(rows.x, terms[:, None])[:, 0][..., index]
 
     if space.model.normal and not space.layout.event:
-        nodes, mass = (
-            normal_points(at, _NORMAL_SCORES[None, :, None]),
-            softmax(-(_NORMAL_SCORES**2) / 2),
-        )
+        nodes = normal_points(at, _NORMAL_SCORES[None, :, None])
+        mass = softmax(-(_NORMAL_SCORES**2) / 2)
     else:
         nodes, mass, _ = model_nodes(at)
-    terms, slopes = (
-        at_nodes(losses, nodes),
-        at_nodes(partial(scores, space, theta, fixed, rows), nodes).slopes,
-    )
+    terms = at_nodes(losses, nodes)
+    slopes = at_nodes(partial(scores, space, theta, fixed, rows), nodes).slopes
     belief = losses(rows.y[:, None], 0).mass[:, 0] / np.vecdot(mass, terms.mass)
     belief = np.minimum(belief / _FULL_BELIEF, 1)
     if point.cut is not None:

@@ -19,7 +19,7 @@ from l2ejax.inference.expected import Expected, expected, located
 from l2ejax.inputs.rows import PREDICTORS, Rows, without_ends
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
-from l2ejax.search.members import POOL, Members, Point
+from l2ejax.search.members import SUBSAMPLE, Members, Point
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import is_telling
 from l2ejax.sources import rare
@@ -65,8 +65,8 @@ class Blend(NamedTuple):
 
 def representatives(members: Members) -> Rows:
     """Centred rows whose weighted sums stand for those of all of each member's."""
-    if members.pooled_whole:
-        return members.pool.rows
+    if members.subsample_is_whole:
+        return members.subsample.rows
     return members.samples.take(0).origin.centred(representatives_of(members.source)).take(None)
 
 
@@ -75,7 +75,9 @@ def representatives_of(source: Source) -> Rows:
 
     A sample holds the whole of a rare category, so those rows stand for themselves alone.
     """
-    rows = source.sample(max(POOL, 2 * rare.LEAST_DEPTH * (1 + (source.layout.columns or 0))), 0)
+    rows = source.sample(
+        max(SUBSAMPLE, 2 * rare.LEAST_DEPTH * (1 + (source.layout.columns or 0))), 0
+    )
     if len(rows.weight) == source.count:
         return rows
     leverage = (_basis(rows, np.ones(len(rows.weight))) ** 2).sum(-1)

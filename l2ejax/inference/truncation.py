@@ -83,10 +83,8 @@ class _PerRow(NamedTuple):
 
 def _per_row(space: Space, rows: Rows, theta: Arr, fixed: Params, cut: Arr) -> _PerRow:
     xp, theta, cut = library(rows, theta), theta[:, None], cut[:, None]
-    at, scored = (
-        distributions(space, theta, fixed, rows),
-        partial(scores, space, theta, fixed, rows),
-    )
+    at = distributions(space, theta, fixed, rows)
+    scored = partial(scores, space, theta, fixed, rows)
     y, mass, moments = (_normal_nodes if space.model.normal else _nodes)(at, space.dimension, cut)
     slopes = at_nodes(scored, y).slopes
     usable = xp.isfinite(slopes).all(-1) & (abs(mass) > 1e-30)

@@ -76,10 +76,6 @@ class Components(Protocol):
 
     def shares(self, params: Params, y: Array) -> Array: ...
 
-    def narrowness(self, params: Params) -> Array: ...
-
-    def scale_ratio(self, params: Params) -> Array: ...
-
 
 @dataclass(frozen=True)
 class Model(ABC):
@@ -232,10 +228,6 @@ class Model(ABC):
     def nodes(self, params: Params) -> tuple[Array, Array]:
         """Points y and log weights w that follow the density: ∫g ≈ Σ exp(w)·g(y) for g like f."""
         return numeric.nodes(self, params)
-
-    def lattice(self, params: Params) -> Array | None:
-        """A few evenly spaced counts that cover a bell-shaped f, or None. Cheaper than `nodes`."""
-        return None
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
         """log ∫f^(1+α), or +inf where it diverges."""

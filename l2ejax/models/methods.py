@@ -106,7 +106,7 @@ def described(model: Model, params: Params) -> dict[str, Any]:
 
 def rule(model: Model, params: Params, alpha: Array) -> tuple[Array, Array]:
     """One row's points and log weights for f^(1+α), without derivatives."""
-    placed, heights = numeric._rule(model, params | model.derived(params), 1 + alpha)
+    placed, heights = numeric.rule_and_values(model, params | model.derived(params), 1 + alpha)
     return jax.lax.stop_gradient((placed.y, placed.completed(heights)))
 
 

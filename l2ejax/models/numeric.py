@@ -174,7 +174,9 @@ def _placed_rule(model: Model, params: Params, power: Array) -> Rule:
     return rule.pruned(_log_f(model, params, power)(rule.y))
 
 
-def _rule(model: Model, params: Params, power: Any, packed: Any = None) -> tuple[Rule, Array]:
+def rule_and_values(
+    model: Model, params: Params, power: Any, packed: Any = None
+) -> tuple[Rule, Array]:
     """The rule for f^power, and log f^power at its points."""
     if packed is None:
         rule = _placed_rule(model, params, power)
@@ -187,7 +189,7 @@ def _rule(model: Model, params: Params, power: Any, packed: Any = None) -> tuple
 
 def nodes(model: Model, params: Params) -> tuple[Array, Array]:
     """Points and log weights for integrands like f. Weightless points have a finite log f."""
-    rule, log_f = _rule(model, _ready(model, params), 1.0)
+    rule, log_f = rule_and_values(model, _ready(model, params), 1.0)
     return rule.y, rule.completed(log_f)
 
 
@@ -204,13 +206,13 @@ def log_integral(model: Model, params: Params, alpha: Array) -> Array:
     params = _ready(model, model.unshifted(params))
     if RULE in params and model.location and not model.mixture:
         params[model.location] = np.zeros(())
-    rule, log_g = _rule(model, params, 1 + alpha, params.get(RULE))
+    rule, log_g = rule_and_values(model, params, 1 + alpha, params.get(RULE))
     return rule.log_sum(log_g)
 
 
 def log_mass_and_integral(model: Model, params: Params, alpha: Array, packed: Any = None) -> Array:
     """log ∫f and log ∫f^(1+α), both by the rule for f, which may be ready made."""
-    rule, log_f = _rule(model, _ready(model, params), 1.0, packed)
+    rule, log_f = rule_and_values(model, _ready(model, params), 1.0, packed)
     stretch = params[STRETCHED] * model.log_stretch(rule.y) if STRETCHED in params else 0.0
     return jnp.stack([rule.log_sum(log_f), rule.log_sum((1 + alpha) * log_f + alpha * stretch)])
 

@@ -26,7 +26,7 @@ from l2ejax.search.members import Members
 from l2ejax.search.minima import explore
 from l2ejax.search.passes import Descent, Refined
 from l2ejax.search.problem import Problem
-from l2ejax.search.refining import on_all_rows, on_pool
+from l2ejax.search.refining import on_all_rows, on_subsample
 from l2ejax.search.samples import search_size
 from l2ejax.search.starts.drawing import Starts, starts
 from l2ejax.search.training import trained
@@ -66,7 +66,7 @@ def has_starts(problem: Problem) -> bool:
 
 
 def search_at(members: Members, criterion: DPD, alpha: np.ndarray, begun: Starts) -> Search:
-    """Descend on the samples, and then on the pool if that is needed or has all of the rows."""
+    """Descend on the samples, and then on the larger subsample if that is needed or whole."""
     problem, samples = members.problem, members.samples
     objective = criterion.objective(problem.space)
     ends = explore(problem, objective, samples, alpha, begun, samples.count / members.count)
@@ -74,16 +74,16 @@ def search_at(members: Members, criterion: DPD, alpha: np.ndarray, begun: Starts
     if not members.whole:  # what separates a sample may not separate all the rows
         among |= (ends.status == Status.DRIFTED) & np.isfinite(ends.score)
     minima = merged(problem, ends, samples, among)
-    needed = problem.newton and (criterion.adapts or members.pooled_whole)
-    if needed and members.pool is not samples and among.any():
-        minima = on_pool(members, objective, minima, alpha, criterion.ranking)
+    needed = problem.newton and (criterion.adapts or members.subsample_is_whole)
+    if needed and members.subsample is not samples and among.any():
+        minima = on_subsample(members, objective, minima, alpha, criterion.ranking)
     return Search(begun, ends, minima)
 
 
 def checked_minima(
     members: Members, criterion: DPD, alpha: np.ndarray, search: Search | None
 ) -> Minima:
-    """On the pool for the default, and otherwise on all rows. A batch loses its unusual members."""
+    """On the subsample for the default, or else on all rows. A batch loses its unusual members."""
     problem = members.problem
     if search is None:
         return _without_starts(members, criterion, alpha[0])
@@ -109,15 +109,15 @@ def are_settled(
     """Whose candidate is a regular minimum on all of its rows; and at a kink, the means there."""
     problem, means = members.problem, None
     settled = among & (best.status == Status.CONVERGED) & valid(problem, best)
-    settled &= (best.rows == members.count) & (members.pooled_whole and not problem.limited)
+    settled &= (best.rows == members.count) & (members.subsample_is_whole and not problem.limited)
     if settled.any() and not problem.smooth:
-        rows, theta = members.pool.rows, best.theta[:, None]
+        rows, theta = members.subsample.rows, best.theta[:, None]
         at = partial(sample_means, objective, *setting.applied(rows))
         far = running_off(problem.space, theta, lambda theta: at(theta, 1).value)
         means, curved, _ = secant_hessians(at, best.theta, rows.weight.sum(1))
         settled &= curved & ~far.any((1, 2))
     if (robust := settled & (setting.alpha > 0)).any():
-        settled &= ~(robust & has_lost_levels(problem, members.pool, best.theta[:, None]))
+        settled &= ~(robust & has_lost_levels(problem, members.subsample, best.theta[:, None]))
     return settled, means
 
 
@@ -142,8 +142,8 @@ def _mended(members: Members, criterion: DPD, alpha: np.ndarray, search: Search)
     """One member's minima by passes, or its exact fit, or the reason why it has neither."""
     problem, source, samples, ends = members.problem, members.source, members.samples, search.ends
     whole = descent = descent_of(members, criterion, Setting(problem.fixed, alpha[0], 0.0))
-    if criterion.adapts and not members.pooled_whole:
-        descent = replace(whole, source=members.pool_source, final=False)
+    if criterion.adapts and not members.subsample_is_whole:
+        descent = replace(whole, source=members.subsample_source, final=False)
     rough, count = [Refined(each) for each in search.minima.each()], ends.hits.sum(1)
     if rough and problem.limited and alpha[0] > 0:  # lost levels would keep Newton's method out
         theta = recentred(problem, descent.source, samples, rough[0].theta)

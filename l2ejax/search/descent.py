@@ -23,7 +23,7 @@ from l2ejax.solvers.status import Status
 
 ITERATIONS = 60
 GAIN = 10.0
-"""A lane is a spike once its typical log f is this far, per dimension, above its start's best."""
+"""It is a spike once the typical log f is this far, per dimension, above the start's best."""
 _BFGS_EVALUATIONS, _LBFGS_EVALUATIONS = 8, 16  # in place of one Newton iteration
 _SCALE_ROWS = 1024
 _WIDTH, _MOST_SHARED_WORK = 4, 2**17
@@ -58,12 +58,12 @@ def descend(
     iterations: int = ITERATIONS,
     gain: float = GAIN,
 ) -> Candidates:
-    """Minimise from each θ, of shape (members, lanes, q).
+    """Minimise from each θ, of shape (members, starts, q).
 
     Args:
-        alpha: One value, or an array that broadcasts to (members, lanes). So is `normaliser`.
+        alpha: One value, or an array that broadcasts to (members, starts). So is `normaliser`.
         ranked: Per member and row, whether it counts in the score. By default all do.
-        weight: Per member, lane and row, weights that replace the rows' own.
+        weight: Per member, start and row, weights that replace the rows' own.
     """
     rows = samples.rows
     ranked = np.ones_like(samples.ordinary) if ranked is None else ranked
@@ -84,7 +84,7 @@ def descend(
 def sample_means(
     objective: Objective, rows: Rows, setting: Setting, theta: np.ndarray, order: int
 ) -> Sums:
-    """The means over each member's centred rows, at θ of shape (members, lanes, q)."""
+    """The means over each member's centred rows, at θ of shape (members, starts, q)."""
     members, length = (rows, setting[1:]), rows.weight.shape[1]
     return tiled(_means, (objective, order), setting.fixed, members, theta, rows=length)
 

@@ -23,7 +23,7 @@ from l2ejax.search.choosing import (
     search_at,
 )
 from l2ejax.search.default.account import account
-from l2ejax.search.default.caution import Caution, caution, first_alpha, rivals
+from l2ejax.search.default.cautious import CautiousAlpha, cautious_alpha, first_alpha, rivals
 from l2ejax.search.default.relaxing import Relaxation, Relaxed
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.checks import accurate, refinement
@@ -44,7 +44,7 @@ class Searched(NamedTuple):
     alpha: np.ndarray
     search: Search | None
     """None for a model or a solver that takes no starts."""
-    caution: Caution | None = None
+    cautious: CautiousAlpha | None = None
     """The default's, for a model that is `normalisable`."""
 
 
@@ -56,7 +56,7 @@ class Details(NamedTuple):
     minima: Candidates
     """The search's, which under the default are at the cautious α."""
     starts: np.ndarray
-    caution: Caution | None = None
+    cautious: CautiousAlpha | None = None
     relaxed: Relaxed | None = None
     exact: ExactFit | None = None
     note: str = ""
@@ -77,7 +77,7 @@ def searched(members: Members, criterion: DPD) -> Searched:
         return Searched(alpha, None)
     begun, first = starts(problem, samples, _searching(problem, criterion)), None
     if _relaxes(problem, criterion):
-        first = caution(problem, samples, begun.theta, members.total)
+        first = cautious_alpha(problem, samples, begun.theta, members.total)
         alpha = first.alpha
     return Searched(alpha, search_at(members, _searching(problem, criterion), alpha, begun), first)
 
@@ -125,7 +125,7 @@ def answer_of(estimate: Estimate, criterion: DPD) -> Answer:
     if details.relaxed is None:
         others, notes = details.minima.each()[1:], ()
     else:
-        rule = Relaxation(problem, members.pool, details.caution, members.total)
+        rule = Relaxation(problem, members.subsample, details.cautious, members.total)
         hits, others = rule.survivors(details.relaxed, details.minima)
         best = best._replace(hits=hits, share=np.float64(1))
         pinned = criterion.alpha or _is_at_cliff(problem, details.means)
@@ -151,7 +151,7 @@ def _at(members: Members, criterion: DPD, found: Searched, alpha: np.ndarray) ->
     """The search from the same starts, at another α or for another problem."""
     own = _searching(members.problem, criterion)
     search = found.search and search_at(members, own, alpha, found.search.begun)
-    return Searched(alpha, search, found.caution and found.caution._replace(alpha=alpha))
+    return Searched(alpha, search, found.cautious and found.cautious._replace(alpha=alpha))
 
 
 def _noted(estimate: Estimate, note: str) -> Estimate:
@@ -191,7 +191,7 @@ def _estimate(members: Members, criterion: DPD, found: Searched) -> Estimate | N
     if not len(own.numbers):
         return None
     alpha, first = taken(
-        (found.alpha, found.caution), np.isin(members.numbers, own.numbers) | members.alone
+        (found.alpha, found.cautious), np.isin(members.numbers, own.numbers) | members.alone
     )
     details = Details(taken(minima, np.s_[:, 0]), means, minima, starts, first, exact=exact)
     if first is None or exact:
@@ -200,14 +200,14 @@ def _estimate(members: Members, criterion: DPD, found: Searched) -> Estimate | N
     return _relaxed(own, criterion, first, details)
 
 
-def _relaxed(members: Members, criterion: DPD, first: Caution, details: Details) -> Estimate:
+def _relaxed(members: Members, criterion: DPD, first: CautiousAlpha, details: Details) -> Estimate:
     """From the cautious minima to the default's."""
     problem, minima = members.problem, details.minima
     pair, sound = rivals(first, minima)
     if members.alone and not sound[0]:
         raise FitError(f"No minimum at alpha={first.alpha[0]:.3g} explains half of the rows.")
     pinned = criterion.alpha or (first.alpha[0] if _is_at_cliff(problem, details.means) else None)
-    rule = Relaxation(problem, members.pool, first, members.total)
+    rule = Relaxation(problem, members.subsample, first, members.total)
     for fenced in (True, False):  # the rows inside the fences may not determine a fit
         relaxed = rule(pair, pinned, fenced=fenced)
         best, setting = relaxed.best, relaxed.setting(problem, members.total)
@@ -218,9 +218,9 @@ def _relaxed(members: Members, criterion: DPD, first: Caution, details: Details)
         if settled.all() or not members.alone:
             return _estimate_at(members, criterion, setting, details).take(np.flatnonzero(settled))
         if not relaxed.found[0]:
-            if fenced or members.pooled_whole:
+            if fenced or members.subsample_is_whole:
                 continue
-            # A rare event may be missing from the pool.
+            # A rare event may be missing from the subsample.
             best = picked(minima, first.sound(minima.share).argmax(1))._replace(status=np.zeros(1))
         own = Setting(problem.fixed, *taken(setting[1:], 0))
         if ends := on_all_rows(

@@ -19,7 +19,7 @@ from l2ejax.search.samples import Samples, padded_length, prepare, rows_to_searc
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.source import Source
 
-POOL = 4096
+SUBSAMPLE = 4096
 """So many rows rank the minima of a small sample, and settle the default's α."""
 
 
@@ -38,10 +38,10 @@ class Members:
     """The source of the member with one of these `numbers`."""
     whole: bool = True
     """Whether `samples` has all of the rows."""
-    pooled_whole: bool = True
-    """Whether `pool` has."""
+    subsample_is_whole: bool = True
+    """Whether `subsample` has."""
     drawn: Callable[[int], Rows] | None = None
-    """The rows for a member's pool, as its source gives them."""
+    """The rows for a member's subsample, as its source gives them."""
     alone: bool = False
     """Whether this is one member, whose rare cases are mended where a batch would leave it out."""
 
@@ -55,7 +55,7 @@ class Members:
         """Members with these `rows_to_search`."""
         count, total = np.array([(each.count, each.total) for each in sources]).T
         samples, numbers = prepare(problem.space, _stacked(rows)), np.arange(len(rows))
-        size = max(POOL, samples.length)
+        size = max(SUBSAMPLE, samples.length)
 
         @cache
         def drawn(number: int) -> Rows:
@@ -90,17 +90,17 @@ class Members:
         return replace(self, problem=replace(self.problem, **changes))
 
     @property
-    def pool_count(self) -> np.ndarray:
-        return np.minimum(self.count, max(POOL, self.samples.length))
+    def subsample_count(self) -> np.ndarray:
+        return np.minimum(self.count, max(SUBSAMPLE, self.samples.length))
 
     @cached_property
-    def pool(self) -> Samples:
+    def subsample(self) -> Samples:
         """More rows, in no order, about the origin of `samples`."""
         samples = self.samples
-        if self.whole or samples.length >= POOL:
+        if self.whole or samples.length >= SUBSAMPLE:
             return samples
         assert self.drawn is not None
-        length = padded_length(int(self.pool_count.max()))
+        length = padded_length(int(self.subsample_count.max()))
         rows = _stacked([self.drawn(number).padded(length) for number in self.numbers.tolist()])
         rows = Origin(*(each[:, None] for each in samples.origin)).centred(rows)
         ordinary = within(rows.x, samples.middle[:, None], samples.reach[:, None])
@@ -117,9 +117,9 @@ class Members:
         return source
 
     @cached_property
-    def pool_source(self) -> Source:
-        """The rows of its `pool`, for passes."""
-        if self.pooled_whole:
+    def subsample_source(self) -> Source:
+        """The rows of its `subsample`, for passes."""
+        if self.subsample_is_whole:
             return self.source
         assert self.drawn is not None
         return MemorySource(self.drawn(self.numbers.item()), self.source.layout, Labels())

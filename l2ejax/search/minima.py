@@ -39,55 +39,61 @@ def explore(
     """
     ranked = starts.ranked
     alpha = np.full(len(ranked), alpha, float)[:, None]
-    lanes = descend(problem, objective, samples, starts.theta, alpha, ranked=ranked)
+    candidates = descend(problem, objective, samples, starts.theta, alpha, ranked=ranked)
     for _ in range(_MORE_ROUNDS):
         # A start far too wide looks like a spike, or runs out of iterations, on its way down.
-        unfinished = ((lanes.status == Status.RUNNING) | (lanes.status == Status.UNBOUNDED)).any(1)
-        again = np.flatnonzero(unfinished & ~valid(problem, lanes).any(1))
+        unfinished = (
+            (candidates.status == Status.RUNNING) | (candidates.status == Status.UNBOUNDED)
+        ).any(1)
+        again = np.flatnonzero(unfinished & ~valid(problem, candidates).any(1))
         if not len(again):
             break
         further = descend(
             problem,
             objective,
             samples.take(again),
-            lanes.theta[again],
+            candidates.theta[again],
             alpha[again],
             ranked=ranked[again],
             iterations=2 * ITERATIONS,
             gain=40.0,
         )
-        lanes = written(lanes, again, further)
+        candidates = written(candidates, again, further)
     if may_have_peaks(problem, samples):
-        lanes = jax.tree.map(np.array, lanes)
+        candidates = jax.tree.map(np.array, candidates)
         for member in range(len(ranked)):
-            own = Candidates(*(array[member : member + 1] for array in lanes))
+            own = Candidates(*(array[member : member + 1] for array in candidates))
             _seek_peaks(problem, objective, samples.take([member]), own, alpha[member])
     if not (problem.smooth or problem.limited) and problem.restarts != 0:
-        lanes = _hopped(problem, objective, samples, lanes, alpha, ranked)
-    lanes = without_spikes(problem, samples, lanes, coverage)
+        candidates = _hopped(problem, objective, samples, candidates, alpha, ranked)
+    candidates = without_spikes(problem, samples, candidates, coverage)
     if not (problem.space.layout.censored and objective.integral):
-        return lanes
-    roots = valid(problem, lanes)
-    best = best_roots(problem, objective, samples, lanes.theta, alpha[:, 0], roots, ranked)
-    beaten = roots & ~same(problem, lanes, best, samples)
-    return lanes._replace(status=np.where(beaten, Status.UNBOUNDED, lanes.status))
+        return candidates
+    roots = valid(problem, candidates)
+    best = best_roots(problem, objective, samples, candidates.theta, alpha[:, 0], roots, ranked)
+    beaten = roots & ~same(problem, candidates, best, samples)
+    return candidates._replace(status=np.where(beaten, Status.UNBOUNDED, candidates.status))
 
 
 def _seek_peaks(
-    problem: Problem, objective: Objective, sample: Samples, lanes: Candidates, alpha: np.ndarray
+    problem: Problem,
+    objective: Objective,
+    sample: Samples,
+    candidates: Candidates,
+    alpha: np.ndarray,
 ) -> None:
-    """Descend onto clumps that one member's best lane missed. A gain replaces its worst lane."""
+    """Descend onto clumps that one member's best candidate missed. A gain replaces its worst."""
     for _ in range(_MOST_PEAKS):
-        usable = ~np.isin(lanes.status, (Status.SPURIOUS, Status.UNBOUNDED, Status.INVALID))
-        score = np.where(usable & np.isfinite(lanes.score), lanes.score, np.inf)[0]
-        theta = at_peak(problem, sample, lanes.theta[0, score.argmin()])
+        usable = ~np.isin(candidates.status, (Status.SPURIOUS, Status.UNBOUNDED, Status.INVALID))
+        score = np.where(usable & np.isfinite(candidates.score), candidates.score, np.inf)[0]
+        theta = at_peak(problem, sample, candidates.theta[0, score.argmin()])
         if theta is None:
             return
         more = descend(problem, objective, sample, theta[None], alpha)
         new = np.where(valid(problem, more), more.score, np.inf)[0]
         if not new.min() < score.min() - _PEAK_GAIN:
             return
-        for array, update in zip(lanes, more, strict=True):
+        for array, update in zip(candidates, more, strict=True):
             array[0, score.argmax()] = update[0, new.argmin()]
 
 
@@ -95,16 +101,16 @@ def _hopped(
     problem: Problem,
     objective: Objective,
     samples: Samples,
-    lanes: Candidates,
+    candidates: Candidates,
     alpha: np.ndarray,
     ranked: np.ndarray,
 ) -> Candidates:
     """Kinks make a cluster of shallow minima. Restart between and beyond those found."""
-    best = best_of(problem, lanes, samples, valid(problem, lanes))
-    centre = picked(lanes.theta, best[:, None])
-    near = valid(problem, lanes) & same(problem, lanes, best, samples)
-    others = np.where(near[..., None], lanes.theta - centre, 0)
+    best = best_of(problem, candidates, samples, valid(problem, candidates))
+    centre = picked(candidates.theta, best[:, None])
+    near = valid(problem, candidates) & same(problem, candidates, best, samples)
+    others = np.where(near[..., None], candidates.theta - centre, 0)
     mix = np.random.default_rng(problem.seed).standard_normal((_HOPS, others.shape[1]))
     theta = centre + mix @ others / np.sqrt(near.sum(1) + 1)[:, None, None]
     more = descend(problem, objective, samples, theta, alpha, ranked=ranked)
-    return side_by_side(lanes, more)
+    return side_by_side(candidates, more)

@@ -53,7 +53,7 @@ class Problem:
 
     @cached_property
     def dear(self) -> bool:
-        """Whether each row has its own numerical integral, so that no lane should wait or idle."""
+        """Whether each row has its own numerical integral, so that no start should wait."""
         return self.space.model.integrates_each_row(self.space.layout)
 
     @cached_property

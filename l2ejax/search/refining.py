@@ -18,33 +18,31 @@ from l2ejax.search.guards.edges import slid
 from l2ejax.search.guards.kinks import secant_hessians
 from l2ejax.search.guards.levels import retried
 from l2ejax.search.guards.limits import at_limits, short_of_limits
-from l2ejax.search.members import POOL, Members
+from l2ejax.search.members import SUBSAMPLE, Members
 from l2ejax.search.passes import Descent, Refined
 from l2ejax.search.samples import within
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.source import Source
 
-_STAGES = (POOL, 32768)
+_STAGES = (SUBSAMPLE, 32768)
 _MOST_CANDIDATES = 6
 
 
-def on_pool(
+def on_subsample(
     members: Members, objective: Objective, minima: Candidates, alpha: np.ndarray, ranking: Any
 ) -> Candidates:
-    """The best minima, carried to the members' pool.
+    """The best minima, carried to the members' subsample.
 
-    A member keeps its own if none survives, since a rare event may be missing from the pool.
+    A member keeps its own if none survives, since a rare event may be missing from the subsample.
     """
-    problem, pool, minima = (
-        members.problem,
-        members.pool,
-        taken(minima, np.s_[:, :_MOST_CANDIDATES]),
-    )
-    ranked = pool.ordinary | (ranking == "all")
-    moved = descend(problem, objective, pool, minima.theta, alpha[:, None], ranked=ranked)
+    problem = members.problem
+    subsample = members.subsample
+    minima = taken(minima, np.s_[:, :_MOST_CANDIDATES])
+    ranked = subsample.ordinary | (ranking == "all")
+    moved = descend(problem, objective, subsample, minima.theta, alpha[:, None], ranked=ranked)
     hits = minima.hits * valid(problem, moved)
     moved = either(hits.any(1), moved._replace(hits=hits), minima)
-    return merged(problem, moved, pool, moved.hits > 0)
+    return merged(problem, moved, subsample, moved.hits > 0)
 
 
 def on_all_rows(descent: Descent, found: list[Refined], ranking: Any) -> list[Refined]:

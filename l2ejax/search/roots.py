@@ -21,7 +21,7 @@ def best_roots(
     valid: np.ndarray,
     ranked: np.ndarray,
 ) -> np.ndarray:
-    """Each member's lane whose worst defeat by another is least (Baraud, Birgé and Sart 2017).
+    """Each member's candidate whose worst defeat by another is least (Baraud, Birgé and Sart 2017).
 
     Each row votes between two fits with the tanh of their log likelihood ratio. A vote is bounded,
     so outliers have a limited say; and it has no units, so exact and censored rows add up.
@@ -29,7 +29,7 @@ def best_roots(
     log_f = viewed(problem, objective, samples, theta, alpha).log_f
     weight = (samples.rows.weight * ranked)[:, None]
     defeat = np.zeros(valid.shape)
-    for rival in (lane for lane in range(valid.shape[1]) if np.any(valid[:, lane])):
+    for rival in (candidate for candidate in range(valid.shape[1]) if np.any(valid[:, candidate])):
         votes = np.vecdot(weight, np.tanh((log_f[:, rival, None] - log_f) / _CONVINCING))
         defeat = np.maximum(defeat, votes * valid[:, rival, None])
     return np.where(valid, defeat, np.inf).argmin(1)

@@ -32,11 +32,9 @@ _WORST = 3.0
 
 def trained(descent: Descent) -> Refined:
     """Train from the user's start, or else from the best automatic one."""
-    problem, samples, alpha = (
-        descent.problem,
-        descent.sample.take(None),
-        float(descent.setting.alpha),
-    )
+    problem = descent.problem
+    samples = descent.sample.take(None)
+    alpha = float(descent.setting.alpha)
     own = replace(problem, restarts=0) if problem.start else problem
     theta = starts(own, samples, DPD(alpha, "ordinary")).theta
     found = descend(
@@ -51,12 +49,10 @@ def trained(descent: Descent) -> Refined:
 
 
 def _optimised(descent: Descent, first: Candidates) -> np.ndarray:
-    problem, objective, source, sample = (
-        descent.problem,
-        descent.objective,
-        descent.source,
-        descent.sample,
-    )
+    problem = descent.problem
+    objective = descent.objective
+    source = descent.source
+    sample = descent.sample
     solver, rng = problem.solver, np.random.default_rng(problem.seed)
     size = min(source.count, max(_POOL_NUMBERS // width(sample.rows), solver.batch_size))
     each = solver.steps if size == source.count else size // solver.batch_size

@@ -23,22 +23,22 @@ _SAME = 1e-8
 def weighted_fits(
     problem: Problem, samples: Samples, weight: Arr, theta: Arr, *, first: bool
 ) -> tuple[Arr, Arr]:
-    """Rough likelihood fits to (members, lanes, rows) weights, and their rows' log densities.
+    """Rough likelihood fits to (members, starts, rows) weights, and their rows' log densities.
 
     For a model that `has_quick_fit` this is array code.
 
     Args:
-        theta: Each lane's last fit, or for the `first` fit its pilot.
+        theta: Each candidate's last fit, or for the `first` fit its pilot.
     """
     space, rows = problem.space, samples.rows
     if not has_quick_fit(space.model):
         weight = weight * np.isfinite(finite_log_densities(problem, samples, theta))
         objective = Objective.likelihood(space.uncensored)
         exact = samples._replace(rows=rows._replace(known=without_ends(rows.known)))
-        lanes = descend(
+        candidates = descend(
             problem, objective, exact, theta, 0.0, weight=weight, iterations=_ROUGH_ITERATIONS
         )
-        theta = np.where(lanes.status[..., None] == Status.SPURIOUS, theta, lanes.theta)
+        theta = np.where(candidates.status[..., None] == Status.SPURIOUS, theta, candidates.theta)
     else:
         theta = quick_theta(space, problem.fixed, rows, weight, None if first else theta)
     return theta, finite_log_densities(problem, samples, theta)
@@ -65,7 +65,7 @@ def best_fitted(loss: np.ndarray, weight: np.ndarray, keep: Any) -> tuple[np.nda
 
 
 def best_distinct(value: Any, hits: Any, number: int) -> tuple[Any, Any]:
-    """The lanes of least value, and their hits. Repeats come last, and give theirs to the first."""
+    """The starts of least value, and their hits. Repeats come last, and give up theirs."""
     xp = library(value)
     order = xp.argsort(value, 1, stable=True)
     value, hits = picked((value, hits), order)
@@ -78,7 +78,7 @@ def best_distinct(value: Any, hits: Any, number: int) -> tuple[Any, Any]:
 
 
 def finite_log_densities(problem: Problem, samples: Samples, theta: Arr) -> Arr:
-    """Log f by member, lane and row, with −inf wherever it is not finite."""
+    """Log f by member, start and row, with −inf wherever it is not finite."""
     log_f = log_densities(problem.space, theta, problem.fixed, samples.rows)
     xp = library(log_f)
     return xp.where(xp.isfinite(log_f), log_f, -np.inf)

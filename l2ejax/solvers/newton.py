@@ -95,10 +95,8 @@ def step(state: State, new: Evaluation, unitless: np.ndarray, floor: Arr) -> Sta
     radius = xp.where(first, state.radius, xp.minimum(radius, _LARGEST_RADIUS))
 
     point, here = either(accept, (state.trial, new), (state.point, old))
-    gradient, hessian = (
-        here.gradient / here.unit[..., None],
-        here.hessian / here.unit[..., None, None],
-    )
+    gradient = here.gradient / here.unit[..., None]
+    hessian = here.hessian / here.unit[..., None, None]
     metric = xp.maximum(xp.sqrt(abs(hessian.diagonal(0, -2, -1))), abs(gradient))
     metric = xp.maximum(metric, xp.maximum(0.5 * state.metric, _UNITLESS_METRIC * unitless))
     metric = either(accept, metric, state.metric)

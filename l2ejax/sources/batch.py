@@ -135,10 +135,8 @@ def read_batch(
         for argument, name in known.items()
         if argument in tables
     }
-    y, weights = (
-        shaped("ys", *like.y.shape[1:]),
-        None if weight is None else shaped("sample_weight"),
-    )
+    y = shaped("ys", *like.y.shape[1:])
+    weights = None if weight is None else shaped("sample_weight")
     labels = Labels(
         tables["ys"].names, None if X is None else tables["X"].names, tables["ys"].index
     )

@@ -129,12 +129,6 @@ class Mixture(WithAtoms):
         own = self.family.fullness(layout)
         return own and self.components * own
 
-    def scale_ratio(self, params: Params) -> Array:
-        return self._parts(params).scale_ratio()
-
-    def narrowness(self, params: Params) -> Array:
-        return self._parts(params).narrowness()
-
     def _parts(self, params: Params) -> Parts:
         return Parts.of(Distributions(self, jax.tree.map(jnp.asarray, params), {}, 0))
 

@@ -124,9 +124,6 @@ class Wrapper(Model):
     def nodes(self, params: Params) -> tuple[Array, Array]:
         return self.inner.nodes(self.conditional(params))
 
-    def lattice(self, params: Params) -> Array | None:
-        return self.inner.lattice(self.conditional(params))
-
     def log_integral(self, params: Params, alpha: Array) -> Array:
         return self.inner.log_integral(self.conditional(params), alpha)
 

@@ -44,10 +44,6 @@ class Binomial(Count):
             params, jnp.minimum(jnp.floor((trials + 1) * params["prob"]), trials)
         )
 
-    def lattice(self, params: Params) -> Array:
-        mean = self.mean(params)
-        return counts.lattice(mean, jnp.sqrt(mean * (1 - params["prob"])))[0]
-
     def log_integral(self, params: Params, alpha: Array) -> Array:
         trials = jnp.asarray(params["trials"], float)
         success, failure = log_of(params, "prob"), log_complement_of(params, "prob")

@@ -39,9 +39,6 @@ class Poisson(Count):
     def log_peak(self, params: Params) -> Array:
         return self.log_density(params, jnp.floor(params["rate"]))
 
-    def lattice(self, params: Params) -> Array:
-        return counts.lattice(params["rate"], jnp.sqrt(params["rate"]))[0]
-
     def log_integral(self, params: Params, alpha: Array) -> Array:
         """To about 1e-10. The costly part depends on α alone, so rows share it."""
         t = log_of(params, "rate")

@@ -22,7 +22,7 @@ def account(
     notes = [] if pinned else [_alpha(relaxed)]
     if setting.fences is not None:
         notes.append(_set_aside(rule.samples.rows, setting, means, source))
-    if (dispersion := rule.caution.dispersion[0]) > 1:
+    if (dispersion := rule.cautious.dispersion[0]) > 1:
         notes.append(
             f"The family describes the data badly: the counts vary about {dispersion:,.2g} times "
             "as much as it allows. Standard errors allow for that, but `outliers()` and "

@@ -14,7 +14,7 @@ from l2ejax.models.atoms import at_atoms
 from l2ejax.models.space import Space
 from l2ejax.search.candidates import Candidates, merged, same, side_by_side, stacked, valid
 from l2ejax.search.default import gaps
-from l2ejax.search.default.caution import Caution, first_alpha
+from l2ejax.search.default.cautious import CautiousAlpha, first_alpha
 from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, viewed
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.spikes import without_spikes
@@ -88,7 +88,7 @@ class Relaxation:
 
     problem: Problem
     samples: Samples
-    caution: Caution
+    cautious: CautiousAlpha
     total: np.ndarray
 
     def __call__(self, pair: np.ndarray, pinned: float | None, *, fenced: bool = True) -> Relaxed:
@@ -101,12 +101,12 @@ class Relaxation:
         theta, z, seen, apart = self._majority(pair)
         fences = self._fences(z, seen.error, fenced)
         inner = self._inside(fences)
-        jury = self._jury(z, inner)
+        judged = self._judged_weight(z, inner)
 
         ladder = self._top(seen, apart)[:, None] * STEPS
         starts = np.repeat(theta[:, None], len(STEPS), 1)
         if predicts(self.problem.space):
-            whole = jury[:, None], theta[:, None]
+            whole = judged[:, None], theta[:, None]
             likeliest = weighted_fits(*self._where, *whole, first=True)[0]
             starts = np.where(np.arange(len(STEPS))[:, None] < _FROM_MAJORITY, starts, likeliest)
         rungs = self.descend(starts, ladder, inner)
@@ -114,39 +114,46 @@ class Relaxation:
         usable = self._founded(valid(self.problem, rungs), view, inner)
 
         first = picked(view, usable.argmax(1))
-        believed = self._weight * inner * np.exp(-self.caution.alpha[:, None] * first.surprise)
-        believed /= self.caution.dispersion[:, None] ** 2
+        believed = self._weight * inner * np.exp(-self.cautious.alpha[:, None] * first.surprise)
+        believed /= self.cautious.dispersion[:, None] ** 2
         pulls = self._pulls(view, ladder, apart)
         still = self._within(_STILL, believed[:, None], view.log_f, first.log_f[:, None])
         walked = _walked(usable, still & ((pulls * inner[:, None]).sum(-1) < _MOST_PULL))
         allowed = usable & (np.arange(len(STEPS)) >= walked[:, None])
-        step = self._nearest(view, jury, apart, allowed)
-        alpha, lane = picked((ladder, rungs), step)
+        step = self._nearest(view, judged, apart, allowed)
+        alpha, candidate = picked((ladder, rungs), step)
         if pinned is not None:
             closest = np.where(usable, np.abs(np.log(ladder / pinned)), np.inf).argmin(1)
             step, alpha = np.where(alpha == pinned, step, closest), np.full_like(alpha, pinned)
-            lane, moved = picked(rungs, step), alpha != picked(ladder, step)
-            lane = self._for(moved, Relaxation._settled, (lane.theta, alpha, inner), lane)
+            candidate, moved = picked(rungs, step), alpha != picked(ladder, step)
+            candidate = self._for(
+                moved, Relaxation._settled, (candidate.theta, alpha, inner), candidate
+            )
 
         # Rows that were set aside come back if they change nothing that matters.
         aside = (self._weight * ~inner).any(1)
         harmless = (picked(pulls, step) * ~inner).sum(-1) < _MOST_PULL
         if fences is not None:
-            before = lane, alpha, believed, jury, picked(view, step)
-            lane, aside = self._for(aside & harmless, Relaxation._admitted, before, (lane, aside))
+            before = candidate, alpha, believed, judged, picked(view, step)
+            candidate, aside = self._for(
+                aside & harmless, Relaxation._admitted, before, (candidate, aside)
+            )
         fences = _only(aside, fences)
-        return Relaxed(lane, valid(self.problem, lane), alpha, fences, step, step > walked)
+        return Relaxed(
+            candidate, valid(self.problem, candidate), alpha, fences, step, step > walked
+        )
 
     def descend(self, theta: np.ndarray, alpha: np.ndarray, inner: Any) -> Candidates:
-        """Minimise the normalised loss of the `inner` rows, with an α for each lane."""
+        """Minimise the normalised loss of the `inner` rows, with an α for each candidate."""
         problem, samples = self._where
         rows = samples.rows._replace(weight=samples.rows.weight * inner)
         samples = samples._replace(rows=rows)
         power = normaliser(alpha, spent(problem.space, self.total)[:, None])
         options: Any = {"normaliser": power, "ranked": samples.ordinary}
-        lanes = descend(problem, self._objective, samples, theta, alpha, **options)
-        lanes = lanes._replace(rows=lanes.hits * self.samples.count[:, None])  # the fenced ones too
-        return without_spikes(problem, samples, lanes, self._weight.sum(1) / self.total)
+        candidates = descend(problem, self._objective, samples, theta, alpha, **options)
+        # The rows that are fenced off count too.
+        candidates = candidates._replace(rows=candidates.hits * self.samples.count[:, None])
+        return without_spikes(problem, samples, candidates, self._weight.sum(1) / self.total)
 
     def survivors(self, relaxed: Relaxed, cautious: Candidates) -> tuple[Any, list[Candidates]]:
         """For one member: the starts that led to its fit, and the minima that outlast α's fall."""
@@ -168,20 +175,20 @@ class Relaxation:
         def work(part: tuple[Any, ...]) -> Any:
             return method(Relaxation(self.problem, *part[:3]), *part[3:])
 
-        return some(wanted, work, (self.samples, self.caution, self.total, *inputs), others)
+        return some(wanted, work, (self.samples, self.cautious, self.total, *inputs), others)
 
     def _settled(self, theta: Any, alpha: Any, inner: Any) -> Candidates:
         return taken(self.descend(theta[:, None], alpha[:, None], inner), np.s_[:, 0])
 
     def _admitted(
-        self, lane: Candidates, alpha: Any, believed: Any, jury: Any, old: View
+        self, candidate: Candidates, alpha: Any, believed: Any, judged: Any, old: View
     ) -> tuple[Candidates, Any]:
-        """The fit to every row if it agrees with `lane`; and where it does not."""
-        every = self._settled(lane.theta, alpha, True)
+        """The fit to every row if it agrees with `candidate`; and where it does not."""
+        every = self._settled(candidate.theta, alpha, True)
         new = taken(self._view(every.theta[:, None]), np.s_[:, 0])
         agree = valid(self.problem, every) & self._within(_AGREEING, believed, new.log_f, old.log_f)
-        agree &= np.vecdot(jury, new.error) <= _FARTHER * np.vecdot(jury, old.error)
-        return either(agree, every, lane), ~agree
+        agree &= np.vecdot(judged, new.error) <= _FARTHER * np.vecdot(judged, old.error)
+        return either(agree, every, candidate), ~agree
 
     @property
     def _where(self) -> tuple[Problem, Samples]:
@@ -196,7 +203,7 @@ class Relaxation:
         return self.samples.rows.weight
 
     @cached_property
-    def _voters(self) -> np.ndarray:
+    def _informative(self) -> np.ndarray:
         """The weights in a search for gaps. The lowest count is no evidence of a narrow fit."""
         y, space = self.samples.rows.y, self.problem.space
         weight = self._weight * ~at_atoms(space.model, y) if space.model.atoms else self._weight
@@ -205,19 +212,21 @@ class Relaxation:
         return weight * (y > y.min(1, keepdims=True))
 
     def _view(self, theta: np.ndarray) -> View:
-        return viewed(self.problem, self._objective, self.samples, theta, self.caution.alpha)
+        return viewed(self.problem, self._objective, self.samples, theta, self.cautious.alpha)
 
-    def _edges(self, z: np.ndarray, voters: np.ndarray) -> gaps.Groups:
-        voters = voters * (z < IMPOSSIBLE)
-        return gaps.edges(z, voters, gaps.Groups(True, True), self.problem.fullness - 1, _REJECTED)
+    def _edges(self, z: np.ndarray, informative: np.ndarray) -> gaps.Groups:
+        informative = informative * (z < IMPOSSIBLE)
+        return gaps.edges(
+            z, informative, gaps.Groups(True, True), self.problem.fullness - 1, _REJECTED
+        )
 
     def _majority(self, pair: np.ndarray) -> tuple[Any, ...]:
         """Its θ; and the rows' standardised residuals, their `View`, and which stand apart."""
         view = self._view(pair)
-        z = deviations(view.surprise / self.caution.excess[:, None, None], self.problem.space)
+        z = deviations(view.surprise / self.cautious.excess[:, None, None], self.problem.space)
         z = np.where(view.surprise < IMPOSSIBLE, z, IMPOSSIBLE)
-        apart = z > self._edges(z, self._voters[:, None]).loose
-        apart |= gaps.past_valley(z, self._voters[:, None] * (z < IMPOSSIBLE), _REJECTED)
+        apart = z > self._edges(z, self._informative[:, None]).loose
+        apart |= gaps.past_valley(z, self._informative[:, None] * (z < IMPOSSIBLE), _REJECTED)
         possible = self._weight * (z < IMPOSSIBLE).any(1)
         (best, narrow), count = np.einsum("mln,mn->lm", apart, possible), possible.sum(1)
         # To a mixture, a group that stands apart is a component.
@@ -232,8 +241,8 @@ class Relaxation:
     def _top(self, seen: View, apart: np.ndarray) -> np.ndarray:
         """The first α. Few rows keep the search's low, perhaps too low for those that are apart."""
         nearest = seen.surprise.min(1, where=apart & (self._weight > 0), initial=np.inf)
-        highest = first_alpha(self.problem.space, np.inf) / self.caution.excess
-        return np.clip(_WEIGHTLESS / nearest, self.caution.alpha, highest)
+        highest = first_alpha(self.problem.space, np.inf) / self.cautious.excess
+        return np.clip(_WEIGHTLESS / nearest, self.cautious.alpha, highest)
 
     def _fences(self, z: np.ndarray, error: np.ndarray, fenced: bool) -> Any:
         if not (fenced and predicts(self.problem.space)):
@@ -248,22 +257,22 @@ class Relaxation:
     def _inside(self, fences: Any) -> np.ndarray:
         return (self._weight > 0) & Setting({}, 0, 0, fences=fences).admits(self.samples.rows)
 
-    def _jury(self, z: np.ndarray, inner: np.ndarray) -> np.ndarray:
+    def _judged_weight(self, z: np.ndarray, inner: np.ndarray) -> np.ndarray:
         """The weights of the rows that a fit should be near: all inner ones but a far cluster.
 
         Rows far beyond the cluster stay, as do a spline's, which can give up a whole region.
         """
-        edge = np.inf if self.problem.bases else self._edges(z, self._voters * inner).cluster
+        edge = np.inf if self.problem.bases else self._edges(z, self._informative * inner).cluster
         return self._weight * inner * ((z < edge) | (z > 4 * edge))
 
     def _founded(self, usable: np.ndarray, view: View, inner: np.ndarray) -> np.ndarray:
         """Less the steps that fit the zeros alone, and pass through a few of many other counts."""
         if not self.problem.space.model.discrete:
             return usable
-        voters = self._voters * inner
-        near = 2 * view.surprise < _REJECTED**2 * self.caution.excess[:, None, None]
-        few = voters.sum(1, keepdims=True) < _MANY * self._weight.sum(1, keepdims=True)
-        founded = usable & (few | (np.vecdot(voters[:, None], near) >= self.problem.fullness))
+        informative = self._informative * inner
+        near = 2 * view.surprise < _REJECTED**2 * self.cautious.excess[:, None, None]
+        few = informative.sum(1, keepdims=True) < _MANY * self._weight.sum(1, keepdims=True)
+        founded = usable & (few | (np.vecdot(informative[:, None], near) >= self.problem.fullness))
         return either(founded.any(1), founded, usable)
 
     def _within(self, bound: tuple[float, ...], believed: Any, new: Any, old: Any) -> Any:
@@ -272,21 +281,21 @@ class Relaxation:
 
     def _pulls(self, view: View, ladder: np.ndarray, apart: np.ndarray) -> np.ndarray:
         """How far each row that stands apart moves each fit's log scale, in standard errors."""
-        unit = np.sqrt(2 * self.total) / self._weight.sum(1) / self.caution.dispersion
+        unit = np.sqrt(2 * self.total) / self._weight.sum(1) / self.cautious.dispersion
         pull = np.exp(-ladder[..., None] * view.surprise) * view.surprise
         return pull * (self._weight * apart * unit[:, None])[:, None]
 
-    def _nearest(self, view: View, jury: np.ndarray, apart: Any, allowed: Any) -> np.ndarray:
+    def _nearest(self, view: View, judged: np.ndarray, apart: Any, allowed: Any) -> np.ndarray:
         """The first step whose absolute error is about the least.
 
         With few rows a coefficient, a cautious fit flatters itself by passing through some and
         giving up the others, so it pays for its α and for each row that it gives up.
         """
         share = spent(self.problem.space, self.total)[:, None]
-        doubted = np.vecdot((jury * ~apart)[:, None], view.surprise > _DOUBTED)
+        doubted = np.vecdot((judged * ~apart)[:, None], view.surprise > _DOUBTED)
         handicap = (_CROWDED * share * doubted / self._weight.sum(1, keepdims=True)) ** 4
         handicap += 2 * share**2 * np.maximum(STEPS - STEPS[WALKED - 1], 0)
-        error = np.where(allowed, np.vecdot(jury[:, None], view.error) * (1 + handicap), np.inf)
+        error = np.where(allowed, np.vecdot(judged[:, None], view.error) * (1 + handicap), np.inf)
         return (error <= (1 + _NEARER) * error.min(1, keepdims=True)).argmax(1)
 
 

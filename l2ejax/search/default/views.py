@@ -22,7 +22,7 @@ IMPOSSIBLE = 1e100
 
 
 class View(NamedTuple):
-    """Arrays with member, lane and row axes."""
+    """Arrays with member, start and row axes."""
 
     log_f: Any
     surprise: Any
@@ -44,7 +44,7 @@ def predicts(space: Space) -> bool:
 def viewed(
     problem: Problem, objective: Objective, samples: Samples, theta: np.ndarray, alpha: np.ndarray
 ) -> View:
-    """The rows under each θ, of shape (members, lanes, q)."""
+    """The rows under each θ, of shape (members, starts, q)."""
     cells = theta.shape[1] * samples.rows.weight.shape[1]
     return directly(
         partial(_view, objective, problem.fixed), samples.rows, alpha, theta, cells=cells
@@ -90,10 +90,8 @@ def _view(
     objective: Objective, fixed: Params, rows: Rows, alpha: np.ndarray, theta: np.ndarray
 ) -> View:
     space, setting, y = objective.space, Setting(fixed, alpha, 0.0), rows.y[:, None]
-    at, terms = (
-        distributions(space, theta, fixed, rows),
-        row_terms(objective, theta, rows, setting, 0),
-    )
+    at = distributions(space, theta, fixed, rows)
+    terms = row_terms(objective, theta, rows, setting, 0)
     log_f = at.log_likelihood(y)
     error = np.zeros_like(log_f)
     if predicts(space) and not space.layout.censored:

@@ -42,7 +42,7 @@ _RINGS = 0.5 ** np.arange(1, 40)
 
 
 def refuse_unnormalised(problem: Problem, samples: Samples, theta: np.ndarray) -> None:
-    """Raise if the mass is 1 neither at any θ, of shape (members, lanes, q), nor elsewhere.
+    """Raise if the mass is 1 neither at any θ, of shape (members, starts, q), nor elsewhere.
 
     This spares a density that lacks its constant the wait for a search.
     """

@@ -95,12 +95,14 @@ def refuse_undefined_slope(
 
 
 def refuse_impossible(
-    problem: Problem, source: Source, samples: Samples, theta: np.ndarray, lanes: Candidates
+    problem: Problem, source: Source, samples: Samples, theta: np.ndarray, candidates: Candidates
 ) -> None:
     """Raise if a row has density 0, which leaves no likelihood to maximise."""
     evidence = None if problem.space.layout.event else Evidence(problem, source)
     outside = evidence is not None and evidence.outside.any()
-    if not outside and (lanes.status == Status.UNBOUNDED).any():  # a spike gives most rows none
+    if (
+        not outside and (candidates.status == Status.UNBOUNDED).any()
+    ):  # a spike gives most rows none
         return
     row = _first_row(problem, source, samples, theta, lambda log_f: ~np.isfinite(log_f))
     if row is None:
@@ -116,16 +118,16 @@ def refuse_impossible(
     raise InputError((fact + robust).strip())
 
 
-def failure(problem: Problem, samples: Samples, lanes: Candidates, alpha: float) -> FitError:
-    """How a single member's lanes ended."""
+def failure(problem: Problem, samples: Samples, candidates: Candidates, alpha: float) -> FitError:
+    """How a single member's candidates ended."""
     return FitError(
         f"The {type(problem.space.model).__name__} fit found no valid minimum at "
-        f"alpha={alpha:.3g}. {_cause(problem, samples, lanes, alpha)} "
-        + endings(problem, samples, lanes.status, lanes.theta, lanes.score)
+        f"alpha={alpha:.3g}. {_cause(problem, samples, candidates, alpha)} "
+        + describe_ends(problem, samples, candidates.status, candidates.theta, candidates.score)
     )
 
 
-def endings(problem: Problem, samples: Samples, status: Any, theta: Any, score: Any) -> str:
+def describe_ends(problem: Problem, samples: Samples, status: Any, theta: Any, score: Any) -> str:
     """Sentences on where a single member's starts ended."""
     kinds, counts = np.unique(status[0].astype(int), return_counts=True)
     order = np.argsort(-counts, kind="stable")
@@ -136,8 +138,8 @@ def endings(problem: Problem, samples: Samples, status: Any, theta: Any, score: 
     return f"Of the starts, {tally}. The best of the first {len(commonest)} ended at {where}."
 
 
-def _cause(problem: Problem, samples: Samples, lanes: Candidates, alpha: float) -> str:
-    model, status = problem.space.model, lanes.status[0]
+def _cause(problem: Problem, samples: Samples, candidates: Candidates, alpha: float) -> str:
+    model, status = problem.space.model, candidates.status[0]
     lower = " If you chose alpha, a smaller one may have a minimum." if alpha else ""
     rows = samples.rows.take((0, slice(samples.count[0])))
     collapsed = int((status == Status.UNBOUNDED).sum())
@@ -147,7 +149,7 @@ def _cause(problem: Problem, samples: Samples, lanes: Candidates, alpha: float) 
             "overflows there, write it with log1p, expm1 or logaddexp, or narrow the constraints."
         )
     ended = ~np.isin(status, (Status.INVALID, Status.SPURIOUS))
-    perfect = ended & (lanes.nats[0] < 1e-3)
+    perfect = ended & (candidates.nats[0] < 1e-3)
     if model.discrete and PREDICTORS in rows.known and (perfect | (status == Status.DRIFTED)).any():
         return (
             "The coefficients run to infinity: the predictors separate the outcomes "

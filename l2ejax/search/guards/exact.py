@@ -54,9 +54,11 @@ def exact_fit(problem: Problem, source: Source, samples: Samples) -> ExactFit | 
     for _ in range(4):
         kept = core(problem, fits, weight)
         fits = SubsetFits(*weighted_fits(problem, samples, kept, fits.theta, first=False))
-    lane = tightness(fits, core(problem, fits, weight)).argmax()
+    candidate = tightness(fits, core(problem, fits, weight)).argmax()
     needed = min((source.total + problem.fullness) / 2, source.total)
-    exact = through(problem, source, samples, fits.theta[0, lane], kept[0, lane] > 0, needed)
+    exact = through(
+        problem, source, samples, fits.theta[0, candidate], kept[0, candidate] > 0, needed
+    )
     return None if exact is None or is_rounding(problem, samples, exact) else exact
 
 

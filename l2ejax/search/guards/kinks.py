@@ -21,20 +21,20 @@ _NUDGE = 1e-5
 _may_branch: dict[Space, bool] = {}
 
 
-def stuck_at_kink(problem: Problem, samples: Samples, lanes: Candidates) -> np.ndarray:
+def stuck_at_kink(problem: Problem, samples: Samples, candidates: Candidates) -> np.ndarray:
     """Per member, whether Newton's method stalled below every minimum, where a kink could be."""
-    stuck = (lanes.status == Status.STALLED) | (lanes.status == Status.RUNNING)
-    stuck &= lanes.share > SOUND_SHARE
-    best = np.where(valid(problem, lanes), lanes.score, np.inf).min(1, keepdims=True)
+    stuck = (candidates.status == Status.STALLED) | (candidates.status == Status.RUNNING)
+    stuck &= candidates.share > SOUND_SHARE
+    best = np.where(valid(problem, candidates), candidates.score, np.inf).min(1, keepdims=True)
     stuck &= problem.space.model.spread is None or not problem.space.layout.event  # or collapsing
-    stuck = (stuck & (lanes.score < best - 1e-6)).any(1)
+    stuck = (stuck & (candidates.score < best - 1e-6)).any(1)
     space = problem.space
     stuck &= space.model.may_hide_kink
     if stuck.any() and space not in _may_branch:
         rows = samples.rows.take(0)
         traced = jax.make_jaxpr(
             lambda theta, y: space.log_densities(theta, problem.fixed, rows._replace(y=y))
-        )(lanes.theta[0, 0], rows.y)
+        )(candidates.theta[0, 0], rows.y)
         _may_branch[space] = _branches(traced.jaxpr, [1, 2])
     return stuck & _may_branch.get(space, False)
 
@@ -72,7 +72,7 @@ def secant_hessians(means: Callable[[Any, int], Sums], theta: np.ndarray, total:
     The span is n^(−1/3) standard deviations of a row's score, the rate of Hall and Sheather (1988).
 
     Args:
-        means: From θ of shape (members, lanes, q), and an order, to the means over the rows.
+        means: From θ of shape (members, starts, q), and an order, to the means over the rows.
     """
     centre = taken(means(theta[:, None], 3), np.s_[:, 0])
     variance = np.diagonal(centre.meat, axis1=1, axis2=2)[..., None]

@@ -90,7 +90,7 @@ def recentred(
 
 
 def has_lost_levels(problem: Problem, samples: Samples, theta: np.ndarray) -> np.ndarray:
-    """Per member of a batch that is searched whole, whether `recentred` doubts any lane of θ."""
+    """Per member of a batch that is searched whole, whether `recentred` doubts any of its θ."""
     return np.isin(np.arange(len(theta)), list(_doubts(problem, samples, theta, 0.0)))
 
 

@@ -33,14 +33,14 @@ _OUTSIDE = 1e-3
 
 
 def without_spikes(
-    problem: Problem, samples: Samples, lanes: Candidates, coverage: np.ndarray
+    problem: Problem, samples: Samples, candidates: Candidates, coverage: np.ndarray
 ) -> Candidates:
-    """The lanes, with those marked unbounded in which a mixture's component is a spike."""
+    """The candidates, with those marked unbounded in which a mixture's component is a spike."""
     space, rows = problem.space, samples.rows
     mixture = space.model.mixture
     if mixture is None or space.model.discrete or mixture.family.spread in space.fixed:
-        return lanes
-    narrowness, shares = _components(space, problem.fixed, rows, lanes.theta)
+        return candidates
+    narrowness, shares = _components(space, problem.fixed, rows, candidates.theta)
     sizes = np.einsum("mn,mlnk->mlk", rows.weight, shares)
     collapsed = (narrowness > _COLLAPSED) & (sizes < sizes.max(-1, keepdims=True))
     spike = collapsed.any(-1) & (mixture.family.spread is not None)
@@ -57,7 +57,7 @@ def without_spikes(
     every = tuple(np.indices(narrow.shape).reshape(3, -1))
     few = some(narrow.ravel(), rests_on_few, every, np.zeros(narrow.size, bool))
     spike |= few.reshape(narrow.shape).any(-1)
-    return lanes._replace(status=np.where(spike, Status.UNBOUNDED, lanes.status))
+    return candidates._replace(status=np.where(spike, Status.UNBOUNDED, candidates.status))
 
 
 def _by_value(rows: Rows, weight: Any) -> Any:
@@ -82,12 +82,10 @@ def explains_few(members: Members, point: Point) -> np.ndarray:
 
     A partial model may do that on purpose, and so may one with a fixed spread, which seeks a mode.
     """
-    problem, samples, theta, alpha = (
-        members.problem,
-        members.samples,
-        point.theta,
-        point.setting.alpha,
-    )
+    problem = members.problem
+    samples = members.samples
+    theta = point.theta
+    alpha = point.setting.alpha
     space, few = problem.space, np.zeros(len(theta), bool)
     if not np.any(alpha) or space.model.mass_name or space.model.spread in space.fixed:
         return few
@@ -97,8 +95,10 @@ def explains_few(members: Members, point: Point) -> np.ndarray:
     # Tail probabilities can be dear, and the effective share of the rows clears most fits.
     doubtful = np.vecdot(weight, power) ** 2 < 2 * _FEWEST_EXPLAINED * np.vecdot(weight, power**2)
     if len(at := np.flatnonzero(doubtful & (alpha > 0))):
-        rows, lanes = samples.rows.take(at), theta[at, None]
-        tails = distributions(space, lanes, problem.fixed, rows).tail_probability(rows.y[:, None])
+        rows, candidates = samples.rows.take(at), theta[at, None]
+        tails = distributions(space, candidates, problem.fixed, rows).tail_probability(
+            rows.y[:, None]
+        )
         explained = (tails[:, 0] > _OUTSIDE) & np.isfinite(log_f[at])
         few[at] = np.vecdot(weight[at], explained) < _FEWEST_EXPLAINED
     return few

@@ -32,7 +32,7 @@ _MOST_NOISE = 1e-3
 
 
 class Measures(NamedTuple):
-    """Arrays with leading member and lane axes."""
+    """Arrays with leading member and start axes."""
 
     log_mass: Any
     """log ∫f at each of the `PROBES`, or once without x. For a numerical constant, a floor."""
@@ -45,7 +45,7 @@ class Measures(NamedTuple):
 
 
 def measured(problem: Problem, samples: Samples, theta: np.ndarray) -> Measures:
-    """The model at θ, of shape (members, lanes, q), on each member's `typical` rows."""
+    """The model at θ, of shape (members, starts, q), on each member's `typical` rows."""
     if problem.space.model.constant == "exact":
         return Measures(np.zeros((*theta.shape[:2], 1)), np.zeros(theta.shape[:2], bool))
     measure = partial(_measures, problem.space, problem.fixed)

@@ -60,7 +60,7 @@ class Folds:
     losses: Losses
     fold: np.ndarray
     kept: np.ndarray
-    jury: np.ndarray
+    judged: np.ndarray
     """The rows whose held-out loss counts, if they are kept."""
     factor: float = 1.0
     """What the mean loss is multiplied by, before the penalty is added."""
@@ -149,8 +149,8 @@ class Folds:
         return np.einsum("j,jn,jn->n", squared, self.design.x, self.design.x)
 
     def excess(self, old: Stand, new: Stand) -> tuple[float, float]:
-        """How much worse `new` predicts the jury than `old`, and the error of that."""
-        limit, share = self._limited(old.point).limit, self.weight * self.jury
+        """How much worse `new` predicts the judged than `old`, and the error of that."""
+        limit, share = self._limited(old.point).limit, self.weight * self.judged
         share /= share.sum()
         change = rise(self.held_out(old.point), self.held_out(new.point), limit)
         change = self.factor * change.clip(-_PROHIBITIVE, _PROHIBITIVE)

@@ -14,7 +14,7 @@ from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.search.default import gaps
-from l2ejax.search.default.caution import TOLERATED, first_alpha
+from l2ejax.search.default.cautious import TOLERATED, first_alpha
 from l2ejax.search.default.relaxing import STEPS, WALKED
 from l2ejax.search.default.views import IMPOSSIBLE, deviations
 from l2ejax.search.penalised.columns import Design, ScaledColumns
@@ -205,10 +205,8 @@ def _level(losses: Losses, surprise: np.ndarray, used: np.ndarray) -> float:
 def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
     """Which held-out residuals are within reach of the model and of the error of its predictor."""
     space, unit, used = losses.remainder.problem.space, folds.design.unit, folds.kept
-    terms, variance = (
-        losses.likelihood.as_fitted(unit),
-        np.minimum(folds.uncertainty(stand), IMPOSSIBLE),
-    )
+    terms = losses.likelihood.as_fitted(unit)
+    variance = np.minimum(folds.uncertainty(stand), IMPOSSIBLE)
     widening = 1 + variance * np.einsum("kaan->n", terms.curvature) / len(unit)
     # The predictor may move towards the row, at a price. A normal's surprise falls by `widening`.
     move, surprise = -terms.slope[0] * (variance / widening), _surprise(losses)

@@ -35,7 +35,7 @@ _HOPELESS_WORK = 1e9  # for one subset: so large a one is never clean
 
 class Starts(NamedTuple):
     theta: np.ndarray
-    """Of shape (members, lanes, q)."""
+    """Of shape (members, starts, q)."""
     tightest: np.ndarray
     """Per member, the highest mean log f that any start reached on about half of the rows."""
     ranked: np.ndarray
@@ -128,7 +128,7 @@ def _screened(static: Any, fixed: Params, members: Any, masks: Arr) -> tuple[Arr
 
 
 def own_start(problem: Problem, samples: Samples) -> np.ndarray:
-    """The user's `start` as one lane. Only the values that it lacks are searched for."""
+    """The user's `start` as one candidate. Only the values that it lacks are searched for."""
     theta = np.zeros((len(samples.order), 1, problem.space.size))
     if not problem.space.slots.keys() <= problem.start.keys():
         theta = beginnings(problem, samples)

@@ -239,10 +239,8 @@ def _offers(
         if not (live := is_live(rungs, rising)).any():
             continue
         tried = trials(rungs, across)
-        found, distances = (
-            _scores(space, fixed, rows, tried, live),
-            abs(tried - begun) @ space.unitless,
-        )
+        found = _scores(space, fixed, rows, tried, live)
+        distances = abs(tried - begun) @ space.unitless
         for at, rung in enumerate(rungs[:, 0]):
             own, distance = found[:, :, at, None], distances[:, :, at, None]
             own = score[:, :, rung, None] = np.where(is_live(rung, rising), own, -np.inf)

@@ -11,8 +11,8 @@ from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples, is_telling
 from l2ejax.search.weighted import best_distinct, best_fitted, weighted_fits
 
-_DESCENT_WORK = 2.5e5  # lanes × rows × q²
-_MOST_DEAR_LANES = 12  # each costs as much as a hundred others
+_DESCENT_WORK = 2.5e5  # starts × rows × q²
+_MOST_DEAR_STARTS = 12  # each costs as much as a hundred others
 _ROOMY = 16
 """Rows for each of a subset's. With fewer, the tightest cores are often overfitted ones."""
 _SHORTLIST, _CORES, _WIDENED = 16, 2, 4
@@ -23,7 +23,7 @@ _ALIKE = 0.8
 
 
 class SubsetFits(NamedTuple):
-    """Arrays with leading member and lane axes."""
+    """Arrays with leading member and start axes."""
 
     theta: np.ndarray
     log_f: np.ndarray
@@ -36,12 +36,12 @@ def core_size(problem: Problem, weight: np.ndarray) -> np.ndarray:
 
 
 def core(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.ndarray:
-    """The weights of each lane's best-fitted rows, and 0 for the others."""
+    """The weights of each candidate's best-fitted rows, and 0 for the others."""
     return best_fitted(-fits.log_f, weight, core_size(problem, weight))[0]
 
 
 def tightness(fits: SubsetFits, kept: np.ndarray) -> np.ndarray:
-    """Each lane's mean log f over its kept rows."""
+    """Each candidate's mean log f over its kept rows."""
     return (kept * library(kept).maximum(fits.log_f, -1e290)).sum(-1) / kept.sum(-1)
 
 
@@ -61,10 +61,10 @@ def shortlisted(
         majority: Whether only minima that explain most rows are wanted.
     """
     size, weight, xp = problem.space.size, samples.rows.weight, library(fits)
-    lanes = min(max(8 * round(_DESCENT_WORK / (samples.length * size**2) / 8), 12), 64)
-    lanes = min(lanes, _MOST_DEAR_LANES) if problem.dear else lanes
-    lanes = min(fits.theta.shape[1], lanes, 8 * max(size, 2))
-    promising = math.ceil(2 * (lanes - large) / 3)
+    descents = min(max(8 * round(_DESCENT_WORK / (samples.length * size**2) / 8), 12), 64)
+    descents = min(descents, _MOST_DEAR_STARTS) if problem.dear else descents
+    descents = min(fits.theta.shape[1], descents, 8 * max(size, 2))
+    promising = math.ceil(2 * (descents - large) / 3)
     few = majority and _screens_well(problem, samples)
     telling = ranked & is_telling(problem.space, samples.rows)
     enough = (weight * telling).sum(-1) > 2 * problem.subset_size
@@ -73,7 +73,7 @@ def shortlisted(
     best, kept, tightest = _screened(
         problem, samples, fits, judges, _SHORTLIST if few else promising
     )
-    unrefined, theta = fits.theta[:, : lanes - promising], best.theta
+    unrefined, theta = fits.theta[:, : descents - promising], best.theta
     wide = xp.maximum(kept, weight[:, None] * _explained(problem, best, judges))
     if few:
         cores = picked(theta, _varied(kept > 0, _CORES))
@@ -114,7 +114,7 @@ def _explained(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.nda
 
 
 def _varied(rows: np.ndarray, number: int) -> np.ndarray:
-    """Of lanes in order of merit, the first with rows of their own, and then the least alike."""
+    """Of fits in order of merit, the first with rows of their own, and then the least alike."""
     xp, rows = library(rows), rows.astype(np.float32)
     shared, size = rows @ rows.mT, rows.sum(-1)
     overlap = shared / (size[:, None] + size[..., None] - shared)

@@ -1,4 +1,4 @@
-"""Concentration steps: refit each lane to the rows that it fits best, until they stay the same."""
+"""Concentration steps: refit each start to the rows that it fits best, until they stay."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ from l2ejax.solvers.status import Status
 SAME_BASIN = 0.6
 """Minima that share more than this part of their kept rows tell the same story."""
 _GAIN = 1e-12
-"""A step that lowers the objective by less ends a lane."""
+"""A step that lowers the objective by less ends a candidate."""
 _MOST_STEPS = 200
 _MOST_REPAIRED = 2**13
 
@@ -76,7 +76,7 @@ class TrimmedRows:
         return some(excess > 0, _without_ties, (*lines, excess), lines[0]).reshape(kept.shape)
 
     def judged(self, theta: np.ndarray, log_f: np.ndarray) -> "TrimmedCandidates":
-        """The lanes at θ, where the rows have these log densities."""
+        """The candidates at θ, where the rows have these log densities."""
         loss = -log_f
         weight = kept = self.kept(loss)
         if not self.ranks.flat and not self.ranks.last:
@@ -107,7 +107,7 @@ class TrimmedRows:
 
 
 class TrimmedCandidates(NamedTuple):
-    """Every array has leading member and lane axes."""
+    """Every array has leading member and start axes."""
 
     theta: Any
     loss: Any
@@ -119,7 +119,7 @@ class TrimmedCandidates(NamedTuple):
     status: Any
     """How the last exact step ended."""
     hits: Any
-    """How many starts the lane stands for."""
+    """How many starts the candidate stands for."""
     drift: Any
 
 
@@ -130,35 +130,41 @@ def _without_ties(lines: tuple[Any, ...]) -> Any:
     return kept - np.clip(excess[:, None] - later, 0, tied)
 
 
-def best(task: TrimmedRows, lanes: TrimmedCandidates, number: int) -> TrimmedCandidates:
-    """The lanes of lowest objective. Repeats come last, and give their hits to the first."""
+def best(task: TrimmedRows, candidates: TrimmedCandidates, number: int) -> TrimmedCandidates:
+    """The candidates of lowest objective. Repeats come last, and give their hits to the first."""
     space = task.problem.space
     if space.model.mixture:
         # A mixture's likelihood grows without limit along a spike.
         first = task.samples.rows.take(np.s_[:, :1])
-        ratio = Parts.of(distributions(space, lanes.theta, task.problem.fixed, first)).scale_ratio()
-        lanes = lanes._replace(value=np.where(ratio <= task.scale_ratio, lanes.value, np.inf))
-    chosen, hits = best_distinct(lanes.value, lanes.hits, number)
-    return picked(lanes, chosen)._replace(hits=hits)
+        ratio = Parts.of(
+            distributions(space, candidates.theta, task.problem.fixed, first)
+        ).scale_ratio()
+        candidates = candidates._replace(
+            value=np.where(ratio <= task.scale_ratio, candidates.value, np.inf)
+        )
+    chosen, hits = best_distinct(candidates.value, candidates.hits, number)
+    return picked(candidates, chosen)._replace(hits=hits)
 
 
-def concentrated(task: TrimmedRows, lanes: TrimmedCandidates, steps: int) -> TrimmedCandidates:
+def concentrated(task: TrimmedRows, candidates: TrimmedCandidates, steps: int) -> TrimmedCandidates:
     """Quick steps, for as long as they help."""
-    return _repeated(_quick_step, task, lanes, np.ones_like(lanes.value, bool), steps)
+    return _repeated(_quick_step, task, candidates, np.ones_like(candidates.value, bool), steps)
 
 
-def settled(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
+def settled(task: TrimmedRows, candidates: TrimmedCandidates) -> TrimmedCandidates:
     """Exact steps, to a checked minimum or to a status that says why there is none."""
-    first = exact_step(task, lanes)._replace(hits=lanes.hits)
+    first = exact_step(task, candidates)._replace(hits=candidates.hits)
     # Only rounding makes a step go uphill: that of an exact fit's residuals, over a scale near 0.
-    uphill = first.value > lanes.value + 1
-    first = TrimmedCandidates(*either(uphill, lanes[:4], first[:4]), *first[4:])
-    lanes = _repeated(exact_step, task, first, _unfinished(task, lanes, first), _MOST_STEPS)
+    uphill = first.value > candidates.value + 1
+    first = TrimmedCandidates(*either(uphill, candidates[:4], first[:4]), *first[4:])
+    candidates = _repeated(
+        exact_step, task, first, _unfinished(task, candidates, first), _MOST_STEPS
+    )
     by_bfgs = task.ranks.rising or not (task.closed_form or task.problem.newton)
     if not by_bfgs:
-        return lanes
-    far = running_off(task.problem.space, lanes.theta, lambda theta: task.at(theta).value)
-    return lanes._replace(drift=far)
+        return candidates
+    far = running_off(task.problem.space, candidates.theta, lambda theta: task.at(theta).value)
+    return candidates._replace(drift=far)
 
 
 def _unfinished(task: TrimmedRows, old: TrimmedCandidates, new: TrimmedCandidates) -> np.ndarray:
@@ -167,14 +173,16 @@ def _unfinished(task: TrimmedRows, old: TrimmedCandidates, new: TrimmedCandidate
 
 
 def _repeated(
-    step: Any, task: TrimmedRows, lanes: TrimmedCandidates, active: np.ndarray, steps: int
+    step: Any, task: TrimmedRows, candidates: TrimmedCandidates, active: np.ndarray, steps: int
 ) -> TrimmedCandidates:
-    """Step the active lanes for as long as they improve. No lane depends on another."""
+    """Step the active candidates for as long as they improve. No candidate depends on another."""
 
     def once(state: tuple[TrimmedCandidates, Any]) -> tuple[TrimmedCandidates, Any]:
         return task.where(state[1].any(1), partial(_stepped, step), state)
 
-    return repeated(once, (lanes, active & (lanes.hits > 0)), steps, lambda state: state[1])[0]
+    return repeated(
+        once, (candidates, active & (candidates.hits > 0)), steps, lambda state: state[1]
+    )[0]
 
 
 def _stepped(step: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[TrimmedCandidates, Any]:
@@ -190,28 +198,28 @@ def _stepped(step: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[Trim
     return either(active & (new.value <= old.value + _GAIN), new, old), onward
 
 
-def _quick_step(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
+def _quick_step(task: TrimmedRows, candidates: TrimmedCandidates) -> TrimmedCandidates:
     if task.ranks.rising:
-        return _lowered(task, lanes, 1)
-    return task.fitted(lanes.weight, lanes.theta)
+        return _lowered(task, candidates, 1)
+    return task.fitted(candidates.weight, candidates.theta)
 
 
-def _lowered(task: TrimmedRows, lanes: TrimmedCandidates, effort: int) -> TrimmedCandidates:
-    arguments = task.problem, task.samples, task.ranks, lanes.theta, lanes.weight, effort
+def _lowered(task: TrimmedRows, candidates: TrimmedCandidates, effort: int) -> TrimmedCandidates:
+    arguments = task.problem, task.samples, task.ranks, candidates.theta, candidates.weight, effort
     return task.at(lowered(*arguments))
 
 
-def exact_step(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
-    """Minimise the objective over each lane's kept rows."""
-    problem, weight = task.problem, lanes.weight
+def exact_step(task: TrimmedRows, candidates: TrimmedCandidates) -> TrimmedCandidates:
+    """Minimise the objective over each candidate's kept rows."""
+    problem, weight = task.problem, candidates.weight
     if task.ranks.rising:
-        return _lowered(task, lanes, 20)
+        return _lowered(task, candidates, 20)
     if task.tied and task.samples.length <= _MOST_REPAIRED:
         # A category that lost all its rows gets one back, which the others' fit does not feel.
         weight = weight + (with_full_rank(task.samples, weight > 0, problem.seed) & (weight == 0))
     if task.closed_form:
-        return task.fitted(weight, lanes.theta)
-    ended = _descended(task, lanes.theta, weight)
+        return task.fitted(weight, candidates.theta)
+    ended = _descended(task, candidates.theta, weight)
     status = np.where(valid(problem, ended), Status.CONVERGED, ended.status)
     return task.at(ended.theta)._replace(status=status.astype(int), drift=ended.drift)
 
@@ -221,9 +229,9 @@ def _descended(task: TrimmedRows, theta: np.ndarray, weight: np.ndarray) -> Any:
     return descend(task.problem, objective, task.samples, theta, 0.0, weight=weight)
 
 
-def met_kink(task: TrimmedRows, lanes: TrimmedCandidates) -> bool:
+def met_kink(task: TrimmedRows, candidates: TrimmedCandidates) -> bool:
     """Whether a single member's Newton steps stalled at a kink that the model did not declare."""
-    if not task.problem.newton or lanes.status[0, 0] not in (Status.STALLED, Status.RUNNING):
+    if not task.problem.newton or candidates.status[0, 0] not in (Status.STALLED, Status.RUNNING):
         return False
-    ended = _descended(task, lanes.theta[:, :1], lanes.weight[:, :1])
+    ended = _descended(task, candidates.theta[:, :1], candidates.weight[:, :1])
     return bool(stuck_at_kink(task.problem, task.samples, ended)[0])

@@ -26,8 +26,8 @@ _PATIENCE = 4
 
 
 class Explored(NamedTuple):
-    lanes: TrimmedCandidates
-    """The best distinct minima, in order. A lane without hits repeats another."""
+    candidates: TrimmedCandidates
+    """The best distinct minima, in order. A candidate without hits repeats another."""
     starts: np.ndarray
     """Per member, how many were tried."""
     note: str
@@ -41,42 +41,49 @@ def explore(task: TrimmedRows, *, whole: bool) -> Explored:
     """
     problem, subsets = task.problem, subsets_for(task, whole=whole)
     begin = (own_start if problem.only_start else beginnings)(problem, task.samples)
-    lanes = task.at(begin) if problem.only_start else _begun(task, subsets, begin)
-    starts = np.full(len(task.keep), lanes.value.shape[1])
+    candidates = task.at(begin) if problem.only_start else _begun(task, subsets, begin)
+    starts = np.full(len(task.keep), candidates.value.shape[1])
     if not subsets.complete:
-        lanes = _screened(task, lanes)
-    lanes = best(task, concentrated(task, best(task, lanes, 4 * FINALISTS), 30), FINALISTS)
+        candidates = _screened(task, candidates)
+    candidates = best(
+        task, concentrated(task, best(task, candidates, 4 * FINALISTS), 30), FINALISTS
+    )
     if not whole:
-        return Explored(lanes, starts, subsets.note)
+        return Explored(candidates, starts, subsets.note)
     if problem.restarts != 0 and not subsets.complete and (task.ranks.rising or not subsets.runs):
-        lanes, hops = _hopped(task, lanes, int(task.samples.count[0]))
+        candidates, hops = _hopped(task, candidates, int(task.samples.count[0]))
         starts += hops
-    return Explored(best(task, settled(task, lanes), FINALISTS), starts, subsets.note)
+    return Explored(best(task, settled(task, candidates), FINALISTS), starts, subsets.note)
 
 
 def _begun(task: TrimmedRows, subsets: Subsets, begin: np.ndarray) -> TrimmedCandidates:
     """A fit to each subset, after the user's own start."""
     problem, samples = task.problem, task.samples
     weight = unpacked(samples, subsets.masks)
-    lanes = task.fitted(weight, begin[:, np.arange(weight.shape[1]) % begin.shape[1]], first=True)
+    candidates = task.fitted(
+        weight, begin[:, np.arange(weight.shape[1]) % begin.shape[1]], first=True
+    )
     if subsets.complete and (task.ranks.rising or not task.closed_form):
-        lanes = exact_step(task, lanes._replace(weight=weight))
+        candidates = exact_step(task, candidates._replace(weight=weight))
     if not problem.start:
-        return lanes
+        return candidates
     return side_by_side(
-        task.at(placed(problem, samples, lanes.theta[:, 0], problem.start)[:, None]), lanes
+        task.at(placed(problem, samples, candidates.theta[:, 0], problem.start)[:, None]),
+        candidates,
     )
 
 
-def _screened(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
+def _screened(task: TrimmedRows, candidates: TrimmedCandidates) -> TrimmedCandidates:
     """Two steps from every start, the second for the better half only."""
     if not task.ranks.rising:
-        lanes = concentrated(task, lanes, 1)
-        return concentrated(task, best(task, lanes, max(lanes.value.shape[1] // 2, FINALISTS)), 1)
+        candidates = concentrated(task, candidates, 1)
+        return concentrated(
+            task, best(task, candidates, max(candidates.value.shape[1] // 2, FINALISTS)), 1
+        )
     # A fit to a few rows has too small a scale to begin a descent from.
     for _ in range(2):
-        lanes = task.fitted(lanes.weight, lanes.theta)
-    return concentrated(task, best(task, lanes, _hops(task)), 1)
+        candidates = task.fitted(candidates.weight, candidates.theta)
+    return concentrated(task, best(task, candidates, _hops(task)), 1)
 
 
 def _hops(task: TrimmedRows) -> int:
@@ -90,7 +97,7 @@ def _hops(task: TrimmedRows) -> int:
 
 
 def _hopped(
-    task: TrimmedRows, lanes: TrimmedCandidates, count: int
+    task: TrimmedRows, candidates: TrimmedCandidates, count: int
 ) -> tuple[TrimmedCandidates, Any]:
     """Concentrate from the best minima, with their rows' ranks shaken. Keep whatever is better."""
     number, patience = _hops(task), _PATIENCE if task.samples.length <= 128 else 1
@@ -98,10 +105,10 @@ def _hopped(
 
     idle, rounds = np.zeros((2, len(task.keep)), int)
     for shake in shakes:
-        lanes, idle, rounds = task.where(
-            idle < patience, partial(_hop, shake), (lanes, idle, rounds)
+        candidates, idle, rounds = task.where(
+            idle < patience, partial(_hop, shake), (candidates, idle, rounds)
         )
-    return lanes, rounds * number
+    return candidates, rounds * number
 
 
 def _hop(shake: Any, task: TrimmedRows, state: tuple[Any, ...]) -> tuple[Any, ...]:

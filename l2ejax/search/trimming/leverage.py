@@ -33,7 +33,7 @@ def uncaptured(task: TrimmedRows, theta: np.ndarray) -> np.ndarray:
     rows, ordinary = picked((rows, samples.ordinary), np.argsort(~inner, stable=True))
     keep = kept_of(rows, task.keep / samples.rows.weight.sum(1), task.problem.fullness)
     fewer = replace(task, samples=samples._replace(rows=rows, ordinary=ordinary), keep=keep)
-    return explore(fewer, whole=False).lanes.theta[0, 0]
+    return explore(fewer, whole=False).candidates.theta[0, 0]
 
 
 def _are_counts(task: TrimmedRows) -> bool:

@@ -31,7 +31,7 @@ def lowered(
     kept: np.ndarray,
     effort: int,
 ) -> np.ndarray:
-    """Each lane's θ, moved to lower the objective over its `kept` rows."""
+    """Each candidate's θ, moved to lower the objective over its `kept` rows."""
     space, fixed = problem.space, problem.fixed
     objective, setting = Objective.likelihood(space), Setting(fixed, 0.0, 0.0)
 

@@ -12,7 +12,7 @@ from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.guards.edges import slid
-from l2ejax.search.members import POOL
+from l2ejax.search.members import SUBSAMPLE
 from l2ejax.search.passes import Descent
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.refining import contends, stages
@@ -41,8 +41,8 @@ class Found(NamedTuple):
     """The minima of one member, best first."""
 
     task: TrimmedRows
-    """On all of the rows if they are few, and otherwise on a `POOL` of them."""
-    lanes: TrimmedCandidates
+    """On all of the rows if they are few, and otherwise on a `SUBSAMPLE` of them."""
+    candidates: TrimmedCandidates
     """Its `value`, `theta`, `status` and `drift` are for all of the rows."""
     cuts: list[Cut]
     starts: int
@@ -62,9 +62,9 @@ def kept_of(rows: Rows, share: Any, fullness: int) -> np.ndarray:
     return np.minimum(np.maximum(np.round(share * total), fullness), total)
 
 
-def cuts_of(task: TrimmedRows, lanes: TrimmedCandidates) -> list[Cut]:
-    """The boundary of the rows that each lane of a single member keeps."""
-    loss, weight, keep = lanes.loss[0], task.samples.rows.weight[0], task.keep[0]
+def cuts_of(task: TrimmedRows, candidates: TrimmedCandidates) -> list[Cut]:
+    """The boundary of the rows that each candidate of a single member keeps."""
+    loss, weight, keep = candidates.loss[0], task.samples.rows.weight[0], task.keep[0]
     level = np.minimum(weighted_quantile(loss, weight, keep), 1e300)
     slack = 1e-7 * (1 + np.abs(level))  # another kernel may round the same loss differently
     ties = keep - (loss < (level - slack)[:, None]) @ weight
@@ -73,59 +73,63 @@ def cuts_of(task: TrimmedRows, lanes: TrimmedCandidates) -> list[Cut]:
 
 def extended(found: Found, source: Source, keep: int) -> Found:
     """The minima of a sample, carried to the whole source."""
-    task, size = found.task, source.count if source.count <= 2 * POOL else POOL
+    task, size = found.task, source.count if source.count <= 2 * SUBSAMPLE else SUBSAMPLE
     rows = source.sample(max(size, int(task.samples.count[0])), task.problem.seed)
     task, whole = resized(task, rows, keep / source.total), len(rows.weight) == source.count
-    lanes = _carried(task, found.lanes, exact=whole or not task.closed_form)
-    cuts = cuts_of(task, lanes)
-    if not whole and np.isfinite(lanes.value[0, 0]):
+    candidates = _carried(task, found.candidates, exact=whole or not task.closed_form)
+    cuts = cuts_of(task, candidates)
+    if not whole and np.isfinite(candidates.value[0, 0]):
         sample = MemorySource(rows, source.layout, Labels())
-        lanes, cuts = _on_all_rows(Passes(task, sample, source, keep), _rivals(task, lanes))
-    return found._replace(task=task, lanes=lanes, cuts=cuts)
+        candidates, cuts = _on_all_rows(
+            Passes(task, sample, source, keep), _rivals(task, candidates)
+        )
+    return found._replace(task=task, candidates=candidates, cuts=cuts)
 
 
-def along_edges(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
-    """Finish the best lane, which gradients leave stuck where a moving support meets a row."""
+def along_edges(task: TrimmedRows, candidates: TrimmedCandidates) -> TrimmedCandidates:
+    """Finish the best candidate, which gradients leave stuck where a moving support meets a row."""
     if task.closed_form or not task.ranks.flat:
-        return lanes
+        return candidates
     problem, sample, first = task.problem, task.samples.take(0), np.zeros((1, 1), int)
     objective, setting = Objective.likelihood(problem.space), Setting(problem.fixed, 0.0, 0.0)
     for _ in range(_MOST_SLIDES):
-        old = picked(lanes, first)
+        old = picked(candidates, first)
         kept = sample._replace(rows=sample.rows._replace(weight=old.weight[0, 0]))
         descent, value = Descent.of_sample(problem, objective, setting, kept), old.value[0, 0]
         moved = slid(descent, Candidates.at(old.theta[0, 0], value, sample.count))
         if not moved.value < value - 1e-9:
             break
-        lanes = task.at(moved.theta[None, None])._replace(hits=old.hits, drift=old.drift)
-    return lanes
+        candidates = task.at(moved.theta[None, None])._replace(hits=old.hits, drift=old.drift)
+    return candidates
 
 
-def _carried(task: TrimmedRows, lanes: TrimmedCandidates, *, exact: bool) -> TrimmedCandidates:
-    """Concentrate on other rows from where these lanes are."""
-    lanes = concentrated(task, task.at(lanes.theta)._replace(hits=lanes.hits), 12)
-    lanes = best(task, lanes, FINALISTS)
-    return best(task, settled(task, lanes), FINALISTS) if exact else lanes
+def _carried(task: TrimmedRows, candidates: TrimmedCandidates, *, exact: bool) -> TrimmedCandidates:
+    """Concentrate on other rows from where these candidates are."""
+    candidates = concentrated(task, task.at(candidates.theta)._replace(hits=candidates.hits), 12)
+    candidates = best(task, candidates, FINALISTS)
+    return best(task, settled(task, candidates), FINALISTS) if exact else candidates
 
 
-def _rivals(task: TrimmedRows, lanes: TrimmedCandidates) -> TrimmedCandidates:
-    """The best lane, and those that keep quite other rows and could win on more."""
+def _rivals(task: TrimmedRows, candidates: TrimmedCandidates) -> TrimmedCandidates:
+    """The best candidate, and those that keep quite other rows and could win on more."""
     chosen: list[int] = []
-    hits, kept = lanes.hits.copy(), lanes.weight[0] > 0
-    close = contends(lanes.value[0], lanes.value[0, 0], task.samples.count[0])
-    for lane in np.flatnonzero(close & (hits[0] > 0)):
-        shared = (kept[chosen] & kept[lane]).sum(1) / kept[lane].sum()
+    hits, kept = candidates.hits.copy(), candidates.weight[0] > 0
+    close = contends(candidates.value[0], candidates.value[0, 0], task.samples.count[0])
+    for candidate in np.flatnonzero(close & (hits[0] > 0)):
+        shared = (kept[chosen] & kept[candidate]).sum(1) / kept[candidate].sum()
         twins = np.array(chosen, int)[shared > SAME_BASIN]
         if len(twins):
-            hits[0, twins[0]] += hits[0, lane]
+            hits[0, twins[0]] += hits[0, candidate]
         else:
-            chosen.append(int(lane))
-    return picked(lanes._replace(hits=hits), np.array([chosen[:_MOST_RIVALS]]))
+            chosen.append(int(candidate))
+    return picked(candidates._replace(hits=hits), np.array([chosen[:_MOST_RIVALS]]))
 
 
-def _on_all_rows(passes: Passes, lanes: TrimmedCandidates) -> tuple[TrimmedCandidates, list[Cut]]:
+def _on_all_rows(
+    passes: Passes, candidates: TrimmedCandidates
+) -> tuple[TrimmedCandidates, list[Cut]]:
     guide, source, keep = passes.guide, passes.source, passes.keep
-    theta, share = lanes.theta[0], keep / source.total
+    theta, share = candidates.theta[0], keep / source.total
     for rows in stages(source, guide.problem.seed, int(guide.samples.count[0])):
         stage = passes if rows is source else replace(passes, source=rows, keep=share * rows.total)
         stage, ranks = _smoothed(stage, guide.ranks)
@@ -134,20 +138,22 @@ def _on_all_rows(passes: Passes, lanes: TrimmedCandidates) -> tuple[TrimmedCandi
 
     if source.count <= MOST_SORTED:
         task = resized(guide, source.sample(source.count, 0), share)
-        ended = task.at(theta[None])._replace(hits=lanes.hits)
+        ended = task.at(theta[None])._replace(hits=candidates.hits)
         ended = best(task, settled(task, ended), _MOST_RIVALS)
         seen = guide.at(ended.theta)
         return ended._replace(loss=seen.loss, weight=seen.weight), cuts_of(task, ended)
 
     values, cuts = np.full(len(theta), np.inf), [Cut(np.inf, 0.0, 0.0)] * len(theta)
-    for lane, (_, found) in enumerate(ends):
-        found = passes.histogram(theta[lane], guide.ranks) if guide.ranks.last else found
+    for candidate, (_, found) in enumerate(ends):
+        found = passes.histogram(theta[candidate], guide.ranks) if guide.ranks.last else found
         if found is not None:
-            cuts[lane], values[lane] = passes.cut(theta[lane], found, guide.ranks)
-    ended = guide.at(theta[None])._replace(value=values[None], hits=lanes.hits, drift=lanes.drift)
-    ended = ended._replace(status=np.where(np.isfinite(values), lanes.status, Status.INVALID))
+            cuts[candidate], values[candidate] = passes.cut(theta[candidate], found, guide.ranks)
+    ended = guide.at(theta[None])._replace(
+        value=values[None], hits=candidates.hits, drift=candidates.drift
+    )
+    ended = ended._replace(status=np.where(np.isfinite(values), candidates.status, Status.INVALID))
     order = np.argsort(values)
-    return picked(ended, order[None]), [cuts[lane] for lane in order]
+    return picked(ended, order[None]), [cuts[candidate] for candidate in order]
 
 
 def _smoothed(passes: Passes, ranks: Ranks) -> tuple[Passes, Ranks]:

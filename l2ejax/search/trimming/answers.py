@@ -1,4 +1,4 @@
-"""What the best lanes amount to: a minimum, an exact fit, or an error that says why not."""
+"""What the best candidates amount to: a minimum, an exact fit, or an error that says why not."""
 
 import numpy as np
 
@@ -20,36 +20,42 @@ _PERFECT = 1e-3
 """Counts with a smaller objective are predicted with certainty."""
 
 
-def sound(lanes: TrimmedCandidates) -> np.ndarray:
-    """Which lanes are distinct, checked minima."""
-    return (lanes.status == Status.CONVERGED) & np.isfinite(lanes.value) & (lanes.hits > 0)
+def sound(candidates: TrimmedCandidates) -> np.ndarray:
+    """Which candidates are distinct, checked minima."""
+    return (
+        (candidates.status == Status.CONVERGED)
+        & np.isfinite(candidates.value)
+        & (candidates.hits > 0)
+    )
 
 
-def suspect(task: TrimmedRows, lanes: TrimmedCandidates) -> np.ndarray:
-    """Per member, whether the best lane fits its rows so well that it may be degenerate."""
+def suspect(task: TrimmedRows, candidates: TrimmedCandidates) -> np.ndarray:
+    """Per member, whether the best candidate fits its rows so well that it may be degenerate."""
     space, rows = task.problem.space, task.samples.rows
     if space.model.discrete:
-        return lanes.value[:, 0] < _PERFECT
-    y = np.where(lanes.weight[:, 0, :, None] > 0, rows.y.reshape(*rows.weight.shape, -1), np.nan)
+        return candidates.value[:, 0] < _PERFECT
+    y = np.where(
+        candidates.weight[:, 0, :, None] > 0, rows.y.reshape(*rows.weight.shape, -1), np.nan
+    )
     with np.errstate(divide="ignore", over="ignore"):
         spread = np.log(np.nanmax(y, 1) - np.nanmin(y, 1)).sum(-1)
-    least = lanes.loss[:, 0].min(1)
+    least = candidates.loss[:, 0].min(1)
     return np.isfinite(least) & ((least < spread - _TIGHT) | np.isneginf(spread))
 
 
 def exact(
-    task: TrimmedRows, lanes: TrimmedCandidates, source: Source, keep: int
+    task: TrimmedRows, candidates: TrimmedCandidates, source: Source, keep: int
 ) -> ExactFit | None:
-    """The exact fit, if the best lane passes through all of its rows and has a scale to make 0."""
-    if not (can_fit_exactly(task.problem.space) and suspect(task, lanes)[0]):
+    """The exact fit, if the best one passes through all of its rows and has a scale to make 0."""
+    if not (can_fit_exactly(task.problem.space) and suspect(task, candidates)[0]):
         return None
-    kept = lanes.weight[0, 0] > 0
-    return through(task.problem, source, task.samples, lanes.theta[0, 0], kept, keep)
+    kept = candidates.weight[0, 0] > 0
+    return through(task.problem, source, task.samples, candidates.theta[0, 0], kept, keep)
 
 
-def degenerate(task: TrimmedRows, lanes: TrimmedCandidates, keep: int) -> FitError | None:
+def degenerate(task: TrimmedRows, candidates: TrimmedCandidates, keep: int) -> FitError | None:
     """The error for kept rows that a density can close in on without limit."""
-    space, rows = task.problem.space, task.samples.rows.take((0, lanes.weight[0, 0] > 0))
+    space, rows = task.problem.space, task.samples.rows.take((0, candidates.weight[0, 0] > 0))
     if space.model.discrete:
         return _separated(keep)
     if space.model.spread in space.fixed:
@@ -87,14 +93,14 @@ def _separated(keep: int) -> FitError:
     )
 
 
-def failure(task: TrimmedRows, lanes: TrimmedCandidates, keep: int) -> FitError | None:
+def failure(task: TrimmedRows, candidates: TrimmedCandidates, keep: int) -> FitError | None:
     """Why the search has no answer, if it has none."""
     model = task.problem.space.model
     mixture = model.mixture
     separable = model.discrete and PREDICTORS in task.samples.rows.known and not mixture
-    if separable and np.isfinite(lanes.value[0, 0]) and not sound(lanes)[0, 0]:
+    if separable and np.isfinite(candidates.value[0, 0]) and not sound(candidates)[0, 0]:
         return _separated(keep)
-    if sound(lanes).any():
+    if sound(candidates).any():
         return None
     opening = f"The {type(model).__name__} fit found no valid minimum with keep = {keep}. "
     if mixture:
@@ -103,7 +109,7 @@ def failure(task: TrimmedRows, lanes: TrimmedCandidates, keep: int) -> FitError 
             f"`scale_ratio` = {task.scale_ratio:g}. Fit fewer components, keep more rows, or "
             "raise `scale_ratio`."
         )
-    if not np.isfinite(lanes.value).any():
+    if not np.isfinite(candidates.value).any():
         return FitError(
             opening + "No start gave that many rows a positive density. Check that they are "
             "inside the model's support, keep fewer rows, or give `start`."
@@ -115,29 +121,31 @@ def failure(task: TrimmedRows, lanes: TrimmedCandidates, keep: int) -> FitError 
 
 
 def solution(
-    task: TrimmedRows, lanes: TrimmedCandidates, criterion: Trimming, starts: int, rows: int
+    task: TrimmedRows, candidates: TrimmedCandidates, criterion: Trimming, starts: int, rows: int
 ) -> Answer:
-    """Sound lanes of a single member, as the bare optimum and its rivals."""
-    problem, kept = task.problem, lanes.weight[0] > 0
-    natural = natural_values(problem, task.samples.origin, lanes.theta + 1e3 * lanes.drift)[0]
+    """Sound candidates of a single member, as the bare optimum and its rivals."""
+    problem, kept = task.problem, candidates.weight[0] > 0
+    natural = natural_values(
+        problem, task.samples.origin, candidates.theta + 1e3 * candidates.drift
+    )[0]
     # Nearby minima differ in a few rows. Only one that keeps quite other rows is a serious rival.
     rival = (kept & kept[0]).sum(1) < SAME_BASIN * kept[0].sum()
-    rival &= lanes.value[0] < lanes.value[0, 0] + 1 / np.sqrt(rows)
+    rival &= candidates.value[0] < candidates.value[0, 0] + 1 / np.sqrt(rows)
     minima = tuple(
         Minimum(problem.space.unflatten(flat), float(value), int(hits), rows, bool(serious))
         for flat, value, hits, serious in zip(
-            natural, lanes.value[0], lanes.hits[0], [True, *rival[1:]], strict=True
+            natural, candidates.value[0], candidates.hits[0], [True, *rival[1:]], strict=True
         )
     )
     return Answer(
         criterion,
         Objective.likelihood(problem.space),
         Setting(problem.fixed, np.float64(0), np.float64(0)),
-        lanes.theta[0, 0],
+        candidates.theta[0, 0],
         task.samples.take(0).origin,
         minima,
         starts,
-        "boundary" if lanes.drift[0, 0].any() else "converged",
-        lanes.drift[0, 0],
+        "boundary" if candidates.drift[0, 0].any() else "converged",
+        candidates.drift[0, 0],
         problem.smooth,
     )

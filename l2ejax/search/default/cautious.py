@@ -22,7 +22,7 @@ TOLERATED = 1.5
 _MOST_EXCESS = 1e8
 
 
-class Caution(NamedTuple):
+class CautiousAlpha(NamedTuple):
     """One value for each member."""
 
     alpha: Any
@@ -49,7 +49,9 @@ def first_alpha(space: Space, total: Any) -> Any:
     return np.minimum(min(0.5, 0.8 / math.sqrt(space.dimension)), total / needed)
 
 
-def caution(problem: Problem, samples: Samples, starts: np.ndarray, total: np.ndarray) -> Caution:
+def cautious_alpha(
+    problem: Problem, samples: Samples, starts: np.ndarray, total: np.ndarray
+) -> CautiousAlpha:
     """Counts that vary more than any start allows would all be outliers, so α shrinks to match."""
     space, weight = problem.space, samples.rows.weight[:, None]
     alpha = first_alpha(space, total)
@@ -64,10 +66,10 @@ def caution(problem: Problem, samples: Samples, starts: np.ndarray, total: np.nd
         # A coin, or a count that is nearly always 0, has this surprise however well it is fitted.
         coarse = 1.1 * space.dimension * np.log1p(alpha) / (2 * alpha)
         excess = np.clip(excess * (median > coarse), 1, _MOST_EXCESS)
-    return Caution(alpha / excess, excess, inside.sum((1, 2)) / weight.sum((1, 2)))
+    return CautiousAlpha(alpha / excess, excess, inside.sum((1, 2)) / weight.sum((1, 2)))
 
 
-def rivals(first: Caution, minima: Candidates) -> tuple[np.ndarray, np.ndarray]:
+def rivals(first: CautiousAlpha, minima: Candidates) -> tuple[np.ndarray, np.ndarray]:
     """Of each member's minima, in order, the best sound one and the narrowest; and if it has any.
 
     The narrowest has the highest peak of those that explain half of the rows. The divergence is
