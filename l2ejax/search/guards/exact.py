@@ -176,9 +176,8 @@ def contradicts(problem: Problem, samples: Samples, exact: ExactFit, theta: np.n
     on = fits_exactly(problem.space, rows, exact.theta, problem.fixed, nowhere, exact.slack)
     at, y = on_block(problem.space, rows, theta, problem.fixed, nowhere)
     drop, weight = at.log_density(at.centre() + 0 * y) - at.log_density(y), rows.weight * on
-    return (
-        weight @ np.where(weight > 0, drop, 0) / weight.sum() > 0.125
-    )  # half a standard deviation
+    mean_drop = weight @ np.where(weight > 0, drop, 0) / weight.sum()
+    return mean_drop > 0.125  # half a standard deviation
 
 
 def _residuals(space: Space, rows: Rows, theta: Arr, fixed: Params) -> Arr:
