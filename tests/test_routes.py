@@ -1,11 +1,14 @@
 """The quick routes to a Hessian, against JAX's own of the loss as the paper writes it."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.stats import multivariate_normal, norm, poisson
 from numpy.testing import assert_allclose
+from numpyro.distributions import constraints
 
 import l2ejax as l2
 from benchmarks.data import separated
@@ -13,6 +16,7 @@ from l2ejax.criteria.evaluation import evaluate, row_derivatives
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.execution.place import working
 from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
+from l2ejax.models.distributions import Distributions
 from l2ejax.models.space import Space
 
 ROWS = 24
@@ -104,6 +108,40 @@ def test_a_mixture_whose_nodes_are_adaptive(traced):
 
     setting = Setting({}, 0.5, 0.0, 0.0)
     assert_derivatives(space, weighted(y, {}), setting, f, integral, traced=traced)
+
+
+def test_the_integral_of_narrow_lines_that_are_far_apart():
+    family = l2.Density(
+        lambda p, y: -((y - p["loc"]) ** 4), {"loc": constraints.real}, normalize=True
+    )
+    x = np.linspace(0, 4, 20)
+    params = {"weights": [0.6, 0.4], "intercept": [-4, 1], "coef": [[-1], [2]], "offset": 0}
+    params = {name: np.array([value], float) for name, value in params.items()}
+    model = l2.Mixture(l2.Regression(family), 2)
+    with working():
+        at = Distributions.of(model, params, {PREDICTORS: x[None, :, None]}, 1)
+        found = at.log_integral(np.array([0.5]))
+    # The components do not overlap, and ∫exp(−s·y⁴) = 2Γ(5/4)/s^¼.
+    own = (2 * math.gamma(1.25)) ** -0.5 / 1.5**0.25
+    assert_allclose(found, np.log((0.6**1.5 + 0.4**1.5) * own), atol=1e-7)
+
+
+def test_a_mixture_whose_components_lack_their_constant():
+    family = l2.Density(
+        lambda p, y: -(((y - p["loc"]) / p["scale"]) ** 2) / 2,
+        {"loc": constraints.real, "scale": constraints.positive},
+        normalize=True,
+    )
+    space, grid = Space(l2.Mixture(family, 2), Layout()), np.linspace(-20, 20, 2001)
+    y = np.random.default_rng(0).normal(size=ROWS)
+
+    def f(params, y=y):
+        return norm.pdf(y[:, None], params["loc"], params["scale"]) @ params["weights"]
+
+    def integral(params):
+        return (f(params, grid) ** 1.5).sum() * (grid[1] - grid[0])
+
+    assert_derivatives(space, weighted(y, {}), Setting({}, 0.5, 0.0, 0.0), f, integral)
 
 
 @pytest.mark.parametrize("fixed", [{}, {"loc": np.arange(3.0) / 4}])

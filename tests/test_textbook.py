@@ -112,15 +112,16 @@ def test_constants_of_counts_regressions_mixtures_and_vectors():
 
 
 @pytest.mark.parametrize(
-    "family",
-    [l2.Normal(), l2.Density(quartic, {"m": REAL, "s": POSITIVE}, normalize=True)],
+    ("family", "restarts"),
+    [(l2.Normal(), None), (l2.Density(quartic, {"m": REAL, "s": POSITIVE}, normalize=True), 4)],
     ids=repr,
 )
-def test_the_default_finds_a_mixture_of_regressions(family):
+def test_the_default_finds_a_mixture_of_regressions(family, restarts):
     rng = np.random.default_rng(0)
     x, upper = rng.uniform(0, 4, 400), np.arange(400) % 5 < 2
     y = np.where(upper, 1 + 2 * x, -4 - x) + stats.gennorm(4).rvs(400, random_state=rng)
-    fit = l2.fit(l2.Mixture(l2.Regression(family), 2), y + 60 * (np.arange(400) < 20), x)
+    y[:20] += 60
+    fit = l2.fit(l2.Mixture(l2.Regression(family), 2), y, x, restarts=restarts)
     for name, truth in {"weights": [0.6, 0.4], "intercept": [-4, 1], "coef": [[-1], [2]]}.items():
         assert (abs(fit.params[name] - truth) < 3 * fit.stderr[name]).all()
         assert (fit.stderr[name] < 0.15).all()

@@ -190,7 +190,7 @@ class Distributions(NamedTuple):
             return self.nodes()
         if not self._adaptive("log_integral", alpha):
             return self._asked(methods.rule, alpha)
-        rule, heights = self._each("rule", 1 + alpha[..., None], same_size=True)
+        rule, heights = self._normalised()._each("rule", 1 + alpha[..., None], same_size=True)
         return rule.y, rule.completed(heights)
 
     def log_integral(self, alpha: Arr, stretched: bool = False) -> Arr:
@@ -317,6 +317,10 @@ class Distributions(NamedTuple):
 
     def _normalised(self, *arguments: Arr) -> "Distributions":
         """With the constant among the values, so that the kernel need not find it."""
+        if self.model.constant == "numerical" and (parts := self._parts(*arguments)):
+            bare, found = self._without(*_AIDS), parts.family._normalised().common
+            each = {CONSTANT: found[CONSTANT]} if CONSTANT in found else {}  # of each component
+            return bare._replace(common=bare.common | each)
         name = methods.constant(self.model)
         wanted = name and name not in self.common | self.own
         if not (wanted and self._adaptive("log_integral", *arguments)):

@@ -114,7 +114,7 @@ def on_a_line(
         high,
         wrapped(marks, low) if model.circular else marks,
         discrete=model.discrete,
-        by_row=by_row,
+        by_row=by_row and (model.discrete or not model.mixture),  # few panels miss a second mode
         resolution=model.resolution,
         hermite=model.hermite,
         log_stretch=None if stretched is False else lambda y: stretched * model.log_stretch(y),

@@ -67,7 +67,7 @@ def leaf_of(family: Model, params: Params | None = None) -> tuple[Any, Any]:
 def by_parts(model: Model) -> bool:
     """Whether it is a mixture for which `Parts` can answer."""
     mixture = model.mixture
-    if mixture is None or mixture is not model or model.mixed or model.constant == "numerical":
+    if mixture is None or mixture is not model or model.mixed:
         return False
     if not type(model).__module__.startswith("l2ejax."):  # a user's subclass may differ
         return False

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.criteria.evaluation import evaluate
-from l2ejax.criteria.objective import Objective, Setting, log_densities
+from l2ejax.criteria.evaluation import row_derivatives
+from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Ranks
 from l2ejax.inputs.rows import Rows
-from l2ejax.search.descent import as_evaluation, gradient_scale
+from l2ejax.search.descent import gradient_scale
 from l2ejax.search.guards.spurious import is_spurious
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs
 from l2ejax.solvers.loop import iterated
+from l2ejax.solvers.newton import Evaluation
 
 _EVALUATIONS = 15
 """For each parameter, in a rough descent."""
@@ -36,10 +37,14 @@ def lowered(
     objective, setting = Objective.likelihood(space), Setting(fixed, 0.0, 0.0)
 
     def advance(state: Any, rows: Rows, kept: np.ndarray) -> Any:
-        loss = -log_densities(space, state.trial, fixed, rows)
-        weight = _rank_weights(ranks, np.where(np.isnan(loss), np.inf, loss), kept)
-        sums = evaluate(objective, state.trial, rows, setting, 1, weight)
-        return bfgs.step(state, as_evaluation(sums), -np.inf)
+        terms = row_derivatives(objective, state.trial, rows, setting, 1)
+        loss = np.where(terms.outside, np.inf, terms.loss)
+        weight = _rank_weights(ranks, loss, kept)
+        weight = weight / weight.sum(-1, keepdims=True)
+        value = np.vecdot(weight, np.where(weight > 0, loss, 0))
+        slopes = np.where(weight[..., None] > 0, terms.slopes, 0)
+        gradient = (weight[..., None, :] @ slopes)[..., 0, :]
+        return bfgs.step(state, Evaluation(value, np.ones_like(value), gradient, None), -np.inf)
 
     state = bfgs.init(theta, 0.3 * gradient_scale(space, theta, fixed, samples.rows, kept))
     most = effort * _EVALUATIONS * space.size
