@@ -20,9 +20,9 @@ from benchmarks.workloads import WORKLOADS
 
 _STARS = "stars = l2.datasets.load('stars'); y, x = stars['log_light'], stars['log_Te']\n"
 FIRST_FITS = {
-    "the stars' summary": (2.5, _STARS + "fit = l2.fit(l2.Regression(l2.Normal()), y, x)"),
+    "the stars' summary": (2.2, _STARS + "fit = l2.fit(l2.Regression(l2.Normal()), y, x)"),
     "that of a `Density`": (
-        6,
+        4,
         _STARS
         + """
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ fit = l2.fit(l2.Density(log_density, {"loc": constraints.real, "scale": constrai
 """,
     ),
     "that of a negative binomial regression": (
-        6,
+        4,
         """
 rng = np.random.default_rng(0)
 X = rng.standard_normal((200, 2))
@@ -42,7 +42,7 @@ fit = l2.fit(l2.Regression(l2.NegativeBinomial()), y, X)
 """,
     ),
     "that of a mixture on iris": (
-        6,
+        4,
         """
 from sklearn.datasets import load_iris
 fit = l2.fit(l2.Mixture(l2.MultivariateNormal(), 3), load_iris().data)

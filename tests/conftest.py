@@ -26,7 +26,7 @@ gc.set_threshold(200_000)  # tracing makes many objects, and few cycles
 def _bounded_memory():
     """Compiled programs add up to gigabytes, and to more mappings than Linux allows a process."""
     yield
-    if len(jax.devices("cpu")[0].client.live_executables()) > 600:
+    if len(jax.devices("cpu")[0].client.live_executables()) > 1500:
         jax.clear_caches()
         gc.collect()
 
