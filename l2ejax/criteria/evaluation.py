@@ -43,7 +43,7 @@ from l2ejax.models.space import Space
 
 _MOST_COORDINATES = 6
 """Second derivatives taken row by row cost the square of this."""
-_DEAR_BLOCK = 16
+_DEAR_BLOCK = 32
 
 
 def evaluate(

@@ -106,8 +106,9 @@ class LinearDesign:
         arrays = [a if a.shape == shape else xp.broadcast_to(a, shape) for a in arrays]
         parts = [each[..., None] for each in row_sums(arrays)]
         parts += [arrays[at] @ x for at in lines]
+        by_column = x.mT[:, None].copy() if blocks else None  # so that the rows are contiguous
         for at in blocks:
-            block = (arrays[at][..., None, :] * x.mT[:, None]) @ x[:, None]
+            block = (arrays[at][..., None, :] * by_column) @ x[:, None]
             parts.append(block.reshape(*shape[:2], -1))
         flat = xp.concatenate(parts, -1)
         return [flat[..., place] for place in places]

@@ -155,8 +155,11 @@ def top_level(
     objective: Objective, theta: Arr, fixed: Params, rows: Rows, weight: Arr = None
 ) -> Arr:
     """For each start, the highest log density of any row."""
-    alone = replace(objective, affinity=True)
-    log_f = row_terms(alone, theta, rows, Setting(fixed, 0.0, 0.0), 0).log_density
+    if objective.stretched:
+        alone = replace(objective, affinity=True)
+        log_f = row_terms(alone, theta, rows, Setting(fixed, 0.0, 0.0), 0).log_density
+    else:
+        log_f = log_densities(objective.space, theta, fixed, rows)
     xp, weight = library(log_f), rows.weight[:, None] if weight is None else weight
     return xp.where((weight > 0) & xp.isfinite(log_f), log_f, -np.inf).max(-1)
 
