@@ -4,6 +4,7 @@ Shapes follow the reference cases, so that they share compiled code.
 """
 
 import pickle
+from dataclasses import dataclass
 from itertools import combinations
 
 import jax.numpy as jnp
@@ -426,3 +427,15 @@ def test_bad_options(arguments, error, text):
 def test_a_free_mass_is_refused():
     with pytest.raises(ValueError, match="`mass` without limit"):
         l2.fit(l2.Partial(l2.Normal()), np.arange(9.0), criterion=TRIMMED)
+
+
+def test_a_subclass_with_its_own_start_is_fitted_to_every_kept_row():
+    @dataclass(frozen=True)
+    class Own(l2.Normal):
+        def start(self, y, weight, known):
+            loc = weight @ y / weight.sum()
+            return {"loc": loc, "scale": (weight @ (y - loc) ** 2 / weight.sum() + 1e-12) ** 0.5}
+
+    y = np.sort(np.random.default_rng(0).normal(size=3000))
+    fit = l2.fit(Own(), y, criterion=l2.Trimmed(2400))
+    assert_allclose([*fit.raw.params.values()], [y[fit.kept].mean(), y[fit.kept].std()], 1e-8)

@@ -10,8 +10,9 @@ import numpy as np
 from l2ejax.criteria.objective import Objective, distributions
 from l2ejax.criteria.trimmed import Ranks
 from l2ejax.execution.arrays import either, picked, repeated, some
+from l2ejax.models.array_code import is_array_code
 from l2ejax.models.composite.components import Parts
-from l2ejax.models.quick_fits import has_quick_fit
+from l2ejax.models.methods import innermost
 from l2ejax.search.candidates import valid
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.kinks import stuck_at_kink
@@ -65,7 +66,8 @@ class TrimmedRows:
     def closed_form(self) -> bool:
         """Whether the model's quick weighted fit is the weighted maximum likelihood."""
         space = self.problem.space
-        return space.model.exact_start(space.fixed) and has_quick_fit(space.model)
+        sees_all_rows = is_array_code(innermost(space.model).start)  # a user's gets a sample
+        return space.model.exact_start(space.fixed) and sees_all_rows
 
     def kept(self, loss: np.ndarray) -> np.ndarray:
         """How much of each row is among the `keep` of least loss. Of tied rows, the first stay."""
