@@ -18,9 +18,10 @@ from l2ejax.execution.arrays import repeated, taken
 from l2ejax.execution.stalls import unstalled
 from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.base import Model, Params
+from l2ejax.models.layers import core_share
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.quick_fits import has_quick_fit
-from l2ejax.models.space import Space
+from l2ejax.models.space import Space, relabelled
 from l2ejax.models.values import named_values
 from l2ejax.search.descent import GAIN, ITERATIONS, answer, minimised_from, top_level
 from l2ejax.search.weighted import quick_theta
@@ -123,7 +124,7 @@ def solve(
     @unstalled
     def differentiable() -> Params:
         theta = lax.custom_root(slope, minimum, lambda _, theta: theta, undo)
-        params = model.canonical(setting.fixed | space.constrain(theta))
+        params = relabelled(model, setting.fixed | space.constrain(theta), 0)
         return {name: params[name] for name in space.slots}
 
     free = differentiable()
@@ -210,7 +211,7 @@ def _concentrated(space: Space, rows: Rows, fixed: Params) -> Array:
     member = rows.take(None)
 
     def fitted(closeness: Array) -> Array:
-        kept = closeness >= jnp.quantile(closeness, 1 - space.model.core_share, method="lower")
+        kept = closeness >= jnp.quantile(closeness, 1 - core_share(space.model), method="lower")
         return quick_theta(space, fixed, member, (rows.weight * kept).reshape(1, 1, -1))
 
     gap = jnp.abs(rows.y - jnp.median(rows.y, axis=0)).reshape(len(rows.y), -1)

@@ -10,6 +10,7 @@ import numpy as np
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective
 from l2ejax.errors import InputError
+from l2ejax.models.layers import is_normalisable
 from l2ejax.models.space import Space
 
 
@@ -64,7 +65,7 @@ class DPD(Criterion):
     def objective(self, space: Space) -> Objective:
         if self.adapts:
             model = space.model
-            return Objective(space, stretched=model.normalisable and bool(model.stretchable))
+            return Objective(space, stretched=is_normalisable(model) and bool(model.stretchable))
         return Objective(space) if self.alpha else super().objective(space)
 
     def describe(self) -> str:

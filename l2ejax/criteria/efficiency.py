@@ -12,7 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from l2ejax.criteria.objective import Objective
+from l2ejax.models import numeric
 from l2ejax.models.base import Params
+from l2ejax.models.layers import log_stretch
 
 
 class Moments(NamedTuple):
@@ -32,7 +34,7 @@ def moments(
 ) -> Moments:
     """J, K and ξ for one row, whose x and fixed values are in `known`."""
     space = objective.space
-    y, log_weight = space.model.nodes(known | space.constrain(theta))
+    y, log_weight = numeric.nodes(space.model, known | space.constrain(theta))
 
     def log_f(theta: Array) -> tuple[Array, Array]:
         params = known | space.constrain(theta)
@@ -42,7 +44,7 @@ def moments(
     scores, values = jax.jacfwd(log_f, has_aux=True)(theta)
     usable = jnp.isfinite(values + log_weight) & jnp.isfinite(scores).all(1)
     log_mass = jax.nn.log_softmax(jnp.where(usable, values + log_weight, -jnp.inf))
-    stretch = space.model.log_stretch(y) if objective.stretched else 0
+    stretch = log_stretch(space.model, y) if objective.stretched else 0
     tilt = jnp.where(usable, alpha * (values + stretch - level), 0)
     scores = jnp.where(usable[:, None], scores, 0)
     centre = normalised * jax.nn.softmax(log_mass + tilt) @ scores

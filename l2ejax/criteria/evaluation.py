@@ -15,6 +15,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from l2ejax.criteria.curves import chained
 from l2ejax.criteria.interpolation import interpolated
 from l2ejax.criteria.jets import pairs
 from l2ejax.criteria.mixtures import Mixtures
@@ -35,14 +36,17 @@ from l2ejax.execution.kernels import over_groups, over_rows
 from l2ejax.inputs.rows import Layout, Rows, without_ends
 from l2ejax.models.base import Model, Params
 from l2ejax.models.composite.components import by_parts
+from l2ejax.models.composite.modified import plain
+from l2ejax.models.composite.wrapper import innermost
 from l2ejax.models.distributions import Distributions
 from l2ejax.models.families.multivariate_normal import MultivariateNormal
-from l2ejax.models.methods import constant, fixed_bounds, innermost
+from l2ejax.models.layers import curve_of, has_closed_form, is_dear, mass_name, mixture_of
+from l2ejax.models.methods import constant, fixed_bounds, has_terms
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.space import Space
 
 _MOST_COORDINATES = 6
-"""Second derivatives taken row by row cost the square of this."""
+"""Second derivatives taken row by row cost the square of this. A curve may have twice as many."""
 _DEAR_BLOCK = 32
 
 
@@ -109,24 +113,24 @@ def row_terms(
         )
         values = row_terms(objective, theta, rows, setting, 0, weight, y)
         return values._replace(slopes=slopes, curves=curves)
-    terms = _by_kernel(objective, theta, rows, setting, order, weight, y)
-    return terms._replace(**dict.fromkeys(("slopes", "curves")[order:])).stacked()
+    return _by_kernel(objective, theta, rows, setting, order, weight, y).stacked()
 
 
 def _by_kernel(
     objective: Objective, theta: Arr, rows: Rows, setting: Setting, order: int, weight: Arr, y: Arr
 ) -> RowTerms:
-    """The same, with derivatives as `Entries`, and perhaps more of them than `order` asks."""
+    """The same, with derivatives as `Entries`."""
     space = objective.space
     design, model = _linear_design(space), space.model
+    wanted = order
     if _has_jets(space) and library(theta, rows) is np:
         order = 2  # one kernel serves for all
-    dear = space.layout.censored and model.integrates_each_row(space.layout)
+    dear = space.layout.censored and is_dear(model, space.layout)
     form = Form(design.coordinates, order, objective.integral or not dear)
-    tuning, shared = _tuning(objective, setting), theta[..., design.shared] if order else None
+    tuning, shared = _tuning(objective, setting), theta[..., design.held] if order else None
     at = _on_scale(objective, distributions(space, theta, setting.fixed, rows))
     of_start = of_row = None
-    if not (model.closed_form and form.powers) or model.discrete or constant(model):
+    if not (has_closed_form(model) and form.powers) or model.discrete or constant(model):
         given = _integrals(objective, form, at, shared, tuning.alpha)
         if without_ends(at.own):
             of_row = given
@@ -134,7 +138,11 @@ def _by_kernel(
             of_start = given[:, :, 0]
     at = at.with_nodes_for_constant()
     common = at.common, shared, tuning, of_start
-    return over_rows(row_loss, form, common, (at.own, y, weight, of_row), 2)
+    terms = over_rows(row_loss, form, common, (at.own, y, weight, of_row), 2)
+    terms = terms._replace(**dict.fromkeys(("slopes", "curves")[wanted:]))
+    if wanted and model.predicted and curve_of(model):
+        return chained(terms, space, design, theta, setting.fixed, rows)
+    return terms
 
 
 def design_of(space: Space) -> LinearDesign:
@@ -166,9 +174,9 @@ _linear_design = lru_cache(maxsize=256)(LinearDesign.of)
 
 @lru_cache(maxsize=256)
 def _has_jets(space: Space) -> bool:
-    coordinates = _linear_design(space).coordinates
-    few = coordinates.size <= _MOST_COORDINATES or not coordinates.shared.size
-    return few or space.layout.censored
+    design = _linear_design(space)
+    most = _MOST_COORDINATES * (2 if space.model.predicted and curve_of(space.model) else 1)
+    return design.size <= most or not len(design.shared) or space.layout.censored
 
 
 @lru_cache(maxsize=256)
@@ -179,11 +187,15 @@ def _component_design(space: Space) -> ComponentDesign | None:
         return None
     if type(model) is MultivariateNormal and not _has_jets(space):
         return ComponentDesign.of(design.coordinates, design.shared)
-    if not (by_parts(model) and model.mixture) or model.mixture.family.shared:
+    if not (by_parts(model) and mixture_of(model)) or mixture_of(model).shared:
         return None
     found = ComponentDesign.of(design.coordinates, design.shared)
     few = found.coordinates.size <= _MOST_COORDINATES
-    return found if model.multivariate or (few and _has_still_nodes(model.mixture.family)) else None
+    return (
+        found
+        if model.multivariate or (few and _has_still_nodes(mixture_of(model).family))
+        else None
+    )
 
 
 def _has_still_nodes(family: Model) -> bool:
@@ -206,14 +218,14 @@ def _on_scale(objective: Objective, at: Distributions) -> Distributions:
     """Marked for the objective's scale. A likelihood has none, and shares the default's kernel."""
     stretched, family = objective.stretched or not objective.integral, innermost(at.model)
     # The closed forms over an interval hold on one scale only, so there the mark is compiled in.
-    over_intervals = objective.space.layout.censored or family.plain is not family
+    over_intervals = objective.space.layout.censored or plain(family) is not family
     if not at.model.stretchable or (over_intervals and not stretched):
         return at
     return at._replace(common=at.common | {STRETCHED: by_start(stretched)})
 
 
 def _needs_integral(objective: Objective) -> bool:
-    return (objective.integral or bool(objective.space.model.mass_name)) and not objective.affinity
+    return (objective.integral or bool(mass_name(objective.space.model))) and not objective.affinity
 
 
 def _integrals(objective: Objective, form: Form, at: Distributions, theta: Arr, alpha: Arr) -> Arr:
@@ -226,6 +238,8 @@ def _integrals(objective: Objective, form: Form, at: Distributions, theta: Arr, 
         )
 
     def computed(at: Distributions, theta: Arr, alpha: Arr) -> Arr:
+        if library(at[1:3], theta, alpha) is np and form.order and has_terms(at.model):
+            return _summed_jet(form, at, theta, alpha)
         at = at.with_nodes(alpha, objective.stretched)
         if not at.own:
             return over_groups(_shared_jet, form, (at.common, theta, alpha), 2)[:, :, None]
@@ -245,6 +259,41 @@ def _integrals(objective: Objective, form: Form, at: Distributions, theta: Arr, 
 
     flat = np.broadcast_to(eta, (*groups, np.shape(eta)[2])).reshape(math.prod(groups), -1)
     return interpolated(of_some, flat).reshape(*groups, flat.shape[1], -1)
+
+
+def _summed_jet(form: Form, at: Distributions, theta: Arr, alpha: Arr) -> np.ndarray:
+    """That of a sum over the model's `terms`, from the row kernel at each of them."""
+    y, weight = at.terms(alpha)
+    own = {name: value.repeat(y.shape[3], 2) for name, value in at.own.items()}
+    size, one = form.coordinates.size, np.ones((1, 1, 1))
+    # With no integral, and at α = 0, a row's loss is −log f.
+    tuning, blank = (
+        Tuning(*map(by_start, (0, 0, 0, 0, 1))),
+        np.zeros((1, 1, 1 + size + len(pairs(size)))),
+    )
+    of_start, of_row = (None, blank[None]) if own else (blank, None)
+    rows = own, y.reshape(*y.shape[:2], -1), one, of_row
+    found = over_rows(row_loss, form, (at.common, theta, tuning, of_start), rows, 2)
+    found, power = (
+        jax.tree.map(lambda a: a.reshape(*a.shape[:2], *y.shape[2:]), found),
+        1 + alpha[..., None],
+    )
+    top = found.log_f.max(-1)
+    share = weight * np.exp(power[..., None] * (found.log_f - top[..., None]))
+    total = share.sum(-1)
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return power * np.vecdot(share, values) / total
+
+    slopes = [-mean(found.slopes[i,]) for i in range(size)]
+    curves = [
+        power * mean(found.slopes[i,] * found.slopes[j,])
+        - mean(found.curves[i, j])
+        - slopes[i] * slopes[j]
+        for i, j in pairs(size)
+    ]
+    value = np.where(np.isfinite(top), power * top + np.log(total), np.inf)
+    return np.stack([value, *slopes, *curves], -1)
 
 
 def _shared_jet(form: Form, common: Any) -> Array:

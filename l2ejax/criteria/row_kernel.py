@@ -19,6 +19,7 @@ from l2ejax.designs.linear import Coordinates
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import ENDS, without_ends
 from l2ejax.models.base import Model, Params
+from l2ejax.models.layers import log_stretch
 from l2ejax.models.within import interval, log_within
 
 
@@ -159,7 +160,7 @@ def row_integral(form: Form, common: Any, own: Params) -> Array:
 def on_scale(model: Model, params: Params, y: Array, tuning: Tuning) -> Array:
     """log f on the objective's scale."""
     log_f = model.log_density(params, y)
-    return log_f + tuning.stretched * model.log_stretch(y) if model.stretchable else log_f
+    return log_f + tuning.stretched * log_stretch(model, y) if model.stretchable else log_f
 
 
 def _censored(form: Form, params: Params, alpha: Array) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from l2ejax.designs.linear import Coordinates
 from l2ejax.execution.arrays import Arr, library
+from l2ejax.models.layers import mixture_of
 from l2ejax.models.space import Space
 
 
@@ -29,7 +30,7 @@ class ComponentDesign:
     @staticmethod
     def of(row: Coordinates, shared: np.ndarray) -> "ComponentDesign":
         """From the coordinates of a mixture's row, and the places in θ of its `shared` ones."""
-        space, mixture = row.shared, row.shared.model.mixture
+        space, mixture = row.shared, mixture_of(row.shared.model)
         family, count = (mixture.family, mixture.components) if mixture else (space.model, 1)
         own = Space(family, space.layout, space.fixed - {"weights"})
         first, weights = count * len(row.predictors), space.slots.get("weights")

@@ -37,9 +37,19 @@ class Coordinates(NamedTuple):
         declared = self.shared.model.declare(self.shared.layout)
         return sum(math.prod(declared[name].shape) for name in self.predictors) + self.shared.size
 
+    @property
+    def defaults(self) -> Params:
+        """The values that are neither fitted nor given, which a kernel can take as constants."""
+        space = self.shared
+        return {
+            name: np.float64(default)
+            for name, (_, shape, default) in space.model.declare(space.layout).items()
+            if default is not None and not shape and name not in space.fixed
+        }
+
     def moved(self, params: Params, theta: Array, shift: Sequence[Array]) -> Params:
         """One row's `params` after a shift in each coordinate. `theta` is that of `shared`."""
-        params, steps = dict(params), iter(shift)
+        params, steps = params | self.defaults, iter(shift)
         for name in self.predictors:
             value = params[name]
             params[name] = value + jnp.array([next(steps) for _ in range(value.size)]).reshape(
@@ -64,22 +74,30 @@ class LinearDesign:
     positions: tuple[np.ndarray, ...]
     """In θ, of each predictor's coefficients."""
     shared: np.ndarray
-    """In θ, of the other coordinates."""
+    """In θ, of the other coordinates. They include those of a nonlinear mean."""
+    held: np.ndarray
+    """In θ, of those that are in `coordinates.shared`."""
+
+    @property
+    def size(self) -> int:
+        """The number of a row's coordinates."""
+        return len(self.terms) + len(self.shared)
 
     @staticmethod
     def identity(space: Space) -> "LinearDesign":
         """Every coordinate of θ is one of the row's, which reads its own x."""
-        return LinearDesign(Coordinates((), space), (), (), np.arange(space.size))
+        every = np.arange(space.size)
+        return LinearDesign(Coordinates((), space), (), (), every, every)
 
     @staticmethod
     def of(space: Space) -> "LinearDesign":
-        """With the model's linear predictors, if it has any."""
-        linear = None if space.layout.columns is None else space.model.linear
+        """With the model's predictors, if it has any."""
+        linear = None if space.layout.columns is None else space.model.predicted
         if linear is None:
             return LinearDesign.identity(space)
         layout, every = space.layout._replace(columns=0), np.arange(space.size)
         declared, terms, positions = linear.model.declare(layout), [], []
-        for predictor in linear.predictors:
+        for predictor in (each for each in linear.predictors if not each.curve):
             outputs, parts = math.prod(declared[predictor.intercept].shape), []
             if intercept := space.slots.get(predictor.intercept):
                 parts.append(every[intercept.theta].reshape(outputs, 1))
@@ -92,10 +110,11 @@ class LinearDesign:
             terms += [_Term(intercept is not None, columns)] * outputs
             positions += list(np.hstack([np.zeros((outputs, 0), int), *parts]))
         names = {name for each in linear.predictors for name in each[:3]}
-        shared = Space(linear.model, layout, space.fixed | names)
+        shared = Space(linear.model, layout, frozenset(declared.keys() & (space.fixed | names)))
         coordinates = Coordinates(tuple(each.intercept for each in linear.predictors), shared)
-        others = np.setdiff1d(every, np.concatenate(positions))
-        return LinearDesign(coordinates, tuple(terms), tuple(positions), others)
+        others = np.setdiff1d(every, np.concatenate([[], *positions]))
+        held = space.positions(shared.slots)
+        return LinearDesign(coordinates, tuple(terms), tuple(positions), others, held)
 
     def summed(self, x: Arr, *tensors: Entries) -> list[Arr]:
         """The sums over the rows of scalars, vectors and matrices, with their axes in θ."""
@@ -171,7 +190,7 @@ def _places(
     places, first = [], 0
     for keys in tensors:
         axes = len(keys[0])
-        entries = np.zeros((design.coordinates.size,) * axes, int)
+        entries = np.zeros((design.size,) * axes, int)
         for at, key in enumerate(keys, first):
             entries[key] = entries[key if key[::-1] in keys else key[::-1]] = at
         own, first = entries[np.ix_(*[coordinate] * axes)], first + len(keys)

@@ -20,6 +20,7 @@ from l2ejax.inference.covariance import Errors
 from l2ejax.inference.hellinger import hellinger_errors
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
+from l2ejax.models.layers import mass_name
 from l2ejax.results.fit import Fit
 from l2ejax.results.hellinger import HellingerFit
 from l2ejax.search.answers import answer_at
@@ -167,7 +168,7 @@ def _support(problem: Problem, per_row: tuple[str, ...]) -> np.ndarray:
         raise refuse("with `X`, or a `fixed` value for each row, the rows have different densities")
     if problem.limited:
         raise refuse("it takes no `solver`, and only a model with few parameters")
-    if space.model.mass_name in space.slots:
+    if mass_name(space.model) in space.slots:
         raise refuse("its mass is free")
     blank = Rows(np.zeros((1, 1)), {}, np.ones((1, 1)))
     theta = np.arange(2.0).repeat(space.size).reshape(1, 2, -1)

@@ -19,6 +19,7 @@ from l2ejax.inference.covariance import Errors
 from l2ejax.inference.shrinkage import effective_freedom, ridge_errors
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.base import Params
+from l2ejax.models.quick_fits import has_exact_start
 from l2ejax.models.space import Origin, Space
 from l2ejax.results.many import Outcomes
 from l2ejax.results.penalised import PenalisedFit, StrengthPath
@@ -114,7 +115,7 @@ class _Fitting:
             rows, columns = rows.take(row)._replace(weight=weight), columns.take(row)
         remainder = Remainder.of(problem, rows, source.labels)
         trial = Trial(remainder, columns, fold, problem.penalty, remoteness[row])
-        exact = space.model.exact_start(space.fixed) and not space.layout.event
+        exact = has_exact_start(space.model, space.fixed) and not space.layout.event
         trusted = trial.screened() if robust else trial.everyone(criterion, exact=exact)
         return cls(problem, source, criterion, given, problem.penalty, trusted)
 

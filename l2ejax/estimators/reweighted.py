@@ -8,6 +8,7 @@ import numpy as np
 from l2ejax.criteria.dpd import DPD
 from l2ejax.inference import reweighting
 from l2ejax.inference.reweighting import Reweighted
+from l2ejax.models.layers import is_normalisable
 from l2ejax.search.divergence import answer_of
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.levels import recentred, retried
@@ -23,7 +24,7 @@ def reweighted(members: Members, task: TrimmedRows, first: np.ndarray, drift: np
 
     Alone, it is None where the equation has no regular solution, as when the support moves.
     """
-    if not task.problem.space.model.normalisable:
+    if not is_normalisable(task.problem.space.model):
         return None
     whole = bool((task.samples.count == members.count).all())
 

@@ -17,6 +17,7 @@ from l2ejax.inference import reweighting
 from l2ejax.inference.covariance import Errors, divergence_errors
 from l2ejax.inference.reweighting import Reweighted
 from l2ejax.models.base import Params
+from l2ejax.models.layers import is_normalisable
 from l2ejax.results.fit import Fit
 from l2ejax.results.trimmed import TrimmedFit
 from l2ejax.search.answers import exact_answer
@@ -72,12 +73,12 @@ class _Details(NamedTuple):
 class TrimmedEstimator(Estimator[Trimming, _Optima]):
     def numbers(self, length: int) -> int:
         problem = self.problem
-        most = 2 * search_size(problem) if problem.space.model.normalisable else length
+        most = 2 * search_size(problem) if is_normalisable(problem.space.model) else length
         return max(super().numbers(length), min(length, most) * (problem.restarts or MOST_SUBSETS))
 
     def size(self, source: Source) -> int | None:
         refuse_unsuited(self.problem)
-        return None if self.problem.space.model.normalisable else source.count
+        return None if is_normalisable(self.problem.space.model) else source.count
 
     def kinds(self, members: Members) -> np.ndarray:
         """Members that agree in k and in their counts are given the same subsets."""
@@ -102,7 +103,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
     def finish(self, members: Members, found: _Optima) -> Estimate | None:
         problem, keep, carried = members.problem, found.keep, None
         task, optima = self._task(members, keep), found.explored.candidates
-        if not (members.alone or (members.whole and problem.space.model.normalisable)):
+        if not (members.alone or (members.whole and is_normalisable(problem.space.model))):
             return None
         real = members.samples.rows.weight > 0
         usual = answers.sound(optima)[:, 0] & (np.isfinite(optima.loss[:, 0]) | ~real).all(1)

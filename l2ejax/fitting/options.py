@@ -14,6 +14,7 @@ from l2ejax.errors import InputError
 from l2ejax.inputs.checks import Request
 from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Model, Params
+from l2ejax.models.composite.regression import Regression
 from l2ejax.models.space import Space
 from l2ejax.models.values import checked_values, named_values
 from l2ejax.results.penalised import NO_GROUPS
@@ -97,7 +98,11 @@ def with_penalty(problem: Problem, penalty: Any, criterion: Criterion, groups: A
     if not isinstance(penalty, Penalty):
         raise TypeError(f"`penalty` must be Lasso(), Ridge() or ElasticNet(), not {penalty!r:.60}.")
     space = problem.space
-    space.model.unpenalised(space.layout)
+    if not (isinstance(space.model, Regression) and space.layout.columns) or space.model.function:
+        raise InputError(
+            f"{space.model!r} has no coefficients for a `penalty` to shrink. It applies to the "
+            "`coef` of a linear Regression(family), whose family may be your own `Density`."
+        )
     penalty.form(space.layout.columns or 0)
     if space.layout.censored:
         raise InputError("`penalty` cannot take a censored `y`, whose rows have no residuals.")

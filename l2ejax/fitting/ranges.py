@@ -11,6 +11,7 @@ from l2ejax.execution.arrays import library
 from l2ejax.fitting.options import require_rows
 from l2ejax.inputs.rows import OPEN, Rows
 from l2ejax.models.base import Model, Params
+from l2ejax.models.layers import is_mixed, is_recordable
 from l2ejax.models.space import Space
 from l2ejax.search.problem import Problem
 from l2ejax.sources.source import Source
@@ -18,7 +19,7 @@ from l2ejax.sources.source import Source
 
 def refuse_unsuited(space: Space, criterion: Criterion) -> None:
     """Raise for a criterion that would have to weigh a probability against a density."""
-    if criterion.compares_rows and (space.layout.censored or space.model.mixed):
+    if criterion.compares_rows and (space.layout.censored or is_mixed(space.model)):
         what = "a censored `y`" if space.layout.censored else "a density with a point mass"
         raise InputError(
             f"{type(criterion).__name__} cannot take {what}: it would compare probabilities with "
@@ -32,7 +33,9 @@ def require_fittable(problem: Problem, source: Source, criterion: Criterion) -> 
     require_rows(problem, source.count, source.total)
     refuse_unsuited(space, criterion)
     unknown = dict.fromkeys(model.declare(space.layout), np.nan)
-    if not space.layout.censored and model.recordable(unknown, np.nan, np.nan):  # then any row is
+    if not space.layout.censored and is_recordable(
+        model, unknown, np.nan, np.nan
+    ):  # then any row is
         return
     lost, floored, capped = source.sum(_counted, model, problem.fixed)
     if lost:
@@ -62,7 +65,7 @@ def _marks(model: Model, rows: Rows, fixed: Params) -> tuple[Any, Any, Any]:
     """Which rows could not have been recorded, which have a low end, and which a high one."""
     real = rows.weight > 0
     low, high = rows.ends if rows.y.shape == real.shape else (0 * rows.weight,) * 2
-    lost = real ^ (real & model.recordable(fixed | rows.known, low, high))
+    lost = real ^ (real & is_recordable(model, fixed | rows.known, low, high))
     return lost, real & (low > -OPEN), real & (high < OPEN)
 
 

@@ -22,6 +22,7 @@ from l2ejax.inputs.rows import PREDICTORS, Layout, Rows, bucket
 from l2ejax.inputs.tables import as_numbers
 from l2ejax.models.base import Model, Params
 from l2ejax.models.composite.wrapper import check_wrapped
+from l2ejax.models.layers import has_own_search, is_normalisable, log_mass, log_stretch
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
 from l2ejax.models.values import checked_values, completed_values
@@ -109,7 +110,7 @@ class _Truth(NamedTuple):
     @classmethod
     def checked(cls, model: Model, params: Any, X: Any, fixed: Any) -> "_Truth":
         check_wrapped(model, "model")
-        if model.own_search:
+        if has_own_search(model):
             raise InputError(f"{model!r} has a moving support, so its estimates are not normal.")
         if not isinstance(params, Mapping):
             raise TypeError("`params` must be a dict from parameter names to their true values.")
@@ -153,7 +154,7 @@ class _Truth(NamedTuple):
 
     def _parts(self, criterion: DPD) -> tuple[np.ndarray, Moments, np.ndarray]:
         """J⁻¹ carried to the natural parameters, the moments, and the level of log f."""
-        alpha, normalised = criterion.alpha, criterion.adapts and self.space.model.normalisable
+        alpha, normalised = criterion.alpha, criterion.adapts and is_normalisable(self.space.model)
         rows = Rows(np.zeros(self.length), self.known, np.full(self.length, 1 / self.length))
         rows = rows.padded(bucket(self.length)) if self.known else rows
         with working():
@@ -184,7 +185,7 @@ def _design_moments(
         params = objective.on_scale(fixed | free | row.known)
         once, twice = jax.vmap(model.log_integral, (None, 0))(params, jnp.array([1, 2]) * alpha)
         # The rows that a partial model leaves out are taken to be far away.
-        mass = jnp.exp(model.log_mass(params))
+        mass = jnp.exp(log_mass(model, params))
         k = mass * (k + (1 - mass) * jnp.outer(xi, xi))
         j, k = mass * j * (once < jnp.inf), jnp.where(twice < jnp.inf, k, jnp.inf)
         return Moments(j, k, mass * xi, *rest)
@@ -208,7 +209,7 @@ def _pulls(
     """Each row's s·f^α − ξ. The first term is 0 where α > 0 and the density vanishes."""
     theta = objective.space.unconstrain(free)
     log_f = objective.space.log_densities(theta, fixed, rows)
-    log_f += objective.space.model.log_stretch(rows.y) if objective.stretched else 0
+    log_f += log_stretch(objective.space.model, rows.y) if objective.stretched else 0
     scores = jax.jacfwd(objective.space.log_densities)(theta, fixed, rows) - each.centre
     tilt = jnp.exp(alpha * (log_f - level) - each.divisor)[:, None]
     return jnp.where((tilt > 0) | (alpha == 0), scores * tilt, 0) - each.xi

@@ -14,6 +14,7 @@ from l2ejax.execution.arrays import either
 from l2ejax.inference.nodes import at_nodes, in_parts, model_nodes, normal_points
 from l2ejax.inference.truncation import fall, taper
 from l2ejax.inputs.rows import Rows
+from l2ejax.models.composite.wrapper import is_normal
 from l2ejax.models.space import Space
 from l2ejax.search.members import Point
 
@@ -46,7 +47,7 @@ def located(space: Space) -> np.ndarray:
 
 def expected(point: Point, rows: Rows) -> Expected:
     """The expectations at centred rows, which have a leading member axis."""
-    size = design_of(point.objective.space).coordinates.size
+    size = design_of(point.objective.space).size
     parts = [_expected(point, part) for part in in_parts(rows, _NODES * size)]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), *parts)
 
@@ -63,7 +64,7 @@ def _expected(point: Point, rows: Rows) -> Expected:
         terms = np.broadcast_to(terms, (*rows.weight.shape, *terms.shape[2:]))
         return design.each(rows.x, terms[:, None])[:, 0][..., index]
 
-    if space.model.normal and not space.layout.event:
+    if is_normal(space.model) and not space.layout.event:
         nodes = normal_points(at, _NORMAL_SCORES[None, :, None])
         mass = softmax(-(_NORMAL_SCORES**2) / 2)
     else:

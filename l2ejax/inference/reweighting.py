@@ -23,6 +23,7 @@ from l2ejax.inference.leverage import representatives
 from l2ejax.inference.truncation import TaperedSums, block_weights, taper, typical_cut
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.models.composite.wrapper import is_normal
 from l2ejax.models.space import Space
 from l2ejax.search.members import Members, Point
 from l2ejax.search.quantiles import weighted_quantile
@@ -111,7 +112,7 @@ class _Scoring(NamedTuple):
 def reweighted(task: TrimmedRows, theta: np.ndarray, *, rough: bool = False) -> Reweighted:
     """Solve for every member, from its bare optimum, or only `rough`ly on a mere sample."""
     # In standard errors. A numerical rule makes the steps dear, and is less exact itself.
-    precision = 0.09 if rough else 1e-8 if task.problem.space.model.normal else 1e-4
+    precision = 0.09 if rough else 1e-8 if is_normal(task.problem.space.model) else 1e-4
     members, size = theta.shape
     zero, vector, matrix = (np.zeros((members, *[size] * axes)) for axes in range(3))
     terms = TaperedSums(zero, vector, vector, matrix, matrix, matrix, np.zeros((members, 3)))
@@ -221,7 +222,7 @@ def on_all_rows(task: TrimmedRows, found: Reweighted, source: Source) -> Reweigh
             with np.errstate(all="ignore"):
                 excess = np.diag(small) / np.diag(large) / share
             rarity = np.where(excess > _OVERSAMPLED, excess, 1)
-            if not space.model.normal:  # a normal's expectations are the same at every row
+            if not is_normal(space.model):  # a normal's expectations are the same at every row
                 better = _mean_centre(task, source, theta, cut)
                 offset = (better - terms.centre[0] / terms.weight[0]) * (rarity == 1)
         elif meat is None:

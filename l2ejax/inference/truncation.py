@@ -18,6 +18,7 @@ from l2ejax.execution.arrays import Arr, added, library
 from l2ejax.inference.nodes import at_nodes, in_parts, model_nodes, normal_points
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
+from l2ejax.models.composite.wrapper import is_normal
 from l2ejax.models.distributions import Distributions
 from l2ejax.models.space import Origin, Space
 
@@ -85,7 +86,9 @@ def _per_row(space: Space, rows: Rows, theta: Arr, fixed: Params, cut: Arr) -> _
     xp, theta, cut = library(rows, theta), theta[:, None], cut[:, None]
     at = distributions(space, theta, fixed, rows)
     scored = partial(scores, space, theta, fixed, rows)
-    y, mass, moments = (_normal_nodes if space.model.normal else _nodes)(at, space.dimension, cut)
+    y, mass, moments = (_normal_nodes if is_normal(space.model) else _nodes)(
+        at, space.dimension, cut
+    )
     slopes = at_nodes(scored, y).slopes
     usable = xp.isfinite(slopes).all(-1) & (abs(mass) > 1e-30)
     mass, slopes = xp.where(usable, mass, 0)[..., None], xp.where(usable[..., None], slopes, 0)
@@ -149,8 +152,10 @@ def terms(
 
 
 def _parts(space: Space, rows: Rows) -> Iterator[Rows]:
-    nodes = len(_sphere(space.dimension)[0]) if space.model.normal else _NODES * space.dimension**2
-    return in_parts(rows, (nodes + space.size) * design_of(space).coordinates.size)
+    nodes = (
+        len(_sphere(space.dimension)[0]) if is_normal(space.model) else _NODES * space.dimension**2
+    )
+    return in_parts(rows, (nodes + space.size) * design_of(space).size)
 
 
 def _nodes(at: Distributions, _: int, cut: Arr) -> tuple[Arr, Arr, Arr]:

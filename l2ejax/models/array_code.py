@@ -36,22 +36,12 @@ def special(*arrays: Arr) -> Any:
 
 def translated(model: Model, params: Params, y_shift: Arr, x_shift: Arr) -> Params:
     """`Model.translate`, where every value has the leading axes of `x_shift`. They broadcast."""
-    model, axes = model.plain, np.ndim(x_shift) - 1
+    axes = np.ndim(x_shift) - 1
     if is_array_code(model.translate) or type(model).translate is Model.translate:
         return model.translate(params, y_shift, x_shift)
     if library(y_shift, x_shift) is np and not (np.any(y_shift) or np.any(x_shift)):
         return params
     return params | with_slopes(_translate, model, (params, y_shift, x_shift), axes)
-
-
-def relabelled(model: Model, params: Params, axes: int) -> Params:
-    """`Model.canonical`, where every value has so many leading axes."""
-    model = model.plain
-    if type(model).canonical is Model.canonical:
-        return params
-    if is_array_code(model.canonical):
-        return model.canonical(params, axes)  # type: ignore[call-arg]
-    return params | with_slopes(_canonical, model, params, axes)
 
 
 def with_slopes(function: Callable[[Any, Any], Any], static: Any, values: Any, axes: int) -> Any:
@@ -72,7 +62,3 @@ def _differentiated(static: tuple[Callable, Any], parts: tuple[Any, Any]) -> Any
 
 def _translate(model: Model, values: tuple[Params, Arr, Arr]) -> Params:
     return model.translate(*values)
-
-
-def _canonical(model: Model, params: Params) -> Params:
-    return model.canonical(params)

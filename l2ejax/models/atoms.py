@@ -9,8 +9,9 @@ from jax import Array
 
 from l2ejax.integrals.locate import finite, joined
 from l2ejax.integrals.univariate import Univariate
+from l2ejax.models import numeric
 from l2ejax.models.base import Model, Params
-from l2ejax.models.numeric import log_stretch
+from l2ejax.models.layers import is_mixed, log_stretch, numerical
 from l2ejax.models.within import Part, log_atoms, log_sum, log_within, off_atoms
 
 
@@ -72,44 +73,38 @@ class WithAtoms(Model):
         """The distribution of y away from the atoms, up to a factor."""
         return Part.of(self)
 
-    @property
-    def own_nodes(self) -> bool:
-        return False
-
     def nodes(self, params: Params) -> tuple[Array, Array]:
-        if not self.mixed:
-            return super().nodes(params)
-        y, log_weight = self.rest.nodes(params)
+        if not is_mixed(self):
+            return numeric.placed_nodes(self, params)
+        y, log_weight = numeric.nodes(self.rest, params)
         return jnp.append(y, np.array(self.atoms)), jnp.append(
             log_weight, np.zeros(len(self.atoms))
         )
 
+    @numerical
     def log_integral(self, params: Params, alpha: Array) -> Array:
-        if not self.mixed:
+        if not is_mixed(self):
             return super().log_integral(params, alpha)
         rest = Part.of(self).log_integral(params, alpha)
         rest = jnp.where(rest < jnp.inf, rest, -jnp.inf)  # the atoms may hold all the mass
         return log_sum(jnp.append((1 + alpha) * log_atoms(self, params), rest))
 
-    def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
-        if not self.mixed:
-            return super().integral_error(params, alpha)
-        log_mass, change = Part.of(self).integral_error(params, alpha)
-        return log_sum(jnp.append(log_atoms(self, params), log_mass)), change * jnp.exp(log_mass)
-
+    @numerical
     def log_peak(self, params: Params) -> Array:
-        return Part.of(self).log_peak(params) if self.mixed else super().log_peak(params)
+        return Part.of(self).log_peak(params) if is_mixed(self) else super().log_peak(params)
 
+    @numerical
     def tail_probability(self, params: Params, y: Array) -> Array:
         """A probability is no density, so an atom is as unusual as it is improbable."""
-        if not self.mixed:
+        if not is_mixed(self):
             return super().tail_probability(params, y)
         masses, here = jnp.exp(log_atoms(self, params)), y == np.array(self.atoms)
         rest = jnp.maximum(1 - masses.sum(), 0) * self.rest.tail_probability(params, y)
         return jnp.where(here.any(), masses @ here, rest)
 
+    @numerical
     def quantile(self, params: Params, probability: Array) -> Array:
-        if not self.mixed:
+        if not is_mixed(self):
             return super().quantile(params, probability)
         atoms, masses = np.array(self.atoms), jnp.exp(log_atoms(self, params))
 

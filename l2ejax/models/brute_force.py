@@ -9,6 +9,7 @@ from l2ejax.integrals import brute
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Model, Params
 from l2ejax.models.distributions import Distributions
+from l2ejax.models.layers import embedding, is_mixed
 from l2ejax.models.support import wrapped
 
 
@@ -28,7 +29,7 @@ def grid(model: Model, params: Params, points: np.ndarray) -> brute.Grid:
     """A grid over the whole support, which is fine wherever the `points` lie."""
     log_f = partial(log_densities, model, params)
     if points.ndim > 1:
-        onto = model.embedding(params)
+        onto = embedding(model, params)
         z, weight = brute.over_space(np.asarray(onto.inv(points)))
         y = np.asarray(onto(z))
         log_slope = np.reshape(onto.log_abs_det_jacobian(z, y), (len(z), -1)).sum(1)
@@ -36,7 +37,7 @@ def grid(model: Model, params: Params, points: np.ndarray) -> brute.Grid:
     low, high = (end.item() for end in _one(model, params).bounds())
     integrate = brute.over_counts if model.discrete else brute.over_interval
     found = integrate(log_f, wrapped(points, low) if model.circular else points, low, high)
-    if not model.mixed:
+    if not is_mixed(model):
         return found
     atoms, between = np.array(model.atoms), ~at_atoms(model, found.y)
     masses = atoms, np.ones(len(atoms)), log_f(atoms), np.zeros(len(atoms))

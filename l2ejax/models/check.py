@@ -14,9 +14,10 @@ from l2ejax.execution.place import working
 from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.integrals import brute
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS
-from l2ejax.models import brute_force
+from l2ejax.models import brute_force, numeric
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Model, Params
+from l2ejax.models.layers import can_sample, has_closed_form, integral_tolerance, is_mixed, log_mass
 from l2ejax.models.nesting import flattened
 from l2ejax.models.space import Space
 from l2ejax.models.support import wrapped
@@ -57,8 +58,8 @@ def check_model(
         params: A value for each parameter, fixed ones included.
         x: One row of predictors, for a model that has them.
         alphas: Where to test ∫f^(1+α). It must be finite there.
-        tolerance: On the logarithms of the mass and the integral. By default ten times the model's
-            `integral_tolerance`. The error of the independent quadrature is added to it.
+        tolerance: On the logarithms of the mass and the integral. By default ten times what a
+            fit accepts. The error of the independent quadrature is added to it.
         seed: For the draws.
 
     Examples:
@@ -71,7 +72,7 @@ def check_model(
         raise InputError("`alphas` must hold at least one value, and none below 0.")
     with working(), np.errstate(all="ignore"):
         space, values = _completed(model, params, x)
-        tolerance = 10 * model.integral_tolerance if tolerance is None else tolerance
+        tolerance = 10 * integral_tolerance(model) if tolerance is None else tolerance
         return _check(space, values, np.asarray(alphas, float), tolerance, seed)
 
 
@@ -101,15 +102,15 @@ def _completed(model: Model, params: Mapping[str, Any], x: Any) -> tuple[Space, 
 
 def _draws(model: Model, params: Params, seed: Array) -> Array:
     key = jax.random.key(seed)
-    if model.samples:
+    if can_sample(model):
         return jax.vmap(partial(model.sample, params))(jax.random.split(key, _DRAWS))
-    y, log_weight = model.nodes(params)
+    y, log_weight = numeric.nodes(model, params)
     mass = jax.nn.softmax(log_weight + jax.vmap(partial(model.log_density, params))(y))
     return jax.random.choice(key, y, (_DRAWS,), p=mass)
 
 
 def _has_integral(model: Model) -> bool:
-    return model.closed_form or (model.dimension or 1) <= MOST_DIMENSIONS
+    return has_closed_form(model) or (model.dimension or 1) <= MOST_DIMENSIONS
 
 
 @partial(jax.jit, static_argnums=0)
@@ -143,7 +144,7 @@ def _measure(space: Space, values: Params, alphas: Array, shift: Array, seed: Ar
         "score": derivatives[0],
         "slope": derivatives[1],
         "reverse": jnp.append(gradient, curvature),
-        "log_mass": model.log_mass(params),
+        "log_mass": log_mass(model, params),
         "log_peak": model.log_peak(params),
         "tail": jax.vmap(partial(model.tail_probability, params))(y),
     }
@@ -197,7 +198,7 @@ def _check(space: Space, values: Params, alphas: np.ndarray, tolerance: float, s
         checks.append("integral")
     _check_derivatives(space, found, measure, alphas)
     _check_distribution(model, found, grid, log_f(draws))
-    checks += ["sampler"] * model.samples
+    checks += ["sampler"] * can_sample(model)
 
     if "shifted" in found:
         _require(
@@ -243,18 +244,10 @@ def _check_derivatives(space: Space, found: Any, measure: Any, alphas: np.ndarra
     change = (after["log_integral"] - before["log_integral"]) / 2
     _require(
         np.abs(change - step @ found["slope"])
-        <= 1e-3 * (_STEP + np.abs(change)) + model.integral_tolerance,
+        <= 1e-3 * (_STEP + np.abs(change)) + integral_tolerance(model),
         "The derivative of `log_integral` disagrees with finite differences. If an end of the "
         "support depends on the parameters, declare that in `support`.",
     )
-    if model.rigid:
-        shape = [
-            f["log_integral"] - alphas * f["log_peak"] - f["log_mass"] for f in (after, before)
-        ]
-        _require(
-            np.abs(shape[0] - shape[1]) <= 1e-6,
-            "The model is declared `rigid`, but its shape changes with its parameters.",
-        )
 
 
 def _check_distribution(model: Model, found: Any, grid: brute.Grid, levels: np.ndarray) -> None:
@@ -267,7 +260,7 @@ def _check_distribution(model: Model, found: Any, grid: brute.Grid, levels: np.n
         return np.append(0, weights[order].cumsum())[np.searchsorted(keys[order], cuts, "right")]
 
     expected = below(grid.log_f, mass, found["log_f"] + 1e-9)
-    if model.mixed:
+    if is_mixed(model):
         expected = below(grid.log_f, mass * ~at_atoms(model, grid.y), found["log_f"] + 1e-9)
         expected = np.where(at_atoms(model, draws[:_PROBES]), np.exp(found["log_f"]), expected)
     worst = np.nan_to_num(np.abs(found["tail"] - expected), nan=1).argmax()
@@ -277,7 +270,7 @@ def _check_distribution(model: Model, found: Any, grid: brute.Grid, levels: np.n
         f"gives {expected[worst]:.4g}.",
     )
     columns = zip(grid.y.reshape(len(mass), -1).T, draws.reshape(_DRAWS, -1).T, strict=True)
-    for points, drawn in [*columns, (grid.log_f.round(9), levels.round(9))] * model.samples:
+    for points, drawn in [*columns, (grid.log_f.round(9), levels.round(9))] * can_sample(model):
         gap = np.abs(below(points, mass, drawn) - below(drawn, np.full(_DRAWS, 1 / _DRAWS), drawn))
         _require(
             gap.max() <= 2.3 / np.sqrt(_DRAWS) + slack,

@@ -29,13 +29,10 @@ def lattice(mean: Any, deviation: Any, xp: Any = jnp) -> tuple[Any, Any]:
     return first + step * np.arange(_LATTICE), step
 
 
-def long_tailed_sum(
-    log_term: Callable[[Any, bool], Array], first: int, low: Any, high: Array, alpha: Array
-) -> Array:
-    """log Σ f^(1+α) from k = `first`, where `low` and `high` enclose all the mass.
+def long_tailed_terms(first: int, low: Any, high: Array) -> tuple[Array, Array]:
+    """Points and weights for a sum from k = `first`, where `low` and `high` enclose all the mass.
 
-    The leading terms are added, and the rest integrated in log k. `log_term(k, large)` is
-    log f(k), and `large` says that k is real and past 20.
+    The leading terms are added, and the rest integrated in log k. A few weights are negative.
     """
     head_weights, points, weights = _rule()
     start = jnp.log(jnp.maximum(low, first + _HEAD - 0.5))
@@ -43,10 +40,18 @@ def long_tailed_sum(
     start, width = jax.lax.stop_gradient((start, width))
     tail = jnp.exp(start + width * points)
     head = first + np.arange(len(head_weights), dtype=float)
+    return jnp.append(head, tail), jnp.append(head_weights, width * weights * tail)
+
+
+def long_tailed_sum(
+    log_term: Callable[[Any, bool], Array], terms: tuple[Array, Array], alpha: Array
+) -> Array:
+    """log Σ f^(1+α) over those. `log_term(k, large)` is log f(k), and a `large` k is past 20."""
+    (head, tail), (head_weights, weights) = ((each[:-_TAIL], each[-_TAIL:]) for each in terms)
     leading, rest = (1 + alpha) * log_term(head, False), (1 + alpha) * log_term(tail, True)
     top = jax.lax.stop_gradient(jnp.maximum(leading.max(), rest.max()))
     total = jnp.sum(head_weights * jnp.exp(leading - top))
-    return top + jnp.log(total + jnp.sum(width * weights * tail * jnp.exp(rest - top)))
+    return top + jnp.log(total + jnp.sum(weights * jnp.exp(rest - top)))
 
 
 def enclosure(mean: Any, dispersion: Any, depth: Any) -> tuple[Array, Array]:

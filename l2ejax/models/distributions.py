@@ -16,11 +16,14 @@ from l2ejax.execution.kernels import BLOCK, over_rows
 from l2ejax.inputs.rows import ENDS, PREDICTORS
 from l2ejax.integrals.univariate import Univariate
 from l2ejax.models import methods, within
+from l2ejax.models.array_code import is_array_code
 from l2ejax.models.atoms import Mixed, at_atoms
 from l2ejax.models.base import Model, Params, Predictor
 from l2ejax.models.composite import mixture_integral
 from l2ejax.models.composite.components import Parts, by_parts
 from l2ejax.models.composite.truncated import RECORDED
+from l2ejax.models.composite.wrapper import innermost
+from l2ejax.models.layers import is_mixed, mass_name, mixture_of, refined, unshifted
 from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE, STRETCHED, on_a_line
 from l2ejax.models.support import wrapped
 
@@ -36,7 +39,6 @@ _FROM_PARTS: dict[Any, Callable[..., Any]] = {
     "log_peak": Parts.log_peak,
     "nodes": mixture_integral.nodes,
     "log_integral": mixture_integral.log_integral,
-    "integral_error": mixture_integral.integral_error,
 }
 
 
@@ -56,8 +58,8 @@ class Distributions(NamedTuple):
 
     @classmethod
     def of(cls, model: Model, common: Params, own: Params, axes: int) -> "Distributions":
-        """With each linear predictor as the intercept of a model that has no columns."""
-        if PREDICTORS not in own or (linear := model.linear) is None:
+        """With each predictor as the intercept of a model that has no columns."""
+        if PREDICTORS not in own or (linear := model.predicted) is None:
             return cls(model, common, own, axes)
         common, own = dict(common), dict(own)
         x, by_row = own.pop(PREDICTORS), (slice(None),) * axes + (None,)
@@ -66,15 +68,20 @@ class Distributions(NamedTuple):
             return common.pop(name)[by_row] if name in common else own.pop(name, None)
 
         for predictor in linear.predictors:
-            coef = popped(predictor.coef)
-            value = _product(predictor, x, coef, axes)
-            if (intercept := popped(predictor.intercept)) is not None:
-                value = value + intercept
+            if predictor.curve:
+                arguments = curve_arguments(predictor.curve, common, own, x)
+                value = over_rows(_on_curve, predictor.curve, *arguments, axes)
+                for name in predictor.curve.curve_names:
+                    popped(name)
+            else:
+                value = _product(predictor, x, popped(predictor.coef), axes)
+                if (intercept := popped(predictor.intercept)) is not None:
+                    value = value + intercept
             if (offset := popped(predictor.offset)) is not None:
                 value = value + offset.reshape(offset.shape + (1,) * (value.ndim - offset.ndim))
             own[predictor.intercept] = value
-            shape = list(coef.shape[axes + 1 :])  # type: ignore[union-attr]
-            shape[predictor.axis] = 0
+            shape = list(value.shape[axes + 1 :])
+            shape.insert(len(shape) + 1 + predictor.axis, 0)
             common[predictor.coef] = np.zeros((1,) * axes + tuple(shape))
         common[PREDICTORS] = np.zeros((1,) * axes + (0,))
         return cls(linear.model, common, own, axes)
@@ -128,13 +135,15 @@ class Distributions(NamedTuple):
 
     def _tail_probability(self, y: Arr) -> Arr:
         xp, whole = library(self.common, self.own, y), self._normalised(y)
-        level = whole.log_density(y)
+        level, own = whole.log_density(y), innermost(self.model).tail_probability
         if self._adaptive("tail_probability", y):
             found = np.clip(whole._standard()._each("mass_below", level), 0.0, 1.0)
-            if self.model.mixed:  # an atom is as unusual as it is improbable
+            if is_mixed(self.model):  # an atom is as unusual as it is improbable
                 found = np.where(at_atoms(self.model, y), np.exp(level), found)
         elif parts := self._parts(y):
             found = mixture_integral.tail_probability(parts, level)
+        elif xp is np and is_array_code(own) and not methods.is_users(self.model, own.__name__):
+            found = own(self._asked(methods.family_params), y)
         else:
             found = whole.apply(_tail_probability, y)
         return xp.where(xp.isfinite(level), found, 0.0)
@@ -156,12 +165,8 @@ class Distributions(NamedTuple):
         return centred._each("mean")[..., 0] + shift
 
     def centre(self) -> Arr:
-        name, family = self.model.location, methods.innermost(self.model)
-        if (
-            name
-            and type(family).centre is Model.centre
-            and not (self._has_columns or family.mixture)
-        ):
+        name, family = self.model.location, innermost(self.model)
+        if name and not hasattr(family, "centre") and not (self._has_columns or mixture_of(family)):
             return self._by_row(name)
         return self.mean() if methods.is_numerical(self.model, "centre") else self._closed("centre")
 
@@ -186,36 +191,31 @@ class Distributions(NamedTuple):
 
     def rule(self, alpha: Arr) -> tuple[Arr, Arr]:
         """The same for f^(1+α) of a mixture, with an α for each group. They have no derivatives."""
-        if self.model.own_nodes:
+        if methods.has_own_nodes(self.model):
             return self.nodes()
         if not self._adaptive("log_integral", alpha):
             return self._asked(methods.rule, alpha)
         rule, heights = self._normalised()._each("rule", 1 + alpha[..., None], same_size=True)
         return rule.y, rule.completed(heights)
 
-    def log_integral(self, alpha: Arr, stretched: bool = False) -> Arr:
+    def terms(self, alpha: Arr) -> tuple[Arr, Arr]:
+        """The same with plain weights, for a model that `has_terms`."""
+        return self._asked(methods.terms, alpha)
+
+    def log_integral(self, alpha: Arr, stretched: bool = False, *, finer: bool = False) -> Arr:
         """log ∫f^(1+α), with an α for each group. In NumPy it has no derivatives."""
-        if not self._adaptive("log_integral", alpha):
-            return self._asked("log_integral", alpha, stretched=stretched)
-        standard = self._normalised()._standard()
-        return standard._each("log_integral", 1 + alpha[..., None], stretched)
+        if self._adaptive("log_integral", alpha):
+            standard = self._normalised()._standard()
+            return standard._each("log_integral", 1 + alpha[..., None], stretched, doublings=finer)
+        at = self._replace(model=refined(self.model)) if finer else self
+        return at._asked("log_integral", alpha, stretched=stretched)
 
     def integral_error(self, alpha: Arr, stretched: bool = False) -> tuple[Arr, Arr]:
-        """As `Model.integral_error`, with an α for each group. A closed form has no error."""
-        zero = library(alpha).zeros_like(alpha)[..., None]
-        if self.model.closed_form and self.model.constant == "exact":
-            return zero, zero
-        if not self._adaptive("integral_error", alpha):
-            return self._asked("integral_error", alpha, stretched=stretched)
-        total = partial(self._normalised()._standard()._each, "log_integral")
+        """The log of the rule's total mass, and the change in `log_integral` with more nodes."""
+        value, finer = (self.log_integral(alpha, stretched, finer=each) for each in (False, True))
         # The rule that found a constant would only agree with itself.
-        doublings = int(self.model.constant == "numerical")
-        log_mass = total(self._filled(1.0), doublings=doublings) - self.log_mass()
-        if self.model.closed_form:
-            return log_mass, np.zeros_like(log_mass)
-        value, finer = (total(1 + alpha[..., None], stretched, doublings=each) for each in (0, 1))
-        change = abs(finer - value)
-        return np.broadcast_to(log_mass, value.shape), np.where(change < np.inf, change, np.inf)
+        mass = self.log_integral(0 * alpha, stretched, finer=self.model.constant == "numerical")
+        return mass - self.log_mass(), np.nan_to_num(abs(finer - value), nan=np.inf, posinf=np.inf)
 
     def with_nodes(self, alpha: Arr, stretched: bool = False) -> "Distributions":
         """With the rules for f^(1+α) and for a constant ready made, if they are numerical.
@@ -234,16 +234,16 @@ class Distributions(NamedTuple):
         return self._with_rule(MASS_RULE, self._filled(1.0), False)
 
     def _with_rule(self, name: str, power: Arr, stretched: bool) -> "Distributions":
-        if not self._adaptive("log_integral", power) or self.model.rigid:
+        if not self._adaptive("log_integral", power):
             return self
         standard = self._as_written()._standard()
         packed = standard._each("packed_rule", power, stretched, same_size=True)[..., None, :]
-        copies = self.model.mixture.components if self.model.mixture else 1
+        copies = mixture_of(self.model).components if mixture_of(self.model) else 1
         return self._given({name: packed.repeat(copies, -2)}, by_row=standard._varies())
 
     def log_mass(self) -> Arr:
         """log ∫f, which is 0 unless the model describes only a share of the rows."""
-        name = self.model.mass_name
+        name = mass_name(self.model)
         return library(self.common, self.own).log(self._by_row(name)) if name else 0.0
 
     # A regression
@@ -255,7 +255,7 @@ class Distributions(NamedTuple):
 
     def fitting(self, y: Arr) -> "Distributions":
         """With about the first linear predictor that would fit each row best."""
-        linear: Any = self.model.linear
+        linear: Any = self.model.predicted
         best = linear.guess(y, {name: self._by_row(name) for name in self.common} | self.own)
         return self._replace(own=self.own | {"intercept": best + 0 * self.predictor})
 
@@ -303,7 +303,7 @@ class Distributions(NamedTuple):
         standard = self
         for name in methods.locations(self.model) & (self.common | self.own).keys():
             standard = standard._given({name: self._filled(0.0)}, by_row=name in self.own)
-        left = methods.innermost(self.model).unshifted(self.own)
+        left = unshifted(innermost(self.model), self.own)
         added = {name: left[name] for name in left.keys() - self.own.keys()}
         standard = standard._given(taken(added, (None,) * (self.axes + 1)))
         return standard._without(*self.own.keys() - left.keys())
@@ -380,7 +380,7 @@ class Distributions(NamedTuple):
             stretched=stretched,
         )
         line = line._replace(terms=min(line.terms, terms))
-        return Mixed.of(self.model, line) if self.model.mixed else line
+        return Mixed.of(self.model, line) if is_mixed(self.model) else line
 
     def _each(
         self,
@@ -454,6 +454,19 @@ def _product(predictor: Predictor, x: Arr, coef: Arr, axes: int) -> Arr:
     return value.reshape(*value.shape[:-1], *outputs)
 
 
+def curve_arguments(curve: Any, common: Params, own: Params, x: Arr) -> tuple[Params, Params]:
+    """Those of the common values, and of each row's own, that a nonlinear mean depends on."""
+    common, own = (
+        {name: values[name] for name in curve.curve_names if name in values}
+        for values in (common, own)
+    )
+    return common, own | {PREDICTORS: x}
+
+
+def _on_curve(curve: Any, common: Params, own: Params) -> Arr:
+    return curve.predictor(common | own)
+
+
 def _applied(static: tuple[Callable, Model], common: Any, row: Any) -> Any:
     function, model = static
     return function(model, common[0] | row[0], row[1], *common[1])
@@ -461,7 +474,7 @@ def _applied(static: tuple[Callable, Model], common: Any, row: Any) -> Any:
 
 def _method(static: tuple[str | Callable, Model], common: Any, row: Any) -> Any:
     method, model = static
-    bound = getattr(model, method) if isinstance(method, str) else partial(method, model)
+    bound = methods.asked(model, method) if isinstance(method, str) else partial(method, model)
     return bound(common[0] | row[0], *common[1])
 
 

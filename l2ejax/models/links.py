@@ -13,7 +13,7 @@ from jax.scipy.special import log_ndtr
 
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.models.array_code import special
-from l2ejax.models.base import Family, Params
+from l2ejax.models.base import Family, Model, Params
 
 LOG_LARGEST = 340.0
 """exp of this can be squared, so a row with wild predictors has finite derivatives."""
@@ -146,6 +146,10 @@ class Linkable(Family):
     """The parameter of `regressed()` that follows the predictors."""
     least_squares: ClassVar[bool] = False
     """Whether least squares on `guess` is the maximum likelihood under the identity link."""
+
+    def regressed(self) -> Model:
+        """The same family, in the parameters that a regression uses."""
+        return self
 
     def guess(self, y: Arr, known: Params) -> Arr:
         """The value of the linked parameter that each row suggests; NaN outside the support."""

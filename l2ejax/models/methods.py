@@ -1,6 +1,7 @@
 """Which of a model's methods are closed forms, and which are left to the numerical defaults."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -8,60 +9,74 @@ import jax.numpy as jnp
 from jax import Array
 
 from l2ejax.models import numeric
-from l2ejax.models.atoms import WithAtoms
 from l2ejax.models.base import Model, Params
+from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.truncated import RECORDED as RECORDED
 from l2ejax.models.composite.truncated import Truncated
-from l2ejax.models.composite.wrapper import Wrapper
+from l2ejax.models.composite.wrapper import centre, innermost, innermost_params, wrappers
+from l2ejax.models.layers import gives, is_mixed, mass_name, mixture_of
 from l2ejax.models.numeric import CONSTANT
 
-_INTEGRALS = "log_integral", "integral_error", "nodes"
-
-
-def _nested(model: Model) -> list[Model]:
-    return [model, *_nested(model.inner)] if isinstance(model, Wrapper) else [model]
-
-
-def innermost(model: Model) -> Model:
-    """The model that answers for a regression or a partial density."""
-    return _nested(model)[-1]
+_INTEGRALS = "log_integral", "nodes"
 
 
 def locations(model: Model) -> set[str]:
     """The parameters that each shift all of a distribution, and do nothing else."""
-    return {each.location for each in _nested(model) if each.location and not model.mixture}
+    return {each.location for each in wrappers(model) if each.location and not mixture_of(model)}
 
 
 @lru_cache(maxsize=1024)
 def constant(model: Model) -> str:
     """The key in `params` of a log constant that is an integral of the density, if it has one."""
     family = innermost(model)
-    if family.mixture:
+    if mixture_of(family):
         return ""
     if not isinstance(family, Truncated):
-        return CONSTANT if family.plain is family and family.constant == "numerical" else ""
-    summed = type(innermost(family.family)).log_within is Model.log_within
+        return CONSTANT if plain(family) is family and family.constant == "numerical" else ""
+    summed = not gives(innermost(family.family), "log_within")
     return RECORDED if summed and family.constant != "numerical" else ""
 
 
 @lru_cache(maxsize=1024)
 def is_numerical(model: Model, method: str) -> bool:
     """Whether the method comes down to its numerical default."""
-    if not all(getattr(each, method).__module__.startswith("l2ejax.") for each in _nested(model)):
-        return False  # a user's own
     family = innermost(model)
-    inherited = getattr(type(family), method) in (
-        getattr(Model, method),
-        getattr(WithAtoms, method),
-    )
     if method == "centre":
-        return inherited and not family.location and is_numerical(model, "mean")
-    if family.mixture is family:
+        return not (hasattr(family, method) or family.location) and is_numerical(model, "mean")
+    if is_users(model, method):
+        return False
+    if mixture_of(family) is family:
         exceptions = {"mean": family.circular, "tail_probability": True, "quantile": True}
-        return exceptions.get(method, not family.own_nodes)
-    if method == "log_integral":
-        return not family.closed_form if family.plain is family else bool(constant(model))
-    return inherited
+        return exceptions.get(method, not has_own_nodes(model))
+    if method == "log_integral" and plain(family) is not family:
+        return bool(constant(model))
+    return method == "nodes" or not gives(family, method)
+
+
+def is_users(model: Model, method: str) -> bool:
+    """Whether a user's subclass overrides the method."""
+    own = [getattr(each, method) for each in wrappers(model) if hasattr(each, method)]
+    return not all(each.__module__.startswith("l2ejax.") for each in own)
+
+
+def has_terms(model: Model) -> bool:
+    """Whether its integral is a sum over the family's `terms`."""
+    return hasattr(innermost(model), "terms") and not is_users(model, "log_integral")
+
+
+def terms(model: Model, params: Params, alpha: Array) -> tuple[Array, Array]:
+    return innermost(model).terms(innermost_params(model, params), alpha)
+
+
+def family_params(model: Model, params: Params) -> Params:
+    """The scalars among the `innermost_params`."""
+    found = innermost_params(model, params)
+    return {name: value for name, value in found.items() if not jnp.ndim(value)}
+
+
+def has_own_nodes(model: Model) -> bool:
+    """Whether it is a mixture whose family says where the nodes go."""
+    return getattr(innermost(model), "own_nodes", False)
 
 
 @lru_cache(maxsize=1024)
@@ -71,22 +86,22 @@ def is_adaptive(model: Model, method: str, columns: bool) -> bool:
     Args:
         columns: Whether a row's x has any.
     """
-    *wrappers, family = _nested(model)
+    *outer, family = wrappers(model)
     if model.multivariate or model.dimension or not is_numerical(model, method):
         return False
-    if model.mixed and (method == "quantile" or model.mass_name):
+    if is_mixed(model) and (method == "quantile" or mass_name(model)):
         return False
-    if family.own_nodes and method in (*_INTEGRALS, "mean"):
+    if has_own_nodes(model) and method in (*_INTEGRALS, "mean"):
         return False
     # Rows of such a regression share one integral, which only its own methods know.
-    moved = any(getattr(each, "linked_name", "") == family.location for each in wrappers)
-    return not (moved and method in _INTEGRALS[:2] and (columns or not model.location))
+    moved = any(getattr(each, "linked_name", "") == family.location for each in outer)
+    return not (moved and method == "log_integral" and (columns or not model.location))
 
 
 def _is_closed(model: Model, method: str) -> bool:
     """Whether it is a closed form, and so is that of any family from which the model is made."""
     family = innermost(model)
-    part = family.mixture.family if family.mixture else family.plain
+    part = mixture_of(family).family if mixture_of(family) else plain(family)
     return not is_numerical(model, method) and (part is family or _is_closed(part, method))
 
 
@@ -97,9 +112,15 @@ def quick(model: Model) -> tuple[str, ...]:
     return ("bounds", *closed)
 
 
+def asked(model: Model, method: str) -> Callable[..., Any]:
+    """A method by name, with the defaults of the two that are optional."""
+    optional = {"centre": centre, "nodes": numeric.nodes}
+    return partial(optional[method], model) if method in optional else getattr(model, method)
+
+
 def described(model: Model, params: Params) -> dict[str, Any]:
     """What the `quick` methods give for one row, and its landmarks as "marks"."""
-    found = {method: getattr(model, method)(params) for method in quick(model)}
+    found = {method: asked(model, method)(params) for method in quick(model)}
     found["marks"] = jnp.zeros(0) if model.multivariate else numeric.marks(model, params)
     return jax.tree.map(lambda value: jnp.asarray(value, float), found)
 

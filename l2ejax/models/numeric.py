@@ -14,13 +14,14 @@ import numpy as np
 from jax import Array, lax
 
 from l2ejax.errors import InputError
-from l2ejax.execution.arrays import Arr, library
+from l2ejax.execution.arrays import Arr
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.integrals import gauss_hermite, locate, tables, univariate
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS, GaussHermite
 from l2ejax.integrals.locate import Curve
 from l2ejax.integrals.rule import Rule
 from l2ejax.integrals.univariate import Univariate
+from l2ejax.models.layers import embedding, log_stretch, mixture_of, unshifted
 from l2ejax.models.support import wrapped
 
 Params = dict[str, Any]
@@ -30,7 +31,7 @@ Model = Any
 _MOST_MARKS = 12
 _ROUGH = GaussHermite(6)
 """It chooses the flare of a first rule in four dimensions, at a seventh of the cost."""
-_CUTS = np.linspace(-2 * np.pi, 0, 64, endpoint=False)
+CUTS = np.linspace(-2 * np.pi, 0, 64, endpoint=False)
 """Where a turn may begin. Any cut is right, and one far from every peak is also accurate."""
 
 STRETCHED = "on the whole line"
@@ -70,19 +71,9 @@ def _ready(model: Model, params: Params) -> Params:
 def turn(model: Model, params: Params) -> tuple[Array, Array]:
     """The `bounds` of an angle: a turn that begins where f is lowest, and so splits no peak."""
     params = _ready(model, _held(params))
-    cuts = jnp.asarray(_CUTS)
+    cuts = jnp.asarray(CUTS)
     low = cuts[jnp.argmin(locate.finite(_log_f(model, params)(cuts)))]
     return low, low + 2 * np.pi
-
-
-def log_stretch(model: Model, y: Arr) -> Arr:
-    """log dy/dt, where t is y on the model's `stretchable` scale. This is array code."""
-    xp = library(y)
-    slope = y * (1 - y) if model.stretchable == "logit" else y
-    if model.stretchable == "atoms":
-        slope = 1 / sum(1 / abs(xp.asarray(y) - atom) for atom in model.atoms)
-    log_slope = xp.log(xp.where(slope > 0, slope, 1.0))
-    return log_slope.sum(-1) if model.dimension else log_slope
 
 
 def _log_f(model: Model, params: Params, power: Any = 1.0) -> Callable[[Array], Array]:
@@ -92,7 +83,7 @@ def _log_f(model: Model, params: Params, power: Any = 1.0) -> Callable[[Array], 
         value = power * model.log_density(params, y)
         if STRETCHED not in params:
             return value
-        return value + (power - 1) * params[STRETCHED] * model.log_stretch(y)
+        return value + (power - 1) * params[STRETCHED] * log_stretch(model, y)
 
     return jnp.vectorize(one, signature="(d)->()" if model.dimension else None)
 
@@ -114,10 +105,11 @@ def on_a_line(
         high,
         wrapped(marks, low) if model.circular else marks,
         discrete=model.discrete,
-        by_row=by_row and (model.discrete or not model.mixture),  # few panels miss a second mode
+        by_row=by_row
+        and (model.discrete or not mixture_of(model)),  # few panels miss a second mode
         resolution=model.resolution,
-        hermite=model.hermite,
-        log_stretch=None if stretched is False else lambda y: stretched * model.log_stretch(y),
+        hermite=getattr(model, "hermite", None),
+        log_stretch=None if stretched is False else lambda y: stretched * log_stretch(model, y),
         terms=high - low + 1 if isinstance(high - low, float | int) else np.inf,
     )
 
@@ -142,7 +134,7 @@ def _guesses(model: Model, params: Params) -> Array:
 
 def _surface(model: Model, params: Params, power: Any) -> tuple[Any, Array]:
     """The log of f^power as an integrand over all of space, and guesses at its mode."""
-    onto, log_g = model.embedding(params), _log_f(model, params, power)
+    onto, log_g = embedding(model, params), _log_f(model, params, power)
 
     def height(z: Array) -> Array:
         y = onto(z)
@@ -157,10 +149,11 @@ def _vector_rule(model: Model, params: Params, power: Any, scatter: bool) -> Rul
     if scatter or size > MOST_DIMENSIONS:
         rule = gauss_hermite.product(height, guesses, gauss_hermite.scattered(size))
     else:
-        grid = (model.hermite or GaussHermite.default(size)).grid(size, model.resolution)
-        rough = size == MOST_DIMENSIONS and not (model.resolution or model.hermite)
+        given = getattr(model, "hermite", None)
+        grid = (given or GaussHermite.default(size)).grid(size, model.resolution)
+        rough = size == MOST_DIMENSIONS and not (model.resolution or given)
         rule = gauss_hermite.product(height, guesses, grid, _ROUGH.grid(size) if rough else grid)
-    onto = model.embedding(params)
+    onto = embedding(model, params)
     y = jax.vmap(onto)(rule.y)
     log_slope = jax.vmap(lambda z, y: onto.log_abs_det_jacobian(z, y).sum())(rule.y, y)
     return Rule(y, rule.log_weight + log_slope)
@@ -181,14 +174,19 @@ def rule_and_values(
     if packed is None:
         rule = _placed_rule(model, params, power)
     else:
-        panels = not (model.discrete or model.hermite)
+        panels = not (model.discrete or getattr(model, "hermite", None))
         rule = Rule.unpacked(_held(packed)[0], not model.discrete, panels)
     rule = rule.following(*model.bounds(params))
     return rule, _log_f(model, params, power)(rule.y)
 
 
 def nodes(model: Model, params: Params) -> tuple[Array, Array]:
-    """Points and log weights for integrands like f. Weightless points have a finite log f."""
+    """Points and log weights for integrands like f: the model's own, or else `placed_nodes`."""
+    return model.nodes(params) if hasattr(model, "nodes") else placed_nodes(model, params)
+
+
+def placed_nodes(model: Model, params: Params) -> tuple[Array, Array]:
+    """Weightless points have a finite log f."""
     rule, log_f = rule_and_values(model, _ready(model, params), 1.0)
     return rule.y, rule.completed(log_f)
 
@@ -200,11 +198,8 @@ def log_integral(model: Model, params: Params, alpha: Array) -> Array:
             f"∫f^(1+α) is numerical in up to {MOST_DIMENSIONS} dimensions, and y has "
             f"{model.dimension}. Give its closed form as `log_integral`, or use MLE() or Trimmed()."
         )
-    if model.own_nodes:
-        y, log_weight = model.nodes(params)
-        return Rule(y, log_weight).log_sum(_log_f(model, params, 1 + alpha)(y))
-    params = _ready(model, model.unshifted(params))
-    if RULE in params and model.location and not model.mixture:
+    params = _ready(model, unshifted(model, params))
+    if RULE in params and model.location and not mixture_of(model):
         params[model.location] = np.zeros(())
     rule, log_g = rule_and_values(model, params, 1 + alpha, params.get(RULE))
     return rule.log_sum(log_g)
@@ -213,19 +208,8 @@ def log_integral(model: Model, params: Params, alpha: Array) -> Array:
 def log_mass_and_integral(model: Model, params: Params, alpha: Array, packed: Any = None) -> Array:
     """log ∫f and log ∫f^(1+α), both by the rule for f, which may be ready made."""
     rule, log_f = rule_and_values(model, _ready(model, params), 1.0, packed)
-    stretch = params[STRETCHED] * model.log_stretch(rule.y) if STRETCHED in params else 0.0
+    stretch = params[STRETCHED] * log_stretch(model, rule.y) if STRETCHED in params else 0.0
     return jnp.stack([rule.log_sum(log_f), rule.log_sum((1 + alpha) * log_f + alpha * stretch)])
-
-
-def integral_error(model: Model, params: Params, alpha: Array) -> tuple[Array, Array]:
-    """The log of the rule's total mass, and the change in `log_integral` with twice the nodes."""
-    params, alphas = _held(model.unshifted(params)), jnp.stack([jnp.zeros_like(alpha), alpha])
-    log_mass, value = jax.vmap(partial(log_integral, model, params))(alphas)
-    finer = partial(log_integral, model.refined())
-    if model.constant == "numerical":  # the rule that found it would only agree with itself
-        log_mass = finer(_ready(model, params), alphas[0])
-    change = abs(finer(params, alpha) - value)
-    return log_mass, jnp.where(jnp.isfinite(change), change, jnp.inf)
 
 
 @_placing
@@ -233,12 +217,12 @@ def _log_peak(model: Model, params: Params) -> Array:
     if not model.dimension:
         return _row(model, params).log_peak()[0]
     mode = gauss_hermite.summit(*_surface(model, params, 1.0))[0]
-    return model.log_density(params, model.embedding(params)(mode))
+    return model.log_density(params, embedding(model, params)(mode))
 
 
 def log_peak(model: Model, params: Params) -> Array:
     """The largest log f or, where f has a pole, its value among typical rows."""
-    return _log_peak(model, _ready(model, _held(model.unshifted(params))))
+    return _log_peak(model, _ready(model, _held(unshifted(model, params))))
 
 
 @_placing
@@ -253,7 +237,7 @@ def _mass_below(model: Model, params: Params, level: Array) -> Array:
 def tail_probability(model: Model, params: Params, y: Array) -> Array:
     """P(f(Y) ≤ f(y))."""
     level = model.log_density(params, y)
-    found = _mass_below(model, _ready(model, _held(model.unshifted(params))), level)
+    found = _mass_below(model, _ready(model, _held(unshifted(model, params))), level)
     return jnp.where(level > -jnp.inf, jnp.clip(found, 0.0, 1.0), 0.0)
 
 
@@ -282,7 +266,7 @@ def mean(model: Model, params: Params) -> Array:
     That of an angle is its mean direction.
     """
     params = _ready(model, params)
-    y, log_weight = model.nodes(params)
+    y, log_weight = nodes(model, params)
     log_mass = log_weight + _log_f(model, params)(y)
     if model.dimension:
         return jax.nn.softmax(log_mass) @ y

@@ -4,6 +4,7 @@ A built-in `start` takes leading axes itself. One that a user wrote in JAX goes 
 """
 
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -17,6 +18,7 @@ from l2ejax.execution.kernels import over_groups
 from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.models.array_code import is_array_code
 from l2ejax.models.base import Family, Model, Params
+from l2ejax.models.layers import Layer, curve_of, mixture_of
 
 _KERNEL_ROWS = 1024
 """The one length for which a user's `start` is compiled."""
@@ -29,8 +31,13 @@ _SPARSE, _FEWEST_ROWS = 4, 128
 def has_quick_fit(model: Model) -> bool:
     """Whether `quick_fit` gives parameters."""
     if is_array_code(model.start):
-        return getattr(model, "has_start", True)
+        return not curve_of(model) and (not isinstance(model, Layer) or has_quick_fit(model.inner))
     return type(model).start is not Model.start and not _declines(model)
+
+
+def has_exact_start(model: Model, fixed: Collection[str]) -> bool:
+    """Whether that is the weighted maximum likelihood when these parameters are fixed."""
+    return hasattr(model, "exact_start") and model.exact_start(fixed)
 
 
 def quick_fit(
@@ -54,7 +61,9 @@ def quick_fit(
     if xp is np:
         if (most := _most_at_once(weight, known)) < math.prod(groups):
             return _in_parts(model, most, y, weight, known, last)
-        if not (model.mixture or model.circular):  # theirs also depend on the rows without weight
+        if not (
+            mixture_of(model) or model.circular
+        ):  # theirs also depend on the rows without weight
             y, weight, known = condensed(y, weight, known)
 
     start: Any = model.start

@@ -1,6 +1,7 @@
 """The free parameters of a model as one unconstrained vector, θ."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from numpyro.distributions import constraints
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.kernels import over_groups
 from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout, Rows
-from l2ejax.models.array_code import relabelled, translated
+from l2ejax.models.array_code import translated
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.bijections import Bijection, is_angle
+from l2ejax.models.layers import curve_of, mixture_of
 from l2ejax.models.support import wrapped
 
 _COMPLEX_STEP = 2.0**-70
@@ -75,15 +77,15 @@ class Space:
         """q, the length of θ."""
         return max((slot.theta.stop for slot in self.slots.values()), default=0)
 
-    @property
+    @cached_property
     def intercept(self) -> Slot | None:
-        """The first of the model's `coefficients`, if it is free."""
-        return self.slots.get(self.model.coefficients[0] or "")
+        """That of a linear predictor, if it is free. A `Density`'s is known by its name."""
+        return None if curve_of(self.model) else self.slots.get("intercept")
 
-    @property
+    @cached_property
     def coef(self) -> Slot | None:
-        """The second, if it is free and there are columns for it."""
-        return self.slots.get(self.model.coefficients[1] or "") if self.layout.columns else None
+        """Its coefficients, if they are free and there are columns for them."""
+        return self.slots.get("coef") if self.layout.columns and not curve_of(self.model) else None
 
     @property
     def dimension(self) -> int:
@@ -183,6 +185,10 @@ class Space:
         declared = self.model.declare(self.layout)
         return frozenset(name for name, parameter in declared.items() if parameter.shape)
 
+    def positions(self, names: Iterable[str]) -> np.ndarray:
+        """Where these free parameters are in θ."""
+        return np.r_[:0, *(self.slots[name].theta for name in names)]
+
     def unflatten(self, flat: np.ndarray) -> dict[str, np.ndarray]:
         """Split the last axis of natural values into named parameters."""
         return {
@@ -244,3 +250,10 @@ def _slots(space: Space) -> dict[str, Slot]:
         flat = slice(in_flat, in_flat := in_flat + math.prod(parameter.shape))
         slots[name] = Slot(parameter, theta, shape, flat, bijection)
     return slots
+
+
+def relabelled(model: Model, params: Params, axes: int) -> Params:
+    """The one labelling to report among those that give the same density. This is array code."""
+    mixture = mixture_of(model)
+    linked = mixture and mixture.location and mixture.location not in params
+    return mixture.canonical(params, axes) if mixture and not linked else params

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaincc
+
+from l2ejax.execution.arrays import Arr, library, repeated
+from l2ejax.models.array_code import special
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _SHIFT = 8
@@ -99,17 +101,17 @@ def log_gamma_kernel(shape: Any, log_ratio: Any, error: Any = stirling_error) ->
     return 0.5 * jnp.log(shape) - HALF_LOG_2PI - error(shape) - shape * exp_excess(log_ratio)
 
 
-def level_pair(t: Array) -> tuple[Array, Array]:
-    """The two solutions of eᵛ − v = eᵗ − t, the lower first. One of them is t."""
-    height = jnp.clip(jnp.expm1(jnp.minimum(t, 600.0)) - t, 1e-30, 1e260)
-    root = jnp.sqrt(2 * height)
+def level_pair(t: Arr) -> tuple[Arr, Arr]:
+    """The two solutions of eᵛ − v = eᵗ − t, the lower first. One of them is t. Array code."""
+    xp = library(t)
+    height = xp.clip(xp.expm1(xp.minimum(t, 600.0)) - t, 1e-30, 1e260)
+    root = xp.sqrt(2 * height)
 
-    def newton(_: int, v: Array) -> Array:
-        return v - (jnp.expm1(v) - v - height) / jnp.expm1(v)
+    def newton(v: Arr) -> Arr:
+        return v - (xp.expm1(v) - v - height) / xp.expm1(v)
 
-    first = jnp.where(t > 0, -root - height, jnp.log1p(root + height))
-    other = jax.lax.fori_loop(0, 6, newton, first)
-    return jnp.minimum(t, other), jnp.maximum(t, other)
+    other = repeated(newton, xp.where(t > 0, -root - height, xp.log1p(root + height)), 6)
+    return xp.minimum(t, other), xp.maximum(t, other)
 
 
 def extreme_value_tail(t: Array, mode: Any) -> Array:
@@ -125,9 +127,9 @@ def log1p_square(z: Array) -> Array:
     return jnp.log1p(jnp.clip(z, -1e30, 1e30) ** 2) + 2 * (jnp.log(excess / held) + jnp.log(held))
 
 
-def upper_gamma(shape: Any, x: Array) -> Array:
-    """The regularised upper incomplete gamma function, for any x up to infinity."""
-    return gammaincc(shape, jnp.minimum(x, 1e100))
+def upper_gamma(shape: Any, x: Arr) -> Arr:
+    """The regularised upper incomplete gamma function, for any x up to infinity. Array code."""
+    return special(shape, x).gammaincc(shape, library(x).minimum(x, 1e100))
 
 
 @jax.custom_jvp

@@ -1,6 +1,6 @@
 """The part of a distribution that lies in an interval: for censoring, truncation and the cdf."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
@@ -13,13 +13,14 @@ from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import ENDS, OPEN
 from l2ejax.models import numeric
 from l2ejax.models.base import Model, Params
+from l2ejax.models.layers import is_mixed, log_stretch
 from l2ejax.models.numeric import FROM, MASS_RULE, STRETCHED, TO
 from l2ejax.models.support import wrapped
 
 
 def off_atoms(model: Model, y: Arr) -> Arr:
     """y, or the float above it where it is an atom of a continuous model. This is array code."""
-    for atom in model.atoms if model.mixed else ():
+    for atom in model.atoms if is_mixed(model) else ():
         y = library(y).where(y == atom, atom + max(4e-16 * abs(atom), 1e-300), y)
     return y
 
@@ -52,7 +53,7 @@ class Part(Model):
         return self.model.log_density(params, off_atoms(self.model, y))
 
     def log_stretch(self, y: Array) -> Array:
-        return self.model.log_stretch(off_atoms(self.model, y))
+        return log_stretch(self.model, off_atoms(self.model, y))
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
         return (params[FROM], params[TO]) if FROM in params else self.model.bounds(params)
@@ -62,9 +63,6 @@ class Part(Model):
 
     def derived(self, params: Params) -> Params:
         return self.model.derived(params)
-
-    def refined(self) -> Self:
-        return replace(self, model=self.model.refined(), resolution=self.resolution + 1)
 
 
 def log_within(
@@ -99,7 +97,7 @@ def _summed(model: Model, params: Params, low: Any, high: Any, alpha: Any) -> tu
     ready = params.get(MASS_RULE) if truncation and model.constant != "numerical" else None
     totals = numeric.log_mass_and_integral(Part.of(model), part, alpha, ready)
     totals = jnp.where(some & (totals < jnp.inf), totals, -jnp.inf)
-    if model.mixed:
+    if is_mixed(model):
         inside = (low <= np.array(model.atoms)) & (np.array(model.atoms) <= high)
         masses = jnp.where(inside, log_atoms(model, params), -jnp.inf)
         totals = log_sum(jnp.vstack([totals, masses[:, None] * jnp.array([1, 1 + alpha])]))

@@ -5,6 +5,7 @@ They need matplotlib, which is imported on first use.
 
 from typing import Any
 
+from l2ejax.models.layers import can_sample, mixture_of
 from l2ejax.plots.densities import components, density, ellipses, residual_density
 from l2ejax.plots.diagnostics import outlier_map, qq, regression, weights
 from l2ejax.plots.methods import influence, path, strengths, study
@@ -44,8 +45,8 @@ def overview(fit: BaseFit, ax: Any = None) -> Any:
         return weights(fit, ax)
     if event:
         elliptical = event == (2,) and not per_row and fit.model.location is not None
-        return (ellipses if elliptical else qq if fit.model.samples else weights)(fit, ax)
+        return (ellipses if elliptical else qq if can_sample(fit.model) else weights)(fit, ax)
     if not columns:
-        return (qq if per_row else components if fit.model.mixture else density)(fit, ax)
+        return (qq if per_row else components if mixture_of(fit.model) else density)(fit, ax)
     simple = columns == 1 or fit.model.discrete or fit.penalty or fit.status == "exact_fit"
     return (regression if simple else outlier_map)(fit, ax)

@@ -10,6 +10,7 @@ from scipy.special import chdtri
 from l2ejax.errors import InputError
 from l2ejax.inference.intervals import check_level
 from l2ejax.models.base import Params
+from l2ejax.models.layers import mixture_of
 from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, ROBUST
 from l2ejax.plots.rows import Shown, curve, require, standardised
@@ -46,7 +47,7 @@ def components(fit: BaseFit, ax: Any = None) -> Any:
         >>> minutes = l2.datasets.load("faithful")["eruptions"]
         >>> ax = l2.plots.components(l2.fit(l2.Mixture(l2.Normal(), 2), minutes))
     """
-    require(fit.model.mixture, "components", "a Mixture", "`fit.plot()`")
+    require(mixture_of(fit.model), "components", "a Mixture", "`fit.plot()`")
     shown, ax, grid, _ = _over_histogram(fit, "components", ax)
     parts, shares = fit._on_new(_parts, grid, {}), fit.params["weights"]
     for index, (part, share) in enumerate(zip(parts.T, shares, strict=True)):
@@ -57,7 +58,7 @@ def components(fit: BaseFit, ax: Any = None) -> Any:
 
 @rowwise.of_each_row
 def _parts(model: Any, params: Params, y: Array) -> Array:
-    return jnp.exp(model.log_density(params, y)) * model.mixture.shares(params, y)
+    return jnp.exp(model.log_density(params, y)) * mixture_of(model).shares(params, y)
 
 
 def _over_histogram(
@@ -168,9 +169,9 @@ def ellipses(
     ax = canvas.axes(ax)
     canvas.scatter(ax, y[:, pair[0]], y[:, pair[1]], shown.outliers, shown.names)
     for index, outline in enumerate(_outlines(fit, pair, level)):
-        label = f"component {index}" if fit.model.mixture else shown.label
+        label = f"component {index}" if mixture_of(fit.model) else shown.label
         ax.plot(*outline, **ROBUST | {"color": canvas.colour(index)}, label=label)
-    if compare and not fit.model.mixture and (classical := shown.classical()):
+    if compare and not mixture_of(fit.model) and (classical := shown.classical()):
         ax.plot(*_outlines(classical, pair, level)[0], **CLASSICAL)
     return canvas.finish(ax, *map(shown.y_name, pair))
 

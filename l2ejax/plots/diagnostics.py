@@ -10,6 +10,7 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.base import Params
 from l2ejax.models.composite.components import each
+from l2ejax.models.layers import can_sample, mixture_of
 from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, GUIDE, ROBUST
 from l2ejax.plots.rows import Shown, require, standardised
@@ -49,7 +50,7 @@ def regression(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
     x = x[canvas.scatter(ax, x, y, shown.outliers, shown.names)]
     grid, blank = np.linspace(x.min(), x.max(), _POINTS), np.zeros(_POINTS)
     new = {PREDICTORS: grid[:, None]}
-    if fit.model.mixture:
+    if mixture_of(fit.model):
         for index, line in enumerate(fit._on_new(_component_means, blank, new).T):
             ax.plot(grid, line, color=canvas.colour(index), label=f"component {index}")
         return canvas.finish(ax, shown.x_name(), shown.y_name())
@@ -65,7 +66,7 @@ def regression(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
 
 @rowwise.of_each_row
 def _component_means(model: Any, params: Params, y: Any) -> Any:
-    return each(model.mixture.family.mean, params)
+    return each(mixture_of(model).family.mean, params)
 
 
 def weights(fit: BaseFit, ax: Any = None) -> Any:
@@ -105,7 +106,7 @@ def qq(fit: BaseFit, ax: Any = None) -> Any:
             grid = expit(np.linspace(logit(grid[0]), logit(grid[-1]), _QUANTILES))
         expected = np.interp(probability, grid, fit._on_new(rowwise.quantile, grid, {}))
     else:
-        require(fit.model.samples, "qq", "a model that can draw samples", "`weights`")
+        require(can_sample(fit.model), "qq", "a model that can draw samples", "`weights`")
         index = np.arange(max(_DRAWS, len(y)))
         design = shown.rows.take(
             np.resize(np.random.default_rng(0).permutation(len(y)), len(index))

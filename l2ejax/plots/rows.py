@@ -14,6 +14,7 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.execution.place import working
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Model, Params
+from l2ejax.models.layers import mass_name
 from l2ejax.models.within import log_likelihood
 from l2ejax.results import rowwise
 from l2ejax.results.base import BaseFit
@@ -86,7 +87,9 @@ class Shown:
             return None
         if len(rows.weight) > _COMPARED_ROWS:
             rows = rows.take(np.random.default_rng(0).choice(len(rows.weight), _COMPARED_ROWS))
-        fixed = fit.given | rows.fixed | ({fit.model.mass_name: 1.0} if fit.model.mass_name else {})
+        fixed = (
+            fit.given | rows.fixed | ({mass_name(fit.model): 1.0} if mass_name(fit.model) else {})
+        )
         options = {"fixed": fixed, "sample_weight": rows.weight, "criterion": l2ejax.MLE()}
         y = l2ejax.Censored(*rows.ends) if fit.source.layout.censored else rows.y
         try:

@@ -21,6 +21,8 @@ from l2ejax.inputs.rows import PREDICTORS, without_ends
 from l2ejax.inputs.tables import as_numbers, read
 from l2ejax.models.base import Params
 from l2ejax.models.composite.mixture_integral import log_terms
+from l2ejax.models.composite.wrapper import innermost
+from l2ejax.models.layers import mixture_of
 from l2ejax.models.support import wrapped
 from l2ejax.models.values import checked_values
 from l2ejax.models.within import log_likelihood
@@ -123,7 +125,7 @@ class NewRows(Record):
         missing value or is impossible under every component has NaN. An outlier is shared out
         like any other row, so look at `outliers()` too.
         """
-        if self.model.mixture is None:
+        if mixture_of(self.model) is None:
             raise InputError(f"Only a Mixture has `membership`, and this is {self.model!r}.")
         if y is None and X is None and fixed is None:
             return self.labels.align(self._on_new(_shares, *self._own_rows()[:2]), np.nan)
@@ -223,7 +225,11 @@ class NewRows(Record):
             known[PREDICTORS] = new_predictors(X, self._space.layout, self.labels)
             count = len(known[PREDICTORS])
         for name in set(self.source.per_row) - set(known):
-            if for_mean and name == self.model.spread and self.model.rigid:
+            if (
+                for_mean
+                and name == self.model.spread
+                and getattr(innermost(self.model), "symmetric", False)
+            ):
                 known[name] = np.ones(declared[name].shape)
             elif for_mean and name in from_columns and declared[name].default is not None:
                 known[name] = np.float64(declared[name].default)
@@ -255,5 +261,5 @@ def _unless_missing(found: np.ndarray, y: np.ndarray, known: Params) -> np.ndarr
 
 @rowwise.of_each_row
 def _shares(model: Any, params: Params, y: Array) -> Array:
-    terms = log_terms(partial(log_likelihood, model.mixture.family), params, y)
+    terms = log_terms(partial(log_likelihood, mixture_of(model).family), params, y)
     return jax.nn.softmax(jnp.where(jnp.isnan(terms), -jnp.inf, terms))

@@ -25,6 +25,7 @@ from l2ejax.inputs.rows import ENDS, Rows
 from l2ejax.models import within
 from l2ejax.models.base import Model, Params
 from l2ejax.models.distributions import Distributions
+from l2ejax.models.layers import log_mass
 from l2ejax.models.space import Origin, Space
 from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprises
@@ -76,7 +77,7 @@ def of_each_row(function: Callable[..., Any]) -> RowFunction:
 
 @of_each_row
 def cdf(model: Model, params: Params, y: Array) -> Array:
-    log_share = within.log_within(model, params, -jnp.inf, y)[0] - model.log_mass(params)
+    log_share = within.log_within(model, params, -jnp.inf, y)[0] - log_mass(model, params)
     return jnp.exp(jnp.minimum(log_share, 0))
 
 

@@ -40,7 +40,7 @@ def summarise(fit: BaseFit, level: float) -> Summary:
     ]
     shown = intervals.labelled(fit._space, fit.labels, brief)
     if (selected := _selected(fit)) is not None and len(selected) <= _MOST_ENTRIES:
-        coef = str(fit.model.coefficients[1])
+        coef = "coef"
         others = intervals.labelled(fit._space, fit.labels, set(brief) - {coef})
         shown = dict(sorted((others | {at: fit._labelled[at] for at in selected}).items()))
         brief.append(coef)

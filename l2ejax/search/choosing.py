@@ -10,6 +10,7 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import taken
+from l2ejax.models.layers import has_own_search, offered
 from l2ejax.search.candidates import Candidates, merged, stacked, valid
 from l2ejax.search.descent import sample_means
 from l2ejax.search.guards.diagnosis import (
@@ -61,7 +62,7 @@ class Minima(NamedTuple):
 
 def has_starts(problem: Problem) -> bool:
     """False for a model with its own search, and for an optimiser on minibatches."""
-    direct = problem.space.model.own_search and not problem.space.layout.censored
+    direct = has_own_search(problem.space.model) and not problem.space.layout.censored
     return not (direct or isinstance(problem.solver, Minibatch))
 
 
@@ -178,7 +179,7 @@ def _without_starts(members: Members, criterion: DPD, alpha: float) -> Minima:
     """The minimum of the user's optimiser, or of the model's own search."""
     problem, source, model = members.problem, members.source, members.problem.space.model
     descent = descent_of(members, criterion, Setting(problem.fixed, alpha, 0.0))
-    if not model.own_search or problem.space.layout.censored:
+    if not has_own_search(model) or problem.space.layout.censored:
         return _minima(members, [trained(descent)], 1)
     if source.count > _MOST_GATHERED:
         raise InputError(
@@ -187,7 +188,7 @@ def _without_starts(members: Members, criterion: DPD, alpha: float) -> Minima:
         )
     origin = descent.sample.origin
     rows = origin.centred(source.sample(source.count, problem.seed))
-    params = model.minimise(rows.y, rows.weight, alpha, problem.fixed)
+    params = offered(model, "minimise")(rows.y, rows.weight, alpha, problem.fixed)
     if params is None:
         return _again(members, criterion, np.array([alpha]))
     found = Candidates.at(problem.space.unconstrain(problem.fixed | params), 0.0, source.count)

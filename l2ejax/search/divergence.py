@@ -12,6 +12,7 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Setting, Sums, equation_nine
 from l2ejax.errors import FitError, InputError
 from l2ejax.execution.arrays import picked, taken
+from l2ejax.models.layers import is_normalisable, mass_name
 from l2ejax.search.answers import answer_at, exact_answer, obstacle
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.choosing import (
@@ -65,7 +66,7 @@ class Details(NamedTuple):
 def searched(members: Members, criterion: DPD) -> Searched:
     """Descend from the starts, at the criterion's α or the cautious one."""
     problem, samples = members.problem, members.samples
-    if criterion.alpha == 0 and (mass := problem.space.model.mass_name) in problem.space.slots:
+    if criterion.alpha == 0 and (mass := mass_name(problem.space.model)) in problem.space.slots:
         raise InputError(
             f"The likelihood of a Partial model grows with `{mass}` without limit. "
             "Use DPD(alpha) with alpha > 0, or fit the model inside it."
@@ -138,7 +139,7 @@ def answer_of(estimate: Estimate, criterion: DPD) -> Answer:
 
 
 def _relaxes(problem: Problem, criterion: DPD) -> bool:
-    return criterion.adapts and problem.space.model.normalisable and has_starts(problem)
+    return criterion.adapts and is_normalisable(problem.space.model) and has_starts(problem)
 
 
 def _searching(problem: Problem, criterion: DPD) -> DPD:
@@ -176,7 +177,12 @@ def _checked(members: Members, criterion: DPD, found: Searched) -> Estimate | No
         refuse_spike(own, point)
     best, problem = taken(details.best, 0), members.problem
     regular = best.checked and not best.drift.any() and not obstacle(problem, details.means)
-    if found.search is None and criterion.adapts and problem.space.model.normalisable and regular:
+    if (
+        found.search is None
+        and criterion.adapts
+        and is_normalisable(problem.space.model)
+        and regular
+    ):
         # An optimiser that ends at a regular minimum hands over to the default's rule.
         start = problem.space.unflatten(natural_values(problem, point.origin, point.theta)[0])
         return minimised(members.with_problem(start=start, restarts=0, solver=None), criterion)

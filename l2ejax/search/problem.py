@@ -11,6 +11,9 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.models.base import Params
+from l2ejax.models.composite.regression import Regression
+from l2ejax.models.composite.wrapper import wrappers
+from l2ejax.models.layers import is_dear, mixture_of
 from l2ejax.models.space import Origin, Space
 
 NEWTON_LIMIT = 150
@@ -54,7 +57,7 @@ class Problem:
     @cached_property
     def dear(self) -> bool:
         """Whether each row has its own numerical integral, so that no start should wait."""
-        return self.space.model.integrates_each_row(self.space.layout)
+        return is_dear(self.space.model, self.space.layout)
 
     @cached_property
     def fullness(self) -> int:
@@ -67,10 +70,13 @@ class Problem:
     def subset_size(self) -> int:
         """How many random rows a restart is fitted to."""
         model, layout = self.space.model, self.space.layout
-        size = model.subset_size(layout)
-        if size is None:
+        if (fewest := model.fullness(layout)) is None:
             return self.fullness + 2
-        return self.fullness if size == model.fullness(layout) else size
+        if mixture := mixture_of(model):
+            return fewest + max(fewest, 4 * mixture.components)
+        if model.discrete and any(isinstance(each, Regression) for each in wrappers(model)):
+            return 3 * fewest  # a few counts say too little
+        return self.fullness
 
 
 class Minimum(NamedTuple):

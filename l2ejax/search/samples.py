@@ -10,6 +10,7 @@ from l2ejax.execution.stages import compiles_stages
 from l2ejax.inputs.collinearity import dependent_columns
 from l2ejax.inputs.rows import OPEN, PREDICTORS, Rows, bucket
 from l2ejax.models.atoms import at_atoms
+from l2ejax.models.layers import core_share, embedding
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import reaching, weighted_quantile
@@ -63,7 +64,7 @@ def padded_length(count: int) -> int:
 def search_size(problem: Problem) -> int:
     """How many rows are searched. Data up to twice this size are searched whole."""
     size = problem.subset_size
-    each = max(16, round(4 / (1 - problem.space.model.core_share)))  # to see a small component
+    each = max(16, round(4 / (1 - core_share(problem.space.model))))  # to see a small component
     return bucket(max(512, min(each * size, 2**15), 2 * size))
 
 
@@ -89,7 +90,7 @@ def _free_columns(problem: Problem, rows: Rows) -> int:
         return space.dimension
 
     def coordinates(theta: Any) -> Any:
-        return space.model.embedding(problem.fixed | space.constrain(theta) | row.known).inv(row.y)
+        return embedding(space.model, problem.fixed | space.constrain(theta) | row.known).inv(row.y)
 
     return jax.eval_shape(coordinates, np.zeros(space.size)).size
 

@@ -7,6 +7,7 @@ import numpy as np
 from l2ejax.errors import InputError
 from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Model
+from l2ejax.models.layers import refined
 from l2ejax.models.space import limits
 from l2ejax.results import rowwise
 from l2ejax.results.prediction import NewRows
@@ -57,7 +58,7 @@ def recognised(model: Model, stored: dict[str, Any], layout: Layout, params: Any
             if not np.array_equal(value, was := stored["parameters"][name][key]):
                 raise InputError(f"{problem}: the `{key}` of `{name}` is {value}, and was {was}.")
     for _ in range(stored["resolution"] - model.resolution):
-        model = model.refined()
+        model = refined(model)
     now = rowwise.on_new_rows(model, rowwise.log_density, params, stored["y"], stored["known"])
     differs = ~np.isclose(now, stored["log_density"], _TOLERANCE, _TOLERANCE)
     if differs.any():

@@ -14,6 +14,7 @@ from l2ejax.fitting.batch import BatchFitter
 from l2ejax.fitting.options import checked_count
 from l2ejax.fitting.steps import held_at_once
 from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.models.layers import can_sample, log_mass
 from l2ejax.results import rowwise
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import BOUNDARY, Fits, Outcomes
@@ -104,7 +105,7 @@ def _checked_method(fit: Fit, method: str | None, regular: bool) -> str:
             "Use `method='rows'`, or `simulate` with `censoring`."
         )
     with working():
-        whole = fit.model.samples and not fit.model.log_mass(fit._working_params)
+        whole = can_sample(fit.model) and not log_mass(fit.model, fit._working_params)
     if method == "parametric" and not whole:
         raise InputError(
             f"{fit.model!r} cannot draw a whole sample, as a parametric bootstrap must. "

@@ -19,6 +19,7 @@ from l2ejax.inputs.censored import Censored
 from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.inputs.tables import as_numbers
 from l2ejax.models.base import Model, Params
+from l2ejax.models.layers import can_sample
 from l2ejax.models.nesting import flattened
 from l2ejax.models.values import checked_values
 
@@ -173,7 +174,7 @@ def _event(model: Model, truth: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def _complete(model: Model, values: Params, argument: str, layout: Layout, known: Params) -> Params:
-    if not model.samples:
+    if not can_sample(model):
         raise InputError(f"{model!r} cannot draw samples. Give it `sample`, or pass `sampler`.")
     declared = model.declare(layout)
     given = {name: entry.default for name, entry in declared.items() if name not in known} | values

@@ -21,6 +21,7 @@ from l2ejax.inputs.checks import Request
 from l2ejax.inputs.rows import bucket
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened
+from l2ejax.models.space import relabelled
 from l2ejax.models.values import checked_values
 from l2ejax.results.many import packed
 from l2ejax.search.problem import Problem
@@ -225,6 +226,6 @@ def _true_values(problem: Problem, truth: Params, setting: Mapping[str, Any]) ->
     varied = {name: value for name, value in setting.items() if name in space.slots}
     values = checked_values(model, layout, truth | varied, "truth")
     if values.keys() >= space.slots.keys() and not space.fixed & space.distinguishing:
-        values = model.canonical(jax.tree.map(jax.numpy.asarray, problem.fixed | values))
+        values = relabelled(model, jax.tree.map(np.asarray, problem.fixed | values), 0)
     unknown = {name: np.full(slot.parameter.shape, np.nan) for name, slot in space.slots.items()}
     return packed(space, unknown | values)

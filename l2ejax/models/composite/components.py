@@ -13,17 +13,17 @@ from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.integrals.locate import finite
 from l2ejax.models.base import Model, Params
-from l2ejax.models.composite.wrapper import Wrapper
+from l2ejax.models.composite.wrapper import centre
 from l2ejax.models.families.multivariate_normal import MultivariateNormal
+from l2ejax.models.layers import is_mixed, layers, mixture_of
 from l2ejax.models.matrices import cholesky, whitener
+from l2ejax.models.numeric import CUTS
 
 Distributions = Any
 """The class of that name, whose module imports this one."""
 Series = tuple[Arr, ...]
 """A value, and then as far as they are wanted its gradient and its Hessian."""
 
-_CUTS = np.linspace(-2 * np.pi, 0, 64, endpoint=False)
-"""Where the turn of an angle may begin."""
 _NEGLIGIBLE = -100.0
 """The log of a share that counts as 0, since products of subnormal numbers are slow."""
 
@@ -56,22 +56,17 @@ def one(params: Params, index: Any) -> Params:
     return {**shared, **{name: jnp.asarray(value)[index] for name, value in stacked.items()}}
 
 
-def leaf_of(family: Model, params: Params | None = None) -> tuple[Any, Any]:
-    """The family, or the one inside a regression, and one row's parameters for that."""
-    if not isinstance(family, Wrapper):
-        return family, params
-    return family.inner, params and family.conditional(params)
-
-
 @lru_cache(maxsize=1024)
 def by_parts(model: Model) -> bool:
     """Whether it is a mixture for which `Parts` can answer."""
-    mixture = model.mixture
-    if mixture is None or mixture is not model or model.mixed:
+    mixture = mixture_of(model)
+    if mixture is None or mixture is not model or is_mixed(model):
         return False
     if not type(model).__module__.startswith("l2ejax."):  # a user's subclass may differ
         return False
-    return type(mixture.family) is MultivariateNormal or not (model.multivariate or model.dimension)
+    return type(layers(model)[1]) is MultivariateNormal or not (
+        model.multivariate or model.dimension
+    )
 
 
 class Parts(NamedTuple):
@@ -90,7 +85,7 @@ class Parts(NamedTuple):
     def of(cls, at: Distributions) -> "Parts":
         """The mixture in `at`. Any other model, alike for all rows, is a mixture of one."""
         xp, (model, common, own, axes) = library(at[1:3]), at
-        if (mixture := model.mixture) is None:
+        if (mixture := mixture_of(model)) is None:
             common = {name: xp.expand_dims(value, axes) for name, value in common.items()}
             return cls(model, type(at)(model, common, {}, axes + 1), np.zeros((1,) * (axes + 2)))
         common = as_groups(common, axes)
@@ -121,8 +116,8 @@ class Parts(NamedTuple):
 
     def bounds(self) -> tuple[Arr, Arr]:
         if self.model.circular:  # a turn that begins where f is lowest
-            cuts = _CUTS[(None,) * self.family.axes]
-            low = _CUTS[finite(self.by_row().log_density(cuts)).argmin(-1)]
+            cuts = CUTS[(None,) * self.family.axes]
+            low = CUTS[finite(self.by_row().log_density(cuts)).argmin(-1)]
             return low, low + 2 * np.pi
         low, high = self.family.bounds()
         return low.min(-2), high.max(-2)
@@ -179,7 +174,7 @@ class Parts(NamedTuple):
 
 def landmark(family: Model, params: Params, _: Any = None) -> Array:
     """The one value of y that marks a component."""
-    return (family.landmarks(params) or [family.centre(params)])[0]
+    return (family.landmarks(params) or [centre(family, params)])[0]
 
 
 def log_sum_and_shares(terms: Arr) -> tuple[Arr, Arr]:

@@ -6,7 +6,6 @@ then its own coordinates, one component after another.
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -25,40 +24,19 @@ from l2ejax.models.composite.components import (
     block_diagonal,
     bordered,
     each,
-    leaf_of,
     log_sum_and_shares,
 )
-from l2ejax.models.families.elliptical import normal_points
-from l2ejax.models.families.multivariate_normal import Normals, after, under
+from l2ejax.models.composite.wrapper import innermost, innermost_params
+from l2ejax.models.families.elliptical import Elliptical, normal_points
+from l2ejax.models.families.multivariate_normal import MultivariateNormal, Normals, after, under
+from l2ejax.models.families.normal import Normal
 
 _PANEL_NODES = 8
 _TILTED_POINTS = 512
 _TABLE_POINTS = 4096
 
 
-@runtime_checkable
-class Overlapping(Protocol):
-    def log_overlap(self, first: Params, second: Params) -> Array:
-        """log ∫f₁f₂."""
-
-
-@runtime_checkable
-class Panelled(Protocol):
-    def breakpoints(self, params: Params) -> Array:
-        """Values of y that enclose all the mass, between which the density is a low polynomial."""
-
-
-@runtime_checkable
-class Tiltable(Protocol):
-    def tilted_points(self, params: Params, alpha: Any, count: int) -> tuple[Array, Array]:
-        """Quasi-random points and log weights for expectations under f^(1+α), normalised."""
-
-    def log_density(self, params: Params, y: Array) -> Array: ...
-
-    def log_integral(self, params: Params, alpha: Array) -> Array: ...
-
-
-def log_square_integral(family: Overlapping, params: Params) -> Array:
+def log_square_integral(family: Normal | MultivariateNormal, params: Params) -> Array:
     """log ∫f² = log Σⱼₖ wⱼwₖ∫fⱼfₖ."""
     overlaps = each(lambda a: each(lambda b: family.log_overlap(a, b), params), params)
     log_weights = jnp.log(params["weights"])
@@ -68,7 +46,7 @@ def log_square_integral(family: Overlapping, params: Params) -> Array:
 def nodes(parts: Parts) -> tuple[Arr, Arr]:
     """As `Distributions.nodes`. Panels lie between the breakpoints of all the components."""
     xp = library(parts.family[1:3])
-    if isinstance(leaf_of(parts.family.model)[0], Tiltable):
+    if isinstance(innermost(parts.family.model), Elliptical):
         at = parts.by_row()
         y, log_weight = over_groups(_table, at.family.model, at.family.common, at.family.axes)
         y = y.reshape(*y.shape[:-3], -1, y.shape[-1])
@@ -80,13 +58,11 @@ def nodes(parts: Parts) -> tuple[Arr, Arr]:
 
 
 def _table(family: Model, params: Params) -> tuple[Array, Array]:
-    leaf, params = leaf_of(family, params)
-    return leaf.tilted_points(params, 0.0, _TABLE_POINTS)
+    return innermost(family).tilted_points(innermost_params(family, params), 0.0, _TABLE_POINTS)
 
 
 def _breakpoints(family: Model, params: Params, _: Array) -> Array:
-    leaf, params = leaf_of(family, params)
-    return leaf.breakpoints(params)
+    return innermost(family).breakpoints(innermost_params(family, params))
 
 
 def log_integral(parts: Parts, alpha: Arr) -> Arr:
@@ -97,12 +73,6 @@ def log_integral(parts: Parts, alpha: Arr) -> Arr:
         return of_normals(normals, at.log_weights[..., 0], alpha, parts.model.resolution, 0)[0]
     y, log_weight = nodes(parts)
     return Rule(y, log_weight).log_sum((1 + alpha[..., None]) * at.log_density(y))
-
-
-def integral_error(parts: Parts, alpha: Arr) -> tuple[Arr, Arr]:
-    """As `Distributions.integral_error`, for normal components."""
-    finer = log_integral(parts._replace(model=parts.model.refined()), alpha)
-    return log_integral(parts, 0 * alpha), abs(finer - log_integral(parts, alpha))
 
 
 def tail_probability(parts: Parts, level: Arr) -> Arr:
@@ -132,7 +102,7 @@ def log_terms(log_density: Callable[[Params, Array], Array], params: Params, y: 
     return each(lambda own: jnp.log(own["weights"]) + log_density(own, y), params)
 
 
-def log_tilted_integral(family: Tiltable, params: Params, alpha: Array, count: int) -> Array:
+def log_tilted_integral(family: Elliptical, params: Params, alpha: Array, count: int) -> Array:
     """Write f^s as Σₖ (wₖfₖ)^s·r, with s = 1 + α and r = f^s/Σⱼ(wⱼfⱼ)^s; average r for each k.
 
     r lies between 1 and K^α, and is 1 wherever one component dominates, so few points suffice in

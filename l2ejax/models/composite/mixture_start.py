@@ -10,7 +10,7 @@ import numpy as np
 from l2ejax.execution.arrays import Arr, library, repeated
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models import weighted
-from l2ejax.models.base import Model, Params
+from l2ejax.models.base import Params
 from l2ejax.models.composite.components import as_groups, split
 from l2ejax.models.distributions import Distributions
 from l2ejax.models.quick_fits import condensed, quick_fit
@@ -24,10 +24,11 @@ _TIED = 1 + 1e-12
 """A count halfway between two seeds belongs to both, however its distances are rounded."""
 
 
-def clustered(family: Model, count: int, y: Arr, weight: Arr, known: Params) -> Params | None:
-    """A fit from `count` clusters of the weighted rows. Different rows give different draws."""
+def clustered(mixture: Any, y: Arr, weight: Arr, known: Params) -> Params | None:
+    """A fit from clusters of the weighted rows. Different rows give different draws."""
+    count = mixture.components
     key = (weight > 0) @ np.sqrt(np.arange(2.0, weight.shape[-1] + 2))
-    if not family.circular:
+    if not mixture.circular:
         y, weight, known = condensed(y, weight, known)
     points = _standardised(y, weight, known)
     trials = max(count // _COMPONENTS_A_TRIAL, 1)
@@ -39,7 +40,7 @@ def clustered(family: Model, count: int, y: Arr, weight: Arr, known: Params) -> 
         typical = weighted.median(least.clip(max=cap), weight)[..., None]
         weight = weight * (least <= _FAR * typical + 1e-4 * cap)
     nearest = distances <= _TIED * least[..., None, :]
-    em = EM(family, y, weight, known)
+    em = EM(mixture, y, weight, known)
     params: Any = em.maximised(nearest / nearest.sum(-2, keepdims=True))
     return params and repeated(em.step, params, _STEPS)
 
@@ -88,9 +89,9 @@ def shares_of(terms: Arr, axis: int) -> Arr:
 class EM:
     """The weighted rows of one mixture, with an axis of components before that of the rows."""
 
-    def __init__(self, family: Model, y: Arr, weight: Arr, known: Params):
+    def __init__(self, mixture: Any, y: Arr, weight: Arr, known: Params):
         self.xp = xp = library(y, weight, known)
-        self.family, self.axes = family, weight.ndim - 1
+        self.family, self.shared, self.axes = mixture.family, mixture.shared, weight.ndim - 1
         self.y, self.weight = xp.expand_dims(y, self.axes), weight[..., None, :]
         stacked, shared = split(known, self.axes + 1)
         self.known = {
@@ -119,7 +120,7 @@ class EM:
         sizes = weight.sum(-1)
         if family.spread in found:
             found[family.spread] = _pooled(found[family.spread], sizes)
-        found |= {name: found[name].mean(self.axes) for name in family.shared & found.keys()}
+        found |= {name: found[name].mean(self.axes) for name in self.shared & found.keys()}
         return found | {"weights": weighted.shares(sizes + 0.5)}
 
     def _distributions(self, params: Params) -> Distributions:

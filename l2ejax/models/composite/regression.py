@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +15,13 @@ from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.models.array_code import array_code
-from l2ejax.models.base import Model, Nesting, Parameter, Params, Predicted, Predictor, Unpenalised
+from l2ejax.models.base import Model, Nesting, Parameter, Params, Predicted, Predictor
 from l2ejax.models.bijections import is_angle
+from l2ejax.models.composite.modified import Modified, plain
 from l2ejax.models.composite.regression_start import Reweighting
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.declared.derivatives import Differentiable
+from l2ejax.models.layers import has_closed_form, has_own_search, is_dear
 from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
 from l2ejax.models.nesting import declared, nested
 from l2ejax.models.quick_fits import has_quick_fit
@@ -77,10 +79,10 @@ class Regression(Wrapper):
             if columns.dtype.kind not in "iu":
                 raise TypeError("`scale_columns` must be True or the positions of columns of `X`.")
             object.__setattr__(self, "scale_columns", tuple(columns.tolist()))
-        if isinstance(self.family.plain, Wrapper):
+        if isinstance(plain(self.family), Wrapper):
             raise InputError("`family` must be a plain family. Put Regression(...) inside Partial.")
         name, target = type(self.family).__name__, self._linked_parameter
-        if self.family.own_search:
+        if has_own_search(self.family):
             raise InputError(f"{name} is fitted by a search of its own, so it has no regression.")
         if target.shape and not self.inner.multivariate:
             raise InputError(
@@ -102,7 +104,7 @@ class Regression(Wrapper):
 
     @cached_property
     def inner(self) -> Model:
-        return self.family.regressed()
+        return _regressed(self.family)
 
     @cached_property
     def _own(self) -> tuple[dict[str, Parameter], Nesting]:
@@ -130,13 +132,13 @@ class Regression(Wrapper):
     @property
     def linked_name(self) -> str:
         """The parameter of `inner` that follows the predictors."""
-        family = self.inner.plain
+        family = plain(self.inner)
         own = family.linked if isinstance(family, Linkable) else family.location
         return self.linked or own or next(iter(self.estimated))
 
     @property
     def _linked_parameter(self) -> Parameter:
-        family = self.inner.plain
+        family = plain(self.inner)
         valid = [family.linked] if isinstance(family, Linkable) else list(self.estimated)
         if self.linked_name not in valid:
             raise InputError(f"`linked` must be one of {valid}, not {self.linked!r}.")
@@ -176,10 +178,6 @@ class Regression(Wrapper):
     def spread(self) -> str | None:
         return self.inner.spread if self.scale_columns is None else None
 
-    @property
-    def coefficients(self) -> tuple[str | None, str | None]:
-        return (None, None) if self.function else ("intercept" if self.intercept else None, "coef")
-
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         if layout.columns is None:
             raise InputError(f"Regression needs `X`. Without predictors, fit {self.family!r}.")
@@ -194,9 +192,7 @@ class Regression(Wrapper):
         if self.scale_columns is not None:
             del others[self.scale_name]
             own[f"{self.scale_name}_intercept"] = Parameter(real)
-            own[f"{self.scale_name}_coef"] = Parameter(
-                real, self._scale_index(layout.columns).shape
-            )
+            own[f"{self.scale_name}_coef"] = Parameter(real, self.scale_index(layout.columns).shape)
         if clash := sorted(own.keys() & {*others, self.linked_name, "offset"}):
             raise InputError(f"The family already has a parameter called `{clash[0]}`: rename one.")
         return {**own, **others, "offset": Parameter(real, default=0.0)}
@@ -209,12 +205,12 @@ class Regression(Wrapper):
         if self.parameters is not None:
             count = sum(math.prod(entry.shape) for entry in self._own[0].values())
         if self.scale_columns is not None:
-            count += len(self._scale_index(layout.columns or 0))
+            count += len(self.scale_index(layout.columns or 0))
         return count + family - 1
 
     # The distribution of one row
 
-    def _scale_index(self, columns: int) -> np.ndarray:
+    def scale_index(self, columns: int) -> np.ndarray:
         chosen = range(columns) if self.scale_columns is True else self.scale_columns or ()
         if wrong := [column for column in chosen if not -columns <= column < columns]:
             raise InputError(f"`scale_columns` names column {wrong[0]}, but `X` has {columns}.")
@@ -222,7 +218,7 @@ class Regression(Wrapper):
 
     def scale_predictors(self, known: Params) -> Arr:
         x = known[PREDICTORS]
-        return x[..., self._scale_index(x.shape[-1])]
+        return x[..., self.scale_index(x.shape[-1])]
 
     def linked_values(self, eta: Arr) -> Params:
         """The linked parameter, and the logarithms that keep it accurate, from its predictor."""
@@ -233,7 +229,8 @@ class Regression(Wrapper):
         xp = library(log_scale)
         return {self.scale_name: xp.exp(xp.clip(log_scale, -320.0, 320.0))}
 
-    def _predictor(self, params: Params) -> Array:
+    def predictor(self, params: Params) -> Array:
+        """One row's, before any offset."""
         x = params[PREDICTORS]
         if self._function is None:
             return (
@@ -265,60 +262,44 @@ class Regression(Wrapper):
             name = self.scale_name
             log_scale = self.scale_predictors(params) @ params[f"{name}_coef"]
             log_scale += params[f"{name}_intercept"]
-        return self._linked(params, self._predictor(params), log_scale)
+        return self._linked(params, self.predictor(params), log_scale)
 
-    def _family_density(self, own: Params, y: Array) -> Array:
+    def log_density(self, params: Params, y: Array) -> Array:
+        own = self.conditional(params)
         log_f = self.inner.log_density(own, y)
         return jnp.where(own[_WILD], -jnp.inf, log_f) if _WILD in own else log_f
 
-    def _family_integral(self, own: Params, alpha: Array) -> Array:
-        """Leave out of a numerical integral what cannot change it, so that the rows share one."""
-        family, wild = self.inner, own.pop(_WILD, None)
-        standard, log_scale = own, jnp.zeros(())
-        if not family.closed_form and self.linked_name == family.location:
-            standard = {**own, self.linked_name: np.zeros(jnp.shape(own[self.linked_name]))}
-            del standard[PREDICTORS]
-            if family.rigid and family.spread and not family.multivariate:
-                standard[family.spread], log_scale = 1.0, jnp.log(own[family.spread])
-        value = family.log_integral(standard, alpha) - alpha * log_scale
+    def log_integral(self, params: Params, alpha: Array) -> Array:
+        """A location is left out of a numerical integral, so that the rows share one."""
+        family, own = self.inner, self.conditional(params)
+        wild = own.pop(_WILD, None)
+        if not has_closed_form(family) and self.linked_name == family.location:
+            own[self.linked_name] = np.zeros(jnp.shape(own[self.linked_name]))
+            del own[PREDICTORS]
+        value = family.log_integral(own, alpha)
         return value if wild is None else jnp.where(wild, jnp.inf, value)
 
-    def _family_within(self, own: Params, *rest: Any) -> tuple[Array, Array]:
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        own = self.conditional(params)
         wild = own.pop(_WILD, False)
-        share, power = log_within(self.inner, own, *rest)
+        share, power = log_within(self.inner, own, low, high, alpha)
         return jnp.where(wild, -jnp.inf, share), jnp.where(wild, -jnp.inf, power)
 
-    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
-        return self._family_within(self.conditional(params), low, high, alpha)
-
-    def log_density(self, params: Params, y: Array) -> Array:
-        return self._family_density(self.conditional(params), y)
-
-    def log_integral(self, params: Params, alpha: Array) -> Array:
-        return self._family_integral(self.conditional(params), alpha)
-
-    def integrates_each_row(self, layout: Layout) -> bool:
-        own = not self.inner.closed_form and self.linked_name != self.inner.location
-        if own or self.inner.integrates_each_row(layout):
+    def is_dear(self, layout: Layout) -> bool:
+        own = not has_closed_form(self.inner) and self.linked_name != self.inner.location
+        if own or is_dear(self.inner, layout):
             return True
         params = {name: np.zeros(entry.shape) for name, entry in self.declare(layout).items()}
         row = nested(self.nesting, params), np.zeros(layout.columns or 0)
         return self._function is not None and self._function.needs_rules(*row)
 
-    def refined(self) -> Self:
-        return replace(self, family=self.family.refined(), resolution=self.resolution + 1)
-
     # Aids to the search
-
-    @cached_property
-    def has_start(self) -> bool:
-        return self.function is None and has_quick_fit(self.inner)
 
     @array_code
     def start(
         self, y: Arr, weight: Arr, known: Params, last: Params | None = None
     ) -> Params | None:
-        if not self.has_start:
+        if not has_quick_fit(self):
             return None
         rows = Reweighting(self, y, weight, known)
         return rows.first() if last is None else rows.step(last)
@@ -330,34 +311,26 @@ class Regression(Wrapper):
         return self.inner.suggest(y, None)
 
     def _guess(self, y: Arr, known: Params) -> Arr:
-        family = self.inner.plain
+        family = plain(self.inner)
         return LINKS[self.link_name].forward(
             family.guess(y, known) if isinstance(family, Linkable) else y
         )
 
-    def subset_size(self, layout: Layout) -> int | None:
-        size = self.fullness(layout)
-        return size and (3 * size if self.discrete else size)  # a few counts say too little
-
     @cached_property
-    def linear(self) -> Predicted | None:
-        if self.function is not None:
-            return None
-        axis = -1 - len(self._linked_parameter.shape)
-        predictors = [Predictor("intercept", "coef", "offset", axis=axis)]
+    def predicted(self) -> Predicted:
+        axis, curve = -1 - len(self._linked_parameter.shape), self if self.function else None
+        predictors = [Predictor("intercept", "coef", "offset", axis=axis, curve=curve)]
         if scaled := self.scale_columns is not None:
             columns: Any = None if self.scale_columns is True else self.scale_columns
             names = f"{self.scale_name}_intercept", f"{self.scale_name}_coef"
             predictors.append(Predictor(*names, columns=columns))
-        return Predicted(
-            replace(self, intercept=True, scale_columns=scaled), tuple(predictors), self._guess
-        )
+        bare = replace(self, intercept=True, function=None, parameters=None, scale_columns=scaled)
+        return Predicted(bare, tuple(predictors), self._guess)
 
-    def unpenalised(self, layout: Layout) -> Unpenalised:
-        if self.function is not None or not layout.columns:
-            return super().unpenalised(layout)
-        rest = replace(self, intercept=True, scale_columns=self.scale_columns is not None)
-        return Unpenalised(rest, self._scale_index(layout.columns), self.link_name == "identity")
+    @property
+    def curve_names(self) -> list[str]:
+        """The parameters of `function`."""
+        return list(self._own[0])
 
     def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
         free = self.intercept and self.function is None and "intercept" not in fixed
@@ -379,3 +352,10 @@ class Regression(Wrapper):
             change = (self.scale_predictors({PREDICTORS: x_shift}) * params[f"{name}_coef"]).sum(-1)
             moved[f"{name}_intercept"] = params[f"{name}_intercept"] - change
         return {**params, **moved}
+
+
+def _regressed(family: Model) -> Model:
+    """The same family, in the parameters that a regression uses."""
+    if isinstance(family, Modified):
+        return family.mapped(_regressed)
+    return family.regressed() if isinstance(family, Linkable) else family

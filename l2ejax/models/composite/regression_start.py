@@ -9,6 +9,7 @@ from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models import weighted
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Params
+from l2ejax.models.composite.modified import plain
 from l2ejax.models.links import LINKS, Linkable
 from l2ejax.models.matrices import times
 from l2ejax.models.quick_fits import by_row, quick_fit
@@ -32,7 +33,7 @@ class Reweighting:
         self.model, self.y, self.every, self.known = model, y, weight, known
         self.axes, self.vector = weight.ndim - 1, y.ndim > weight.ndim
         self.weight = weight * ~at_atoms(model, y) if model.atoms else weight
-        self.family, self.link = model.inner.plain, LINKS[model.link_name]
+        self.family, self.link = plain(model.inner), LINKS[model.link_name]
         self.scoring = isinstance(self.family, Linkable) and not model.by_least_squares
         x = known[PREDICTORS]
         self.free_intercept = model.intercept and "intercept" not in known

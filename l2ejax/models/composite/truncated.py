@@ -15,8 +15,9 @@ from l2ejax.inputs.rows import Layout
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.composite.modified import Modified
+from l2ejax.models.layers import is_dear, is_recordable
 from l2ejax.models.links import inside
-from l2ejax.models.quick_fits import has_quick_fit, quick_fit
+from l2ejax.models.quick_fits import quick_fit
 from l2ejax.models.within import log_within
 
 RECORDED = "log share recorded"
@@ -76,7 +77,7 @@ class Truncated(Modified):
 
     def recordable(self, known: Params, low: Any, high: Any) -> Any:
         inside = (known["low"] <= high) & (low <= known["high"])
-        return inside & self.family.recordable(known, low, high)
+        return inside & is_recordable(self.family, known, low, high)
 
     def derived(self, params: Params) -> Params:
         own, ends = super().derived(params), (params["low"], params["high"])
@@ -105,13 +106,9 @@ class Truncated(Modified):
         share, power = log_within(self.family, params, *self._narrowed(params, low, high), alpha)
         return share - recorded, power - (1 + alpha) * recorded
 
-    def integrates_each_row(self, layout: Layout) -> bool:
+    def is_dear(self, layout: Layout) -> bool:
         varying = layout.censored or layout.columns is not None
-        return self.family.integrates_each_row(layout._replace(censored=varying))
-
-    @property
-    def has_start(self) -> bool:
-        return has_quick_fit(self.family)
+        return is_dear(self.family, layout._replace(censored=varying))
 
     @array_code
     def start(

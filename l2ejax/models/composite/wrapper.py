@@ -1,28 +1,27 @@
-"""A model that hands each question about a row on to another model."""
+"""What the models that are built on another one share."""
 
-from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 from jax import Array
-from numpyro.distributions import transforms
 
+from l2ejax.execution.arrays import Arr
 from l2ejax.inputs.rows import Layout
-from l2ejax.models.base import Components, Model, Nesting, Params
+from l2ejax.integrals.gauss_hermite import GaussHermite
+from l2ejax.models import numeric
+from l2ejax.models.array_code import array_code, translated
+from l2ejax.models.base import Model, Nesting, Params, Predicted
+from l2ejax.models.families.multivariate_normal import MultivariateNormal
+from l2ejax.models.families.normal import Normal
+from l2ejax.models.layers import Layer
 
 
 @dataclass(frozen=True)
-class Wrapper(Model):
-    """Each row follows `inner`, with the parameters that `conditional` gives it."""
-
-    @property
-    @abstractmethod
-    def inner(self) -> Model:
-        """The model that answers."""
-
-    def conditional(self, params: Params) -> Params:
-        """The parameters of `inner` for this row."""
-        return params
+class Composite(Layer, Model):
+    """A model that is of the same kind as its `inner` one, unless it says otherwise."""
 
     @property
     def discrete(self) -> bool:
@@ -33,10 +32,6 @@ class Wrapper(Model):
         return self.inner.circular
 
     @property
-    def constant(self) -> Literal["exact", "declared", "numerical"]:
-        return self.inner.constant
-
-    @property
     def multivariate(self) -> bool | None:
         return self.inner.multivariate
 
@@ -45,72 +40,29 @@ class Wrapper(Model):
         return self.inner.dimension
 
     @property
-    def samples(self) -> bool:
-        return self.inner.samples
-
-    @property
-    def nesting(self) -> Nesting:
-        return self.inner.nesting
-
-    @property
     def smooth(self) -> bool:
         return self.inner.smooth
-
-    @property
-    def may_hide_kink(self) -> bool:
-        return self.inner.may_hide_kink
-
-    @property
-    def mixture(self) -> Components | None:
-        return self.inner.mixture
-
-    @property
-    def normal(self) -> bool:
-        return self.inner.normal
-
-    @property
-    def rigid(self) -> bool:
-        return self.inner.rigid
-
-    @property
-    def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
-        return self.inner.stretchable
 
     @property
     def atoms(self) -> tuple[float, ...]:
         return self.inner.atoms
 
     @property
-    def shared(self) -> frozenset[str]:
-        return self.inner.shared
+    def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
+        return self.inner.stretchable
 
     @property
-    def spread(self) -> str | None:
-        return self.inner.spread
+    def constant(self) -> Literal["exact", "declared", "numerical"]:
+        return self.inner.constant
 
     @property
-    def closed_form(self) -> bool:
-        return self.inner.closed_form
+    def nesting(self) -> Nesting:
+        return self.inner.nesting
 
-    @property
-    def integral_tolerance(self) -> float:
-        return self.inner.integral_tolerance
-
-    @property
-    def core_share(self) -> float:
-        return self.inner.core_share
-
-    def log_density(self, params: Params, y: Array) -> Array:
-        return self.inner.log_density(self.conditional(params), y)
-
-    def log_stretch(self, y: Array) -> Array:
-        return self.inner.log_stretch(y)
-
-    def log_mass(self, params: Params) -> Any:
-        return self.inner.log_mass(params)
-
-    def bounds(self, params: Params) -> tuple[Any, Any]:
-        return self.inner.bounds(self.conditional(params))
+    @cached_property
+    def predicted(self) -> Predicted | None:
+        found = self.inner.predicted
+        return found and found._replace(model=self.mapped(lambda _: found.model))
 
     def landmarks(self, params: Params) -> list[Array]:
         return self.inner.landmarks(self.conditional(params))
@@ -118,23 +70,34 @@ class Wrapper(Model):
     def derived(self, params: Params) -> Params:
         return self.inner.derived(self.conditional(params))
 
-    def embedding(self, params: Params) -> transforms.Transform:
-        return self.inner.embedding(self.conditional(params))
+    def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
+        return self.inner.suggest(y, x)
+
+    def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
+        return self.inner.movable(fixed, layout)
+
+    @array_code
+    def translate(self, params: Params, y_shift: Arr, x_shift: Arr) -> Params:
+        return translated(self.inner, params, y_shift, x_shift)
+
+
+@dataclass(frozen=True)
+class Wrapper(Composite):
+    """Each row follows `inner`, with the parameters that `conditional` gives it."""
+
+    @property
+    def spread(self) -> str | None:
+        return self.inner.spread
+
+    @property
+    def hermite(self) -> GaussHermite | None:
+        return getattr(self.inner, "hermite", None)
+
+    def bounds(self, params: Params) -> tuple[Any, Any]:
+        return self.inner.bounds(self.conditional(params))
 
     def nodes(self, params: Params) -> tuple[Array, Array]:
-        return self.inner.nodes(self.conditional(params))
-
-    def log_integral(self, params: Params, alpha: Array) -> Array:
-        return self.inner.log_integral(self.conditional(params), alpha)
-
-    def recordable(self, known: Params, low: Any, high: Any) -> Any:
-        return self.inner.recordable(known, low, high)
-
-    def integrates_each_row(self, layout: Layout) -> bool:
-        return self.inner.integrates_each_row(layout)
-
-    def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
-        return self.inner.integral_error(self.conditional(params), alpha)
+        return numeric.nodes(self.inner, self.conditional(params))
 
     def log_peak(self, params: Params) -> Array:
         return self.inner.log_peak(self.conditional(params))
@@ -145,17 +108,40 @@ class Wrapper(Model):
     def mean(self, params: Params) -> Array:
         return self.inner.mean(self.conditional(params))
 
-    def centre(self, params: Params) -> Array:
-        return self.inner.centre(self.conditional(params))
-
-    def spread_of(self, params: Params) -> Array:
-        return self.inner.spread_of(self.conditional(params))
-
     def quantile(self, params: Params, probability: Array) -> Array:
         return self.inner.quantile(self.conditional(params), probability)
 
     def sample(self, params: Params, key: Array) -> Array:
         return self.inner.sample(self.conditional(params), key)
+
+
+def wrappers(model: Model) -> list[Model]:
+    """The model, and then those to which it hands its rows."""
+    return [model, *wrappers(model.inner)] if isinstance(model, Wrapper) else [model]
+
+
+def innermost(model: Model) -> Any:
+    """The model that answers for a regression or a partial density."""
+    return wrappers(model)[-1]
+
+
+def innermost_params(model: Model, params: Params) -> Params:
+    """One row's parameters for that."""
+    if isinstance(model, Wrapper):
+        return innermost_params(model.inner, model.conditional(params))
+    return params
+
+
+def is_normal(model: Model) -> bool:
+    return isinstance(innermost(model), Normal | MultivariateNormal)
+
+
+def centre(model: Model, params: Params) -> Array:
+    """The value that y takes when `spread` is 0."""
+    family, params = innermost(model), innermost_params(model, params)
+    if hasattr(family, "centre"):
+        return family.centre(params)
+    return params[family.location] if family.location else family.mean(params)
 
 
 def check_wrapped(model: Any, argument: str) -> None:

@@ -17,8 +17,9 @@ from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Model, Parameter, Params
 from l2ejax.models.composite.modified import Modified
+from l2ejax.models.layers import is_recordable
 from l2ejax.models.numeric import STRETCHED
-from l2ejax.models.quick_fits import has_quick_fit, quick_fit
+from l2ejax.models.quick_fits import quick_fit
 from l2ejax.models.space import Space
 from l2ejax.models.within import log_sum, log_within
 
@@ -58,9 +59,6 @@ class ZeroInflated(Modified):
     def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
         return None if self.discrete else self.family.stretchable or "log"
 
-    def log_stretch(self, y: Array) -> Array:
-        return jnp.where(y == 0, 0.0, super().log_stretch(y))
-
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         declared = super().declare(layout)
         if _can_be_negative(Space(self.family, layout)):
@@ -71,7 +69,7 @@ class ZeroInflated(Modified):
         return declared
 
     def recordable(self, known: Params, low: Any, high: Any) -> Any:
-        return self.family.recordable(known, low, high) | ((low <= 0) & (high >= 0))
+        return is_recordable(self.family, known, low, high) | ((low <= 0) & (high >= 0))
 
     def _zeros(self, params: Params) -> tuple[Array, Array]:
         """The log probability of a zero from the family, and of any zero."""
@@ -102,9 +100,6 @@ class ZeroInflated(Modified):
             own = self.family.log_integral(params, alpha)
         return self._inflated(params, own, alpha, True)
 
-    def integral_error(self, params: Params, alpha: Array) -> tuple[Array, Array]:
-        return self.family.integral_error(params, alpha)
-
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
         share, power = log_within(self.family, params, low, high, alpha)
         zero = (low <= 0) & (high >= 0)
@@ -125,10 +120,6 @@ class ZeroInflated(Modified):
         first, second = jax.random.split(key)
         zero = jax.random.bernoulli(first, params["zero_prob"])
         return jnp.where(zero, 0.0, self.family.sample(params, second))
-
-    @property
-    def has_start(self) -> bool:
-        return has_quick_fit(self.family)
 
     @array_code
     def start(

@@ -1,8 +1,7 @@
 """A model from a user's log density."""
 
 from collections.abc import Callable, Collection, Mapping
-from copy import copy
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ from l2ejax.models import support as supports
 from l2ejax.models.atoms import WithAtoms, at_atoms
 from l2ejax.models.base import Nesting, Parameter, Params
 from l2ejax.models.declared.declaration import Declaration, accepts, check_layout, with_predictors
+from l2ejax.models.layers import has_closed_form, is_mixed
 from l2ejax.models.nesting import declared, flattened
 from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE
 
@@ -111,11 +111,6 @@ class Density(WithAtoms):
         name = getattr(self._given.log_density, "__name__", "<lambda>")
         return "Density()" if name == "<lambda>" else f"Density({name})"
 
-    def refined(self) -> Self:
-        finer = copy(self)
-        vars(finer)["resolution"] += 1
-        return finer
-
     # What kind of model this is
 
     @property
@@ -126,11 +121,6 @@ class Density(WithAtoms):
     @property
     def nesting(self) -> Nesting:
         return self._given.nesting
-
-    @property
-    def coefficients(self) -> tuple[str | None, str | None]:
-        """Parameters that are named as those of a `Regression` are taken to act as they do."""
-        return "intercept", "coef"
 
     @property
     def discrete(self) -> bool:
@@ -168,9 +158,9 @@ class Density(WithAtoms):
     @property
     def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
         support = self._given.support
-        if self.closed_form:
+        if has_closed_form(self):
             return None
-        if self.mixed:
+        if is_mixed(self):
             return "atoms"
         if getattr(support, "base_constraint", None) is constraints.unit_interval:
             return "logit"  # a copula has poles in its corners
@@ -181,16 +171,12 @@ class Density(WithAtoms):
         return self._given.quadrature
 
     @property
-    def closed_form(self) -> bool:
-        return self._given.log_integral is not None
+    def left_out(self) -> list[str]:
+        return [name for name in ("log_integral", "sample") if getattr(self._given, name) is None]
 
     @property
     def constant(self) -> Literal["declared", "numerical"]:
-        return "numerical" if self._given.normalize and not self.closed_form else "declared"
-
-    @property
-    def samples(self) -> bool:
-        return not self.dimension or self._given.sample is not None
+        return "numerical" if self._given.normalize and not has_closed_form(self) else "declared"
 
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         check_layout(self._given, layout)
@@ -255,9 +241,9 @@ class Density(WithAtoms):
             return super().sample(params, key)
         return jnp.asarray(self._given.apply("sample", params, key), float)
 
-    def integrates_each_row(self, layout: Layout) -> bool:
+    def is_dear(self, layout: Layout) -> bool:
         columns = layout.columns
-        shared = self.closed_form or columns is None or self._given.residual(columns)
+        shared = has_closed_form(self) or columns is None or self._given.residual(columns)
         return layout.censored or not shared
 
     def unshifted(self, params: Params) -> Params:

@@ -1,6 +1,6 @@
 """Binomial family."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -34,7 +34,7 @@ class Binomial(Count):
     def log_density(self, params: Params, y: Array) -> Array:
         trials = jnp.asarray(params["trials"], float)
         k = jnp.clip(y, 0.0, trials)
-        ways = jax.lax.cond(trials > 1, _log_choose, lambda n, k: jnp.zeros_like(k), trials, k)
+        ways = _by_trials(params, lambda: _log_choose(trials, k), lambda: jnp.zeros_like(k))
         kernel = k * log_of(params, "prob") + (trials - k) * log_complement_of(params, "prob")
         return inside(k == y, ways + kernel)
 
@@ -64,7 +64,7 @@ class Binomial(Count):
             total, powered = (jnp.log(jnp.exp(p * terms).sum()) for p in (1, 1 + alpha))
             return powered - (1 + alpha) * total - alpha * jnp.log(step)
 
-        return jax.lax.cond(trials > 1, grouped, single)
+        return _by_trials(params, grouped, single)
 
     def mean(self, params: Params) -> Array:
         return params["trials"] * params["prob"]
@@ -89,6 +89,13 @@ class Binomial(Count):
 
     def exact_start(self, fixed: Collection[str]) -> bool:
         return True
+
+
+def _by_trials(params: Params, grouped: Callable[[], Array], single: Callable[[], Array]) -> Array:
+    """A single trial needs far less work; and, if that is known when tracing, less compiling."""
+    if isinstance(trials := params["trials"], float):
+        return grouped() if trials > 1 else single()
+    return jax.lax.cond(trials > 1, grouped, single)
 
 
 def _log_choose(n: Array, k: Array) -> Array:

@@ -14,7 +14,6 @@ class Count(Linkable):
     """A family on 0, 1, 2, …"""
 
     discrete = True
-    may_hide_kink = False
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
         return 0.0, math.inf

@@ -30,6 +30,7 @@ class Elliptical(Linkable):
     multivariate = True
     location = "loc"
     linked = "loc"
+    symmetric = True
 
     @property
     def spread(self) -> str:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammainc
 from numpyro.distributions import constraints
 
 from l2ejax.execution.arrays import Arr, library, repeated
@@ -32,8 +31,8 @@ class Gamma(Linkable):
     linked = "mean"
     stretchable = "log"
 
-    def log_mean(self, params: Params) -> Array:
-        return jnp.log(params["shape"]) + jnp.log(params["scale"])
+    def log_mean(self, params: Params) -> Arr:
+        return log_of(params, "shape") + log_of(params, "scale")
 
     def bounds(self, params: Params) -> tuple[float, float]:
         return 0.0, math.inf
@@ -60,14 +59,15 @@ class Gamma(Linkable):
         value = (1 + alpha) * own - other - alpha * own_scale * (log_ratio + self.log_mean(params))
         return jnp.where(finite, value, jnp.inf)
 
-    def tail_probability(self, params: Params, y: Array) -> Array:
-        shape = params["shape"]
-        log_x = jnp.log(jnp.maximum(y, 1e-300)) + jnp.log(shape) - self.log_mean(params)
-        mode = jnp.where(shape > 1, shape - 1, 1.0)
-        low, high = level_pair(log_x - jnp.log(mode))
-        left = jnp.where(shape > 1, gammainc(shape, mode * jnp.exp(low)), 0.0)
-        right = upper_gamma(shape, jnp.where(shape > 1, mode * jnp.exp(high), jnp.exp(log_x)))
-        return jnp.where(y > 0, left + right, 0.0)
+    @array_code  # JAX's incomplete gamma functions take a second to compile
+    def tail_probability(self, params: Params, y: Arr) -> Arr:
+        xp, shape = library(params, y), params["shape"]
+        log_x = xp.log(xp.maximum(y, 1e-300)) + xp.log(shape) - self.log_mean(params)
+        mode = xp.where(shape > 1, shape - 1, 1.0)
+        low, high = level_pair(log_x - xp.log(mode))
+        left = xp.where(shape > 1, special(low).gammainc(shape, mode * xp.exp(low)), 0.0)
+        right = upper_gamma(shape, xp.where(shape > 1, mode * xp.exp(high), xp.exp(log_x)))
+        return xp.where(y > 0, left + right, 0.0)
 
     def mean(self, params: Params) -> Array:
         return jnp.exp(self.log_mean(params))

@@ -21,6 +21,8 @@ from l2ejax.models.special import extreme_value_tail, log_gamma
 class Gumbel(LocationScale):
     """The distribution of maxima, exp(−z − e⁻ᶻ)/scale with z = (y − loc)/scale."""
 
+    symmetric = False
+
     def log_height(self, params: Params) -> float:
         return -1.0
 

@@ -25,10 +25,7 @@ class LocationScale(Linkable):
     location = "loc"
     spread = "scale"
     linked = "loc"
-
-    @property
-    def rigid(self) -> bool:
-        return not self.shapes
+    symmetric = True
 
     @abstractmethod
     def log_height(self, params: Params) -> Any:

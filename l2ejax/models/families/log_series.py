@@ -41,9 +41,12 @@ class LogSeries(Count):
         total = self._normaliser(params)
         return jnp.log(-jnp.expm1(-total)) - jnp.log(total)
 
+    def terms(self, params: Params, alpha: Array) -> tuple[Array, Array]:
+        return counts.long_tailed_terms(1, 1.0, 26 / -jnp.minimum(log_of(params, "prob"), -1e-100))
+
     def log_integral(self, params: Params, alpha: Array) -> Array:
-        high = 26 / -jnp.minimum(log_of(params, "prob"), -1e-100)
-        return counts.long_tailed_sum(lambda k, _: self._log_term(params, k), 1, 1.0, high, alpha)
+        terms = self.terms(params, alpha)
+        return counts.long_tailed_sum(lambda k, _: self._log_term(params, k), terms, alpha)
 
     def mean(self, params: Params) -> Arr:
         total = self._normaliser(params)

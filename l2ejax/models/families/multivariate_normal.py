@@ -23,9 +23,7 @@ class MultivariateNormal(Elliptical):
     """The normal distribution of a vector, with mean `loc` and covariance `cov`."""
 
     matrix = "cov"
-    rigid = True
     least_squares = True
-    normal = True
 
     def log_height(self, params: Params, dimension: int) -> float:
         return -dimension * HALF_LOG_2PI

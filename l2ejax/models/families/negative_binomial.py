@@ -26,7 +26,6 @@ class NegativeBinomial(Count):
 
     parameters: ClassVar = {"mean": constraints.positive, "dispersion": constraints.positive}
     linked = "mean"
-    loose_mean = True
 
     def _log_term(self, params: Params, k: Any, large: bool) -> Array:
         dispersion, error = params["dispersion"], stirling_series if large else stirling_error
@@ -44,12 +43,14 @@ class NegativeBinomial(Count):
         mode = jnp.floor(params["mean"] * jnp.maximum(1 - params["dispersion"], 0.0))
         return self.log_density(params, mode)
 
-    def log_integral(self, params: Params, alpha: Array) -> Array:
+    def terms(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         depth = _DEPTH / (1 + 0.75 * alpha)
-        low, high = counts.enclosure(params["mean"], params["dispersion"], depth)
-        return counts.long_tailed_sum(
-            lambda k, large: self._log_term(params, k, large), 0, low, high, alpha
-        )
+        ends = counts.enclosure(params["mean"], params["dispersion"], depth)
+        return counts.long_tailed_terms(0, *ends)
+
+    def log_integral(self, params: Params, alpha: Array) -> Array:
+        log_term = partial(self._log_term, params)
+        return counts.long_tailed_sum(log_term, self.terms(params, alpha), alpha)
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
         shape = params["mean"], params["dispersion"]

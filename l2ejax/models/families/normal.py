@@ -27,7 +27,6 @@ class Normal(LocationScale):
     """The normal distribution, with mean `loc` and standard deviation `scale`."""
 
     least_squares = True
-    normal = True
 
     def log_height(self, params: Params) -> float:
         return -HALF_LOG_2PI

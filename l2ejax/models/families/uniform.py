@@ -26,7 +26,6 @@ class Uniform(Family):
 
     parameters: ClassVar = {"low": constraints.real, "high": constraints.real}
     smooth = False
-    rigid = True
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
         return params["low"], params["high"]

@@ -7,6 +7,7 @@ import numpy as np
 
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.execution.arrays import picked
+from l2ejax.models.layers import mixture_of
 from l2ejax.models.space import Space
 from l2ejax.search.candidates import SOUND_SHARE, Candidates
 from l2ejax.search.default.views import viewed
@@ -45,7 +46,7 @@ def first_alpha(space: Space, total: Any) -> Any:
 
     A mixture needs twice the rows, as one component can implode while the others take its rows.
     """
-    needed = 8 * space.size * (2 if space.model.mixture else 1)
+    needed = 8 * space.size * (2 if mixture_of(space.model) else 1)
     return np.minimum(min(0.5, 0.8 / math.sqrt(space.dimension)), total / needed)
 
 

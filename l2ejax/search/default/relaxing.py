@@ -11,6 +11,7 @@ from l2ejax.criteria.adaptive import Adaptive, normaliser
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.execution.arrays import either, picked, some, taken
 from l2ejax.models.atoms import at_atoms
+from l2ejax.models.layers import core_share
 from l2ejax.models.space import Space
 from l2ejax.search.candidates import Candidates, merged, same, side_by_side, stacked, valid
 from l2ejax.search.default import gaps
@@ -230,7 +231,7 @@ class Relaxation:
         possible = self._weight * (z < IMPOSSIBLE).any(1)
         (best, narrow), count = np.einsum("mln,mn->lm", apart, possible), possible.sum(1)
         # To a mixture, a group that stands apart is a component.
-        most = min(_MINORITY, 1 - self.problem.space.model.core_share)
+        most = min(_MINORITY, 1 - core_share(self.problem.space.model))
         wins = (best + _NARROWER * count < narrow) & (narrow <= most * count)
         kept = possible * ~apart[:, 1]
         gain = np.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])

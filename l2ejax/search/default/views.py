@@ -11,8 +11,10 @@ from l2ejax.criteria.objective import Objective, Setting, by_start, distribution
 from l2ejax.criteria.row_kernel import RowTerms
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.stages import directly
-from l2ejax.inputs.rows import Rows
+from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.base import Params
+from l2ejax.models.layers import mixture_of
+from l2ejax.models.links import Linkable
 from l2ejax.models.space import Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
@@ -34,11 +36,14 @@ class View(NamedTuple):
 def predicts(space: Space) -> bool:
     """Whether a fit of one variable on a line is also judged by its one fitted value a row.
 
-    A regression is. So is a family with a `loose_mean`.
+    A regression is. So are counts with a dispersion, whose tail can carry off the mean.
     """
     model = space.model
-    judged = space.layout.columns is not None or model.loose_mean
-    return judged and not (space.layout.event or model.mixture or model.circular)
+    dispersed = (
+        model.discrete and isinstance(model, Linkable) and (model.fullness(Layout()) or 0) > 1
+    )
+    judged = space.layout.columns is not None or dispersed
+    return judged and not (space.layout.event or mixture_of(model) or model.circular)
 
 
 def viewed(

@@ -10,8 +10,9 @@ from l2ejax.criteria.objective import Objective, by_start, distributions
 from l2ejax.errors import FitError, InputError
 from l2ejax.execution.arrays import picked
 from l2ejax.inputs.rows import without_ends
-from l2ejax.models import brute_force
+from l2ejax.models import brute_force, layers
 from l2ejax.models.base import Model
+from l2ejax.models.layers import has_closed_form, integral_tolerance, refined
 from l2ejax.models.space import Space
 from l2ejax.search.given import shown
 from l2ejax.search.guards.spurious import MOST_EXCESS, PROBES, measured
@@ -99,19 +100,19 @@ def refinement(members: Members, point: Point) -> Space | None:
                 f"integral by {change:.1e}. It may diverge; try a smaller alpha, or give "
                 "`log_integral`."
             )
-        space = replace(space, model=model.refined())
+        space = replace(space, model=refined(model))
 
 
 def _within_tolerance(model: Model, log_mass: Any, change: Any) -> Any:
-    most = model.integral_tolerance
+    most = integral_tolerance(model)
     # A fixed rule may be poor for f and good for its power, so there the mass tests the rule.
-    slack = most if model.hermite else max(most, _ROUNDED_CONSTANT)
+    slack = most if getattr(model, "hermite", None) else max(most, _ROUNDED_CONSTANT)
     return (abs(log_mass) <= slack) & (change <= most)
 
 
 def _is_numerical(problem: Problem, alpha: Any) -> bool:
     model = problem.space.model
-    return model.constant == "numerical" or (bool(np.any(alpha)) and not model.closed_form)
+    return model.constant == "numerical" or (bool(np.any(alpha)) and not has_closed_form(model))
 
 
 def _has_unit_mass(problem: Problem, samples: Samples, theta: np.ndarray) -> Any:
@@ -152,9 +153,9 @@ def _brute_force(problem: Problem, samples: Samples, theta: np.ndarray, probe: i
         grid = brute_force.grid(model, params, y)
         if brute_force.undefined(grid, y).any():  # that has an error of its own, naming the row
             return 0.0
-        log_mass, doubt = grid.defined().integral(1.0)
-    log_mass -= float(model.log_mass(params))
-    return log_mass if doubt < _MOST_DOUBT and abs(log_mass) > _MASS_TOLERANCE + doubt else 0.0
+        found, doubt = grid.defined().integral(1.0)
+    excess = found - float(layers.log_mass(model, params))
+    return excess if doubt < _MOST_DOUBT and abs(excess) > _MASS_TOLERANCE + doubt else 0.0
 
 
 def _integral_errors(

@@ -10,6 +10,7 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
+from l2ejax.models.layers import curve_of
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.given import shown
@@ -183,7 +184,13 @@ def _cause(problem: Problem, samples: Samples, candidates: Candidates, alpha: fl
         "The objective is flat, or keeps falling, in some direction, so the data do not "
         "determine every parameter. Fix or remove one, or give `start`."
         + lower
-        + ("" if problem.limited or model.linear or problem.space.layout.event else network)
+        + (
+            ""
+            if problem.limited
+            or (model.predicted and not curve_of(model))
+            or problem.space.layout.event
+            else network
+        )
     )
 
 

@@ -29,7 +29,7 @@ def stuck_at_kink(problem: Problem, samples: Samples, candidates: Candidates) ->
     stuck &= problem.space.model.spread is None or not problem.space.layout.event  # or collapsing
     stuck = (stuck & (candidates.score < best - 1e-6)).any(1)
     space = problem.space
-    stuck &= space.model.may_hide_kink
+    stuck &= not (space.model.discrete and space.model.constant == "exact")  # its branches agree
     if stuck.any() and space not in _may_branch:
         rows = samples.rows.take(0)
         traced = jax.make_jaxpr(

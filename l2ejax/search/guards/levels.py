@@ -102,7 +102,7 @@ def _doubts(problem: Problem, samples: Samples, theta: np.ndarray, margin: float
         coef is None
         or coef.parameter.shape != shape
         or space.size > HESSIAN_LIMIT
-        or not space.model.linear
+        or not space.model.predicted
     ):
         return {}
     x, real = rows.known[PREDICTORS], rows.weight > 0

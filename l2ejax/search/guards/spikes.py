@@ -12,6 +12,7 @@ from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.composite.components import Parts
 from l2ejax.models.composite.mixture_start import shares_of
+from l2ejax.models.layers import mass_name, mixture_of
 from l2ejax.models.space import Space
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.members import Members, Point
@@ -37,7 +38,7 @@ def without_spikes(
 ) -> Candidates:
     """The candidates, with those marked unbounded in which a mixture's component is a spike."""
     space, rows = problem.space, samples.rows
-    mixture = space.model.mixture
+    mixture = mixture_of(space.model)
     if mixture is None or space.model.discrete or mixture.family.spread in space.fixed:
         return candidates
     narrowness, shares = _components(space, problem.fixed, rows, candidates.theta)
@@ -87,7 +88,7 @@ def explains_few(members: Members, point: Point) -> np.ndarray:
     theta = point.theta
     alpha = point.setting.alpha
     space, few = problem.space, np.zeros(len(theta), bool)
-    if not np.any(alpha) or space.model.mass_name or space.model.spread in space.fixed:
+    if not np.any(alpha) or mass_name(space.model) or space.model.spread in space.fixed:
         return few
     weight = samples.rows.weight / samples.rows.weight.sum(1, keepdims=True)
     log_f = finite_log_densities(problem, samples, theta[:, None])[:, 0]

@@ -62,7 +62,8 @@ class Remainder:
     @classmethod
     def of(cls, problem: Problem, rows: Rows, labels: Labels) -> "Remainder":
         space, event = problem.space, problem.space.layout.event
-        model, columns, has_units = space.model.unpenalised(space.layout)
+        whole: Any = space.model
+        model, columns = whole.predicted.model, whole.scale_index(space.layout.columns)
         known = rows.known | {PREDICTORS: rows.known[PREDICTORS][:, columns]}
         fixed = problem.fixed | {"coef": np.zeros((len(columns), *event))}
         offset = np.zeros(rows.y.shape) + fixed.pop("offset", 0) + fixed.pop("intercept", 0)
@@ -78,7 +79,7 @@ class Remainder:
         )
         rows = Rows(rows.y - shift, known, rows.weight)
         problem = Problem(space, fixed, {}, None, problem.seed, problem.smooth)
-        if has_units:
+        if whole.link_name == "identity":
             at, y = on_block(space, rows, np.zeros(space.size), fixed, Origin(0.0, 0.0))
             guess = (at.fitting(y).predictor - at.predictor).reshape(len(y), -1)
             response = ScaledColumns.of(

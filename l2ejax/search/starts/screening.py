@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.execution.arrays import library, picked
+from l2ejax.models.layers import core_share
+from l2ejax.models.quick_fits import has_exact_start
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples, is_telling
@@ -31,7 +33,7 @@ class SubsetFits(NamedTuple):
 
 def core_size(problem: Problem, weight: np.ndarray) -> np.ndarray:
     """How many rows a concentration step keeps, for weights of shape (members, 1, rows)."""
-    total, share = weight.sum(-1), problem.space.model.core_share
+    total, share = weight.sum(-1), core_share(problem.space.model)
     return library(total).minimum(share * total + (1 - share) * problem.fullness, total)
 
 
@@ -86,7 +88,9 @@ def shortlisted(
 def _screens_well(problem: Problem, samples: Samples) -> bool:
     """Whether concentration is exact, as in FAST-LTS, and has too many rows to overfit."""
     space = problem.space
-    return space.model.exact_start(space.fixed) and samples.length >= _ROOMY * problem.subset_size
+    return (
+        has_exact_start(space.model, space.fixed) and samples.length >= _ROOMY * problem.subset_size
+    )
 
 
 def _screened(

@@ -6,6 +6,7 @@ from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Trimming
 from l2ejax.errors import FitError
 from l2ejax.inputs.rows import PREDICTORS
+from l2ejax.models.layers import mixture_of
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.exact import ExactFit, can_fit_exactly, through
 from l2ejax.search.problem import Answer, Minimum
@@ -96,7 +97,7 @@ def _separated(keep: int) -> FitError:
 def failure(task: TrimmedRows, candidates: TrimmedCandidates, keep: int) -> FitError | None:
     """Why the search has no answer, if it has none."""
     model = task.problem.space.model
-    mixture = model.mixture
+    mixture = mixture_of(model)
     separable = model.discrete and PREDICTORS in task.samples.rows.known and not mixture
     if separable and np.isfinite(candidates.value[0, 0]) and not sound(candidates)[0, 0]:
         return _separated(keep)

@@ -12,7 +12,9 @@ from l2ejax.criteria.trimmed import Ranks
 from l2ejax.execution.arrays import either, picked, repeated, some
 from l2ejax.models.array_code import is_array_code
 from l2ejax.models.composite.components import Parts
-from l2ejax.models.methods import innermost
+from l2ejax.models.composite.wrapper import innermost
+from l2ejax.models.layers import mixture_of
+from l2ejax.models.quick_fits import has_exact_start
 from l2ejax.search.candidates import valid
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.kinks import stuck_at_kink
@@ -67,7 +69,7 @@ class TrimmedRows:
         """Whether the model's quick weighted fit is the weighted maximum likelihood."""
         space = self.problem.space
         sees_all_rows = is_array_code(innermost(space.model).start)  # a user's gets a sample
-        return space.model.exact_start(space.fixed) and sees_all_rows
+        return has_exact_start(space.model, space.fixed) and sees_all_rows
 
     def kept(self, loss: np.ndarray) -> np.ndarray:
         """How much of each row is among the `keep` of least loss. Of tied rows, the first stay."""
@@ -135,7 +137,7 @@ def _without_ties(lines: tuple[Any, ...]) -> Any:
 def best(task: TrimmedRows, candidates: TrimmedCandidates, number: int) -> TrimmedCandidates:
     """The candidates of lowest objective. Repeats come last, and give their hits to the first."""
     space = task.problem.space
-    if space.model.mixture:
+    if mixture_of(space.model):
         # A mixture's likelihood grows without limit along a spike.
         first = task.samples.rows.take(np.s_[:, :1])
         ratio = Parts.of(

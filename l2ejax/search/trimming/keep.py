@@ -10,6 +10,7 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.base import Params
+from l2ejax.models.layers import mass_name
 from l2ejax.models.space import Space
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
 from l2ejax.search.starts.screening import core_size
@@ -77,7 +78,7 @@ def breakdown(problem: Problem, keep: int, total: float) -> str:
 def refuse_unsuited(problem: Problem) -> None:
     """Raise for the few problems that no k suits."""
     space = problem.space
-    if space.model.mass_name in space.slots:
+    if mass_name(space.model) in space.slots:
         raise InputError(
             "A likelihood grows with a Partial model's `mass` without limit, and trimming already "
             f"sets a part of the rows aside. Fit the model inside Partial(...), or {USE_DPD}"

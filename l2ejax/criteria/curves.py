@@ -1,0 +1,87 @@
+"""A nonlinear mean as a design: its Jacobian takes the place of X. This is array code.
+
+The row kernel differentiates in the mean, as for a linear regression, and so serves every curve.
+Only the curve's own derivatives are compiled for it.
+"""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from l2ejax.criteria.jets import Jet, jet, pairs
+from l2ejax.criteria.objective import row_parameters
+from l2ejax.criteria.row_kernel import RowTerms
+from l2ejax.designs.linear import LinearDesign
+from l2ejax.execution.arrays import Arr, library
+from l2ejax.execution.kernels import over_rows
+from l2ejax.inputs.rows import Rows
+from l2ejax.models.base import Params
+from l2ejax.models.distributions import curve_arguments
+from l2ejax.models.layers import curve_of
+from l2ejax.models.space import Space
+
+_BLOCK = 32
+"""A curve may solve an ODE in each row, and then padding is dear."""
+
+
+def chained(
+    terms: RowTerms, space: Space, design: LinearDesign, theta: Arr, fixed: Params, rows: Rows
+) -> RowTerms:
+    """From `Entries` in the kernel's coordinates, whose first are the mean, to the design's."""
+    xp, curve, order = library(terms), curve_of(space.model), 2 if terms.curves else 1
+    free = [name for name in curve.curve_names if name in space.slots]
+    own = Space(curve, space.layout, frozenset(curve.declare(space.layout).keys() - free))
+    common, known = curve_arguments(
+        curve, *row_parameters(space, theta, fixed, rows), rows.x[:, None]
+    )
+    at, static = space.positions(free), (own, (2 if xp is np else order) * bool(free))
+    found = over_rows(_jet, static, (common, theta[..., at]), known, 2, _BLOCK)
+    outputs = range(found.value.shape[-1])
+
+    def where_used(derivative: Arr, output: int) -> Arr:
+        """A row that adds nothing may have no derivatives."""
+        used = (terms.slopes[output,] != 0) | (terms.mass > 0)
+        return xp.where(used, derivative[..., output], 0)
+
+    # For each of the design's coordinates, its derivatives of the kernel's.
+    linear, first = len(design.terms), len(outputs)
+    places = linear + np.searchsorted(design.shared, at)
+    others = [*range(linear), *linear + np.searchsorted(design.shared, design.held)]
+    slopes: dict[int, Any] = {int(place): {first + k: 1.0} for k, place in enumerate(others)}
+    for place, slope in zip(places.tolist(), found.slopes, strict=True):
+        slopes[place] = {output: where_used(slope, output) for output in outputs}
+    every = range(design.size)
+    gradient = {(a,): sum(terms.slopes[i,] * by for i, by in slopes[a].items()) for a in every}
+    if order == 1:
+        return terms._replace(slopes=gradient)
+
+    bends = {
+        (places[a], places[b]): each
+        for (a, b), each in zip(pairs(len(at)), found.curves, strict=True)
+    }
+
+    def second(a: int, b: int) -> Arr:
+        total = sum(
+            terms.curves.get((i, j), terms.curves.get((j, i))) * left * right
+            for (i, left), (j, right) in product(slopes[a].items(), slopes[b].items())
+        )
+        if (bend := bends.get((min(a, b), max(a, b)))) is None:
+            return total
+        return total + sum(terms.slopes[output,] * where_used(bend, output) for output in outputs)
+
+    entries = product(every, repeat=2) if space.layout.censored else pairs(design.size)
+    return terms._replace(slopes=gradient, curves={pair: second(*pair) for pair in entries})
+
+
+def _jet(static: tuple[Space, int], common: Any, own: Params) -> Jet:
+    """The kernel for one row's mean, as a vector."""
+    (space, order), (params, theta) = static, common
+    curve: Any = space.model
+
+    def mean(shift: Any) -> Array:
+        moved = space.constrain(tuple(theta[i] + by for i, by in enumerate(shift)))
+        return curve.predictor(params | own | moved).reshape(-1)
+
+    return jet(mean, space.size, order, dear=True)
