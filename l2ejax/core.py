@@ -12,20 +12,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from l2ejax.criteria.evaluation import evaluate, row_terms
-from l2ejax.criteria.objective import Objective, Setting, Sums, log_densities
+from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import repeated, taken
 from l2ejax.execution.stalls import unstalled
 from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.base import Model, Params
-from l2ejax.models.layers import core_share
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.models.space import Space, relabelled
 from l2ejax.models.values import named_values
+from l2ejax.search.concentration import TrimmedRows
 from l2ejax.search.descent import GAIN, ITERATIONS, answer, minimised_from, top_level
-from l2ejax.search.weighted import quick_theta
-from l2ejax.solvers import newton
+from l2ejax.search.problem import Problem
+from l2ejax.search.samples import Samples
 from l2ejax.solvers.status import Status
 
 __all__ = ["Solution", "covariance", "objective", "solve"]
@@ -109,8 +109,8 @@ def solve(
         first = space.unconstrain(start) if start else _concentrated(space, rows, setting.fixed)
         theta, rows = first[None, None], rows.take(None)
         level = top_level(target, theta, setting.fixed, rows)
-        setting, state = setting._replace(level=level), newton.init(theta)
-        state = minimised_from(target, state, rows, setting, None, iterations, 4 * GAIN)
+        setting = setting._replace(level=level)
+        state = minimised_from(target, theta, rows, setting, None, (iterations, 4 * GAIN))
         return taken((answer(state), state.status, level), (0, 0))
 
     minimum, status, level = descended(*lax.stop_gradient((rows, setting, given)))
@@ -208,13 +208,9 @@ def _concentrated(space: Space, rows: Rows, fixed: Params) -> Array:
     """A fit to the rows with central y, refitted a few times to the better half."""
     if not has_quick_fit(space.model):
         raise InputError(f"{space.model!r} offers no start of its own here. Give `start`.")
-    member = rows.take(None)
-
-    def fitted(closeness: Array) -> Array:
-        kept = closeness >= jnp.quantile(closeness, 1 - core_share(space.model), method="lower")
-        return quick_theta(space, fixed, member, (rows.weight * kept).reshape(1, 1, -1))
-
+    problem = Problem(space, fixed, {}, None, 0, smooth=True)
+    task = TrimmedRows.cores(problem, Samples(rows.take(None)))
     gap = jnp.abs(rows.y - jnp.median(rows.y, axis=0)).reshape(len(rows.y), -1)
-    theta = fitted(-(gap / (gap.mean(0) + 1e-300)).max(1))
-    refit = lambda theta: fitted(log_densities(space, theta, fixed, member))  # noqa: E731
-    return repeated(refit, theta, _CONCENTRATIONS)[0, 0]
+    central = task.kept((gap / (gap.mean(0) + 1e-300)).max(1)[None, None])
+    first = task.begun(central, jnp.zeros((1, 1, space.size)))
+    return repeated(task.stepped, first, _CONCENTRATIONS).theta[0, 0]

@@ -15,7 +15,7 @@ from scipy.special import expit
 
 import l2ejax as l2
 from l2ejax.inputs.rows import PREDICTORS, Rows
-from l2ejax.search.default import gaps
+from l2ejax.search import remote
 
 LINE = l2.Regression(l2.Normal())
 COUNTS = l2.NegativeBinomial()
@@ -259,19 +259,19 @@ def test_two_equal_populations_are_rivals():
 
 @pytest.mark.parametrize("law", [stats.norm(), stats.expon(), stats.lognorm(1), stats.uniform()])
 def test_a_tail_has_no_gap_and_a_group_has_one(law):
-    distance, every = abs(law.rvs((200, 300), rng(0)) - law.median()), gaps.Groups(True, True)
-    assert np.isfinite(gaps.edges(distance, np.ones(300), every).cluster).mean() < 0.03
+    distance, every = abs(law.rvs((200, 300), rng(0)) - law.median()), remote.Groups(True, True)
+    assert np.isfinite(remote.edges(distance, np.ones(300), every).cluster).mean() < 0.03
     distance[:, :30] += 3 * distance.max(1, keepdims=True)
-    edge = gaps.edges(distance, np.ones(300), every).cluster
+    edge = remote.edges(distance, np.ones(300), every).cluster
     assert np.mean((distance > edge).sum(1) == 30) > 0.97
 
 
 def test_gaps_count_frequencies_as_rows():
-    distance, every = np.r_[rng(0).exponential(size=40), 30.0], gaps.Groups(False, True)
+    distance, every = np.r_[rng(0).exponential(size=40), 30.0], remote.Groups(False, True)
     for copies in (2, 3):
         counts = np.r_[np.ones(40, int), copies]
-        edge = gaps.edges(distance, counts * 1.0, every).cluster
-        assert edge == gaps.edges(distance.repeat(counts), np.ones(40 + copies), every).cluster
+        edge = remote.edges(distance, counts * 1.0, every).cluster
+        assert edge == remote.edges(distance.repeat(counts), np.ones(40 + copies), every).cluster
         assert np.isfinite(edge) == (copies == 3)
 
 
@@ -280,5 +280,5 @@ def test_a_moved_tenth_is_fenced_off_though_its_tail_meets_the_rest(n):
     y, x = rng(0).normal(size=(2, 100, n))
     x[:, : n // 10] += 8
     rows = Rows(y, {PREDICTORS: x[..., None]}, np.ones_like(y))
-    low, high = gaps.fences(rows, np.zeros(y.shape, bool), abs(y), ())
+    low, high = remote.fences(rows, np.zeros(y.shape, bool), abs(y), ())
     assert (high[:, 1] < 6).all() and (high[:, 1] > 3).all() and (low[:, 1] < -3).all()

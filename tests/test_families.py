@@ -10,6 +10,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import l2ejax as l2
+from l2ejax.models.quick_fits import has_exact_start
 from l2ejax.models.space import limits
 from l2ejax.models.special import log_gamma
 
@@ -165,7 +166,7 @@ def test_start_recovers_the_parameters_and_survives_ties(name):
         exact = make(*params.values())
         return weight @ (exact.logpmf(y) if model.discrete else exact.logpdf(y))
 
-    if model.exact_start(known) and name != "Uniform":
+    if has_exact_start(model, known) and name != "Uniform":
         for key, factor in itertools.product(free, (1 - 1e-5, 1 + 1e-5)):
             assert likelihood(best | {key: best[key] * factor}) <= likelihood(best) + 1e-9
     tied = start(np.full(size, 0.5 if name == "Beta" else 1.0), weight, known)

@@ -34,6 +34,14 @@ class Ranks(NamedTuple):
         """The weight of each of a run of rows, from the positions at which they end."""
         return np.diff(np.interp(through, self.position, self.mass), prepend=0.0)
 
+    def shares(self, loss: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        """Each row's share of the weight, along the last axis, where so much of it is `kept`."""
+        if self.last:
+            return 1.0 * (np.arange(loss.shape[-1]) == loss.argmax(-1, keepdims=True))
+        order = np.argsort(loss, stable=True)
+        through = np.take_along_axis(kept, order, -1).cumsum(-1)
+        return np.take_along_axis(self.between(through / through[..., -1:]), np.argsort(order), -1)
+
 
 EQUAL = Ranks(np.array([0.0, 1.0]), np.array([0.0, 1.0]))
 

@@ -15,7 +15,9 @@ import numpy as np
 from jax import Array
 
 from l2ejax.compiling import row_sums
+from l2ejax.designs.sparse import Sparse
 from l2ejax.execution.arrays import Arr, library
+from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 
@@ -116,6 +118,13 @@ class LinearDesign:
         held = space.positions(shared.slots)
         return LinearDesign(coordinates, tuple(terms), tuple(positions), others, held)
 
+    def compact(self, rows: Rows) -> Rows:
+        """NumPy's rows, with their X `Sparse` if it suits that and only one predictor reads it."""
+        alone = len(self.terms) == len(self.coordinates.predictors) == 1
+        if not (alone and "coef" not in rows.known):
+            return rows
+        return rows._replace(known=rows.known | {PREDICTORS: Sparse.of(rows.x)})
+
     def summed(self, x: Arr, *tensors: Entries) -> list[Arr]:
         """The sums over the rows of scalars, vectors and matrices, with their axes in θ."""
         keys, columns = tuple(tuple(each) for each in tensors), x.shape[-1]
@@ -125,10 +134,7 @@ class LinearDesign:
         arrays = [a if a.shape == shape else xp.broadcast_to(a, shape) for a in arrays]
         parts = [each[..., None] for each in row_sums(arrays)]
         parts += [arrays[at] @ x for at in lines]
-        by_column = x.mT[:, None].copy() if blocks else None  # so that the rows are contiguous
-        for at in blocks:
-            block = (arrays[at][..., None, :] * by_column) @ x[:, None]
-            parts.append(block.reshape(*shape[:2], -1))
+        parts += _cross_products(x, [arrays[at] for at in blocks])
         flat = xp.concatenate(parts, -1)
         return [flat[..., place] for place in places]
 
@@ -153,7 +159,7 @@ class LinearDesign:
 
     def _features(self, x: Arr) -> list[Arr]:
         """For each predictor, an array with the axes (member, 1, coefficient, row)."""
-        xp = library(x)
+        xp, x = library(x), x.dense() if isinstance(x, Sparse) else x
         return [
             xp.concatenate([xp.ones((len(x), int(constant), x.shape[1])), x[..., columns].mT], 1)[
                 :, None
@@ -170,6 +176,15 @@ class LinearDesign:
     def _order(self) -> np.ndarray | None:
         order = np.argsort(np.concatenate([*self.positions, self.shared]))
         return None if (np.diff(order) == 1).all() else order
+
+
+def _cross_products(x: Arr, weights: list[Arr]) -> list[Arr]:
+    """XᵀWX for each of these, with the axes (member, start, entry)."""
+    if isinstance(x, Sparse) or not weights:
+        return [x.cross_products(weight) for weight in weights]
+    by_column = x.mT[:, None].copy()  # so that the rows are contiguous
+    found = ((weight[..., None, :] * by_column) @ x[:, None] for weight in weights)
+    return [each.reshape(*each.shape[:2], -1) for each in found]
 
 
 @lru_cache(maxsize=256)

@@ -28,6 +28,7 @@ from l2ejax.search.candidates import SOUND_SHARE, Candidates, merged, valid
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.checks import accurate, refinement
 from l2ejax.search.guards.diagnosis import describe_ends
+from l2ejax.search.guards.kinks import stuck_at_kink
 from l2ejax.search.members import Estimate, Members, Point
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
@@ -79,7 +80,10 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
     def finish(self, members: Members, found: _Distances) -> Estimate | None:
         problem, samples, ends = members.problem, members.samples, found.candidates
         minima = merged(problem, ends, samples, valid(problem, ends))
-        best, stuck = taken(minima, np.s_[:, 0]), problem.smooth & _is_stuck(problem, ends)
+        best, stuck = (
+            taken(minima, np.s_[:, 0]),
+            problem.smooth & stuck_at_kink(problem, samples, ends),
+        )
         tuning = np.full_like(best.level, self.criterion.power), best.level, 0 * best.level
         point = Point(
             Objective(problem.space), problem.fixed, tuning, best.theta, samples.origin, best.drift
@@ -215,9 +219,3 @@ def _jittered(samples: Samples, bandwidth: np.ndarray) -> Samples:
     rows = rows._replace(y=rows.y + bandwidth[:, None] * noise)
     order = np.argsort(np.where(rows.weight > 0, rows.y, np.inf))
     return samples._replace(rows=rows.take((np.arange(len(order))[:, None], order)))
-
-
-def _is_stuck(problem: Problem, candidates: Candidates) -> np.ndarray:
-    """Per member, whether Newton's method stalled below every minimum, as it does at a kink."""
-    best = np.where(valid(problem, candidates), candidates.score, np.inf).min(1, keepdims=True)
-    return ((candidates.status == Status.STALLED) & (candidates.score < best - 1e-6)).any(1)

@@ -16,7 +16,7 @@ from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
 from l2ejax.inference.covariance import Errors
-from l2ejax.inference.shrinkage import effective_freedom, ridge_errors
+from l2ejax.inference.shrinkage import ridge_errors
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.base import Params
 from l2ejax.models.quick_fits import has_exact_start
@@ -135,7 +135,7 @@ class _Fitting:
         losses = folds.losses.remainder.fitted(folds.predictor(stand), used, criterion)
         descent, point, converged = finished(folds, stand, losses, used)
 
-        freedom = effective_freedom(descent, point, strength)
+        freedom = descent.freedom(point, strength)
         errors = Errors.unavailable(space, _SELECTED)
         if not self.penalty.absolute:
             errors = ridge_errors(space, descent, point, strength, freedom)

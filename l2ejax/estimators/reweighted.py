@@ -9,13 +9,13 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.inference import reweighting
 from l2ejax.inference.reweighting import Reweighted
 from l2ejax.models.layers import is_normalisable
+from l2ejax.search.concentration import TrimmedRows
 from l2ejax.search.divergence import answer_of
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.levels import recentred, retried
 from l2ejax.search.guards.limits import FAR
 from l2ejax.search.members import Members
 from l2ejax.search.problem import Answer
-from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.sources.source import Source
 
 

@@ -21,6 +21,7 @@ from l2ejax.models.layers import is_normalisable
 from l2ejax.results.fit import Fit
 from l2ejax.results.trimmed import TrimmedFit
 from l2ejax.search.answers import exact_answer
+from l2ejax.search.concentration import TrimmedCandidates, TrimmedRows
 from l2ejax.search.divergence import minimised
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.checks import accurate, refinement
@@ -31,7 +32,7 @@ from l2ejax.search.members import Estimate, Members, Point
 from l2ejax.search.samples import search_size
 from l2ejax.search.starts.subsets import has_ties
 from l2ejax.search.trimming import answers
-from l2ejax.search.trimming.concentration import TrimmedCandidates, TrimmedRows, met_kink
+from l2ejax.search.trimming.concentration import met_kink
 from l2ejax.search.trimming.exploration import Explored, explore
 from l2ejax.search.trimming.keep import (
     at_ends,

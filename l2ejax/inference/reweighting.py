@@ -25,9 +25,9 @@ from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.models.composite.wrapper import is_normal
 from l2ejax.models.space import Space
+from l2ejax.search.concentration import TrimmedRows
 from l2ejax.search.members import Members, Point
 from l2ejax.search.quantiles import weighted_quantile
-from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.trimming.passes import likelihood_sums
 from l2ejax.search.trimming.stages import MOST_SORTED, resized
 from l2ejax.search.weighted import weighted_fits

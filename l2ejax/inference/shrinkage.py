@@ -1,4 +1,4 @@
-"""A penalised fit's effective degrees of freedom, and a ridge's covariance."""
+"""A ridge's covariance."""
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -8,24 +8,8 @@ from l2ejax.models.space import Space
 from l2ejax.search.penalised.descent import PenalisedDescent, Standing
 from l2ejax.search.problem import HESSIAN_LIMIT
 
-_UNPENALISED = 1e-9
-"""Of the curvature: a ridge that stands for none, so that one formula serves every column."""
 _SPAN = 1e-4
 """Of the residuals' standard deviation, for the central differences of a smooth slope."""
-
-
-def effective_freedom(descent: PenalisedDescent, point: Standing, strength: float) -> float:
-    """The trace of the hat matrix, over the columns in use. It takes no more memory than they."""
-    design, total = descent.design, 0.0
-    for coef, curvature in zip(
-        point.coef[0], np.einsum("aan->an", descent.curvature(point)[0]), strict=True
-    ):
-        used = (coef != 0) | (design.absolute == 0)
-        ridge = strength * design.ridge[used] + _UNPENALISED * curvature.sum() + 1e-300
-        root = design.x[used] * np.sqrt(curvature) / np.sqrt(ridge)[:, None]
-        values = np.linalg.eigvalsh(root @ root.T if len(root) < len(root.T) else root.T @ root)
-        total += (values / (1 + values)).sum()
-    return round(float(total), 5)
 
 
 def ridge_errors(

@@ -1,7 +1,7 @@
 """Carry many starts to their local minima at once, and judge where they end."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ from l2ejax.execution.arrays import Arr, either, library, repeated
 from l2ejax.execution.stages import tiled
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
+from l2ejax.models.layers import log_stretch
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.guards.spurious import is_spurious
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs, newton
-from l2ejax.solvers.loop import iterated
+from l2ejax.solvers.loop import descended
 from l2ejax.solvers.status import Status
 
 ITERATIONS = 60
@@ -65,7 +66,7 @@ def descend(
         ranked: Per member and row, whether it counts in the score. By default all do.
         weight: Per member, start and row, weights that replace the rows' own.
     """
-    rows = samples.rows
+    rows = design_of(objective.space).compact(samples.rows)
     ranked = np.ones_like(samples.ordinary) if ranked is None else ranked
     tuning = [np.full(theta.shape[:2], each, float) for each in (alpha, normaliser)]
     each = 1 if problem.newton else _LBFGS_EVALUATIONS if problem.limited else _BFGS_EVALUATIONS
@@ -97,46 +98,46 @@ def _means(static: tuple[Objective, int], fixed: Params, members: Any, theta: Ar
 def _descend(
     static: tuple[Objective, bool, bool], shared: tuple[Params, Any], members: Any, starts: Any
 ) -> Candidates:
-    objective, use_newton, limited = static
-    fixed, (iterations, gain) = shared
+    (objective, *solver), (fixed, limits) = static, shared
     rows, origin, ranked = members
     theta, weight, (alpha, normaliser) = starts
     setting = Setting(fixed, alpha, top_level(objective, theta, fixed, rows, weight), normaliser)
-    slips = objective.space.layout.censored
-    state: Any
-    if use_newton:
-        state = newton.init(theta, slips=slips)
-    else:
-        scale = gradient_scale(objective.space, theta, fixed, rows, weight)
-        state = bfgs.init(theta, scale, limited=limited, slips=slips)
-    state = minimised_from(objective, state, rows, setting, weight, iterations, gain)
+    state = minimised_from(objective, theta, rows, setting, weight, limits, *solver)
     weight = rows.weight[:, None] if weight is None else weight
     return _judged(objective, state, rows, weight, origin, ranked, setting)
 
 
 def minimised_from(
     objective: Objective,
-    state: Any,
+    theta: Arr,
     rows: Rows,
     setting: Setting,
     weight: Arr,
-    iterations: Any,
-    gain: Any,
+    limits: tuple[Any, Any],
+    by_newton: bool = True,
+    limited: bool = False,
 ) -> Any:
-    """Where a solver's state ends, with the axes (member, start). This is array code."""
-    space, second = objective.space, isinstance(state, newton.State)
+    """The state in which a solver ends, with the axes (member, start). This is array code.
+
+    Args:
+        limits: The most evaluations, and the `GAIN` at which it is a spike.
+    """
+    space, (most, gain), fixed = objective.space, limits, setting.fixed
     floor = -(1 + setting.alpha) * box_cox(gain * space.dimension, setting.alpha)
+    state: Any
+    if by_newton:
+        state = newton.init(theta, floor, slips=space.layout.censored)
+    else:
+        scale = gradient_scale(space, theta, fixed, rows, weight)
+        state = bfgs.init(theta, scale, floor, limited=limited, slips=space.layout.censored)
 
-    def advance(state: Any, rows: Rows, starts: Any) -> Any:
-        weight, tuning, floor = starts
-        now = Setting(setting.fixed, *tuning)
-        new = as_evaluation(evaluate(objective, state.trial, rows, now, 1 + second, weight))
-        if second:
-            return newton.step(state, new, space.unitless, floor)
-        return bfgs.step(state, new, floor)
+    def evaluation(state: Any, rows: Rows, starts: Any) -> newton.Evaluation:
+        weight, now = starts[0], Setting(fixed, *starts[1])
+        return as_evaluation(evaluate(objective, state.trial, rows, now, 1 + by_newton, weight))
 
-    starts = weight, setting[1:4], floor
-    return iterated(advance, state, iterations, rows, starts, rows.weight.shape[1])
+    step: Any = partial(newton.step, unitless=space.unitless) if by_newton else bfgs.step
+    data = rows, (weight, setting[1:4])
+    return descended(step, evaluation, state, most, data, rows.weight.shape[1])
 
 
 def answer(state: Any) -> Arr:
@@ -208,7 +209,9 @@ def _judged(
         # Rounding error in y halts a collapsing scale at what looks like a minimum.
         nudge = 16 * np.finfo(float).eps * (abs(rows.y) + abs(origin.y[:, None]))
         nudged = log_densities(space, theta, setting.fixed, rows._replace(y=rows.y + nudge))
-        jump = xp.fmin(abs(nudged - log_densities(space, theta, setting.fixed, rows)), 1)
+        if objective.stretched:
+            nudged = nudged + log_stretch(space.model, rows.y)[:, None]
+        jump = xp.fmin(abs(nudged - terms.log_density), 1)
         exact = xp.equal(*rows.ends)[:, None] if space.layout.censored else True
         jump = xp.where((power > 0) & exact, power * jump, 0).sum(-1)
         status = xp.where(jump > 0.2 * mass, Status.UNBOUNDED.value, status)

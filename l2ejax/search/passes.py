@@ -9,7 +9,7 @@ import numpy as np
 
 from l2ejax.criteria.evaluation import evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums, as_member
-from l2ejax.execution.arrays import Arr, repeated, taken
+from l2ejax.execution.arrays import Arr, taken
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Origin
@@ -18,7 +18,7 @@ from l2ejax.search.descent import as_evaluation, drift, gradient_scale, in_nats
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs, newton
-from l2ejax.solvers.loop import is_running
+from l2ejax.solvers.loop import descended
 from l2ejax.solvers.minibatch import Minibatch
 from l2ejax.solvers.status import Status
 from l2ejax.sources.memory import MemorySource
@@ -166,11 +166,12 @@ class Descent:
         sample = start.theta[None, None], self.setting.fixed, self.sample.rows.take(None)
         scale = gradient_scale(space, *sample)[0, 0]
 
-        def advance(state: Any) -> Any:
-            return bfgs.step(state, as_evaluation(self.sums(start, state.trial, 1)), _floor(start))
+        def evaluation(state: Any) -> newton.Evaluation:
+            return as_evaluation(self.sums(start, state.trial, 1))
 
-        first = bfgs.init(start.theta, scale, limited=limited, slips=space.layout.censored)
-        state = repeated(advance, first, passes, is_running)
+        slips = space.layout.censored
+        first = bfgs.init(start.theta, scale, _floor(start), limited=limited, slips=slips)
+        state = descended(bfgs.step, evaluation, first, passes)
         if state.status != Status.CONVERGED and not (limited and state.status == Status.RUNNING):
             return None
         sums = self.sums(start, state.point, 1)
@@ -184,8 +185,12 @@ class Descent:
         borrowed, most = None, _MOST_PASSES if self.setting.alpha else _MOST_LIKELIHOOD_PASSES
         if self.final and start.checked and means and self.source.count > _BORROWING_ROWS:
             borrowed = as_evaluation(means._replace(weight=np.ones(()))).hessian
-        first = _Passing(self._begun(start.theta), borrowed)
-        ended = repeated(partial(self._pass, start, convex_only), first, most, is_running)
+
+        def evaluation(last: _Passing) -> Sums:
+            return self.sums(start, last.state.trial, 3 if last.borrowed is None else 1)
+
+        first = _Passing(self._begun(start, start.theta), borrowed)
+        ended = descended(partial(self._step, start, convex_only), evaluation, first, most)
         state, sums = ended.state, ended.sums
         if ended.status == Status.CONVERGED:
             still = start.drift * (np.abs(state.trial) > 10)
@@ -195,22 +200,21 @@ class Descent:
             return self._moved(start, state.point, sums, checked=True).changed(drift=running)
         return None
 
-    def _begun(self, theta: np.ndarray) -> newton.State:
-        return newton.init(theta, slips=self.source.layout.censored)
+    def _begun(self, start: Candidates, theta: np.ndarray) -> newton.State:
+        return newton.init(theta, _floor(start), slips=self.source.layout.censored)
 
-    def _pass(self, start: Candidates, convex_only: bool, last: _Passing) -> _Passing:
+    def _step(self, start: Candidates, convex_only: bool, last: _Passing, sums: Sums) -> _Passing:
         (state, borrowed, *_), space = last, self.problem.space
-        sums = self.sums(start, state.trial, 3 if borrowed is None else 1)
         new = as_evaluation(sums)
         # Under the likelihood, a wild row that the sample missed can outweigh all the others.
         excess = max(new.value - start.value - _FAR, 0)
         if excess and np.isinf(state.at_point.value):
             leap = _leap(new, space.unitless) if borrowed is None else 0
             if borrowed is not None or np.any(leap):
-                return _Passing(self._begun(state.trial + leap))
+                return _Passing(self._begun(start, state.trial + leap))
         new = new._replace(unit=new.unit + excess)
         new = new if borrowed is None else new._replace(hessian=borrowed)
-        state = newton.step(state, new, space.unitless, _floor(start))
+        state = newton.step(state, new, space.unitless)
         status, decrement = int(state.status), float(state.decrement)
         convex, now = np.isfinite(state.log_det), _Passing(state, borrowed, sums, decrement, status)
         if convex_only and not convex:
@@ -220,7 +224,7 @@ class Descent:
             rate = decrement / last.decrement
             slow = not 0 <= rate < 0.05 or status != Status.RUNNING
             near = 0 < decrement * rate < 3 * newton.TOLERANCE
-            return _Passing(self._begun(state.trial)) if slow or near else now
+            return _Passing(self._begun(start, state.trial)) if slow or near else now
         noise = 0.0 if self.final else (1e-4 if self.rivals else space.size) / self.source.count
         enough = max(noise, 10 * newton.TOLERANCE * start.checked)
         if status == Status.RUNNING and convex and decrement < enough:

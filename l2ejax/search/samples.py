@@ -26,13 +26,13 @@ class Samples(NamedTuple):
 
     rows: Rows
     """Real rows come first, in order of y, so that no result depends on the input's order."""
-    origin: Origin
-    reach: Any
+    origin: Any = None
+    reach: Any = None
     """Per column of X: an ordinary row is this near `middle`."""
-    middle: Any
-    ordinary: Any
+    middle: Any = None
+    ordinary: Any = None
     """Per row: whether its predictors are ordinary."""
-    order: Any
+    order: Any = None
     """Per row: its position before sorting."""
 
     @property

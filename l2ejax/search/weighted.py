@@ -1,23 +1,19 @@
 """Fit the model to many weightings of the same rows: the step behind starts and concentration."""
 
-from typing import Any
-
 import numpy as np
 
 from l2ejax.criteria.objective import Objective, distributions, log_densities, row_parameters
-from l2ejax.execution.arrays import Arr, library, picked
+from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS, Rows, without_ends
 from l2ejax.models.base import Params
 from l2ejax.models.quick_fits import has_quick_fit, quick_fit
 from l2ejax.models.space import Space
 from l2ejax.search.descent import descend
 from l2ejax.search.problem import Problem
-from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples
 from l2ejax.solvers.status import Status
 
 _ROUGH_ITERATIONS = 15
-_SAME = 1e-8
 
 
 def weighted_fits(
@@ -40,11 +36,11 @@ def weighted_fits(
         )
         theta = np.where(candidates.status[..., None] == Status.SPURIOUS, theta, candidates.theta)
     else:
-        theta = quick_theta(space, problem.fixed, rows, weight, None if first else theta)
+        theta = _quick_theta(space, problem.fixed, rows, weight, None if first else theta)
     return theta, finite_log_densities(problem, samples, theta)
 
 
-def quick_theta(space: Space, fixed: Params, rows: Rows, weight: Arr, last: Arr = None) -> Arr:
+def _quick_theta(space: Space, fixed: Params, rows: Rows, weight: Arr, last: Arr = None) -> Arr:
     """The model's own quick fit to each weighting of the rows, which may go on from the `last`."""
     known = {name: library(v).asarray(v)[None, None, None] for name, v in fixed.items()}
     known |= {name: value[:, None] for name, value in rows.known.items()}
@@ -53,28 +49,6 @@ def quick_theta(space: Space, fixed: Params, rows: Rows, weight: Arr, last: Arr 
     params = quick_fit(space.model, rows.y[:, None], weight, known, before)
     assert params is not None
     return space.unconstrain(params)
-
-
-def best_fitted(loss: np.ndarray, weight: np.ndarray, keep: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The weights for a concentration step: of the `keep` rows of least loss, and any that tie.
-
-    Also the highest loss among them.
-    """
-    cut = weighted_quantile(loss, weight, keep)[..., None]
-    return weight * (loss <= cut), cut
-
-
-def best_distinct(value: Any, hits: Any, number: int) -> tuple[Any, Any]:
-    """The starts of least value, and their hits. Repeats come last, and give up theirs."""
-    xp = library(value)
-    order = xp.argsort(value, 1, stable=True)
-    value, hits = picked((value, hits), order)
-    with np.errstate(invalid="ignore"):
-        repeat = xp.diff(value, prepend=-np.inf) < _SAME
-    total = hits.sum(1, keepdims=True)
-    chosen = xp.argsort(repeat, 1, stable=True)
-    before = picked(xp.where(repeat, total, hits.cumsum(1) - hits), chosen)
-    return picked(order, chosen[:, :number]), xp.diff(before, append=total)[:, :number]
 
 
 def finite_log_densities(problem: Problem, samples: Samples, theta: Arr) -> Arr:

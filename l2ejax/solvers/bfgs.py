@@ -80,11 +80,14 @@ class BFGSState(NamedTuple):
     low: Arr
     high: Arr
     tries: Arr
+    floor: Arr
     status: Arr
 
 
-def init(theta: Arr, scale: Arr, *, limited: bool = False, slips: bool = False) -> BFGSState:
-    """Start at θ. A change of `scale` in a coordinate is large."""
+def init(
+    theta: Arr, scale: Arr, floor: Arr = -np.inf, *, limited: bool = False, slips: bool = False
+) -> BFGSState:
+    """Start at θ. A change of `scale` in a coordinate is large. `floor` is as in `newton`."""
     xp, before = library(theta), nowhere(theta, slips=slips)
     zero, size = 0 * before.unit, theta.shape[-1]
     memory: _Dense | _Limited
@@ -92,15 +95,14 @@ def init(theta: Arr, scale: Arr, *, limited: bool = False, slips: bool = False) 
         memory = _Limited(scale, *xp.zeros((2, *zero.shape, _PAIRS, size)))
     else:
         memory = _Dense(scale[..., None] ** 2 * np.eye(size))
-    return BFGSState(
-        theta, theta, before, memory, before.gradient, zero + 1, zero, zero + np.inf, zero, zero
-    )
+    search = before.gradient, zero + 1, zero, zero + np.inf, zero
+    return BFGSState(theta, theta, before, memory, *search, zero + floor, zero)
 
 
-def step(state: BFGSState, new: Evaluation, floor: Arr) -> BFGSState:
+def step(state: BFGSState, new: Evaluation) -> BFGSState:
     """Consume the value and gradient at `state.trial`."""
     xp, old, taken = library(state.trial), state.at_point, state.trial - state.point
-    first = xp.isinf(old.value)
+    first, floor = xp.isinf(old.value), state.floor
     finite = xp.isfinite(new.value + new.gradient.sum(-1)) & (new.unit > 0)
     slope, fallen = _dot(old.gradient, state.direction), fall(old, new, taken)
     lower = finite & (fallen >= -1e-4 * state.length * slope)
@@ -120,9 +122,8 @@ def step(state: BFGSState, new: Evaluation, floor: Arr) -> BFGSState:
     status = first_of(
         (new.value < floor, Status.UNBOUNDED), (~(decrement > 1e-15), Status.CONVERGED)
     )
-    moved = BFGSState(
-        trial, state.trial, new, memory, direction, length, zero, zero + np.inf, zero, status
-    )
+    search = direction, length, zero, zero + np.inf, zero
+    moved = BFGSState(trial, state.trial, new, memory, *search, floor, status)
 
     low = xp.where(lower, state.length, state.low)
     high = xp.where(lower, state.high, state.length)

@@ -1,4 +1,7 @@
-"""The one loop that a solver's step runs in."""
+"""The one descent: evaluate where a solver asks, and let it name the next point.
+
+A solver is a state, with a `status`, and a pure step from that and an evaluation to the next state.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,26 +15,26 @@ _WORTH_DROPPING = 2048
 """Starts × rows that must have ended before it pays to go on without them."""
 
 
-def iterated(
-    advance: Callable[[Any, Any, Any], Any],
+def descended(
+    step: Callable[[Any, Any], Any],
+    evaluate: Callable[..., Any],
     state: Any,
     most: Any,
-    members: Any,
-    starts: Any,
-    rows: int,
+    data: tuple[Any, ...] = (),
+    rows: int = 0,
 ) -> Any:
-    """`advance(state, members, starts)` up to `most` times, for the starts that are running.
+    """`step(state, evaluate(state, *data))` up to `most` times. A start that has ended stays put.
 
     Args:
-        state: A solver's, with the axes (member, start). One that has ended stays as it is.
-        members: Arrays with a leading axis of members. `starts` have both axes.
+        data: For a state with the axes (member, start): arrays with the first, and with both.
+            In NumPy the starts that have ended are then no longer evaluated.
         rows: The length of a member.
     """
 
     def once(state: Any) -> Any:
-        return either(is_running(state), advance(state, members, starts), state)
+        return either(is_running(state), step(state, evaluate(state, *data)), state)
 
-    if library(state.status) is not np:
+    if not data or library(state.status) is not np:
         return repeated(once, state, most, is_running)
     for done in range(most):
         each = (running := is_running(state)).sum(1)
@@ -39,8 +42,9 @@ def iterated(
             break
         if (running.size - len(busy) * each.max()) * rows >= _WORTH_DROPPING:
             at = busy[:, None], np.argsort(~running[busy], 1, stable=True)[:, : each.max()]
-            part = taken(members, busy), taken(starts, at)
-            return written(state, at, iterated(advance, taken(state, at), most - done, *part, rows))
+            part = taken(data[0], busy), taken(data[1], at)
+            ended = descended(step, evaluate, taken(state, at), most - done, part, rows)
+            return written(state, at, ended)
         state = once(state)
     return state
 

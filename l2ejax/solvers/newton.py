@@ -56,6 +56,8 @@ class State(NamedTuple):
     log_det: Any
     fading: Any
     """For how many steps in a row the curvature has shrunk near a stationary value."""
+    floor: Any
+    """A value below which the objective counts as unbounded."""
     status: Any
 
 
@@ -67,20 +69,21 @@ def nowhere(theta: Arr, *, slips: bool) -> Evaluation:
     return Evaluation(zero + np.inf, zero + 1, xp.zeros_like(theta), None, slip)
 
 
-def init(theta: Arr, *, slips: bool = False) -> State:
+def init(theta: Arr, floor: Arr, *, slips: bool = False) -> State:
     """The state before the first evaluation."""
     before = nowhere(theta, slips=slips)
     zero, flat = 0 * before.unit, before.gradient
     before = before._replace(hessian=flat[..., None] + np.eye(theta.shape[-1]))
-    return State(theta, theta, before, flat, zero + 1, zero, zero, zero + np.nan, zero, zero)
+    return State(
+        theta, theta, before, flat, zero + 1, zero, zero, zero + np.nan, zero, zero + floor, zero
+    )
 
 
-def step(state: State, new: Evaluation, unitless: np.ndarray, floor: Arr) -> State:
+def step(state: State, new: Evaluation, unitless: np.ndarray) -> State:
     """Consume the evaluation at `state.trial`.
 
     Args:
         unitless: Which coordinates are logarithms or logits.
-        floor: A value below which the objective counts as unbounded.
     """
     xp, old, taken = library(state.trial), state.at_point, state.trial - state.point
     first = xp.isinf(old.value)
@@ -123,13 +126,25 @@ def step(state: State, new: Evaluation, unitless: np.ndarray, floor: Arr) -> Sta
     stationary = decrement < TOLERANCE + xp.minimum(grain, 1e-6)
     status = first_of(
         (first & ~finite, Status.INVALID),
-        (here.value < floor, Status.UNBOUNDED),
+        (here.value < state.floor, Status.UNBOUNDED),
         (steady & stationary, Status.CONVERGED),
         (fading >= 3, Status.DRIFTED),
         (radius < 1e-9, Status.STALLED),
     )
     predicted = -(move * (slope + 0.5 * curvature * move)).sum(-1)
-    return State(trial, point, here, metric, radius, predicted, decrement, log_det, fading, status)
+    return State(
+        trial,
+        point,
+        here,
+        metric,
+        radius,
+        predicted,
+        decrement,
+        log_det,
+        fading,
+        state.floor,
+        status,
+    )
 
 
 def _constrained_move(slope: Arr, curvature: Arr, radius: Arr) -> Arr:

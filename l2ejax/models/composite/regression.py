@@ -233,9 +233,7 @@ class Regression(Wrapper):
         """One row's, before any offset."""
         x = params[PREDICTORS]
         if self._function is None:
-            return (
-                x @ params["coef"] + params["intercept"] if self.intercept else x @ params["coef"]
-            )
+            return x @ params["coef"] + (params["intercept"] if self.intercept else 0)
         eta = jnp.asarray(self._function(nested(self.nesting, params), x))
         if eta.ndim != len(self._linked_parameter.shape):
             raise InputError(

@@ -13,8 +13,8 @@ from l2ejax.execution.arrays import either, picked, some, taken
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.layers import core_share
 from l2ejax.models.space import Space
+from l2ejax.search import remote
 from l2ejax.search.candidates import Candidates, merged, same, side_by_side, stacked, valid
-from l2ejax.search.default import gaps
 from l2ejax.search.default.cautious import CautiousAlpha, first_alpha
 from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, viewed
 from l2ejax.search.descent import descend
@@ -27,9 +27,8 @@ STEPS = np.array([1, 0.6, 0.35, 0.2, 0.07, 0.2, 0.05, 0.005])
 """Multiples of the cautious α."""
 WALKED, _FROM_MAJORITY = 4, 5
 """So many steps are taken for efficiency alone. Those after that many start from the likelihood."""
-_STILL, _AGREEING = (0.15, 0.6, 1.5), (0.25, 4.0, 0.0)
-"""Bounds max(a·q + b, c) on Σ(Δ log f)², which between two samples is near χ² with q degrees of
-freedom. Fits of the same rows differ less. One is for a step, and one for admitting rows."""
+_STILL = 0.15, 0.6, 1.5
+"""A bound max(a·q + b, c) on Σ(Δ log f)² for a step, like that under which remote rows return."""
 _MOST_PULL = 0.5
 """Standard errors, by which the rows that stand apart may bias a fit."""
 _FARTHER = 1.5
@@ -101,7 +100,7 @@ class Relaxation:
         """
         theta, z, seen, apart = self._majority(pair)
         fences = self._fences(z, seen.error, fenced)
-        inner = self._inside(fences)
+        inner = remote.inside(self.samples.rows, fences)
         judged = self._judged_weight(z, inner)
 
         ladder = self._top(seen, apart)[:, None] * STEPS
@@ -118,7 +117,8 @@ class Relaxation:
         believed = self._weight * inner * np.exp(-self.cautious.alpha[:, None] * first.surprise)
         believed /= self.cautious.dispersion[:, None] ** 2
         pulls = self._pulls(view, ladder, apart)
-        still = self._within(_STILL, believed[:, None], view.log_f, first.log_f[:, None])
+        most = max(_STILL[0] * self.problem.space.size + _STILL[1], _STILL[2])
+        still = np.vecdot(believed[:, None], (view.log_f - first.log_f[:, None]) ** 2) < most
         walked = _walked(usable, still & ((pulls * inner[:, None]).sum(-1) < _MOST_PULL))
         allowed = usable & (np.arange(len(STEPS)) >= walked[:, None])
         step = self._nearest(view, judged, apart, allowed)
@@ -163,7 +163,7 @@ class Relaxation:
         if cautious.hits.size == 1 or not relaxed.found[0]:
             return cautious.hits[0, 0], []
         alpha = np.full(cautious.hits.shape, relaxed.alpha)
-        rest = self.descend(cautious.theta, alpha, self._inside(relaxed.fences))
+        rest = self.descend(cautious.theta, alpha, remote.inside(self.samples.rows, relaxed.fences))
         rest = rest._replace(hits=cautious.hits, share=cautious.share)
         both = side_by_side(taken(relaxed.best, None), rest)
         twins = (valid(problem, both) & same(problem, both, np.zeros(1, int), samples))[:, 1:]
@@ -187,7 +187,8 @@ class Relaxation:
         """The fit to every row if it agrees with `candidate`; and where it does not."""
         every = self._settled(candidate.theta, alpha, True)
         new = taken(self._view(every.theta[:, None]), np.s_[:, 0])
-        agree = valid(self.problem, every) & self._within(_AGREEING, believed, new.log_f, old.log_f)
+        agree = remote.may_return(believed, new.log_f - old.log_f, self.problem.space.size)
+        agree &= valid(self.problem, every)
         agree &= np.vecdot(judged, new.error) <= _FARTHER * np.vecdot(judged, old.error)
         return either(agree, every, candidate), ~agree
 
@@ -215,10 +216,10 @@ class Relaxation:
     def _view(self, theta: np.ndarray) -> View:
         return viewed(self.problem, self._objective, self.samples, theta, self.cautious.alpha)
 
-    def _edges(self, z: np.ndarray, informative: np.ndarray) -> gaps.Groups:
+    def _edges(self, z: np.ndarray, informative: np.ndarray) -> remote.Groups:
         informative = informative * (z < IMPOSSIBLE)
-        return gaps.edges(
-            z, informative, gaps.Groups(True, True), self.problem.fullness - 1, _REJECTED
+        return remote.edges(
+            z, informative, remote.Groups(True, True), self.problem.fullness - 1, _REJECTED
         )
 
     def _majority(self, pair: np.ndarray) -> tuple[Any, ...]:
@@ -227,7 +228,7 @@ class Relaxation:
         z = deviations(view.surprise / self.cautious.excess[:, None, None], self.problem.space)
         z = np.where(view.surprise < IMPOSSIBLE, z, IMPOSSIBLE)
         apart = z > self._edges(z, self._informative[:, None]).loose
-        apart |= gaps.past_valley(z, self._informative[:, None] * (z < IMPOSSIBLE), _REJECTED)
+        apart |= remote.past_valley(z, self._informative[:, None] * (z < IMPOSSIBLE), _REJECTED)
         possible = self._weight * (z < IMPOSSIBLE).any(1)
         (best, narrow), count = np.einsum("mln,mn->lm", apart, possible), possible.sum(1)
         # To a mixture, a group that stands apart is a component.
@@ -248,15 +249,12 @@ class Relaxation:
     def _fences(self, z: np.ndarray, error: np.ndarray, fenced: bool) -> Any:
         if not (fenced and predicts(self.problem.space)):
             return None
-        ends = gaps.fences(self.samples.rows, z > _REJECTED, error, self.problem.bases)
+        ends = remote.fences(self.samples.rows, z > _REJECTED, error, self.problem.bases)
         for atom in self.problem.space.model.atoms:  # they stand apart by design
             at = np.where(np.arange(ends[0].shape[1]) == 0, atom, np.nan)
             ends = np.fmin(ends[0], at), np.fmax(ends[1], at)
-        most = 2 * (self._weight * self._inside(ends)).sum(1) > self._weight.sum(1)
-        return _only(most, ends)
-
-    def _inside(self, fences: Any) -> np.ndarray:
-        return (self._weight > 0) & Setting({}, 0, 0, fences=fences).admits(self.samples.rows)
+        rows = self.samples.rows
+        return _only(remote.has_majority(rows, remote.inside(rows, ends)), ends)
 
     def _judged_weight(self, z: np.ndarray, inner: np.ndarray) -> np.ndarray:
         """The weights of the rows that a fit should be near: all inner ones but a far cluster.
@@ -275,10 +273,6 @@ class Relaxation:
         few = informative.sum(1, keepdims=True) < _MANY * self._weight.sum(1, keepdims=True)
         founded = usable & (few | (np.vecdot(informative[:, None], near) >= self.problem.fullness))
         return either(founded.any(1), founded, usable)
-
-    def _within(self, bound: tuple[float, ...], believed: Any, new: Any, old: Any) -> Any:
-        most = max(bound[0] * self.problem.space.size + bound[1], bound[2])
-        return np.vecdot(believed, (new - old) ** 2) < most
 
     def _pulls(self, view: View, ladder: np.ndarray, apart: np.ndarray) -> np.ndarray:
         """How far each row that stands apart moves each fit's log scale, in standard errors."""

@@ -4,6 +4,7 @@ The objective then has a cliff wherever that end meets a row. A minimum lies on 
 gradients neither see the cliffs nor slide along one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,14 +18,16 @@ from l2ejax.models.base import Params
 from l2ejax.models.space import Space
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.passes import Descent
+from l2ejax.solvers import bfgs
+from l2ejax.solvers.loop import descended
+from l2ejax.solvers.newton import Evaluation
 
-_ROUNDS = 12
+_ROUNDS, _EVALUATIONS = 12, 200
 _STEPS = 2.0 ** -np.arange(1, 44)
 
 
 def slid(descent: Descent, found: Candidates) -> Candidates:
     """Move each nearest end by values alone, then all that leaves the ends in place, and repeat."""
-    from scipy.optimize import minimize  # slow to import, and few models need it
 
     theta, value = found.theta, found.value
 
@@ -46,18 +49,22 @@ def slid(descent: Descent, found: Candidates) -> Candidates:
                     while (trial := at(theta + move)[0]) < value:
                         theta, value = theta + move, trial
         if along.size:
-
-            def sliding(t: np.ndarray, origin: Any = theta, basis: Any = along) -> Any:
-                value, gradient = at(origin + basis @ t)
-                return value, gradient @ basis
-
-            with np.errstate(all="ignore"):
-                best = minimize(sliding, np.zeros(along.shape[1]), jac=True, tol=1e-9)
-            if best.fun < value:
-                theta, value = theta + along @ best.x, best.fun
+            theta, value = _along(at, theta, along)
         if before - value < 1e-10:
             break
     return found._replace(theta=theta, value=value)
+
+
+def _along(at: Callable, theta: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, float]:
+    """The minimum over the moves of θ that the columns of `basis` span, and its value."""
+
+    def evaluation(state: Any) -> Evaluation:
+        value, gradient = at(theta + basis @ state.trial)
+        return Evaluation(np.float64(value), np.float64(1), gradient @ basis, None)
+
+    first = bfgs.init(np.zeros(basis.shape[1]), np.ones(basis.shape[1]))
+    ended = descended(bfgs.step, evaluation, first, _EVALUATIONS)
+    return theta + basis @ ended.point, float(ended.at_point.value)
 
 
 def _directions(space: Space, theta: np.ndarray, fixed: Params, rows: Rows) -> Any:

@@ -6,15 +6,15 @@ import numpy as np
 from scipy.special import gammaincinv
 
 from l2ejax.criteria.objective import on_block
-from l2ejax.execution.arrays import Arr
+from l2ejax.execution.arrays import Arr, repeated
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
+from l2ejax.search.concentration import TrimmedRows, best
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples
 from l2ejax.search.starts.drawing import beginnings, default_subsets, subset_fits, subsets
-from l2ejax.search.starts.screening import SubsetFits, core, tightness
 from l2ejax.search.weighted import finite_log_densities, weighted_fits
 from l2ejax.sources.sampling import RESERVOIR
 from l2ejax.sources.source import Source
@@ -47,18 +47,12 @@ def exact_fit(problem: Problem, source: Source, samples: Samples) -> ExactFit | 
     """The fit through at least (n + d)/2 rows, if there is one and it is not mere rounding."""
     if not can_fit_exactly(problem.space):
         return None
-    weight = samples.rows.weight[:, None]
     number = 32 + default_subsets(problem, samples)
     draws = subsets(problem, samples, number, beginnings(problem, samples))
-    fits = subset_fits(problem, samples, draws)
-    for _ in range(4):
-        kept = core(problem, fits, weight)
-        fits = SubsetFits(*weighted_fits(problem, samples, kept, fits.theta, first=False))
-    candidate = tightness(fits, core(problem, fits, weight)).argmax()
+    task = TrimmedRows.cores(problem, samples)
+    fits = best(task, repeated(task.stepped, subset_fits(problem, samples, draws), 4), 1)
     needed = min((source.total + problem.fullness) / 2, source.total)
-    exact = through(
-        problem, source, samples, fits.theta[0, candidate], kept[0, candidate] > 0, needed
-    )
+    exact = through(problem, source, samples, fits.theta[0, 0], fits.weight[0, 0] > 0, needed)
     return None if exact is None or is_rounding(problem, samples, exact) else exact
 
 

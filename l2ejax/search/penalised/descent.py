@@ -5,15 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from l2ejax.execution.arrays import either, some
 from l2ejax.search.penalised.columns import Design
 from l2ejax.search.penalised.remainder import Losses, RowLosses
 from l2ejax.solvers.elastic_net import combined, newton_step, product
+from l2ejax.solvers.loop import descended, is_running
+from l2ejax.solvers.status import Status, first_of
 
 _MOST_HALVINGS = 30
 _SUFFICIENT = 0.1
 """The share of the promised decrease that a step must achieve."""
 _ROUNDING = 1e-14
 """Of a sum of losses, and of a slope in standardised units."""
+_UNPENALISED = 1e-9
+"""Of the curvature: a ridge that stands for none, so that one formula serves every column."""
 _AT_A_KINK = 1e-9
 """There the slope never vanishes, and reweighting nears the minimum too slowly for more."""
 
@@ -61,10 +66,10 @@ class PenalisedDescent:
 
     def slope(self, point: Standing) -> np.ndarray:
         """The gradient of the losses in the coefficients."""
-        return product(point.terms.slope * self._weight(point)[:, None], self.design.x.T)
+        return product(point.terms.slope * self.pulling(point)[:, None], self.design.x.T)
 
     def curvature(self, point: Standing) -> np.ndarray:
-        return point.terms.curvature * self._weight(point)[:, None, None]
+        return point.terms.curvature * self.pulling(point)[:, None, None]
 
     def noise(self, point: Standing) -> np.ndarray:
         """Each member's residual variance, in the units of its objective."""
@@ -82,52 +87,85 @@ class PenalisedDescent:
         Args:
             tolerance: For the squared distance from optimality, over the residual variance.
         """
-        absolute, ridge = strength * self.design.absolute, strength * self.design.ridge
-        if kinked := not self.losses.solution.smooth:
-            tolerance = max(tolerance, _AT_A_KINK)
-        moving = np.ones(len(point.coef), bool)
-        for step in range(steps):
-            coef, curvature = point.coef, self.curvature(point)
-            slope = self.slope(point) + ridge * coef
-            enough = tolerance * self.noise(point) + _ROUNDING**2 * coef[0].size
-            excess = np.where(coef != 0, slope + absolute * np.sign(coef), _beyond(slope, absolute))
-            unmet = (excess**2).sum((1, 2)) > np.einsum("kaan->k", curvature) * enough
-            if step and not (moving & (unmet | kinked)).any():
-                return point, True
-            target = newton_step(self.design.x, curvature, slope, coef, absolute, ridge)
-            point, gain = self._searched(point, target, slope, absolute, ridge)
-            moving &= gain > enough / 100
-        return point, not moving.any()
+        tolerance = tolerance if self.losses.solution.smooth else max(tolerance, _AT_A_KINK)
+        rule = _Proximal(
+            self, strength * self.design.absolute, strength * self.design.ridge, tolerance
+        )
+        ended = descended(
+            rule.step, lambda state: self.at(state.trial), rule.init(point), steps + _MOST_HALVINGS
+        )
+        return ended.point, bool((ended.status == Status.CONVERGED).all())
 
-    def _weight(self, point: Standing) -> np.ndarray:
+    def freedom(self, point: Standing, strength: float) -> float:
+        """The trace of the first member's hat matrix. It takes no more memory than its columns."""
+        design, total = self.design, 0.0
+        curvatures = np.einsum("aan->an", self.curvature(point)[0])
+        for coef, curvature in zip(point.coef[0], curvatures, strict=True):
+            used = (coef != 0) | (design.absolute == 0)
+            ridge = strength * design.ridge[used] + _UNPENALISED * curvature.sum() + 1e-300
+            root = design.x[used] * np.sqrt(curvature) / np.sqrt(ridge)[:, None]
+            values = np.linalg.eigvalsh(root @ root.T if len(root) < len(root.T) else root.T @ root)
+            total += (values / (1 + values)).sum()
+        return round(float(total), 5)
+
+    def pulling(self, point: Standing) -> np.ndarray:
+        """The weights, less what the `limit` takes."""
         if self.limit == np.inf:
             return self.weight
         return self.weight * limited(point.terms.slope, self.limit)
 
-    def _searched(
-        self,
-        point: Standing,
-        target: np.ndarray,
-        slope: np.ndarray,
-        absolute: np.ndarray,
-        ridge: np.ndarray,
-    ) -> tuple[Standing, np.ndarray]:
-        """The first of the halved steps to lower the objective, and its size as a quadratic."""
-        coef, slack = point.coef, _ROUNDING * np.vecdot(self._weight(point), abs(point.terms.loss))
-        for halvings in range(_MOST_HALVINGS + 2):
-            new, move = self.at(target), target - coef
-            kinks = (absolute * (abs(target) - abs(coef))).sum((1, 2))
-            change = np.vecdot(self.weight, rise(point, new, self.limit)) + kinks
-            change += (ridge * move * (coef + move / 2)).sum((1, 2))
-            failed = ~(change <= _SUFFICIENT * ((slope * move).sum((1, 2)) + kinks) + slack)
-            if not failed.any():
-                break
-            target = target.copy()
-            target[failed] = (coef + move / 2 * (halvings < _MOST_HALVINGS))[failed]
-        moved = new.eta - point.eta
-        size = np.einsum("kan,kabn,kbn->k", moved, self.curvature(point), moved)
-        return new, size + (ridge * move**2).sum((1, 2))
+
+class _State(NamedTuple):
+    trial: np.ndarray
+    point: Standing
+    slope: np.ndarray
+    """At `point`, with the ridge's."""
+    halvings: np.ndarray
+    status: np.ndarray
 
 
-def _beyond(slope: np.ndarray, threshold: np.ndarray) -> np.ndarray:
-    return np.maximum(np.abs(slope) - threshold, 0)
+class _Proximal(NamedTuple):
+    """Proximal Newton steps, each halved until it lowers the objective."""
+
+    descent: PenalisedDescent
+    absolute: np.ndarray
+    ridge: np.ndarray
+    tolerance: float
+
+    def init(self, point: Standing) -> _State:
+        slope, zero = self._slope(point), np.zeros(len(point.coef))
+        target = self._target((self.descent.curvature(point), slope, point.coef))
+        return _State(target, point, slope, zero, zero)
+
+    def step(self, state: _State, new: Standing) -> _State:
+        descent, old = self.descent, state.point
+        move, moved = new.coef - old.coef, new.eta - old.eta
+        kinks = (self.absolute * (abs(new.coef) - abs(old.coef))).sum((1, 2))
+        change = np.vecdot(descent.weight, rise(old, new, descent.limit)) + kinks
+        change += (self.ridge * move * (old.coef + move / 2)).sum((1, 2))
+        promised = (state.slope * move).sum((1, 2)) + kinks
+        slack = _ROUNDING * np.vecdot(descent.pulling(old), abs(old.terms.loss))
+        lower = change <= _SUFFICIENT * promised + slack
+
+        slope, curvature = self._slope(new), descent.curvature(new)
+        enough = self.tolerance * descent.noise(new) + _ROUNDING**2 * new.coef[0].size
+        beyond = np.maximum(abs(slope) - self.absolute, 0)
+        excess = np.where(new.coef != 0, slope + self.absolute * np.sign(new.coef), beyond)
+        unmet = (excess**2).sum((1, 2)) > np.einsum("kaan->k", curvature) * enough
+        size = np.einsum("kan,kabn,kbn->k", moved, descent.curvature(old), moved)
+        size += (self.ridge * move**2).sum((1, 2))
+        going = (size > enough / 100) & (unmet | (not descent.losses.solution.smooth))
+        wanted = lower & going & is_running(state)
+        target = some(wanted, self._target, (curvature, slope, new.coef), new.coef)
+        taken = _State(target, new, slope, 0 * size, first_of((~going, Status.CONVERGED)))
+
+        spent = first_of((state.halvings >= _MOST_HALVINGS, Status.CONVERGED))
+        halved = _State(old.coef + move / 2, old, state.slope, state.halvings + 1, spent)
+        return either(lower, taken, halved)
+
+    def _slope(self, point: Standing) -> np.ndarray:
+        return self.descent.slope(point) + self.ridge * point.coef
+
+    def _target(self, at: tuple[np.ndarray, ...]) -> np.ndarray:
+        curvature, slope, coef = at
+        return newton_step(self.descent.design.x, curvature, slope, coef, self.absolute, self.ridge)

@@ -137,6 +137,10 @@ class Folds:
         """Each row's held-out predictor, in its own units."""
         return self._own(stand.point.eta) * self.design.unit[:, None]
 
+    def freedom(self, stand: Stand) -> float:
+        """The effective number of a fold's coefficients."""
+        return self._descent.freedom(stand.point, stand.strength)
+
     def uncertainty(self, stand: Stand) -> np.ndarray:
         """About each row's squared error of prediction, from its x alone.
 

@@ -13,11 +13,12 @@ from scipy.special import chdtri, ndtr
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
-from l2ejax.search.default import gaps
+from l2ejax.search import remote
 from l2ejax.search.default.cautious import TOLERATED, first_alpha
 from l2ejax.search.default.relaxing import STEPS, WALKED
 from l2ejax.search.default.views import IMPOSSIBLE, deviations
 from l2ejax.search.penalised.columns import Design, ScaledColumns
+from l2ejax.search.penalised.descent import rise
 from l2ejax.search.penalised.finish import loss_factor
 from l2ejax.search.penalised.folds import Folds, Stand, Walk
 from l2ejax.search.penalised.remainder import Losses, Remainder
@@ -29,12 +30,8 @@ _FALSE_COUNTS = 0.1
 """Of clean counts, about so many are rejected in all: a fixed share could be every rare event."""
 _REMOTE, _MOST_REMOTE = 3.5, 0.4
 """Standard deviations beyond which predictors are remote, and the most rows that may be so."""
-_STRAGGLERS = 1 / 12
-"""For each row of a cluster of extreme predictors, so many may lie in the gap before it."""
 _TAINTED = 0.8
 """Unless over this share of them are plausible, those that are may owe it to luck."""
-_HARMFUL = 1.5
-"""Standard errors by which the plausible ones may worsen the prediction of the rest."""
 _CORE, _NARROWER, _MOST_CONCENTRATIONS = 2.0, 0.95, 10
 """A concentration step keeps the rows within so many standard deviations, and must bring the
 variance under this share of what it was."""
@@ -86,9 +83,7 @@ class Trial:
     @cached_property
     def extreme(self) -> np.ndarray:
         """The remote rows that lie beyond a gap. A long tail is judged row by row."""
-        distance, weight = self.remoteness.clip(0)[None], self.remainder.rows.weight[None]
-        found = gaps.edges(distance, weight, gaps.Groups(True, True), stragglers=_STRAGGLERS)
-        return self.remote & (self.remoteness > np.min(found))
+        return self.remote & remote.beyond_gap(self.remoteness.clip(0), self.remainder.rows.weight)
 
     def _remoteness_of(self, share: float) -> float:
         """That which this share of the rows exceed."""
@@ -163,13 +158,14 @@ class Trial:
     def _admitted(
         self, folds: Folds, stand: Stand, plausible: np.ndarray, ordinary: np.ndarray
     ) -> np.ndarray:
-        """The extreme rows that are plausible, unless fitting them harms those that are in."""
+        """The extreme rows that are plausible, if they `may_return`."""
         rows = plausible & ~ordinary
         if not rows.any() or plausible[~ordinary].mean() < _TAINTED:
             return rows & False
         refitted = replace(folds, kept=folds.kept | rows).step(stand, stand.strength)
-        excess, error = folds.excess(stand, refitted)
-        return rows & (excess <= _HARMFUL * error)
+        change = rise(folds.held_out(stand.point), folds.held_out(refitted.point), np.inf)
+        believed = folds.weight * folds.judged
+        return rows & remote.may_return(believed, change * (believed > 0), folds.freedom(stand))
 
     def _null(self, used: np.ndarray, criterion: DPD) -> Losses:
         zeros = np.zeros((self.remainder.problem.space.dimension, len(used)))

@@ -11,12 +11,13 @@ from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.stages import tiled
 from l2ejax.models.base import Params
 from l2ejax.models.quick_fits import has_quick_fit
+from l2ejax.search.concentration import TrimmedCandidates, TrimmedRows
 from l2ejax.search.given import placed
 from l2ejax.search.guards.checks import refuse_unnormalised
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.starts.pilot import pilots
-from l2ejax.search.starts.screening import SubsetFits, shortlisted
+from l2ejax.search.starts.screening import shortlisted
 from l2ejax.search.starts.subsets import (
     large_subsets,
     packed,
@@ -25,7 +26,6 @@ from l2ejax.search.starts.subsets import (
     with_full_rank,
 )
 from l2ejax.search.starts.units import standard_pilots
-from l2ejax.search.weighted import weighted_fits
 
 _MOST_SUBSETS = 500
 _MOST_WITHOUT_START = 27
@@ -83,10 +83,8 @@ def subsets(problem: Problem, samples: Samples, number: int | None, begin: np.nd
     return Draws(begin, packed(masks), large.shape[1])
 
 
-def subset_fits(problem: Problem, samples: Samples, draws: Draws) -> SubsetFits:
-    weight = unpacked(samples, draws.subsets)
-    theta = draws.begin[:, np.arange(weight.shape[1]) % draws.begin.shape[1]]
-    return SubsetFits(*weighted_fits(problem, samples, weight, theta, first=True))
+def subset_fits(problem: Problem, samples: Samples, draws: Draws) -> TrimmedCandidates:
+    return TrimmedRows.cores(problem, samples).begun(unpacked(samples, draws.subsets), draws.begin)
 
 
 def beginnings(problem: Problem, samples: Samples) -> np.ndarray:
@@ -121,10 +119,11 @@ def _screened(static: Any, fixed: Params, members: Any, masks: Arr) -> tuple[Arr
     """The stage from subsets to the most promising fits, and the highest tightness."""
     (problem, large, majority), (samples, ranked, begin) = static, members
     problem = replace(problem, fixed=fixed)
-    fits = subset_fits(problem, samples, Draws(begin, masks))
     if problem.subset_size > 2 and masks.shape[1] > large:
-        return shortlisted(problem, samples, fits, large, ranked, majority=majority)
-    return fits.theta, library(masks).full(len(masks), -np.inf)
+        weight = unpacked(samples, masks)
+        return shortlisted(problem, samples, weight, begin, large, ranked, majority=majority)
+    theta = subset_fits(problem, samples, Draws(begin, masks)).theta
+    return theta, library(masks).full(len(masks), -np.inf)
 
 
 def own_start(problem: Problem, samples: Samples) -> np.ndarray:

@@ -1,17 +1,16 @@
 """Which fits to subsets are worth a descent, judged after two steps of concentration."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from l2ejax.execution.arrays import library, picked
-from l2ejax.models.layers import core_share
+from l2ejax.execution.arrays import Arr, library, picked
 from l2ejax.models.quick_fits import has_exact_start
+from l2ejax.search.concentration import TrimmedRows, screened
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples, is_telling
-from l2ejax.search.weighted import best_distinct, best_fitted, weighted_fits
+from l2ejax.search.weighted import weighted_fits
 
 _DESCENT_WORK = 2.5e5  # starts × rows × q²
 _MOST_DEAR_STARTS = 12  # each costs as much as a hundred others
@@ -24,65 +23,43 @@ _ALIKE = 0.8
 """Starts that share this much of the rows that they explain lead to the same minimum."""
 
 
-class SubsetFits(NamedTuple):
-    """Arrays with leading member and start axes."""
-
-    theta: np.ndarray
-    log_f: np.ndarray
-
-
-def core_size(problem: Problem, weight: np.ndarray) -> np.ndarray:
-    """How many rows a concentration step keeps, for weights of shape (members, 1, rows)."""
-    total, share = weight.sum(-1), core_share(problem.space.model)
-    return library(total).minimum(share * total + (1 - share) * problem.fullness, total)
-
-
-def core(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.ndarray:
-    """The weights of each candidate's best-fitted rows, and 0 for the others."""
-    return best_fitted(-fits.log_f, weight, core_size(problem, weight))[0]
-
-
-def tightness(fits: SubsetFits, kept: np.ndarray) -> np.ndarray:
-    """Each candidate's mean log f over its kept rows."""
-    return (kept * library(kept).maximum(fits.log_f, -1e290)).sum(-1) / kept.sum(-1)
-
-
 def shortlisted(
     problem: Problem,
     samples: Samples,
-    fits: SubsetFits,
+    subsets: Arr,
+    begin: Arr,
     large: int,
     ranked: np.ndarray,
     *,
     majority: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The θ to descend from, some as they are and some refined; and the highest `tightness`.
+    """The θ to descend from, some as they are and some refined; and the best mean log f of a core.
 
     Args:
-        large: How many of the `fits`, which come first, are to large subsets.
+        subsets: Their weights. The fits to them begin from the θ in `begin`.
+        large: How many of them, which come first, are large.
         majority: Whether only minima that explain most rows are wanted.
     """
-    size, weight, xp = problem.space.size, samples.rows.weight, library(fits)
+    size, weight, xp = problem.space.size, samples.rows.weight, library(subsets)
     descents = min(max(8 * round(_DESCENT_WORK / (samples.length * size**2) / 8), 12), 64)
     descents = min(descents, _MOST_DEAR_STARTS) if problem.dear else descents
-    descents = min(fits.theta.shape[1], descents, 8 * max(size, 2))
+    descents = min(subsets.shape[1], descents, 8 * max(size, 2))
     promising = math.ceil(2 * (descents - large) / 3)
     few = majority and _screens_well(problem, samples)
     telling = ranked & is_telling(problem.space, samples.rows)
     enough = (weight * telling).sum(-1) > 2 * problem.subset_size
-    judges = (weight * xp.where(enough[:, None], telling, ranked))[:, None]
-
-    best, kept, tightest = _screened(
-        problem, samples, fits, judges, _SHORTLIST if few else promising
-    )
-    unrefined, theta = fits.theta[:, : descents - promising], best.theta
-    wide = xp.maximum(kept, weight[:, None] * _explained(problem, best, judges))
+    judges = weight * xp.where(enough[:, None], telling, ranked)
+    task = TrimmedRows.cores(problem, samples._replace(rows=samples.rows._replace(weight=judges)))
+    fits = task.begun(subsets, begin)
+    found = screened(task, fits, _SHORTLIST if few else promising, one_in=4)
+    unrefined, theta, kept = fits.theta[:, : descents - promising], found.theta, found.weight
+    wide = xp.maximum(kept, weight[:, None] * _explained(problem, found.loss, judges[:, None]))
     if few:
         cores = picked(theta, _varied(kept > 0, _CORES))
         unrefined = xp.hstack([fits.theta[:, xp.array([1, large - 1])], cores])
         theta, wide = picked((theta, wide), _varied(wide > 0, _WIDENED))
     widened = weighted_fits(problem, samples, wide, theta, first=False)[0]
-    return xp.hstack([unrefined, widened]), tightest
+    return xp.hstack([unrefined, widened]), -found.value[:, 0]
 
 
 def _screens_well(problem: Problem, samples: Samples) -> bool:
@@ -93,28 +70,11 @@ def _screens_well(problem: Problem, samples: Samples) -> bool:
     )
 
 
-def _screened(
-    problem: Problem, samples: Samples, fits: SubsetFits, weight: np.ndarray, number: int
-) -> tuple[SubsetFits, np.ndarray, np.ndarray]:
-    """Concentrate every fit. Returns the best, their kept rows, and the highest `tightness`."""
-    kept = core(problem, fits, weight)
-    for survivors in (max(number, fits.theta.shape[1] // 4), number):
-        fits = SubsetFits(*weighted_fits(problem, samples, kept, fits.theta, first=False))
-        kept = core(problem, fits, weight)
-        scores = tightness(fits, kept)
-        fits, kept = picked(
-            (fits, kept), best_distinct(-scores, np.ones(scores.shape, int), survivors)[0]
-        )
-    return fits, kept, scores.max(1)
-
-
-def _explained(problem: Problem, fits: SubsetFits, weight: np.ndarray) -> np.ndarray:
+def _explained(problem: Problem, loss: Arr, weight: Arr) -> Arr:
     """The rows that each fit explains: for a normal, about those in its 99% region."""
     half = (weight.sum(-1) + problem.fullness) / 2
-    quartile, median = (-weighted_quantile(-fits.log_f, weight, mass) for mass in (half / 2, half))
-    with np.errstate(invalid="ignore", over="ignore"):
-        cut = median - (4 + 13 / problem.space.dimension) * (quartile - median)
-    return fits.log_f >= cut[..., None]
+    quartile, median = (weighted_quantile(loss, weight, mass) for mass in (half / 2, half))
+    return loss <= (median + (4 + 13 / problem.space.dimension) * (median - quartile))[..., None]
 
 
 def _varied(rows: np.ndarray, number: int) -> np.ndarray:

@@ -7,10 +7,11 @@ from l2ejax.criteria.trimmed import Trimming
 from l2ejax.errors import FitError
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.layers import mixture_of
+from l2ejax.search.concentration import TrimmedCandidates, TrimmedRows
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.exact import ExactFit, can_fit_exactly, through
 from l2ejax.search.problem import Answer, Minimum
-from l2ejax.search.trimming.concentration import SAME_BASIN, TrimmedCandidates, TrimmedRows
+from l2ejax.search.trimming.concentration import SAME_BASIN
 from l2ejax.search.trimming.keep import USE_DPD
 from l2ejax.solvers.status import Status
 from l2ejax.sources.source import Source

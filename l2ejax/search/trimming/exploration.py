@@ -7,17 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.search.candidates import side_by_side
+from l2ejax.search.concentration import TrimmedCandidates, TrimmedRows, best, screened
 from l2ejax.search.given import placed
 from l2ejax.search.starts.drawing import beginnings, own_start
 from l2ejax.search.starts.subsets import unpacked
-from l2ejax.search.trimming.concentration import (
-    TrimmedCandidates,
-    TrimmedRows,
-    best,
-    concentrated,
-    exact_step,
-    settled,
-)
+from l2ejax.search.trimming.concentration import concentrated, exact_step, settled
 from l2ejax.search.trimming.subsets import Subsets, budget, subsets_for
 
 FINALISTS = 8
@@ -60,9 +54,7 @@ def _begun(task: TrimmedRows, subsets: Subsets, begin: np.ndarray) -> TrimmedCan
     """A fit to each subset, after the user's own start."""
     problem, samples = task.problem, task.samples
     weight = unpacked(samples, subsets.masks)
-    candidates = task.fitted(
-        weight, begin[:, np.arange(weight.shape[1]) % begin.shape[1]], first=True
-    )
+    candidates = task.begun(weight, begin)
     if subsets.complete and (task.ranks.rising or not task.closed_form):
         candidates = exact_step(task, candidates._replace(weight=weight))
     if not problem.start:
@@ -74,16 +66,10 @@ def _begun(task: TrimmedRows, subsets: Subsets, begin: np.ndarray) -> TrimmedCan
 
 
 def _screened(task: TrimmedRows, candidates: TrimmedCandidates) -> TrimmedCandidates:
-    """Two steps from every start, the second for the better half only."""
     if not task.ranks.rising:
-        candidates = concentrated(task, candidates, 1)
-        return concentrated(
-            task, best(task, candidates, max(candidates.value.shape[1] // 2, FINALISTS)), 1
-        )
+        return screened(task, candidates, 4 * FINALISTS, one_in=2)
     # A fit to a few rows has too small a scale to begin a descent from.
-    for _ in range(2):
-        candidates = task.fitted(candidates.weight, candidates.theta)
-    return concentrated(task, best(task, candidates, _hops(task)), 1)
+    return concentrated(task, best(task, task.stepped(task.stepped(candidates)), _hops(task)), 1)
 
 
 def _hops(task: TrimmedRows) -> int:

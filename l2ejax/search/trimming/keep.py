@@ -12,8 +12,8 @@ from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.layers import mass_name
 from l2ejax.models.space import Space
+from l2ejax.search.concentration import core_size
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
-from l2ejax.search.starts.screening import core_size
 from l2ejax.search.weighted import fixed_ends
 
 USE_DPD = "use a density power divergence: criterion=DPD(), the default."
@@ -35,7 +35,7 @@ def resolved(problem: Problem, criterion: Trimming, total: float, ends: Any) -> 
     keep, fewest, extreme = criterion.own_keep, problem.fullness, float(np.max(ends))
     rows = math.floor(total * (1 + 1e-12))
     if keep is None:
-        keep = math.floor(core_size(problem, np.array([total])) * (1 + 1e-12))
+        keep = math.floor(core_size(problem, total) * (1 + 1e-12))
         # Zeros alone are fitted perfectly, so half of the other rows must stay too.
         if keep < extreme + fewest:
             keep = min(math.ceil((total + extreme + fewest - 1) / 2), rows)

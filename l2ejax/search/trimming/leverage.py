@@ -8,11 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from l2ejax.execution.arrays import picked
-from l2ejax.inputs.rows import PREDICTORS
-from l2ejax.search.default import gaps
+from l2ejax.execution.arrays import either, picked
+from l2ejax.search import remote
+from l2ejax.search.concentration import TrimmedRows
 from l2ejax.search.default.views import predicts
-from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.trimming.exploration import explore
 from l2ejax.search.trimming.stages import kept_of
 
@@ -49,7 +48,7 @@ def _inner(task: TrimmedRows) -> np.ndarray:
     """The real rows before any gap in X, or all of them where those are no majority."""
     rows = task.samples.rows
     real = rows.weight > 0
-    low, high = gaps.fences(rows, real, np.zeros(real.shape), task.problem.bases)
-    x = rows.known[PREDICTORS]
-    inner = ((low[:, None, 1:] <= x) & (x <= high[:, None, 1:])).all(-1)
-    return real & (inner | (2 * np.vecdot(rows.weight, inner) <= rows.weight.sum(1))[:, None])
+    low, high = remote.fences(rows, real, np.zeros(real.shape), task.problem.bases)
+    low[:, 0], high[:, 0] = -np.inf, np.inf
+    inner = remote.inside(rows, (low, high))
+    return either(remote.has_majority(rows, inner), inner, real)

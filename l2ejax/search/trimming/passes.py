@@ -21,13 +21,18 @@ from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
+from l2ejax.search.concentration import TrimmedRows
 from l2ejax.search.quantiles import weighted_quantile
-from l2ejax.search.trimming.concentration import TrimmedRows
 from l2ejax.search.weighted import finite_log_densities
+from l2ejax.solvers import bfgs
+from l2ejax.solvers.loop import descended
+from l2ejax.solvers.newton import Evaluation
+from l2ejax.solvers.status import Status
 from l2ejax.sources.source import Source
 
 _BINS = 1024
-_MOST_STEPS = 30
+
+_MOST_STEPS, _MOST_TRIES = 30, 4
 _TOLERANCE = 0.03
 """Stop when the mean squared distance to the minimum is about this, in standard errors."""
 
@@ -158,7 +163,7 @@ class Passes:
             found = self._counted(theta, low, 1.02 * found.width / _BINS)
 
     def minimised(self, theta: np.ndarray, ranks: Ranks) -> tuple[np.ndarray, Histogram | None]:
-        """BFGS, in coordinates where a step down the gradient is a concentration step."""
+        """L-BFGS, in coordinates where a step down the gradient is a concentration step."""
         problem = self.guide.problem
         found = self.histogram(theta, ranks)
         if found is None:
@@ -172,27 +177,26 @@ class Passes:
         # A sample misjudges the curvature along a rare category, but is enough without predictors.
         first = sums(theta, found, 3, self.source if self.source.per_row else self.sample)
         axes = whitener(first.hessian if problem.smooth else first.meat, problem.space.unitless)
-        gradient = (first if self.source.per_row else sums(theta, found, 1, self.source)).gradient
-        gradient, inverse, length = axes.T @ gradient, np.eye(axes.shape[1]), 1.0
-        value, scaled = self.weighed(found, ranks)[0], False
-        for _ in range(_MOST_STEPS):
-            step = -length * inverse @ gradient
-            if self.keep * (gradient @ gradient) < _TOLERANCE * len(step) or length < 0.01:
-                break
-            trial = self.histogram(theta + axes @ step, ranks)
-            if trial is None or not self.weighed(trial, ranks)[0] < value:
-                length /= 4
-                continue
-            theta, found, length = theta + axes @ step, trial, 1.0
-            value = self.weighed(found, ranks)[0]
-            change = axes.T @ sums(theta, found, 1, self.source).gradient - gradient
-            gradient = gradient + change
-            if (bend := step @ change) > 0.01 * (step @ step):
-                if not scaled:
-                    inverse, scaled = inverse * (step @ step) / bend, True
-                turn = np.eye(len(step)) - np.outer(step, change) / bend
-                inverse = turn @ inverse @ turn.T + np.outer(step, step) / bend
-        return theta, found
+        seen: dict[bytes, Any] = {}
+
+        def evaluation(state: Any) -> Evaluation:
+            moved, begun = theta + axes @ state.trial, not seen
+            there = seen[state.trial.tobytes()] = found if begun else self.histogram(moved, ranks)
+            value = np.float64(np.inf if there is None else self.weighed(there, ranks)[0])
+            gradient = first.gradient  # a step that fails needs no pass for its own
+            if there and value < state.at_point.value and not (begun and self.source.per_row):
+                gradient = sums(moved, there, 1, self.source).gradient
+            return Evaluation(value, np.float64(1), axes.T @ gradient, None)
+
+        def step(state: Any, new: Evaluation) -> Any:
+            state = bfgs.step(state, new)
+            near = self.keep * np.mean(state.at_point.gradient**2) < _TOLERANCE
+            done = near or state.tries > _MOST_TRIES
+            return state._replace(status=np.float64(Status.CONVERGED)) if done else state
+
+        zero = np.zeros(axes.shape[1])
+        ended = descended(step, evaluation, bfgs.init(zero, zero + 1, limited=True), _MOST_STEPS)
+        return theta + axes @ ended.point, seen[ended.point.tobytes()]
 
 
 def whitener(curvature: np.ndarray, unitless: np.ndarray) -> np.ndarray:

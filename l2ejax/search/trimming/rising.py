@@ -17,7 +17,7 @@ from l2ejax.search.guards.spurious import is_spurious
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs
-from l2ejax.solvers.loop import iterated
+from l2ejax.solvers.loop import descended
 from l2ejax.solvers.newton import Evaluation
 
 _EVALUATIONS = 15
@@ -36,26 +36,18 @@ def lowered(
     space, fixed = problem.space, problem.fixed
     objective, setting = Objective.likelihood(space), Setting(fixed, 0.0, 0.0)
 
-    def advance(state: Any, rows: Rows, kept: np.ndarray) -> Any:
+    def evaluation(state: Any, rows: Rows, kept: np.ndarray) -> Evaluation:
         terms = row_derivatives(objective, state.trial, rows, setting, 1)
         loss = np.where(terms.outside, np.inf, terms.loss)
-        weight = _rank_weights(ranks, loss, kept)
-        weight = weight / weight.sum(-1, keepdims=True)
+        weight = ranks.shares(np.where(kept > 0, loss, -np.inf), kept)
         value = np.vecdot(weight, np.where(weight > 0, loss, 0))
         slopes = np.where(weight[..., None] > 0, terms.slopes, 0)
         gradient = (weight[..., None, :] @ slopes)[..., 0, :]
-        return bfgs.step(state, Evaluation(value, np.ones_like(value), gradient, None), -np.inf)
+        return Evaluation(value, np.ones_like(value), gradient, None)
 
     state = bfgs.init(theta, 0.3 * gradient_scale(space, theta, fixed, samples.rows, kept))
     most = effort * _EVALUATIONS * space.size
-    moved = iterated(advance, state, most, samples.rows, kept, kept.shape[-1]).point
+    moved = descended(
+        bfgs.step, evaluation, state, most, (samples.rows, kept), kept.shape[-1]
+    ).point
     return np.where(is_spurious(problem, samples, moved)[..., None], theta, moved)
-
-
-def _rank_weights(ranks: Ranks, loss: np.ndarray, kept: np.ndarray) -> np.ndarray:
-    loss = np.where(kept > 0, loss, -np.inf)
-    if ranks.last:
-        return 1.0 * (np.arange(loss.shape[-1]) == loss.argmax(-1, keepdims=True))
-    order = np.argsort(loss, stable=True)
-    through = np.take_along_axis(kept, order, -1).cumsum(-1)
-    return np.take_along_axis(ranks.between(through / through[..., -1:]), np.argsort(order), -1)

@@ -11,20 +11,14 @@ from l2ejax.execution.arrays import picked
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.search.candidates import Candidates
+from l2ejax.search.concentration import TrimmedCandidates, TrimmedRows, best
 from l2ejax.search.guards.edges import slid
 from l2ejax.search.members import SUBSAMPLE
 from l2ejax.search.passes import Descent
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.refining import contends, stages
 from l2ejax.search.samples import padded_length
-from l2ejax.search.trimming.concentration import (
-    SAME_BASIN,
-    TrimmedCandidates,
-    TrimmedRows,
-    best,
-    concentrated,
-    settled,
-)
+from l2ejax.search.trimming.concentration import SAME_BASIN, concentrated, settled
 from l2ejax.search.trimming.exploration import FINALISTS
 from l2ejax.search.trimming.passes import Cut, Passes
 from l2ejax.solvers.status import Status

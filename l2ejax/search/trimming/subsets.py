@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.models.quick_fits import has_quick_fit
+from l2ejax.search.concentration import TrimmedRows
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.starts.subsets import large_subsets, packed, random_subsets, with_full_rank
-from l2ejax.search.trimming.concentration import TrimmedRows
 
 MOST_SUBSETS, _FEWEST, _WITHOUT_START = 512, 96, 48
 _SCREENING_WORK = 4e7  # subsets × rows × subset size²

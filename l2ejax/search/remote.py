@@ -1,10 +1,15 @@
-"""Rows that stand apart from the rest: beyond a gap that a long tail would not leave."""
+"""The one rule for remote rows, which the default, trimming and the penalties all follow.
+
+Rows are remote if they lie beyond a gap that a long tail would not leave. They are set aside, and
+come back if fitting them too changes the fit of the others by less than its sampling error.
+"""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.criteria.objective import Setting
 from l2ejax.execution.arrays import picked, some
 from l2ejax.inputs.rows import Rows
 from l2ejax.search.quantiles import reaching, weighted_quantile
@@ -20,6 +25,9 @@ _STRAGGLERS = 1 / 12
 """The tails of a large cluster and of the bulk meet, so that no gap in a column is empty."""
 _SHOULDER, _VALLEY = 2.7, 8
 """A valley begins this many deviations out, and holds so many times fewer rows than lie past it."""
+_AGREEING = 0.25, 4.0
+"""A bound a·q + b on Σ(Δ log f)², which between two samples is near χ² with q degrees of freedom.
+Fits of nearly the same rows differ less."""
 _LARGEST = 1e100
 
 
@@ -144,3 +152,29 @@ def fences(
         reach = (2 * unit * np.minimum(*found))[..., 0]
     reach = np.where(np.array([at - 1 in bases for at in range(len(of_x))]), np.inf, reach)
     return middle - reach, middle + reach
+
+
+def inside(rows: Rows, fences: Any) -> np.ndarray:
+    """The real rows that are within each member's fences, or None for any."""
+    return (rows.weight > 0) & Setting({}, 0, 0, fences=fences).admits(rows)
+
+
+def has_majority(rows: Rows, inner: np.ndarray) -> np.ndarray:
+    """Whether the `inner` rows are enough for the others to be set aside."""
+    return 2 * np.vecdot(rows.weight, inner) > rows.weight.sum(-1)
+
+
+def beyond_gap(distance: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The remote rows by one measure of distance, where a column's own fences would miss them."""
+    found = edges(distance[None], weight[None], Groups(True, True), stragglers=_STRAGGLERS)
+    return distance > np.min(found)
+
+
+def may_return(believed: np.ndarray, change: np.ndarray, freedom: float) -> np.ndarray:
+    """Whether remote rows come back, given the `change` that they make in the others' log f.
+
+    Args:
+        believed: The weights of those others.
+        freedom: The number of parameters, or its like under a penalty.
+    """
+    return np.vecdot(believed, change**2) < _AGREEING[0] * freedom + _AGREEING[1]
