@@ -40,6 +40,22 @@ def test_other_rows_columns_criteria_and_penalties(family, compilations):
     assert compilations == []
 
 
+def test_another_curve_compiles_only_itself_and_its_derivatives(compilations):
+    x = np.linspace(0.2, 4, 40)
+    y = 3 * x / (1 + x) + np.random.default_rng(0).normal(0, 0.05, 40)
+
+    def fitted(curve, *names):
+        declared = dict.fromkeys(names, constraints.positive)
+        return str(
+            l2.fit(l2.Regression(l2.Normal(), function=curve, parameters=declared), y, x).summary()
+        )
+
+    fitted(lambda p, x: p["top"] * x[0] / (p["half"] + x[0]), "top", "half")
+    compilations.clear()
+    fitted(lambda p, x: p["a"] - p["b"] * jax.numpy.exp(-p["c"] * x[0]), "a", "b", "c")
+    assert len(compilations) == 2
+
+
 def test_other_numbers_of_components(compilations):
     def clusters(components):
         y = np.random.default_rng(0).normal(8 * np.arange(components), size=(60, components))

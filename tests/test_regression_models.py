@@ -166,3 +166,13 @@ def test_a_family_reaches_its_limit(model, truth, name, limit):
 def test_combinations_that_make_no_sense(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_mean_that_depends_on_a_given_scale_needs_it_for_new_rows():
+    rng = np.random.default_rng(0)
+    x, scale = rng.normal(size=60), rng.uniform(1, 3, 60)
+    fit = l2.fit(l2.Regression(l2.Gumbel()), rng.gumbel(x, scale), x, fixed={"scale": scale})
+    with pytest.raises(ValueError, match="one `scale` a row"):
+        fit.predict([0.0])
+    expected = fit.params["intercept"] + 2 * np.euler_gamma
+    assert fit.predict([0.0], fixed={"scale": 2.0}) == pytest.approx([expected])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.special import gammaln
 from jax.scipy.stats import multivariate_normal, norm, poisson
 from numpy.testing import assert_allclose
 from numpyro.distributions import constraints
@@ -14,6 +15,7 @@ import l2ejax as l2
 from benchmarks.data import separated
 from l2ejax.criteria.evaluation import evaluate, row_derivatives
 from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.designs.sparse import Sparse
 from l2ejax.execution.place import working
 from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.distributions import Distributions
@@ -205,3 +207,68 @@ def test_twelve_separated_components_are_all_found():
     assert fit.converged
     assert_allclose(fit.params["loc"], truth, atol=0.35)
     assert_allclose(fit.stderr["loc"], np.sqrt(12 / 2000), rtol=0.35)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("fixed", [{}, {"b": np.array([0.3, -0.2])}])
+def test_a_nonlinear_mean_beside_a_linear_scale(traced, fixed):
+    def curve(p, x):
+        return p["top"] * jnp.tanh(x @ p["b"]) + p["coef"]
+
+    declared = {"top": constraints.positive, "b": (constraints.real, 2), "coef": constraints.real}
+    model = l2.Regression(l2.Normal(), function=curve, parameters=declared, scale_columns=[1])
+    rng = np.random.default_rng(0)
+    y, x = rng.normal(size=ROWS), rng.normal(size=(ROWS, 2))
+
+    def scale(params):
+        return jnp.exp(params["scale_intercept"] + x[:, 1:] @ params["scale_coef"])
+
+    def f(params):
+        return norm.pdf(y, curve(params, x), scale(params))
+
+    def integral(params):
+        return (2 * np.pi * scale(params) ** 2) ** -0.25 / 1.5**0.5
+
+    space, rows = Space(model, Layout(columns=2), frozenset(fixed)), weighted(y, {PREDICTORS: x})
+    assert_derivatives(space, rows, Setting(fixed, 0.5, 0.0, 1 / 1.5), f, integral, traced=traced)
+
+
+def test_a_negative_binomials_sum_from_the_row_kernel():
+    rng, counts = np.random.default_rng(0), np.arange(600.0)[:, None]
+    y, x = rng.poisson(3, ROWS) * 1.0, 2 * rng.normal(size=(ROWS, 1))
+
+    def f(params, y=y):
+        size, mean = 1 / params["dispersion"], jnp.exp(params["intercept"] + x @ params["coef"])
+        ways = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
+        return jnp.exp(ways - size * jnp.log1p(mean / size) - y * jnp.log1p(size / mean))
+
+    def integral(params):
+        return (f(params, counts) ** 1.5).sum(0)
+
+    space = Space(l2.Regression(l2.NegativeBinomial()), Layout(columns=1))
+    rows = weighted(y, {PREDICTORS: x})
+    assert_derivatives(space, rows, Setting({}, 0.5, 0.0, 0.0), f, integral)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_sparse_x_gives_the_products_of_the_dense_one(traced):
+    rng = np.random.default_rng(0)
+    x = 1.0 * (rng.integers(41, size=(2, 90, 1)) == np.arange(40))
+    x[..., 7] = rng.normal(size=(2, 90))
+    weight, coef = rng.normal(size=(2, 3, 90)), rng.normal(size=(2, 3, 40))
+
+    def products(x):
+        return coef @ x.mT, weight @ x, x.cross_products(weight), x.dense()
+
+    with working():
+        found = (jax.jit(products) if traced else products)(Sparse.of(x))
+    gram = np.einsum("msn,mna,mnb->msab", weight, x, x).reshape(2, 3, -1)
+    for ours, dense in zip(found, (coef @ x.mT, weight @ x, gram, x), strict=True):
+        assert_allclose(ours, dense, atol=1e-12)
+
+
+def test_a_factor_of_many_levels_has_its_group_means():
+    rng, level = np.random.default_rng(0), np.arange(400) % 40
+    y, dummies = rng.normal(level / 10), level[:, None] == np.arange(40)
+    fit = l2.fit(l2.Regression(l2.Normal(), intercept=False), y, dummies, criterion=l2.MLE())
+    assert_allclose(fit.params["coef"], np.bincount(level, y) / 10, atol=1e-9)

@@ -53,7 +53,9 @@ class Sparse:
             return _scattered(self.index, left[..., None] * self.value[:, None], self.columns)
         index = self.index.reshape(len(self.index), 1, -1)
         found = library(left, index).take_along_axis(left, index, -1)
-        return (found.reshape(*left.shape[:2], *self.index.shape[1:]) * self.value[:, None]).sum(-1)
+        return (found.reshape(*found.shape[:2], *self.index.shape[1:]) * self.value[:, None]).sum(
+            -1
+        )
 
     def cross_products(self, weight: Arr) -> Arr:
         """XᵀWX for each start's weights, with its two axes as one."""
