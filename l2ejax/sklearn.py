@@ -1,5 +1,6 @@
 """scikit-learn estimators over `l2ejax.fit`. Each keeps the whole `Fit` as `result_`."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -23,13 +24,14 @@ except ImportError as error:
 __all__ = ["RobustCovariance", "RobustMixture", "RobustRegressor"]
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Robust(BaseEstimator):
     """What the estimators share: their options become one call of `fit`."""
 
-    alpha: float | None
-    criterion: Any
-    restarts: int | None
-    random_state: Any
+    alpha: float | None = None
+    criterion: Any = None
+    restarts: int | None = None
+    random_state: Any = 0
 
     def _fit(
         self, model: Any, y: Any, X: Any, sample_weight: Any, penalty: Any = None
@@ -78,6 +80,7 @@ class _Robust(BaseEstimator):
         return validate_data(self, X, reset=False, dtype=np.float64)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class RobustRegressor(RegressorMixin, _Robust):
     """Linear or generalised linear regression that resists outliers in both y and X.
 
@@ -103,26 +106,10 @@ class RobustRegressor(RegressorMixin, _Robust):
         array([3.])
     """
 
-    def __init__(
-        self,
-        *,
-        alpha: float | None = None,
-        criterion: Any = None,
-        penalty: Any = None,
-        family: Any = None,
-        link: str | None = None,
-        fit_intercept: bool = True,
-        restarts: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.alpha = alpha
-        self.criterion = criterion
-        self.penalty = penalty
-        self.family = family
-        self.link = link
-        self.fit_intercept = fit_intercept
-        self.restarts = restarts
-        self.random_state = random_state
+    penalty: Any = None
+    family: Any = None
+    link: str | None = None
+    fit_intercept: bool = True
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model. The weights are frequencies."""
@@ -154,6 +141,7 @@ class RobustRegressor(RegressorMixin, _Robust):
         return self.result_.outliers()
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class RobustCovariance(OutlierMixin, _Robust):
     """The location and covariance of the bulk of the rows, and a detector of the rest.
 
@@ -178,22 +166,8 @@ class RobustCovariance(OutlierMixin, _Robust):
         array([ 1, -1])
     """
 
-    def __init__(
-        self,
-        *,
-        alpha: float | None = None,
-        criterion: Any = None,
-        level: float = 0.99,
-        contamination: float | None = None,
-        restarts: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.alpha = alpha
-        self.criterion = criterion
-        self.level = level
-        self.contamination = contamination
-        self.restarts = restarts
-        self.random_state = random_state
+    level: float = 0.99
+    contamination: float | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the model. `y` is ignored, and the weights are frequencies."""
@@ -247,6 +221,7 @@ class RobustCovariance(OutlierMixin, _Robust):
         return float(np.median(_log_normal(self._new(X), self.location_, self._matrix)))
 
 
+@dataclass(eq=False, repr=False)
 class RobustMixture(DensityMixin, _Robust):
     """A mixture of normals with full covariances, which outliers neither join nor stretch.
 
@@ -270,20 +245,7 @@ class RobustMixture(DensityMixin, _Robust):
         array([0.4, 0.6])
     """
 
-    def __init__(
-        self,
-        n_components: int = 1,
-        *,
-        alpha: float | None = None,
-        criterion: Any = None,
-        restarts: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.n_components = n_components
-        self.alpha = alpha
-        self.criterion = criterion
-        self.restarts = restarts
-        self.random_state = random_state
+    n_components: int = 1
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the model. `y` is ignored, and the weights are frequencies."""

@@ -1,6 +1,7 @@
 """Save a few fits, and what they report, for later versions to load.
 
-With release 0.1.0 installed, `main("tests/data/fits-0.1.0")` writes those that are not there yet.
+With release 0.1.0 installed, `main("tests/data/fits-0.1.0")` writes those that are not there yet,
+and `shared` the rest.
 """
 
 import json
@@ -8,6 +9,7 @@ import pickle
 from pathlib import Path
 from types import MappingProxyType
 
+import jax
 import joblib
 import numpy as np
 import pandas as pd
@@ -15,6 +17,7 @@ from jax.scipy.stats import norm
 from numpyro.distributions import Normal, constraints
 
 import l2ejax as l2
+from l2ejax.sklearn import RobustRegressor
 
 
 def report(fit, new):
@@ -119,7 +122,52 @@ def collection_report(held):
     return {name: np.asarray(each).tolist() for name, each in values.items()}
 
 
+def doubled(key, n, shift):
+    return shift + 2 * jax.random.normal(key, (n,))
+
+
+def batches():
+    """Results that fit a member again when it is asked for, and others that call l2ejax later."""
+    rng, normal, criterion = np.random.default_rng(4), l2.Normal(), l2.DPD(0.3)
+    x, shop = rng.uniform(0, 3, 60), np.repeat(["b", "a"], [35, 25])
+    y = x + rng.normal(0, 0.3, 60) + 9 * (np.arange(60) % 20 == 0)
+    options = {"criterion": criterion, "missing": "drop", "groups": np.arange(60) // 2}
+    holed, line = np.where(np.arange(60) == 7, np.nan, y), l2.Regression(normal)
+    weighted = l2.fit(normal, y, criterion=criterion, sample_weight=1 + np.arange(60) % 3)
+    return {
+        "default": l2.fit_many(normal, [y[:12], y[12:]]),
+        "by": l2.fit_many(line, holed, x, by=shop, fixed={"offset": x / 2}, **options),
+        "rows": l2.bootstrap(weighted, 4, seed=1),
+        "parametric": l2.bootstrap(weighted, 4, method="parametric", seed=2),
+        "study": l2.simulate(normal, n=20, sampler=doubled, grid={"shift": [1.0]}, replications=2),
+        "estimator": RobustRegressor(criterion=criterion).fit(x[:, None], y),
+    }
+
+
+def batches_report(held):
+    every = {name: getattr(held[name], "replicates", held[name]) for name in list(held)[:4]}
+    values = {f"{name} {at}": each[at] for name, each in every.items() for at in (0, 1)}
+    values = {name: np.r_[fit.criterion.alpha, fit.weights] for name, fit in values.items()}
+    values |= {"sample": held["study"].sample(1), "predictions": held["estimator"].predict([[1]])}
+    return {name: np.asarray(each).tolist() for name, each in values.items()}
+
+
+def shared(folder, port, process):
+    """Run it in two processes at once. The second saves their fit, with its own rows."""
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
+    fit = l2.fit(l2.Normal(), blocks()[process], criterion=l2.DPD(0.5), devices=jax.devices())
+    if process:
+        path = Path(folder, "processes.pickle")
+        path.write_bytes(pickle.dumps(fit))
+        record = {"new": None, **report(pickle.loads(path.read_bytes()), None), **row_report(fit)}
+        path.with_suffix(".json").write_text(json.dumps(record) + "\n")
+
+
 def main(folder):
+    if not (path := Path(folder, "batches.pickle")).exists():
+        path.write_bytes(pickle.dumps(held := batches()))
+        path.with_suffix(".json").write_text(json.dumps(batches_report(held)) + "\n")
     if not (path := Path(folder, "collection.pickle")).exists():
         record = collection_report(held := collection())  # and so the pickle has cached values
         path.write_bytes(pickle.dumps(held))

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import l2ejax as l2
 from l2ejax.storage.writing import VERSION
 from tests import saved_fits
-from tests.saved_fits import OWN, collection_report, report, row_report
+from tests.saved_fits import OWN, batches_report, collection_report, report, row_report
 
 DATA = Path(__file__).parent / "data"
 RELEASED = DATA / "fits-0.1.0"
@@ -38,6 +38,8 @@ def assert_reports(fit, record):
 @pytest.mark.parametrize("name", PICKLES + JOBLIBS)
 def test_a_released_file_reports_the_same_and_can_be_saved(name, tmp_path):
     fit, record = l2.load(RELEASED / name, trust=True), recorded(RELEASED / name)
+    if name == "streamed.pickle":  # the sample that it kept now gives the count of outliers too
+        record["summary"] = recorded(RELEASED / "default.pickle")["summary"]
     assert_reports(fit, record)
     for key, values in row_report(fit).items() if name in JOBLIBS else ():
         assert_allclose(values, record[key], rtol=1e-9, atol=1e-12)
@@ -70,8 +72,36 @@ def test_whatever_holds_released_fits_reports_the_same():
         assert_allclose(found[key], values, rtol=1e-9, atol=1e-12, err_msg=key)
     assert held["twice"][0] is held["twice"][1] is held["bootstrap"].fit
     assert b"stand_ins" not in pickle.dumps(held)
-    with pytest.raises(ValueError, match=r"0\.1\.0.*fit it again"):
-        held["many"][0]
+    for fits in (held["many"], held["bootstrap"].replicates):
+        assert_allclose([fit.params["loc"] for fit in fits], fits.params["loc"], atol=1e-7)
+
+
+def test_a_released_batch_gives_the_whole_fit_of_a_member():
+    loaded = l2.load(path := RELEASED / "batches.pickle", trust=True)
+    for held in (loaded, pickle.loads(pickle.dumps(loaded))):
+        found = batches_report(held)
+        for key, values in recorded(path).items():
+            assert_allclose(found[key], values, rtol=1e-6, atol=1e-7, err_msg=key)
+    assert loaded["by"][1].labels.dropped == 1
+    assert_allclose(loaded["by"][1].stderr["coef"], loaded["by"].stderr["coef"][1], rtol=1e-6)
+    assert loaded["estimator"].get_params()["penalty"] is None
+
+
+def test_a_released_stream_has_the_rows_that_it_kept():
+    streamed, whole = (
+        l2.load(RELEASED / f"{name}.pickle", trust=True) for name in ("streamed", "default")
+    )
+    assert_allclose(streamed.predict(), whole.predict(), rtol=1e-9)
+    assert_allclose(streamed.rsquared, whole.rsquared, rtol=1e-9)
+
+
+def test_a_released_fit_across_processes_has_the_rows_of_the_one_that_saved_it():
+    fit = l2.load(path := RELEASED / "processes.pickle", trust=True)
+    assert_reports(fit, recorded(path))
+    for key, values in row_report(fit).items():
+        assert_allclose(values, recorded(path)[key], rtol=1e-9, atol=1e-12)
+    with pytest.raises(ValueError, match="rows of all processes"):
+        l2.bootstrap(fit)
 
 
 def test_missing_code_of_the_users_own_is_named(monkeypatch):

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import l2ejax
 from l2ejax.errors import InputError
 from l2ejax.storage import released
 from l2ejax.storage.stand_ins import STAND_INS, LaterReleaseError, replaced
@@ -52,15 +51,12 @@ def unpickled(path: Path) -> Any:
                 packages.add(package)
                 if package != "l2ejax":
                     return super().find_class(module, name)
-                if is_released and f"{within}:{name}" in STAND_INS:
-                    return STAND_INS[f"{within}:{name}"]
-                if isinstance(public := getattr(l2ejax, name, None), type):
-                    return public
-                return super().find_class(released.MOVED.get(module, module), name)
+                record = f"{within}:{name}"
+                return (is_released and STAND_INS.get(record)) or released.live(record)
 
         is_released = _RELEASED in data
         found = Finding(*arguments).load()
-        found = replaced(found, released.built) if is_released else found
+        found = replaced(found, released.builder) if is_released else found
     except LaterReleaseError:
         raise InputError(
             f"{str(path)!r} is a pickle from l2ejax 0.2.0, and only that release opens it. Load it "

@@ -1,9 +1,9 @@
 """The records in a pickle of release 0.1.0, as they were then. Nothing here follows the engine."""
 
-from collections import namedtuple
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from inspect import signature
+from typing import Any, ClassVar
 
 _TUPLES = {
     "criteria.objective:Setting": "fixed alpha level",
@@ -13,10 +13,12 @@ _TUPLES = {
     "data.memory:MemorySource": "rows layout labels",
     "data.rare:_Outside": "units null",
     "data.rare:_Units": "centre scale",
+    "data.rows:Layout": "event columns",
     "data.rows:Rows": "y known weight",
     "data.sampling:Picked": "position rows",
     "data.terms:Terms": "text response predictors offsets",
     "models.space:Origin": "y x",
+    "models.space:Space": "model layout fixed",
     "results.many:Outcomes": "natural stderr dof objective nobs code messages",
     "search.problem:Minimum": "params objective hits rows sound",
     "search.trimming.passes:Cut": "level slack ties",
@@ -25,58 +27,57 @@ _TUPLES = {
 """Those that were pickled as a list of values, with the names of the values."""
 _OTHERS = """
     criteria.objective:Objective data.batch:Batch data.design:Encoder data.inputs:Request
-    data.inputs:_nothing data.processes:ProcessSource data.rare:Spares data.reader:Reader
-    data.sampling:Pool data.source:Labels data.stream:StreamSource fitting.hellinger:HellingerFit
-    fitting.members:Members inference.covariance:Errors results.fit:Fit results.many:Fits
-    results.path:Path results.trimmed:TrimmedFit search.problem:Problem search.problem:Solution
-    studies.resampling:_Refits studies.resampling:_drawn studies.resampling:_resampled
+    data.processes:ProcessSource data.rare:Spares data.reader:Reader data.sampling:Pool
+    data.source:Labels data.stream:StreamSource fitting.hellinger:HellingerFit
+    fitting.members:Members inference.covariance:Errors models.regression:Regression
+    results.fit:Fit results.many:Fits results.path:Path results.trimmed:TrimmedFit
+    search.problem:Problem search.problem:Solution studies.resampling:_Refits
 """
-"""Those that were pickled with the names of their attributes, and some functions."""
+"""Those that were pickled with the names of their attributes."""
 
 
 class LaterReleaseError(Exception):
-    """The pickle is from release 0.2.0, whose records have the same names and other values."""
+    """The pickle is from release 0.2.0, whose records have the same names and more values."""
 
 
 class StandIn:
     """A record's values, with none of its behaviour."""
 
-    fit = member = None
-    """A batch's pickle asks for one of these methods, which searched a sample again."""
+    path: ClassVar[str]
+    """Its module within the package, and its name."""
+    fit = member = property(lambda self: self)
+    """A batch's pickle asks for one of these methods. The record stands in for that too."""
+
+    def values(self) -> dict[str, Any]:
+        return vars(self)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        """What `replaced` builds from it."""
-        return memo[StandIn](self)
+        """What `replaced` builds from it. Values that the builder has no use for are left."""
+        build = memo[StandIn](self.path)
+        wanted = signature(build).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+        used = {name: v for name, v in self.values().items() if takes_all or name in wanted}
+        return build(**deepcopy(used, memo))
 
 
-class OldLayout(tuple[Any, ...], StandIn):
-    """The shape of y and the count of columns. Release 0.2.0 has a third value."""
-
-    def __new__(cls, *values: Any) -> "OldLayout":
+class Listed(tuple[Any, ...], StandIn):
+    def __new__(cls, *values: Any) -> "Listed":
+        # This record comes early in every pickle, and its layout tells the releases apart.
+        if cls.path == "models.space:Space" and len(values[1]) > 2:
+            raise LaterReleaseError
         return super().__new__(cls, values)
 
-
-class OldSpace(StandIn):
-    """It comes early in every pickle, and tells the releases apart."""
-
-    def __init__(self, model: Any, layout: OldLayout, fixed: frozenset[str]):
-        if len(layout) > 2:
-            raise LaterReleaseError
-        self.model, self.layout, self.fixed = model, layout, fixed
+    def values(self) -> dict[str, Any]:
+        return dict(zip(_TUPLES[self.path].split(), self, strict=True))
 
 
-def _stand_in(path: str) -> type:
-    name = path.partition(":")[2]
-    bases = [namedtuple(name, _TUPLES[path])] if path in _TUPLES else []
-    return type(name, (*bases, StandIn), {})
+STAND_INS = {
+    path: type(path, (Listed if path in _TUPLES else StandIn,), {"path": path})
+    for path in (*_TUPLES, *_OTHERS.split())
+}
 
 
-STAND_INS = {path: _stand_in(path) for path in (*_TUPLES, *_OTHERS.split())}
-STAND_INS |= {"data.rows:Layout": OldLayout, "models.space:Space": OldSpace}
-"""By module and name within the package."""
-
-
-def replaced(holder: Any, build: Callable[[Any], Any]) -> Any:
-    """A copy of any object, with `build(stand_in)` in the place of each stand-in that it holds."""
-    memo: dict[Any, Any] = {StandIn: build}
+def replaced(holder: Any, builder: Callable[[str], Callable[..., Any]]) -> Any:
+    """A copy of any object, in which `builder(path)` has been given each stand-in's values."""
+    memo: dict[Any, Any] = {StandIn: builder}
     return deepcopy(holder, memo)
