@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,9 +24,7 @@ from l2ejax.inputs.tables import as_numbers
 from l2ejax.models.base import Model
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.families.normal import Normal
-
-if TYPE_CHECKING:
-    from l2ejax.results.fit import Fit
+from l2ejax.results.fit import Fit
 
 
 def fit_formula(
@@ -43,7 +41,7 @@ def fit_formula(
     missing: str = "raise",
     context: Mapping[str, Any] | None = None,
     **options: Any,
-) -> "Fit":
+) -> Fit:
     """Fit `Regression(family, link)` to the columns of a frame that a formula describes.
 
     A formula is run as Python code. Never take one from, or build one out of, untrusted text.
@@ -87,7 +85,7 @@ def fit_formula(
             raise InputError("The offset is given both in `formula` and as values. Give it once.")
         sums["offset"] = (*sums.get("offset", ()), *terms.offsets)
     encoder = Encoder(terms, sums, missing)
-    factors = [*terms.response, *terms.factors, *(f for each in sums.values() for f in each)]
+    factors = [*terms.response, *encoder.factors]
     encoder.resolve(factors, table, (capture_context(1) or {}) if context is None else context)
 
     # Rows are left out before encoding, so that they bring no categories and move no knots.
@@ -124,17 +122,9 @@ def fit_formula(
     if terms.censoring:
         response = CENSORINGS[terms.censoring](response.iloc[:, 0], response.iloc[:, 1])
 
+    options |= {"sample_weight": sample_weight, "groups": groups, "missing": missing}
     try:
-        result = fit(
-            Regression(family, link, terms.intercept),
-            response,
-            X,
-            fixed=fixed,
-            sample_weight=sample_weight,
-            groups=groups,
-            missing=missing,
-            **options,
-        )
+        result = fit(Regression(family, link, terms.intercept), response, X, fixed=fixed, **options)
     except SeparationError as error:
         raise _in_levels(error, encoder, scope, y[:, 0], y_names[0]) from None
     labels = replace(result.labels, index=table.index, intercept="Intercept")

@@ -9,7 +9,7 @@ from scipy.special import chdtri, logsumexp, softmax
 
 import l2ejax as l2
 from l2ejax.errors import InputError
-from l2ejax.inputs.tables import Table, aligned, as_numbers
+from l2ejax.inputs.tables import aligned, as_numbers, outline
 
 try:
     from sklearn.base import BaseEstimator, DensityMixin, OutlierMixin, RegressorMixin
@@ -60,11 +60,7 @@ class _Robust(BaseEstimator):
 
     def _training(self, X: Any, **given: Any) -> Any:
         """scikit-learn's own check of the arrays, after ours of the indexes that it would drop."""
-        indexed = {
-            name: Table(np.empty(len(value), dtype=bool), index=value.index)
-            for name, value in {"X": X, **given}.items()
-            if hasattr(value, "iloc")
-        }
+        indexed = {name: outline(v) for name, v in {"X": X, **given}.items() if hasattr(v, "iloc")}
         if len({len(table.values) for table in indexed.values()}) == 1:
             aligned(indexed)
         target = {"y": given["y"], "y_numeric": True} if "y" in given else {}
@@ -74,6 +70,11 @@ class _Robust(BaseEstimator):
         """`X` with the column names that scikit-learn took from it."""
         names = getattr(self, "feature_names_in_", None)
         return X if names is None else dict(zip(names, X.T, strict=True))
+
+    @property
+    def _result(self) -> Any:
+        check_is_fitted(self, "result_")
+        return self.result_
 
     def _new(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "result_")
@@ -129,16 +130,14 @@ class RobustRegressor(RegressorMixin, _Robust):
     @property
     def scale_(self) -> float:
         """The scale of the residuals, if the family has one."""
-        check_is_fitted(self, "result_")
-        if "scale" not in self.result_.params:
+        if "scale" not in self._result.params:
             raise AttributeError("This family has no scale. See `result_.params`.")
         return float(self.result_.params["scale"])
 
     @property
     def outliers_(self) -> np.ndarray:
         """Which training rows lie outside the central 99% of the fitted distribution."""
-        check_is_fitted(self, "result_")
-        return self.result_.outliers()
+        return self._result.outliers()
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -191,13 +190,12 @@ class RobustCovariance(OutlierMixin, _Robust):
     @property
     def _matrix(self) -> np.ndarray:
         """`covariance_`, or just short of it where an exact fit makes that singular."""
-        exact = self.result_.status == "exact_fit"
+        exact = self._result.status == "exact_fit"
         return self.result_._working_params["cov"] if exact else self.covariance_
 
     @property
     def precision_(self) -> np.ndarray:
         """The inverse of `covariance_`."""
-        check_is_fitted(self, "result_")
         return np.linalg.inv(self._matrix)
 
     def mahalanobis(self, X: Any) -> np.ndarray:
@@ -293,8 +291,7 @@ class RobustMixture(DensityMixin, _Robust):
     @property
     def outliers_(self) -> np.ndarray:
         """Which training rows lie outside the densest 99% of the fitted mixture."""
-        check_is_fitted(self, "result_")
-        return self.result_.outliers()
+        return self._result.outliers()
 
     def _log_joint(self, X: Any) -> np.ndarray:
         X = self._new(X)

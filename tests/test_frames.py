@@ -10,8 +10,9 @@ import pyarrow as pa
 import pytest
 
 import l2ejax as l2
-from l2ejax.inputs.checks import Request, as_numbers, check, new_predictors, new_response
+from l2ejax.inputs.checks import Request, check, new_predictors, new_response
 from l2ejax.inputs.rows import PREDICTORS
+from l2ejax.inputs.tables import as_numbers
 
 LIBRARIES = {
     "pandas": pd.DataFrame,

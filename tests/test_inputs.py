@@ -13,16 +13,11 @@ import pytest
 from scipy import sparse
 
 from l2ejax.inputs import arrays
-from l2ejax.inputs.checks import (
-    Request,
-    as_numbers,
-    check,
-    dependent_columns,
-    new_predictors,
-    new_response,
-)
+from l2ejax.inputs.checks import Request, check, new_predictors, new_response
+from l2ejax.inputs.collinearity import dependent_columns
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import PREDICTORS, Layout
+from l2ejax.inputs.tables import as_numbers
 
 Y = np.array([1.0, 0.0, 1.0, 1.0, 0.0])
 X = np.array([[1.0, 0], [0, 1], [1, 1], [0, 0], [1, 0]])

@@ -148,7 +148,7 @@ def test_plain_values_keep_their_types(path):
     values = [1, 1.0, True, "1", None, -np.inf, (1, "a"), {1: 2}, {"$": 3}, {4}, b"\0", 2**70, day]
     values += [day.date(), day.time(), day - day, pd.Period("2020Q2"), pd.Interval(0, 1, "left")]
     archive.write(path, {"values": values})
-    found = archive.read(path, print)["values"]
+    found = archive.read(path)["values"]
     assert found == values and list(map(type, found)) == list(map(type, values))
 
 

@@ -12,6 +12,7 @@ from scipy.linalg import solve_triangular
 from l2ejax.errors import InputError
 from l2ejax.formulas.matrix import Values, built, is_categorical, names_in
 from l2ejax.formulas.scope import mapped, parts
+from l2ejax.formulas.variables import renumbered
 
 _SHOWN = 12
 _ROUNDING = 1e-9
@@ -82,7 +83,7 @@ def find_gaps(spec: ModelSpec, values: Values) -> Gaps | None:
     copies = width + 3 if any(measured[term] for term in empty) else 1
     rows, rng = np.repeat(table.drop_duplicates().index, copies), np.random.default_rng(0)
     stand_ins = {
-        name: mapped(value, lambda x: x.iloc[rows].reset_index(drop=True))
+        name: mapped(value, lambda x: renumbered(x, rows))
         if name in table
         else mapped(value, lambda x: rng.normal(size=len(rows)))
         for name, value in values.items()

@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
+from itertools import chain
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -67,12 +68,17 @@ class Encoder:
             if name not in given
             and (name == "offset" or set(self.columns(factors)) <= set(new.columns))
         }
-        names = self.columns([*self.terms.factors, *(f for each in sums.values() for f in each)])
+        names = self.columns([*self.terms.factors, *chain(*sums.values())])
         remedy = "Fill in or remove such rows." if self.missing == "raise" else None
         keep = new.complete(names, np.ones(new.count, dtype=bool), remedy)
         scope = self.scope(new, names, keep)
         fixed = {name: self.numbers(factors, scope).sum(axis=1) for name, factors in sums.items()}
         return self.predictors(scope), fixed
+
+    @property
+    def factors(self) -> list[Factor]:
+        """Those that a prediction may evaluate."""
+        return [*self.terms.factors, *chain(*self.sums.values())]
 
     @property
     def names(self) -> list[str]:
@@ -122,7 +128,7 @@ class Encoder:
         """Find each name: in the frame, then among the caller's variables, then the transforms."""
         context = ChainMap(context, {"exp10": exp10})  # type: ignore[arg-type]  # not x**10
         for name, called in mentioned(factors).items():
-            value = context.get(name)
+            value: Any = context.get(name)
             if name in frame.columns and not called:
                 self.kinds[name] = kind(frame[name])
             elif name in context and (callable(value) or not called):
@@ -131,15 +137,14 @@ class Encoder:
                     frame.columns[name] = value
                     self.kinds[name] = kind(frame[name])
                 else:
-                    self.variables[name] = (
-                        _Module(value.__name__) if isinstance(value, ModuleType) else value
-                    )
+                    is_module = isinstance(value, ModuleType)
+                    self.variables[name] = _Module(value.__name__) if is_module else value
 
     def learn(self, factors: list[Factor], frame: Frame, keep: np.ndarray) -> Scope:
         """The scope of the fit: the rows `keep`, less any to drop for a term such as log(0)."""
         names = self.columns(factors)
         scope = self.scope(frame, names, keep)
-        for factor in (*self.terms.factors, *(f for each in self.sums.values() for f in each)):
+        for factor in self.factors:
             scope.require_own_rows(factor)
         for factor in () if keep.all() else self.terms.response:
             scope.require_own_rows(factor, in_any_company=False)  # a difference would span gaps
@@ -208,9 +213,8 @@ class Encoder:
             self.spec, self.gaps = spec, find_gaps(spec, values)
         elif self.gaps:
             self.gaps.require_filled(matrix, values, np.flatnonzero(scope.keep))
-        return scope.spread(
-            matrix[:, self._kept if self.gaps else slice(self.terms.intercept, None)]
-        )
+        kept = self._kept if self.gaps else slice(self.terms.intercept, None)
+        return scope.spread(matrix[:, kept])
 
     def values(self, scope: Scope) -> Values:
         """The values of the predictors' factors, marked as categorical or not, and checked."""

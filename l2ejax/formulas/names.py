@@ -33,16 +33,17 @@ def unaliased(identifier: str) -> str:
 
 
 def identifier(name: str) -> str:
-    """What `as_python` calls `name`."""
+    """What `syntax` calls `name`."""
     return name if quoted(name) == name else alias(name)
 
 
-def as_python(expression: str) -> str:
-    """An expression with identifiers in place of the names in backticks."""
-    return _TOKEN.sub(
+def syntax(expression: str) -> ast.expr:
+    """An expression's tree, with identifiers in place of the names in backticks."""
+    python = _TOKEN.sub(
         lambda token: token[0] if token["quoted"] is None else f" {identifier(token['quoted'])} ",
         expression,
-    ).strip()
+    )
+    return ast.parse(python.strip(), mode="eval").body
 
 
 def masked(formula: str, columns: Sequence[str]) -> str:

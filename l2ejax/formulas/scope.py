@@ -1,7 +1,11 @@
 """Evaluate the factors of a formula on the complete rows of a frame."""
 
-from collections.abc import Callable
+import ast
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import date, timedelta
+from functools import partial
+from numbers import Number
 from textwrap import shorten
 from typing import Any
 
@@ -9,15 +13,17 @@ import numpy as np
 import pandas as pd
 from formulaic.materializers import FactorValues
 from formulaic.parser.types import Factor
+from formulaic.transforms import TRANSFORMS
 from formulaic.utils.cast import as_columns
 
 from l2ejax.errors import InputError
-from l2ejax.formulas.expressions import Evaluator
-from l2ejax.formulas.names import unmasked
+from l2ejax.formulas.names import identifier, syntax, unmasked
 from l2ejax.formulas.terms import is_call, is_lookup, mentioned
-from l2ejax.formulas.variables import Frame, kind
+from l2ejax.formulas.variables import Frame, kind, renumbered
+from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.tables import listed
 
+_FUNCTIONS = {**TRANSFORMS, "offset": lambda x: x, "cbind": lambda *xs: np.column_stack(xs)}
 _TRIED_TOGETHER = 200
 """How many rows are evaluated again in another order. More would only cost time."""
 _ROUNDING = 1e-6
@@ -43,11 +49,7 @@ class Scope:
 
     def spread(self, columns: np.ndarray) -> np.ndarray:
         """Put rows of NaN where rows were left out."""
-        if self.keep.all():
-            return columns
-        spread = np.full((len(self.keep), columns.shape[1]), np.nan)
-        spread[self.keep] = columns
-        return spread
+        return columns if self.keep.all() else Labels(used=self.keep).align(columns, np.nan)
 
     def evaluate(self, factor: Factor) -> Any:
         """The factor's value in each row."""
@@ -86,7 +88,7 @@ class Scope:
 
     def _repeats(self, factor: Factor, whole: list[np.ndarray], rows: np.ndarray) -> bool:
         used = mentioned([factor])
-        data = {name: _taken(values, rows) for name, values in self.data.items() if name in used}
+        data = {name: renumbered(self.data[name], rows) for name in used if name in self.data}
         few = replace(self, keep=np.ones(len(rows), dtype=bool), data=data, learning=False)
         try:
             again = parts(few.evaluate(factor))
@@ -107,8 +109,7 @@ class Scope:
                 if is_lookup(factor):
                     value = {**self.variables, **data}[factor.expr]
                 else:
-                    run = Evaluator(data, self.variables, self.state, self.count, self.learning)
-                    value = run(factor.expr)
+                    value = Evaluator(self, data)(factor.expr)
         except Exception as error:
             raise self._failure(factor, used, error) from error
         columns = bare(value).values() if isinstance(bare(value), dict) else [bare(value)]
@@ -161,12 +162,6 @@ def mapped(value: Any, function: Callable[[pd.Series], Any]) -> Any:
     return FactorValues(columns, metadata=value.__formulaic_metadata__)
 
 
-def _taken(values: Any, rows: np.ndarray) -> Any:
-    if isinstance(values, np.ndarray):
-        return values[rows]
-    return values.iloc[rows].reset_index(drop=True)
-
-
 def _agree(whole: np.ndarray, again: np.ndarray, rows: np.ndarray) -> bool:
     before = whole[rows]
     if not {whole.dtype.kind, again.dtype.kind} <= set("biuf"):
@@ -175,3 +170,69 @@ def _agree(whole: np.ndarray, again: np.ndarray, rows: np.ndarray) -> bool:
     some = np.abs(whole[:: 1 + len(whole) // _TRIED_TOGETHER], dtype=float)
     size = some.max(initial=0, where=np.isfinite(some))
     return np.allclose(again, before, _ROUNDING, _ROUNDING**2 * size, equal_nan=True)
+
+
+class Evaluator(ast.NodeTransformer):
+    """Evaluates calls from the inside out, so that each can take its part of the state.
+
+    That is the knots or centre of a stateful transform, or the value of a summary such as
+    `x.min()`. While the scope is `learning`, whatever is not there yet is added.
+    """
+
+    def __init__(self, scope: Scope, data: Mapping[str, Any]):
+        self._scope, self._state, variables = scope, scope.state, scope.variables
+        self._functions = {**_FUNCTIONS, "Q": lambda name: data[str(name)]}
+        self._functions |= {name: value for name, value in variables.items() if callable(value)}
+        own = {identifier(name): value for name, value in {**variables, **data}.items()}
+        self._names = self._functions | own
+
+    def __call__(self, expression: str) -> Any:
+        return self._run(self.visit(syntax(expression)))
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Lambda) or hasattr(node, "generators"):
+            return node  # its names have no values yet
+        if not isinstance(node, ast.Call | ast.Subscript):
+            return self.generic_visit(node)
+        code = ast.unparse(node)
+        if ("summary", code) in self._state:
+            return self._bound(self._state["summary", code])
+        self.generic_visit(node)
+        if isinstance(node, ast.Call):
+            node.func = self._bound(self._function(node.func, code))
+        value = self._run(node)
+        if self._scope.learning and _is_summary(value, self._scope.count):
+            self._state["summary", code] = value
+        return self._bound(value)
+
+    def _function(self, node: ast.expr, code: str) -> Callable[..., Any]:
+        """What a call calls. A column of the same name does not hide it."""
+        function = self._functions.get(getattr(node, "id", "")) or self._run(node)
+        if not getattr(function, "__is_stateful_transform__", False):
+            return function
+        function = partial(function, _state=self._state.setdefault(code, {}), _context=self._names)
+        return partial(_on_finite, function)
+
+    def _bound(self, value: Any) -> ast.Name:
+        name = f"_value_{len(self._names)}_alias"
+        self._names[name] = value
+        return ast.Name(name, ast.Load())
+
+    def _run(self, node: ast.expr) -> Any:
+        tree = ast.fix_missing_locations(ast.Expression(node))
+        return eval(compile(tree, "<formula>", "eval"), self._names)
+
+
+def _is_summary(value: Any, count: int) -> bool:
+    if isinstance(value, np.ndarray | pd.Series):
+        return count not in value.shape
+    return isinstance(value, Number | np.generic | str | date | timedelta | pd.Period)
+
+
+def _on_finite(transform: Callable[..., Any], x: Any, *args: Any, **options: Any) -> Any:
+    """Keep one row's log(0) out of the centre or knots, where it would spoil every row."""
+    if np.ndim(x) == 1 and np.asarray(x).dtype.kind == "f" and not np.isfinite(x).all():
+        if np.isfinite(x).any():
+            transform(x[np.isfinite(x)], *args, **options)
+        x = np.where(np.isfinite(x), x, np.nan)
+    return transform(x, *args, **options)

@@ -11,7 +11,7 @@ from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode, Factor, Term
 
 from l2ejax.errors import InputError
-from l2ejax.formulas.names import alias, as_python, masked, quoted, unaliased, unmasked
+from l2ejax.formulas.names import alias, masked, quoted, syntax, unaliased, unmasked
 from l2ejax.inputs.censored import Censored
 
 CENSORINGS: dict[str, Callable[[Any, Any], Censored]] = {
@@ -84,20 +84,15 @@ def parse(formula: str, columns: Sequence[str], reserved: Collection[str] = ()) 
     for factor in set(filter(is_lookup, factors)) & {f for f in factors if not is_lookup(f)}:
         raise InputError(f"`{factor.expr}` is both a column and a term. Rename the column.")
     response, censoring = _censored(tuple(term.factors[0] for term in left))
-    return Terms(
-        formula,
-        response,
-        tuple(term for term in right if not any(term is offset for offset in offsets)),
-        tuple(term.factors[0] for term in offsets),
-        censoring,
-    )
+    predictors = tuple(term for term in right if not any(term is offset for offset in offsets))
+    return Terms(formula, response, predictors, tuple(t.factors[0] for t in offsets), censoring)
 
 
 def _censored(response: tuple[Factor, ...]) -> tuple[tuple[Factor, ...], str | None]:
     """The two arguments of a call that censors, and its name; or the response as it is."""
     if not any(is_call(factor, *CENSORINGS) for factor in response):
         return response, None
-    call = ast.parse(as_python(response[0].expr), mode="eval").body
+    call = syntax(response[0].expr)
     if len(response) > 1 or not isinstance(call, ast.Call) or len(call.args) != 2 or call.keywords:
         raise InputError(
             "A censored response is `Surv(time, event)`, `Censored(low, high)` or "
@@ -218,7 +213,7 @@ def mentioned(factors: Iterable[Factor]) -> dict[str, bool]:
         if is_lookup(factor):
             names[factor.expr] = False
             continue
-        nodes = list(ast.walk(ast.parse(as_python(factor.expr), mode="eval")))
+        nodes = list(ast.walk(syntax(factor.expr)))
         calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
         for node in nodes:
             if isinstance(node, ast.Name):

@@ -14,7 +14,7 @@ from l2ejax.errors import InputError
 from l2ejax.inputs import frames
 from l2ejax.inputs.arrays import numbers
 from l2ejax.inputs.scan import failing, finite, first_fault
-from l2ejax.inputs.tables import Table, aligned, listed, pick
+from l2ejax.inputs.tables import Table, aligned, listed, outline, pick
 
 _KINDS = {
     "boolean": "boolean",
@@ -54,7 +54,7 @@ class Frame:
         if isinstance(value, Mapping) and value:
             pick(list(value), None, argument)
             columns = {str(key): _as_column(v) for key, v in value.items()}
-            tables = {f"{argument}[{name!r}]": _outline(v) for name, v in columns.items()}
+            tables = {f"{argument}[{name!r}]": outline(v) for name, v in columns.items()}
             return cls(argument, columns, len(next(iter(columns.values()))), aligned(tables))
         frame = frames.wrap(value, argument)
         if not isinstance(frame, nw.DataFrame):
@@ -85,7 +85,7 @@ class Frame:
     def require_rows(self, name: str, value: Any) -> None:
         """Raise unless the rows of `value` pair up with the frame's."""
         own = Table(np.empty(self.count, dtype=bool), index=self.index)
-        aligned({self.argument: own, name: _outline(value)})
+        aligned({self.argument: own, name: outline(value)})
 
     def complete(
         self, names: Iterable[str], keep: np.ndarray, remedy: str | None, ends: Collection[str] = ()
@@ -112,11 +112,15 @@ class Frame:
 
     def rows(self, name: str, keep: np.ndarray) -> Any:
         """The complete rows `keep` of a column, in a plain type."""
-        values = self[name][keep]
-        if isinstance(values, np.ndarray):
-            return values
-        values = values.reset_index(drop=True)
+        values = renumbered(self[name], keep)
         return plain(values) if isinstance(values, pd.Series) else values
+
+
+def renumbered(values: Any, rows: np.ndarray) -> Any:
+    """Some rows of a column or a matrix, by position or by a mask, numbered from 0."""
+    if isinstance(values, np.ndarray):
+        return values[rows]
+    return values.iloc[rows].reset_index(drop=True)
 
 
 def kind(values: Any) -> str:
@@ -146,12 +150,6 @@ def _as_column(value: Any) -> Any:
     if isinstance(value, Mapping):  # from `to_dict()`
         return pd.Series(value)
     return value if np.ndim(value) else [value]
-
-
-def _outline(value: Any) -> Table:
-    """A stand-in for `value` with its length and index."""
-    index = value.index if isinstance(value, pd.Series | pd.DataFrame) else None
-    return Table(np.empty(len(value), dtype=bool), index=index)
 
 
 def _as_pandas(value: Any, name: str) -> Any:

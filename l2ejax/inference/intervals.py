@@ -53,7 +53,7 @@ def wald_interval(estimate: Any, margin: Any, low: Any, high: Any) -> np.ndarray
     """estimate ± margin, taken on the log or logit scale where the range has ends."""
     estimate, margin, low, high = (np.asarray(a)[..., None] for a in (estimate, margin, low, high))
     with np.errstate(all="ignore"):
-        return _moved(estimate, margin * _SIDES * _stretch(estimate, low, high), low, high)
+        return moved(estimate, margin * _SIDES * _stretch(estimate, low, high), low, high)
 
 
 def around(space: Space, estimate: np.ndarray, margin: np.ndarray) -> np.ndarray:
@@ -79,25 +79,25 @@ def widened(ends: np.ndarray, centre: Any, margin: Any, low: Any, high: Any) -> 
     """Add an independent error of `centre` to an interval about it, on the same scale."""
     centre, margin, low, high = (np.asarray(a)[..., None] for a in (centre, margin, low, high))
     with np.errstate(all="ignore"):
-        gap = np.abs(_unbounded(ends, low, high) - _unbounded(centre, low, high))
+        gap = np.abs(unbounded(ends, low, high) - unbounded(centre, low, high))
         extra = np.hypot(gap, margin * _stretch(centre, low, high)) - gap
-        return np.where(np.isinf(gap), ends, _moved(ends, extra * _SIDES, low, high))
+        return np.where(np.isinf(gap), ends, moved(ends, extra * _SIDES, low, high))
 
 
-def _unbounded(value: Any, low: Any, high: Any) -> np.ndarray:
+def unbounded(value: Any, low: Any, high: Any) -> np.ndarray:
     above = np.log(np.where(np.isfinite(low), value - low, 1))
     below = np.log(np.where(np.isfinite(high), high - value, 1))
     return np.where(np.isfinite(low) | np.isfinite(high), above - below, value)
 
 
 def _stretch(value: Any, low: Any, high: Any) -> np.ndarray:
-    """The derivative of `_unbounded`."""
+    """The derivative of `unbounded`."""
     return np.where(np.isfinite(low) | np.isfinite(high), 1 / (value - low) + 1 / (high - value), 1)
 
 
-def _moved(value: Any, step: Any, low: Any, high: Any) -> np.ndarray:
-    """`value` after a step on the scale of `_unbounded`."""
-    line = _unbounded(value, low, high) + step
+def moved(value: Any, step: Any, low: Any, high: Any) -> np.ndarray:
+    """`value` after a step on the scale of `unbounded`."""
+    line = unbounded(value, low, high) + step
     choices = [low + (high - low) * expit(line), low + np.exp(line), high - np.exp(-line)]
     floored, capped = np.isfinite(low), np.isfinite(high)
     return np.select([floored & capped, floored, capped], choices, line)

@@ -20,8 +20,7 @@ def numbers(value: Any, subject: str) -> Any:
     """The `Table.values` of something that has no labels. `subject` names it in an error."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.where(value.mask, np.nan, numbers(value.filled(0), subject))
-    on_device = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
-    array = value if on_device and value.nbytes > LARGE else _array(value, subject)
+    array = value if is_placed(value) and value.nbytes > LARGE else _array(value, subject)
     kind = array.dtype.kind
     if kind == "O":
         return _from_objects(array, subject)
@@ -33,6 +32,12 @@ def numbers(value: Any, subject: str) -> Any:
     if not np.can_cast(array.dtype, np.float64):
         raise not_numbers(subject, _KINDS.get(kind, f"values of type {array.dtype}"))
     return array if array.nbytes > LARGE else np.array(array, dtype=np.float64, order="C")
+
+
+def is_placed(value: Any) -> bool:
+    """Whether `value` is an array of rows on some device."""
+    concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+    return concrete and value.ndim > 0
 
 
 def not_numbers(subject: str, content: str, example: str = "") -> TypeError:

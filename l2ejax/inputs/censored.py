@@ -28,8 +28,8 @@ class Censored:
 
     low: Any
     high: Any
-    _labelled: Any = None
-    """A pandas object that holds the rows' index, if they came with one."""
+    _index: Any = None
+    """The rows' pandas index, if they came with one."""
 
     def __init__(self, low: Any, high: Any):
         low, high = self._read(low=low, high=high)
@@ -72,13 +72,9 @@ class Censored:
         if not columns or len({table.values.shape[1:] for table in columns.values()}) > 1:
             shapes = " and ".join(f"`{k}` has shape {t.values.shape}" for k, t in tables.items())
             raise InputError(f"{shapes}. Give one value for each row.")
-        if (index := aligned(columns)) is not None:
-            import pandas as pd
-
-            self._labelled = pd.Series(np.nan, index)
-        return [
-            np.array(a, float) for a in np.broadcast_arrays(*(t.values for t in tables.values()))
-        ]
+        self._index = aligned(columns)
+        arrays = np.broadcast_arrays(*(table.values for table in tables.values()))
+        return [np.array(array, float) for array in arrays]
 
     def _flagged(self, **arguments: Any) -> tuple[Any, Any, Any]:
         """Values, their flags, and their array library."""
@@ -91,9 +87,7 @@ class Censored:
 
     def _refuse(self, bad: Any, subject: str, shown: Any, remedy: str) -> None:
         if isinstance(bad, np.ndarray) and bad.any():
-            table = Table(
-                np.where(bad, shown, np.nan), None, getattr(self._labelled, "index", None)
-            )
+            table = Table(np.where(bad, shown, np.nan), None, self._index)
             found = first_fault(table, np.asarray(bad.reshape(len(bad), -1).any(1)), np.isnan, 0)
             raise InputError(f"{subject} {found}. {remedy}")
 
@@ -108,8 +102,8 @@ class Censored:
         """Some rows, by position or by a mask."""
         rows = rows if isinstance(rows, slice | tuple) else np.asarray(rows)
         taken = jax.tree.map(lambda end: end[rows], self)
-        if self._labelled is not None and taken.ndim == self.ndim == 1:
-            taken._labelled = self._labelled.iloc[rows]
+        if self._index is not None and taken.ndim == self.ndim == 1:
+            taken._index = self._index[rows]
         return taken
 
     def __array__(self, *_: Any, **__: Any) -> Any:
@@ -160,8 +154,8 @@ def _columns(y: Censored, discrete: bool) -> tuple[Any, Any, Any]:
     plain = np.where((abs(plain) == OPEN) | np.isnan(low + high), np.nan, plain)
     if discrete:
         plain = np.where(low < high, np.floor(plain), plain)
-    if y._labelled is not None:
+    if y._index is not None:
         import pandas as pd
 
-        plain = (pd.Series if plain.ndim == 1 else pd.DataFrame)(plain, y._labelled.index)
+        plain = (pd.Series if plain.ndim == 1 else pd.DataFrame)(plain, y._index)
     return plain, low, high

@@ -9,20 +9,15 @@ import numpy as np
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inputs.censored import unpacked
-from l2ejax.inputs.collinearity import dependent_columns
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout, Rows
 from l2ejax.inputs.scan import MEND_OR_DROP, Test, failing, finite, first_fault, not_negative, whole
-from l2ejax.inputs.tables import Table, aligned, as_numbers, read
+from l2ejax.inputs.tables import Table, aligned, read, read_rows
 
-__all__ = [
-    "Request",
-    "as_numbers",
-    "check",
-    "dependent_columns",
-    "new_predictors",
-    "new_response",
-]
+_ONE_COLUMN = (
+    " Pass one column; or use a multivariate model, or `fit_many` for many samples. "
+    "In a regression, `y` comes before `X`."
+)
 
 
 def _nothing(layout: Layout) -> Mapping[str, Any]:
@@ -53,22 +48,20 @@ def check(y: Any, X: Any, request: Request, *, first_row: int = 0) -> tuple[Rows
     are copied only if rows must be left out.
     """
     y, ends = unpacked(y, request.discrete)
-    tables = {"y": _response(read(y, "y"), request.multivariate)}
+    tables = {"y": shaped(read_rows(y, "y"), "y", request.multivariate)}
     if ends and tables["y"].values.ndim > 1:
         raise InputError("A censored `y` has one value a row, and needs a model of one variable.")
     if X is not None:
-        tables["X"] = _predictors(read(X, "X"))
+        tables["X"] = shaped(read_rows(X, "X"), "X")
     layout = Layout(
         tables["y"].values.shape[1:], None if X is None else tables["X"].values.shape[1]
     )
     known = {} if X is None else {PREDICTORS: "X"}
     for name, value in {**request.per_row(layout), **ends}.items():
         known[name] = argument = f"fixed[{name!r}]"
-        table = _with_rows(read(value, argument), argument)
-        as_column = table.values.shape[1:] == (1,) and not layout.event
-        tables[argument] = _reshaped(table) if as_column else table
+        tables[argument] = shaped(read_rows(value, argument), argument, bool(layout.event))
     if request.sample_weight is not None:
-        table = _vector(read(request.sample_weight, "sample_weight"), "sample_weight")
+        table = shaped(read_rows(request.sample_weight, "sample_weight"), "sample_weight")
         tables["sample_weight"] = table.holding(np.asarray(table.values, dtype=np.float64))
     index = aligned(tables)
 
@@ -125,50 +118,34 @@ def _new(
     raise InputError(f"`{argument}` has {found}. Fill in or remove such rows.")
 
 
-# Shapes
+def shaped(table: Table, argument: str, multivariate: bool | None = False) -> Table:
+    """An argument's rows in the shape that a model takes: a lone column gains or loses an axis.
+
+    X is a matrix, as is a y that is `multivariate`. A weight, or any other y, is a vector.
+    """
+    shape = table.values.shape
+    lone = shape[1:] in ((), (1,))
+    if argument.startswith("fixed"):
+        return _reshaped(table) if lone and not multivariate else table
+    if argument == "X":
+        if len(shape) > 2:
+            raise InputError(f"`X` has shape {shape}. Give it shape (rows, predictors).")
+        return _reshaped(table, 1) if lone else table
+    if argument == "y" and (multivariate or (multivariate is None and not lone)):
+        if len(shape) > 2 or shape[1:] == (0,):
+            raise InputError(f"`y` has shape {shape}. Give it shape (rows, variables).")
+        return _reshaped(table, 1) if lone else table
+    if not lone:
+        remedy = _ONE_COLUMN if argument == "y" else ""
+        raise InputError(f"`{argument}` has shape {shape}, but takes one value a row.{remedy}")
+    return _reshaped(table)
 
 
-def _reshaped(table: Table, *shape: int) -> Table:
+def _reshaped(table: Table, *row: int) -> Table:
+    if table.values.shape[1:] == row:
+        return table
     with working():
-        return table.holding(table.values.reshape(len(table.values), *shape))
-
-
-def _with_rows(table: Table, argument: str) -> Table:
-    if table.values.ndim == 0:
-        raise InputError(f"`{argument}` is a single value. Give one for each row.")
-    return table
-
-
-def _vector(table: Table, argument: str, remedy: str = "") -> Table:
-    shape = _with_rows(table, argument).values.shape
-    if shape[1:] not in ((), (1,)):
-        raise InputError(
-            f"`{argument}` has shape {shape}, but takes one value a row. {remedy}".strip()
-        )
-    return _reshaped(table) if shape[1:] else table
-
-
-def _response(table: Table, multivariate: bool | None) -> Table:
-    shape = _with_rows(table, "y").values.shape
-    if not (multivariate or (multivariate is None and shape[1:] not in ((), (1,)))):
-        remedy = (
-            "Pass one column; or use a multivariate model, or `fit_many` for many samples. "
-            "In a regression, `y` comes before `X`."
-        )
-        return _vector(table, "y", remedy)
-    if len(shape) > 2 or shape[1:] == (0,):
-        raise InputError(f"`y` has shape {shape}. Give it shape (rows, variables).")
-    return table if shape[1:] else _reshaped(table, 1)
-
-
-def _predictors(table: Table) -> Table:
-    shape = _with_rows(table, "X").values.shape
-    if len(shape) > 2:
-        raise InputError(f"`X` has shape {shape}. Give it shape (rows, predictors).")
-    return table if shape[1:] else _reshaped(table, 1)
-
-
-# Values
+        return table.holding(table.values.reshape(len(table.values), *row))
 
 
 def _usable(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import jax
@@ -42,19 +41,15 @@ def failing(values: Any, test: Test) -> np.ndarray | None:
             return None if _all_pass(test, values) else np.asarray(_rows_fail(test, values))
     step = max(1, _PAGE * len(values) // values.size)
 
-    def faults(first: int) -> list[np.ndarray]:
-        found = []
+    bad = np.zeros(len(values), dtype=bool)
+
+    def mark(first: int) -> None:
         for start in range(first, min(first + _PAGES * step, len(values)), step):
             if not (passed := test(values[start : start + step])).all():
-                found.append(start + np.flatnonzero(~passed.reshape(len(passed), -1).all(axis=1)))
-        return found
+                bad[start : start + step] = ~passed.reshape(len(passed), -1).all(axis=1)
 
-    jobs = [partial(faults, first) for first in range(0, len(values), _PAGES * step)]
-    if not (found := list(chain.from_iterable(overlapped(jobs)))):
-        return None
-    bad = np.zeros(len(values), dtype=bool)
-    bad[np.concatenate(found)] = True
-    return bad
+    list(overlapped([partial(mark, first) for first in range(0, len(values), _PAGES * step)]))
+    return bad if bad.any() else None
 
 
 @partial(jax.jit, static_argnums=0)
@@ -75,9 +70,8 @@ def first_fault(table: Table, bad: np.ndarray, test: Test, first_row: int) -> st
     column = int(test(entries).argmin())
     value = float(entries[column])
     text = f"{'a missing value (NaN)' if np.isnan(value) else value} at row {first_row + row}"
-    if table.index is not None and (label := repr(table.index[row : row + 1].tolist()[0])) != str(
-        row
-    ):
+    label = str(row) if table.index is None else repr(table.index[row : row + 1].tolist()[0])
+    if label != str(row):
         text += f" (index {label})"
     if table.names:
         text += f", column {table.names[column]!r}"

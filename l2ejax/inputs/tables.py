@@ -41,6 +41,19 @@ def read(value: Any, argument: str, columns: tuple[str, ...] | None = None) -> T
     return table or Table(numbers(value, f"`{argument}`"))
 
 
+def read_rows(value: Any, argument: str, columns: tuple[str, ...] | None = None) -> Table:
+    """The same, for an argument that has a value for each row."""
+    table = read(value, argument, columns)
+    if not table.values.ndim:
+        raise InputError(f"`{argument}` is a single value. Give one for each row.")
+    return table
+
+
+def outline(value: Any) -> Table:
+    """A table with only the length and the pandas index of `value`, for `aligned` to compare."""
+    return Table(np.empty(len(value), bool), index=value.index if hasattr(value, "iloc") else None)
+
+
 def as_numbers(value: Any, argument: str) -> np.ndarray:
     """`value` as a float64 array of its own shape, with NaN where an entry is missing."""
     return np.asarray(read(value, argument).values, dtype=np.float64)

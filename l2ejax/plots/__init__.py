@@ -9,7 +9,7 @@ from l2ejax.plots.densities import components, density, ellipses, residual_densi
 from l2ejax.plots.diagnostics import outlier_map, qq, regression, weights
 from l2ejax.plots.methods import influence, path, strengths, study
 from l2ejax.plots.survival import survival
-from l2ejax.results.base import BaseFit
+from l2ejax.results.fitted import BaseFit
 
 __all__ = [
     "components",

@@ -66,10 +66,14 @@ def window(values: np.ndarray, bulk: np.ndarray, widths: float) -> tuple[float, 
     return near.min(initial=low), near.max(initial=high)
 
 
+def note(ax: Any, text: str, **style: Any) -> None:
+    ax.set_title(text, loc="right", fontsize="small", **style)
+
+
 def note_beyond(ax: Any, count: float) -> None:
     if count:
         rows = "1 row lies" if count == 1 else f"{count:,.10g} rows lie"
-        ax.set_title(f"{rows} beyond the axes", loc="right", fontsize="small", color=OUTLIER)
+        note(ax, f"{rows} beyond the axes", color=OUTLIER)
 
 
 def scatter(

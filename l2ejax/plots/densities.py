@@ -15,7 +15,7 @@ from l2ejax.plots.canvas import CLASSICAL, ROBUST
 from l2ejax.plots.rows import Shown, curve, require, standardised
 from l2ejax.plots.smoothing import histogram, kernel_estimate
 from l2ejax.results import rowwise
-from l2ejax.results.base import BaseFit
+from l2ejax.results.fitted import BaseFit
 
 _POINTS = 512
 _MOST_COUNTS = 150
@@ -122,9 +122,8 @@ def residual_density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> A
         expected = curve(fit, grid + fit._on_new(rowwise.mean, np.zeros(1), typical), typical)
     else:
         expected = np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi)
-    ax.plot(
-        grid, expected, ":", color="black", label="the model's density" if shifted else "normal"
-    )
+    name = "the model's density" if shifted else "normal"
+    ax.plot(grid, expected, ":", color="black", label=name)
     if compare and (classical := shown.classical()):
         theirs = residuals(classical)
         ax.plot(*kernel_estimate(theirs, weight, low, high), **CLASSICAL)

@@ -14,7 +14,7 @@ from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, GUIDE, ROBUST
 from l2ejax.plots.rows import Shown, require, standardised
 from l2ejax.results import rowwise
-from l2ejax.results.base import BaseFit
+from l2ejax.results.fitted import BaseFit
 
 _POINTS = 256
 _QUANTILES = 4096
@@ -103,13 +103,12 @@ def qq(fit: BaseFit, ax: Any = None) -> Any:
         grid = probability
         if len(grid) > _QUANTILES:
             grid = expit(np.linspace(logit(grid[0]), logit(grid[-1]), _QUANTILES))
-        expected = np.interp(probability, grid, fit._on_new(rowwise.quantile, grid, {}))
+        expected = np.interp(probability, grid, fit.quantile(grid))
     else:
         require(fit.model.samples, "qq", "a model that can draw samples", "`weights`")
         index = np.arange(max(_DRAWS, len(y)))
-        design = shown.rows.take(
-            np.resize(np.random.default_rng(0).permutation(len(y)), len(index))
-        )
+        shuffled = np.random.default_rng(0).permutation(len(y))
+        design = shown.rows.take(np.resize(shuffled, len(index)))
         draws = fit._on_new(rowwise.draw, index, design.known, 0)
         reference = np.sort(fit._on_new(standardised, draws, design.known))
         expected = np.interp(probability, (index + 0.5) / len(index), reference)

@@ -1,6 +1,7 @@
 """Plots of how an estimator behaves: along its tuning value, under one new row, and in a study."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,7 @@ from l2ejax.plots import canvas
 from l2ejax.plots.canvas import GUIDE, LITERAL, colour
 from l2ejax.plots.rows import Shown, require
 from l2ejax.plots.smoothing import kernel_estimate
-from l2ejax.results import rowwise
-from l2ejax.results.base import BaseFit
+from l2ejax.results.fitted import BaseFit
 
 _MOST_PANELS = 12
 _MOST_LINES = 300
@@ -44,16 +44,7 @@ def path(path: Any, ax: Any = None, *, parameters: Sequence[str] | None = None) 
             on, label = branch == number, name if shared and number == branch[0] else None
             panel.plot(values[on], estimates[on, position], ".-", label=label, **style)
             panel.fill_between(values[on], *ends[on, position].T, alpha=0.15, linewidth=0, **style)
-    try:
-        best = path.values[path.best_index]
-    except FitError:
-        best = None
-    for panel, name in zip(panels, chosen.values(), strict=False):
-        if best is not None:
-            panel.axvline(best, **GUIDE)
-            panel.set_title(f"best {path.over}: {best:.3g}", loc="right", fontsize="small")
-        canvas.finish(panel, path.over, "estimate" if shared else name)
-    return _returned(ax, panels)
+    return _along(path, ax, panels, ["estimate"] * len(panels) if shared else chosen.values())
 
 
 def strengths(path: Any, ax: Any = None) -> Any:
@@ -83,14 +74,19 @@ def strengths(path: Any, ax: Any = None) -> Any:
         panels[0].plot(values[order], estimates[order, at], color=colour(index), label=names[at])
     if len(panels) > 1:
         panels[1].plot(values[order], path.scores[order], ".-", color=colour(0))
-    best = values[path.best_index]
-    for panel, name in zip(
-        panels, ("standardised coefficient", "excess held-out loss"), strict=False
-    ):
+    for panel in panels[:2]:
         panel.set_xscale("log")
-        panel.axvline(best, **GUIDE)
-        panel.set_title(f"best strength: {best:.3g}", loc="right", fontsize="small")
-        canvas.finish(panel, "strength", name)
+    return _along(path, ax, panels, ["standardised coefficient", "excess held-out loss"])
+
+
+def _along(path: Any, ax: Any, panels: list[Any], names: Iterable[str]) -> Any:
+    """Label the panels of a path, and mark its best value if it has one."""
+    for panel, name in zip(panels, names, strict=False):
+        with suppress(FitError):
+            best = path.values[path.best_index]
+            panel.axvline(best, **GUIDE)
+            canvas.note(panel, f"best {path.over}: {best:.3g}")
+        canvas.finish(panel, path.over, name)
     return _returned(ax, panels)
 
 
@@ -110,24 +106,22 @@ def study(study: Any, ax: Any = None, *, parameters: Sequence[str] | None = None
     panels = canvas.panels(ax, len(chosen))
     for panel, (position, name) in zip(panels, chosen.items(), strict=False):
         estimates = np.where(study.converged, study.natural[..., position], np.nan)
-        samples = [
-            [values[np.isfinite(values)] for values in cell] for cell in estimates.swapaxes(0, 1)
-        ]
+        samples = {
+            label: [values[np.isfinite(values)] for values in estimates[:, column]]
+            for column, label in enumerate(study.criteria)
+        }
         truth, first = study.true_values[:, position], panel is panels[0]
         if len(study.settings) == 1:
-            _frequency_curves(panel, dict(zip(study.criteria, samples, strict=True)), truth[0])
+            _frequency_curves(panel, samples, truth[0])
             canvas.finish(panel, name, "density", legend=first)
             continue
-        _boxes(panel, dict(zip(study.criteria, samples, strict=True)), truth)
-        keys = list(study.settings[0])
+        _boxes(panel, samples, truth)
         ticks = [", ".join(_short(value) for value in each.values()) for each in study.settings]
         step = -(-sum(len(tick) + 2 for tick in ticks) // 60)
         panel.set_xticks(range(0, len(ticks), step), ticks[::step], **LITERAL)
-        canvas.finish(panel, ", ".join(keys), name, legend=first)
+        canvas.finish(panel, ", ".join(study.settings[0]), name, legend=first)
     if failures := int((~study.converged).sum()):
-        panels[0].set_title(
-            f"{failures:,} failed fits are not shown", loc="right", fontsize="small"
-        )
+        canvas.note(panels[0], f"{failures:,} failed fits are not shown")
     return _returned(ax, panels)
 
 
@@ -176,9 +170,7 @@ def influence(
     require(fit.criterion.tuning == "alpha", "influence", "a density power divergence", "`weights`")
     simple = shown.rows.y.ndim == 1 and not shown.rows.known
     require(simple, "influence", "one univariate density for all rows", "`l2ejax.influence`")
-    least, low, high, most = fit._on_new(
-        rowwise.quantiles, np.zeros(1), {}, np.array([1e-9, 0.02, 0.98, 1 - 1e-9])
-    )[0]
+    least, low, high, most = fit.quantile([1e-9, 0.02, 0.98, 1 - 1e-9])
     reach = 0.7 * (high - low)
     y = np.linspace(max(least, low - reach), min(most, high + reach), _POINTS)
     y = np.unique(y.round()) if fit.model.discrete else y

@@ -1,6 +1,6 @@
 """A fit's rows as the plots need them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +11,11 @@ from jax import Array
 
 import l2ejax
 from l2ejax.errors import FitError, InputError
-from l2ejax.execution.place import working
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Model, Params
 from l2ejax.models.within import log_likelihood
 from l2ejax.results import rowwise
-from l2ejax.results.base import BaseFit
-from l2ejax.results.explained import is_likelihood
-from l2ejax.sources.memory import MemorySource
+from l2ejax.results.fitted import BaseFit
 
 MOST_ROWS = 2**20
 _COMPARED_ROWS = 2**16
@@ -39,13 +36,8 @@ class Shown:
         if fit.status == "exact_fit" and not exact:
             raise InputError(f"An exact fit has no `{plot}`, as its scale is 0. Use `fit.plot()`.")
         require(censored or not fit.source.layout.censored, plot, "an exact y", "`survival`")
-        with working():
-            rows = fit._intact_source.sample(MOST_ROWS, 0)
-        if len(rows.weight) < fit.source.count:
-            labels = replace(fit.labels, index=None, used=None)
-            source = MemorySource(rows, fit.source.layout, labels)
-            fit = replace(fit, source=source, labels=labels, checksums={})
-        return cls(fit, rows)
+        sampled, rows = fit._on_sample(MOST_ROWS)
+        return cls(sampled if len(rows.weight) == MOST_ROWS < fit.source.count else fit, rows)
 
     @cached_property
     def outliers(self) -> np.ndarray:
@@ -82,7 +74,7 @@ class Shown:
     def classical(self) -> BaseFit | None:
         """Maximum likelihood on the same rows, unless that is the fit itself or does not exist."""
         fit, rows = self.fit, self.rows
-        if is_likelihood(fit):
+        if fit._is_likelihood:
             return None
         if len(rows.weight) > _COMPARED_ROWS:
             rows = rows.take(np.random.default_rng(0).choice(len(rows.weight), _COMPARED_ROWS))

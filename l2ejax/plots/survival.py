@@ -9,7 +9,7 @@ from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, ROBUST
 from l2ejax.plots.rows import Shown, require
 from l2ejax.results import rowwise
-from l2ejax.results.base import BaseFit
+from l2ejax.results.fitted import BaseFit
 
 _POINTS = 128
 _AVERAGED_ROWS = 256

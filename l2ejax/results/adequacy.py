@@ -1,8 +1,11 @@
-"""Whether the family describes the rows, and whether the fitted means add up to y's total."""
+"""How well a fit describes its rows: their shape, their total, and their variance."""
+
+from typing import Any
 
 import numpy as np
 
-from l2ejax.results.fitted import FittedRows
+from l2ejax.inputs.rows import Rows
+from l2ejax.models.support import wrapped
 from l2ejax.search.guards.evidence import ZEROS
 
 _GROSS, _OUTSIDE = 1e-6, 0.01
@@ -10,13 +13,28 @@ _GROSS, _OUTSIDE = 1e-6, 0.01
 _MOST_OUTSIDE, _MOST_DISTANCE = 0.05, 0.06
 """Beyond chance: the share of the others under the second, and their distance from uniform."""
 _TOTALS = 0.8, 1.25
+_EXPLAINED = 0.999
+"""R² leaves out the rows outside this region. It costs normal errors 1.2% of their variance."""
 
 
-def doubts(fit: FittedRows) -> list[str]:
-    """Sentences for the summary, from a sample of the rows that takes no pass."""
-    if not fit.converged:
-        return []
-    shown, rows, tail = fit._sampled
+def r_squared(fit: Any, rows: Rows, tail: np.ndarray) -> Any:
+    """1 − Σ(y − ŷ)²/Σ(y − ȳ)² over the rows that are not outliers. NaN if their y is constant.
+
+    Here and below, `fit` is as if to these rows alone, and `tail` has their tail probabilities.
+    """
+    kept = ~(tail < 1 - _EXPLAINED) | fit._is_likelihood
+    y, weight = rows.y[kept], rows.weight[kept]
+    with np.errstate(all="ignore"):
+        deviation = y - weight @ y / weight.sum()
+        if fit.model.circular:
+            deviation = wrapped(y - np.angle(weight @ np.exp(1j * y)))
+        unit = np.abs(deviation).max(0, initial=0)  # squares overflow in extreme units
+        left, total = (weight @ (each / unit) ** 2 for each in (fit.residuals[kept], deviation))
+        return 1 - left / total
+
+
+def doubts(fit: Any, rows: Rows, tail: np.ndarray) -> list[str]:
+    """Sentences for the summary."""
     y, weight = rows.y, rows.weight
     if fit.source.layout.censored:  # neither the tail probabilities nor the total are known
         return [f"{np.average(np.less(*rows.ends), weights=weight):.0%} of the rows are censored."]
@@ -25,7 +43,7 @@ def doubts(fit: FittedRows) -> list[str]:
     notes = _shape(tail, weight, uniform=not (fit.model.discrete or fit.model.atoms or fit.penalty))
     if summed and (zeros := weight @ ((y == 0) & (tail == 0)) / weight.sum()) > _OUTSIDE:
         notes.append(f"{zeros:.0%} of the rows are 0, which the fit leaves out. {ZEROS}")
-    if summed and not _TOTALS[0] < (ratio := weight @ shown._fitted() / (weight @ y)) < _TOTALS[1]:
+    if summed and not _TOTALS[0] < (ratio := weight @ fit._fitted() / (weight @ y)) < _TOTALS[1]:
         notes.append(
             f"The fitted means add up to {ratio:.0%} of the total of y. If the rows that the fit "
             "discounts are real, as large costs may be, do not take totals from it."

@@ -19,7 +19,6 @@ from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model
 from l2ejax.models.space import Space
 from l2ejax.results import rowwise
-from l2ejax.results.explained import is_likelihood
 from l2ejax.results.fit import Fit
 
 _FALSE_OUTLIERS = 0.1
@@ -61,7 +60,7 @@ class Comparison:
             "score": self.scores,
             "difference": self.scores - self.scores.min(),
         }
-        if all(is_likelihood(fit) and not fit.penalty for fit in self.fits):
+        if all(fit._is_likelihood and not fit.penalty for fit in self.fits):
             columns |= {"aic": 2 * sizes - 2 * self.log_likelihoods, "bic": self.scores}
         return pd.DataFrame(columns).rename_axis("fit").sort_values("score", kind="stable")
 
@@ -76,7 +75,7 @@ class Comparison:
         return self.to_frame().drop(columns=["criterion", "log_likelihood"]).round(2)
 
     def _note(self) -> str:
-        if all(map(is_likelihood, self.fits)):
+        if all(fit._is_likelihood for fit in self.fits):
             return "The score is BIC. Lower is better."
         return f"The score is BIC without {self.outliers.sum():,} outlier(s). Lower is better."
 
@@ -104,7 +103,7 @@ def compare(*fits: Fit, trim: float = 0.12) -> Comparison:
     _require_comparable(fits)
     weight, log_f = _log_densities(fits)
     sizes, kept = np.array([fit._size for fit in fits]), np.full(len(weight), True)
-    if not all(map(is_likelihood, fits)):
+    if not all(fit._is_likelihood for fit in fits):
         total = weight.sum()
         tails = (np.concatenate(list(fit._iter_tails())) for fit in fits)
         believed = np.array([tail > _FALSE_OUTLIERS / total for tail in tails]) & np.isfinite(log_f)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from l2ejax.results.base import BaseFit
+from l2ejax.results.fitted import BaseFit
 from l2ejax.results.summary import Summary, summarise
 
 

@@ -1,36 +1,34 @@
-"""The part of a `Fit` that describes the rows it was fitted to."""
+"""A `Fit` as its summary, its plots and its file read it, with its results for each row."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 
+from l2ejax.errors import InputError
 from l2ejax.inference import intervals
-from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.results import rowwise
-from l2ejax.results.record import Record
+from l2ejax.results.adequacy import doubts, r_squared
+from l2ejax.results.prediction import NewRows
+from l2ejax.results.uncertainty import Uncertainty
 from l2ejax.search.guards.exact import fits_exactly
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.sampling import RESERVOIR
 
-
-class Sampled(NamedTuple):
-    fit: "FittedRows"
-    """The same fit, as if to these rows alone."""
-    rows: Rows
-    tails: np.ndarray
+_COUNT_OUTLIERS_UP_TO = 100_000  # more rows would cost the summary a pass
 
 
-class FittedRows(Record):
-    """Per-row results. Each is computed on first use, and lines up with the rows of the input."""
+class BaseFit(Uncertainty, NewRows):
+    """All of a `Fit` but the methods that show and save it."""
 
     @cached_property
     def weights(self) -> np.ndarray:
         """Each row's weight in [0, 1]: (f/max f)^α. Rows left out or set aside have 0."""
-        return _frozen(self._aligned(self.iter_weights(), 0.0))
+        return frozen(self._aligned(self.iter_weights(), 0.0))
 
     def outliers(self, level: float = 0.99) -> np.ndarray:
         """Per row, whether it is outside the model's highest-density region of that probability."""
@@ -39,7 +37,19 @@ class FittedRows(Record):
     @cached_property
     def residuals(self) -> np.ndarray:
         """y minus its fitted mean. Rows that were left out have NaN."""
-        return _frozen(self._aligned(self._over_rows(rowwise.residual), np.nan))
+        return frozen(self._aligned(self._over_rows(rowwise.residual), np.nan))
+
+    @cached_property
+    def rsquared(self) -> Any:
+        """A regression's R² without its outliers, which under `MLE()` is the ordinary R².
+
+        A vector y has one for each column. Beyond 32,768 rows it comes from a sample of that many.
+        """
+        if self.source.layout.columns is None:
+            raise AttributeError(f"Only a regression has `rsquared`, and this is {self.model!r}.")
+        if self.source.layout.censored:
+            raise AttributeError("A censored y has no known variance, and so no `rsquared`.")
+        return r_squared(*self._sampled)
 
     def diagnostics(self, level: float = 0.99) -> Any:
         """A pandas frame with a row for each row of the input, under the input's index.
@@ -60,9 +70,8 @@ class FittedRows(Record):
         """`weights` of the rows used, piece by piece, for data larger than memory."""
         if self.status == "exact_fit":
             return self._iter_tails()
-        return self._mapped(
-            rowwise.block_weights, self.solution.objective, self.solution.setting[1:]
-        )
+        objective, tuning = self.solution.objective, self.solution.setting[1:]
+        return self._mapped(rowwise.block_weights, objective, tuning)
 
     def iter_outliers(self, level: float = 0.99) -> Iterator[np.ndarray]:
         """`outliers` of the rows used, piece by piece."""
@@ -85,12 +94,37 @@ class FittedRows(Record):
         return {key: value for key, value in vars(self).items() if key not in by_row}
 
     @cached_property
-    def _sampled(self) -> Sampled:
-        """What the summary asks of the rows, for as many as it can have without a pass."""
-        rows = self._own_rows(RESERVOIR)
-        source = MemorySource(rows, self.source.layout, Labels())
-        shown = replace(self, source=source, labels=Labels(), checksums={})
-        return Sampled(shown, rows, shown._tails())
+    def _sampled(self) -> tuple[Self, Rows, np.ndarray]:
+        """The fit on as many rows as need no pass, those rows, and their tail probabilities."""
+        fit, rows = self._on_sample(RESERVOIR)
+        return fit, rows, fit._tails()
+
+    def _on_sample(self, most: int) -> tuple[Self, Rows]:
+        """At most so many of the rows, and the same fit as if to those alone."""
+        rows, labels = self._own_rows(most), replace(self.labels, index=None, used=None)
+        source = MemorySource(rows, self.source.layout, labels)
+        return replace(self, source=source, labels=labels, checksums={}), rows
+
+    @property
+    def _statistics(self) -> tuple[int | None, Any]:
+        """What the summary takes from the rows, if it can: the count of outliers, and R²."""
+        outliers = rsquared = None
+        with suppress(InputError):  # the rows may have been overwritten, or left out of a pickle
+            if self.source.count == len(tails := self._sampled[2]):
+                outliers = int((tails < 0.01).sum())
+            elif self.source.count <= _COUNT_OUTLIERS_UP_TO:
+                outliers = int(self.outliers().sum())
+            if self._space.layout.columns is not None and not self._space.layout.censored:
+                rsquared = self.rsquared
+        return outliers, rsquared
+
+    @property
+    def _notes(self) -> list[str]:
+        """What the search, the formula and the rows have to say. A loaded fit has it all stored."""
+        notes = [*self.solution.notes, *getattr(self.encoder, "notes", ())]
+        with suppress(InputError):  # the rows may be gone
+            notes += doubts(*self._sampled) if self.converged else []
+        return list(dict.fromkeys(notes))
 
     def _untrimmed(self, name: str, remedy: str) -> AttributeError:
         return AttributeError(
@@ -117,6 +151,6 @@ class FittedRows(Record):
         return self.labels.align(np.concatenate(list(pieces)), fill)
 
 
-def _frozen(array: np.ndarray) -> np.ndarray:
+def frozen(array: np.ndarray) -> np.ndarray:
     array.flags.writeable = False
     return array

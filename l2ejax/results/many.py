@@ -13,10 +13,10 @@ from l2ejax.inference import intervals
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
-from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
 from l2ejax.results import rowwise
 from l2ejax.results.fit import Fit
+from l2ejax.results.record import named, named_intervals, packed
 from l2ejax.search.members import Point
 from l2ejax.sources.batch import Batch
 
@@ -191,13 +191,15 @@ class Fits:
 
     def to_frame(self, level: float = 0.95) -> Any:
         """A pandas frame with one row for each member and free value."""
-        return self._frame({"sample": self.keys}, level)
-
-    def _frame(self, leading: Mapping[str, Any], level: float) -> Any:
         found, interval = self.outcomes, self.outcomes.interval(self.space, level)
         values = {"estimate": found.natural, "stderr": found.stderr}
         values |= {"low": interval[..., 0], "high": interval[..., 1]}
-        return tidy(self.space, self.labels, leading, values | {"status": self.status[:, None]})
+        values["status"] = self.status[:, None]
+        return tidy(self.space, self.labels, self._leading(), values)
+
+    def _leading(self) -> dict[str, Any]:
+        """The first columns of `to_frame`, which tell the members apart."""
+        return {"sample": self.keys}
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -215,23 +217,6 @@ class Fits:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.model!r}: {tally(self.outcomes.code)}>"
-
-
-def packed(space: Space, params: Params) -> np.ndarray:
-    """The free parameters in the order of `Space.natural`."""
-    flat = flattened(space.model.nesting, params)
-    return np.concatenate([np.ravel(flat[name]) for name in space.slots])
-
-
-def named(space: Space, values: np.ndarray, fixed: Params | None = None) -> Params:
-    """The inverse of `packed`, along the last axis of a copy."""
-    return nested(space.model.nesting, space.unflatten(values.copy()) | (fixed or {}))
-
-
-def named_intervals(space: Space, ends: np.ndarray) -> dict[str, np.ndarray]:
-    """Split intervals of shape (..., values, 2) into named parameters."""
-    split = space.unflatten(np.moveaxis(ends, -1, 0))
-    return nested(space.model.nesting, {k: np.moveaxis(value, 0, -1) for k, value in split.items()})
 
 
 def tally(code: np.ndarray) -> str:

@@ -76,15 +76,14 @@ class Path(Fits):
         mse[usable] = estimated
         return mse
 
-    def to_frame(self, level: float = 0.95) -> Any:
-        """A pandas frame with one row for each fit and free value."""
-        return self._frame({self.over: self.values, "branch": self.branch}, level)
-
     def plot(self, ax: Any = None) -> Any:
-        """Draw the estimates and their intervals along the path. Returns the axes."""
+        """Draw the estimates along the path, by `plots.path` or `plots.strengths`."""
         from l2ejax import plots
 
-        return plots.path(self, ax=ax)
+        return (plots.strengths if self.over == "strength" else plots.path)(self, ax=ax)
+
+    def _leading(self) -> dict[str, Any]:
+        return {self.over: self.values, "branch": self.branch}
 
     def _metric(self, covariance: np.ndarray, shared: np.ndarray) -> np.ndarray:
         """The quadratic form of a squared error, over the `shared` natural values."""

@@ -50,12 +50,5 @@ class StrengthPath(Path):
     def mse(self) -> NoReturn:  # type: ignore[override]
         raise AttributeError("A path of strengths is judged by cross-validation: see `scores`.")
 
-    def to_frame(self, level: float = 0.95) -> Any:
-        """A pandas frame with one row for each fit and free value."""
-        return self._frame({self.over: self.values, "score": self.scores}, level)
-
-    def plot(self, ax: Any = None) -> Any:
-        """Draw the coefficients and the scores against the strength. Returns the axes."""
-        from l2ejax import plots
-
-        return plots.strengths(self, ax=ax)
+    def _leading(self) -> dict[str, Any]:
+        return {self.over: self.values, "score": self.scores}

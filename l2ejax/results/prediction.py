@@ -58,11 +58,8 @@ class NewRows(Record):
         """
         if interval not in (None, "confidence", "prediction"):
             raise InputError(f"`interval` must be 'confidence' or 'prediction', not {interval!r}.")
-        own = X is None and fixed is None and bool(self.source.per_row)
-        if own:
-            known = self._own_known(self.source.count, 0)
-        else:
-            known = self._known(X, fixed, for_mean=interval != "prediction")
+        own = self._own_known(X, fixed)
+        known = own or self._known(X, fixed, for_mean=interval != "prediction")
         blank = np.zeros(max(map(len, known.values()), default=1))
         if interval is None:
             mean = rowwise.centre if self.status == "exact_fit" else rowwise.mean
@@ -140,10 +137,7 @@ class NewRows(Record):
         """`n` draws from the fitted model: one at each row of X, or at the fitted rows in turn."""
         if n is not None and not (isinstance(n, Integral) and n > 0):
             raise InputError(f"`n` must be a positive whole number, not {n!r:.40}.")
-        if X is None and fixed is None and self.source.per_row:
-            known = self._own_known(n or self.source.count, seed)
-        else:
-            known = self._known(X, fixed)
+        known = self._own_known(X, fixed, n, seed) or self._known(X, fixed)
         count = max(map(len, known.values()), default=self.source.count)
         index = np.arange(count if n is None else n)
         known = {name: value[index % len(value)] for name, value in known.items()}
@@ -161,9 +155,8 @@ class NewRows(Record):
             raise InputError(
                 "A vector y has no `cdf` or `quantile`. Use `sample` or `log_density`."
             )
-        own = X is None and fixed is None and bool(self.source.per_row)
-        known = self._own_known(self.source.count, 0) if own else self._known(X, fixed)
-        known = {name: self.labels.align(v, np.nan) if own else v for name, v in known.items()}
+        own = {name: self.labels.align(v, np.nan) for name, v in self._own_known(X, fixed).items()}
+        known = own or self._known(X, fixed)
         rows = np.arange(max(map(len, known.values()))) if known else np.array(0)
         if rows.size > 1 and values.shape[-1:] not in ((), (1,), rows.shape):
             raise InputError(
@@ -179,8 +172,7 @@ class NewRows(Record):
         self, blank: np.ndarray, known: Params, level: float, new_row: bool
     ) -> Prediction:
         space, errors = self._space, self.errors
-        if not errors.available:
-            raise InputError(f"An interval needs errors, and this fit has {errors.method}.")
+        self._require_errors("An interval")
         if new_row and space.layout.event:
             raise InputError(
                 "A vector y has no prediction interval. Use `sample` or `log_density`."
@@ -205,9 +197,12 @@ class NewRows(Record):
         ends = intervals.widened(ends, mean, margin, low, high)
         return Prediction(mean, *(ends.round() if self.model.discrete else ends).T)
 
-    def _own_known(self, count: int, seed: int) -> Params:
+    def _own_known(self, X: Any, fixed: Any, most: int | None = None, seed: int = 0) -> Params:
+        """The per-row values of the fitted rows, or none if new ones are given."""
+        if X is not None or fixed is not None or not self.source.per_row:
+            return {}
         with working():
-            return without_ends(self._intact_source.sample(count, seed).known)
+            return without_ends(self._intact_source.sample(most or self.source.count, seed).known)
 
     def _known(self, X: Any, fixed: Mapping[str, Any] | None, *, for_mean: bool = False) -> Params:
         """The per-row values of new rows."""

@@ -1,7 +1,7 @@
 """What a fit holds, and its estimate. The other parts of `Fit` build on this."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -18,7 +18,7 @@ from l2ejax.inputs.arrays import LARGE
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
-from l2ejax.models.nesting import nested
+from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
 from l2ejax.search.given import natural_values
 from l2ejax.search.guards.exact import invertible
@@ -40,8 +40,8 @@ class Record:
     labels: Labels
     given: Params = field(default_factory=dict)
     """The values that the user fixed."""
-    encoder: Callable[..., tuple[Any, Params]] | None = None
-    """Turns a new frame into X and per-row fixed values, for a fit from a formula."""
+    encoder: Any = None
+    """A formula's `Encoder`, which turns a new frame into X and per-row fixed values."""
     checksums: dict[int, tuple[int, int]] | None = field(default=None, kw_only=True)
     """Of the user's arrays that the source reads in place, as they were at the fit."""
 
@@ -117,6 +117,10 @@ class Record:
         return self.solution.objective.space
 
     @property
+    def _is_likelihood(self) -> bool:
+        return not (self.criterion.power or self.criterion.compares_rows)
+
+    @property
     def _size(self) -> float:
         """The effective number of free parameters."""
         return self._space.size - self._linear_size + self.effective_df
@@ -126,19 +130,19 @@ class Record:
         linear = filter(None, (self._space.intercept, self._space.coef))
         return sum(slot.theta.stop - slot.theta.start for slot in linear)
 
+    def _require_errors(self, subject: str) -> None:
+        if not self.errors.available:
+            raise InputError(f"{subject} needs errors, and this fit has {self.errors.method}.")
+
     def _complete(self, free: Params) -> Params:
         """With the fixed values, in the order of declaration, and in the user's nesting."""
         merged, declared = free | self.given, self.model.declare(self._space.layout)
-        return nested(
-            self.model.nesting, {name: merged[name] for name in declared if name in merged}
-        )
-
-    def _flatten(self, free: Params) -> np.ndarray:
-        return np.concatenate([np.ravel(free[name]) for name in self._space.slots])
+        ordered = {name: merged[name] for name in declared if name in merged}
+        return nested(self.model.nesting, ordered)
 
     @cached_property
     def _flat(self) -> np.ndarray:
-        return self._flatten(self.solution.minima[0].params)
+        return packed(self._space, self.solution.minima[0].params)
 
     @cached_property
     def _working_params(self) -> Params:
@@ -149,14 +153,9 @@ class Record:
             free = free | {name: invertible(free[name], self.solution.origin.y)}
         if self.status == "boundary":
             with working():
-                free = self._space.unflatten(
-                    natural_values(self.problem, self._point[2], self._point[0])
-                )
+                flat = natural_values(self.problem, self.solution.origin, self.solution.theta)
+                free = self._space.unflatten(flat)
         return self.problem.fixed | free
-
-    @property
-    def _point(self) -> tuple[Any, ...]:
-        return self.solution.theta, self.problem.fixed, self.solution.origin
 
     # The rows. Small arrays were copied, and a stream checks itself on every pass.
 
@@ -183,14 +182,31 @@ class Record:
 
     def _mapped(self, kernel: Any, static: Any, *args: Any) -> Iterator[Any]:
         """A pass over the rows, which holds JAX in float64 only while it works."""
-        with working():
-            pieces = iter(self._intact_source.map(kernel, static, *self._point, *args))
+        point = self.solution.theta, self.problem.fixed, self.solution.origin
+        pieces = self._intact_source.map(kernel, static, *point, *args)
         while True:
             with working():
                 piece = next(pieces, None)
             if piece is None:
                 return
             yield piece
+
+
+def packed(space: Space, params: Params) -> np.ndarray:
+    """The free parameters in the order of `Space.natural`."""
+    flat = flattened(space.model.nesting, params)
+    return np.concatenate([np.ravel(flat[name]) for name in space.slots])
+
+
+def named(space: Space, values: np.ndarray, fixed: Params | None = None) -> Params:
+    """The inverse of `packed`, along the last axis of a copy."""
+    return nested(space.model.nesting, space.unflatten(values.copy()) | (fixed or {}))
+
+
+def named_intervals(space: Space, ends: np.ndarray) -> dict[str, np.ndarray]:
+    """Split intervals of shape (..., values, 2) into named parameters."""
+    split = space.unflatten(np.moveaxis(ends, -1, 0))
+    return nested(space.model.nesting, {k: np.moveaxis(value, 0, -1) for k, value in split.items()})
 
 
 def _copied(value: Any) -> Any:

@@ -29,7 +29,7 @@ from l2ejax.models.space import Origin, Space
 from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprises
 from l2ejax.search.members import Point
-from l2ejax.sources.pages import split
+from l2ejax.sources.pages import joined, split
 
 RowFunction = Callable[..., Any]
 """(the rows' `Distributions`, their y, *args) → arrays by row, which may broadcast."""
@@ -155,8 +155,7 @@ def on_new_rows(
         return _for_each(function(at, block.y, *args), len(block.y))
 
     with working():
-        parts = map(of_block, split(Rows(y, known, np.ones(len(y))), _BLOCK))
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+        return joined(map(of_block, split(Rows(y, known, np.ones(len(y))), _BLOCK)))
 
 
 def _for_each(values: Any, count: int) -> Any:

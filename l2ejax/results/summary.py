@@ -7,9 +7,9 @@ from html import escape
 import numpy as np
 
 from l2ejax.inference import intervals
-from l2ejax.results.base import BaseFit
-from l2ejax.results.explained import is_likelihood
+from l2ejax.results.fitted import BaseFit
 from l2ejax.results.latex import latex
+from l2ejax.results.record import packed
 
 _MOST_ENTRIES = 200
 _RIVAL_ERRORS = 3.0
@@ -108,7 +108,7 @@ def _facts(fit: BaseFit) -> dict[str, str]:
         rows += f"; {outliers:,} outside the model's 99% region"
     explained = {}
     if rsquared is not None:
-        key = "R²" if is_likelihood(fit) else "Robust R²"
+        key = "R²" if fit._is_likelihood else "Robust R²"
         explained[key] = textwrap.shorten(", ".join(f"{v:z.4f}" for v in np.ravel(rsquared)), 76)
     errors = fit.errors.method
     if np.isfinite(fit.errors.dof):
@@ -173,7 +173,7 @@ def _notes(fit: BaseFit, shown: dict[int, str]) -> list[str]:
     if limited := [name for at, name in shown.items() if fit._at_limit[at]]:
         notes.append(f"At the limit of its range, and so without an error: {', '.join(limited)}.")
     for number, other in enumerate(fit.solution.minima[1:] if shown else (), 1):
-        flat = fit._flatten(other.params)
+        flat = packed(fit._space, other.params)
         with np.errstate(invalid="ignore", divide="ignore"):
             gaps = np.nan_to_num(np.abs(flat - fit._flat) / fit._flat_stderr)
         at = max(shown, key=gaps.__getitem__)

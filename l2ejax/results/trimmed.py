@@ -13,6 +13,7 @@ from l2ejax.inference.truncation import block_moves, block_weights
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
+from l2ejax.results.fitted import frozen
 from l2ejax.search.guards.exact import fits_exactly
 from l2ejax.search.problem import Answer
 from l2ejax.search.trimming.passes import Cut, block_losses
@@ -45,9 +46,7 @@ class TrimmedFit(Fit):
     @cached_property
     def kept(self) -> np.ndarray:
         """The positions in the input of the rows that the optimum keeps, in order."""
-        kept = np.flatnonzero(self.labels.align(np.concatenate(list(self.iter_kept())), False))
-        kept.flags.writeable = False
-        return kept
+        return frozen(np.flatnonzero(self._aligned(self.iter_kept(), False)))
 
     def iter_kept(self) -> Iterator[np.ndarray]:
         """Whether each row used is kept, piece by piece, for data larger than memory."""

@@ -13,8 +13,7 @@ from l2ejax.inference import clusters, hypotheses, intervals, wald
 from l2ejax.inference.covariance import Errors
 from l2ejax.inputs.tables import as_numbers, listed
 from l2ejax.models.base import Params
-from l2ejax.models.nesting import nested
-from l2ejax.results.record import Record
+from l2ejax.results.record import Record, named, named_intervals
 
 
 class Uncertainty(Record):
@@ -50,12 +49,12 @@ class Uncertainty(Record):
     @property
     def stderr(self) -> dict[str, Any]:
         """Standard errors of the free parameters; NaN, with the reason in the summary, if none."""
-        return nested(self.model.nesting, self._space.unflatten(self._flat_stderr.copy()))
+        return named(self._space, self._flat_stderr)
 
     @property
     def pvalues(self) -> dict[str, Any]:
         """Two-sided p-values for each free parameter being 0."""
-        return nested(self.model.nesting, self._space.unflatten(self._flat_test[1].copy()))
+        return named(self._space, self._flat_test[1])
 
     def conf_int(self, level: float = 0.95, *, frame: bool = False) -> Any:
         """Confidence intervals inside each parameter's range, with a last axis (low, high).
@@ -64,8 +63,7 @@ class Uncertainty(Record):
         """
         if frame:
             return self.to_frame(level)[["low", "high"]]
-        ends = self._space.unflatten(self._flat_interval(level).T)
-        return nested(self.model.nesting, {k: np.moveaxis(v, 0, -1) for k, v in ends.items()})
+        return named_intervals(self._space, self._flat_interval(level))
 
     def to_frame(self, level: float = 0.95) -> Any:
         """The coefficient table as a pandas frame, indexed by `names`.
@@ -109,7 +107,7 @@ class Uncertainty(Record):
                 as for `delta`.
             value: One number, or one for each restriction.
         """
-        self._require_errors()
+        self._require_errors("A test")
         if callable(hypothesis):
             return wald.tested(self.delta(hypothesis), value)
         if isinstance(hypothesis, Mapping):
@@ -136,7 +134,7 @@ class Uncertainty(Record):
                 f"`anova` tests the terms of a linear predictor, and this fit of {self.model!r} "
                 "estimates none. Use `wald_test`."
             )
-        self._require_errors()
+        self._require_errors("A test")
 
         def joint(positions: list[int]) -> wald.WaldTest:
             slopes = hypotheses.chosen(positions, len(self._flat))
@@ -177,11 +175,8 @@ class Uncertainty(Record):
             order = clusters.derivative_order(space, count, len(codes), smooth=solution.smooth)
             static = solution.objective, int(order)
             pieces = self._mapped(clusters.block_derivatives, static, solution.setting[1:])
-        own: Any = (
-            np.float64(self.source.total),
-            count,
-            *clusters.cluster_sums(pieces, codes, count),
-        )
+        sums = clusters.cluster_sums(pieces, codes, count)
+        own: Any = np.float64(self.source.total), count, *sums
         errors, *own = taken((replace(self.errors, clusters=None), *own), None)
         return taken(clusters.cluster_errors(errors, space, *own), 0)
 
@@ -193,9 +188,8 @@ class Uncertainty(Record):
         known = np.where((slopes[:, self._at_limit] != 0).any(1), np.nan, 1.0)
         covariance = self.errors.propagated(np.where(self._at_limit, 0, slopes))
         period = wald.periods(slopes[:, self._space.angles])
-        return wald.Derived(
-            estimate, covariance * known * known[:, None], float(self.errors.dof), period
-        )
+        covariance = covariance * known * known[:, None]
+        return wald.Derived(estimate, covariance, float(self.errors.dof), period)
 
     def _linear(self, hypothesis: Any) -> wald.Derived:
         """The left sides of a linear hypothesis, less any right sides that its text gives."""
@@ -217,10 +211,6 @@ class Uncertainty(Record):
 
     def _combined(self, slopes: np.ndarray, less: Any) -> wald.Derived:
         return self._derived(slopes @ np.where(self._at_limit, 0, self._flat) - less, slopes)
-
-    def _require_errors(self) -> None:
-        if not self.errors.available:
-            raise InputError(f"A test needs errors, and this fit has {self.errors.method}.")
 
     @cached_property
     def _named(self) -> hypotheses.Names:

@@ -10,10 +10,10 @@ import numpy as np
 from l2ejax.errors import InputError
 from l2ejax.inputs.arrays import LARGE
 from l2ejax.inputs.censored import unpacked
-from l2ejax.inputs.checks import Request, check
+from l2ejax.inputs.checks import Request, check, shaped
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout, Rows
-from l2ejax.inputs.tables import Table, aligned, read
+from l2ejax.inputs.tables import Table, aligned, outline, read, read_rows
 from l2ejax.sources.memory import MemorySource
 
 
@@ -22,6 +22,12 @@ class Column(NamedTuple):
 
     values: np.ndarray
     start: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, count: np.ndarray) -> "Column":
+        """From rows that are end to end, or shared. Large ones are copied, as small ones were."""
+        start = np.cumsum(count) - count if len(values) == count.sum() else np.zeros_like(count)
+        return cls(np.array(values, copy=values.nbytes > LARGE or None), start)
 
     @classmethod
     def stacked(cls, array: np.ndarray) -> "Column":
@@ -104,44 +110,26 @@ def read_batch(
 ) -> tuple[Batch, np.ndarray]:
     """The user's samples, and what names each. `per_row` has the fixed values that vary."""
     ys, ends = unpacked(ys, request.discrete)
-    per_row = {**per_row, **ends}
-    known = {f"fixed[{name!r}]": name for name in per_row} | {"X": PREDICTORS}
-    values = dict(zip(known, [*per_row.values(), X], strict=True))
+    fixed = {**per_row, **ends}
+    known = {name: f"fixed[{name!r}]" for name in fixed} | {PREDICTORS: "X"}
+    values = dict(zip(known.values(), [*fixed.values(), X], strict=True))
     values |= {"sample_weight": weight, "groups": None if groups is None else _numbered(groups)}
     values = {argument: value for argument, value in values.items() if value is not None}
-    keys, count, tables, starts, form = (
-        _separate(ys, values) if by is None else _grouped(ys, values, by)
-    )
-
-    def shaped(argument: str, *shape: int) -> Column:
-        values = tables[argument].values  # small ones are copies already
-        array = np.array(values, copy=values.nbytes > LARGE or None)
-        return Column(array.reshape(len(array), *shape), starts[argument])
-
-    # The checks of a single fit settle the shape of a row.
-    empty = {argument: np.empty((0, *table.values.shape[1:])) for argument, table in tables.items()}
-    fixed = {name: empty[argument] for argument, name in known.items() if name != PREDICTORS}
-    request = replace(request, sample_weight=empty.get("sample_weight"), per_row=lambda _: fixed)
+    keys, count, tables, form = _separate(ys, values) if by is None else _grouped(ys, values, by)
     try:
-        like = check(empty["ys"], empty.get("X"), request)[0]
-    except ValueError:
-        shapes = ", ".join(f"`{argument}` {array.shape[1:]}" for argument, array in empty.items())
+        y = shaped(tables["ys"], "y", request.multivariate)
+        others = {name: shaped(tables[name], name, y.values.ndim > 1) for name in values}
+    except InputError:
+        shapes = ", ".join(f"`{name}` {table.values.shape[1:]}" for name, table in tables.items())
         raise InputError(
             f"One row of a sample has the shapes: {shapes}. A row of `ys` is one value, or a "
             "vector for a multivariate model; a row of `X` is a vector; a weight is one value."
         ) from None
-    columns = {
-        name: shaped(argument, *like.known[name].shape[1:])
-        for argument, name in known.items()
-        if argument in tables
-    }
-    y = shaped("ys", *like.y.shape[1:])
-    weights = None if weight is None else shaped("sample_weight")
-    labels = Labels(
-        tables["ys"].names, None if X is None else tables["X"].names, tables["ys"].index
-    )
-    clusters = None if groups is None else shaped("groups")
-    return Batch(y, columns, count, weights, labels, clusters, form), keys
+    columns = {argument: Column.of(table.values, count) for argument, table in others.items()}
+    own = {name: columns[argument] for name, argument in known.items() if argument in columns}
+    labels = Labels(y.names, None if X is None else tables["X"].names, y.index)
+    weight, groups = columns.get("sample_weight"), columns.get("groups")
+    return Batch(Column.of(y.values, count), own, count, weight, labels, groups, form), keys
 
 
 def _numbered(labels: Any) -> Any:
@@ -157,7 +145,8 @@ def _numbered(labels: Any) -> Any:
     return pd.Series(numbers, labels.index) if isinstance(labels, pd.Series) else numbers
 
 
-_Read = tuple[np.ndarray, np.ndarray, dict[str, Table], dict[str, np.ndarray], Any]
+_Read = tuple[np.ndarray, np.ndarray, dict[str, Table], Any]
+"""The samples' keys and counts of rows, each argument's rows, and `Batch.form`."""
 
 
 def _grouped(ys: Any, values: Mapping[str, Any], by: Any) -> _Read:
@@ -168,19 +157,15 @@ def _grouped(ys: Any, values: Mapping[str, Any], by: Any) -> _Read:
         raise InputError(
             "`by` must be a column with one label for each row, such as frame['shop']."
         )
-    codes, keys = pd.factorize(by if isinstance(by, pd.Series) else pd.Series(by), sort=True)
+    codes, keys = pd.factorize(pd.Series(by), sort=True)
     if (codes < 0).any():
         raise InputError(f"`by` has no label at row {codes.argmin()}. Label or remove such rows.")
-    tables = {argument: _rows(value, argument) for argument, value in {"ys": ys, **values}.items()}
-    index = aligned(
-        tables | {"by": Table(codes, None, by.index if isinstance(by, pd.Series) else None)}
-    )
-    order, count = np.argsort(codes, kind="stable"), np.bincount(codes)
+    tables = {name: read_rows(value, name) for name, value in {"ys": ys, **values}.items()}
+    index, order = aligned(tables | {"by": outline(by)}), np.argsort(codes, kind="stable")
     index = None if index is None else index[order]
-    tables = {
-        name: Table(np.asarray(t.values)[order], t.names, index) for name, t in tables.items()
-    }
-    return np.asarray(keys), count, tables, dict.fromkeys(tables, np.cumsum(count) - count), order
+    for name, table in tables.items():
+        tables[name] = Table(np.asarray(table.values)[order], table.names, index)
+    return np.asarray(keys), np.bincount(codes), tables, order
 
 
 def _separate(ys: Any, values: Mapping[str, Any]) -> _Read:
@@ -198,7 +183,6 @@ def _separate(ys: Any, values: Mapping[str, Any]) -> _Read:
         ys = list(ys.values())
     if _is_list(ys) and len(ys) and np.ndim(next(iter(ys))):
         table, count = _joined(list(ys), "ys")
-        start = np.cumsum(count) - count
     else:
         table = read(ys, "ys")
         if table.values.ndim < 2 or not len(table.values):
@@ -208,37 +192,33 @@ def _separate(ys: Any, values: Mapping[str, Any]) -> _Read:
             )
         keys = None if table.index is None else np.asarray(table.index)
         count = np.full(len(table.values), table.values.shape[1])
-        flat, start = Column.stacked(np.asarray(table.values))
-        table, form = Table(flat), np.ndarray
-    tables, starts = {"ys": table}, {"ys": start}
-    for argument, value in values.items():
-        tables[argument], starts[argument] = _beside(value, argument, count, ys)
-    return np.arange(len(count)) if keys is None else keys, count, tables, starts, form
+        table, form = Table(Column.stacked(np.asarray(table.values)).values), np.ndarray
+    tables = {argument: _beside(value, argument, count, ys) for argument, value in values.items()}
+    return np.arange(len(count)) if keys is None else keys, count, {"ys": table, **tables}, form
 
 
-def _beside(value: Any, argument: str, count: np.ndarray, ys: Any) -> tuple[Table, np.ndarray]:
+def _beside(value: Any, argument: str, count: np.ndarray, ys: Any) -> Table:
     """An argument that has rows of its own for each sample, or the same rows for all."""
     members, equal = len(count), (count == count[0]).all()
     constant = argument.startswith("fixed")
     if _is_list(value) and len(value) == members and (not equal or np.ndim(next(iter(value)))):
         table, own = _joined(list(value), argument, list(ys) if _is_list(ys) else None)
         if (own == count).all():
-            return table, np.cumsum(count) - count
+            return table
         if not equal or (own != own[0]).any():
             at = int((own != count).argmax())
             raise InputError(
                 f"`{argument}[{at}]` has {own[at]} rows but `ys[{at}]` has {count[at]}. "
                 "Give one for each row."
             )
-    table = _rows(value, argument)
+    table = read_rows(value, argument)
     array = np.asarray(table.values)
     if constant and array.shape[:2] == (members, 1):
-        return Table(np.repeat(array[:, 0], count, axis=0)), np.cumsum(count) - count
+        return Table(np.repeat(array[:, 0], count, axis=0))
     if equal and array.shape[:2] == (members, count[0]):
-        flat, start = Column.stacked(array)
-        return Table(flat), start
+        return Table(Column.stacked(array).values)
     if equal and len(array) == count[0]:
-        return table, np.zeros(members, int)
+        return table
     forms = f"a list of {members} arrays, one for each sample"
     if equal:
         forms = f"{count[0]} rows for all samples to share, or shape ({members}, {count[0]}, ...)"
@@ -249,10 +229,10 @@ def _beside(value: Any, argument: str, count: np.ndarray, ys: Any) -> tuple[Tabl
 
 def _joined(pieces: list[Any], argument: str, ys: Any = None) -> tuple[Table, np.ndarray]:
     """Samples end to end, and their lengths. Frames are matched to the first by column name."""
-    first = _rows(pieces[0], f"{argument}[0]")
+    first = read_rows(pieces[0], f"{argument}[0]")
     names, arrays = first.names if first.values.ndim > 1 else None, []
     for at, piece in enumerate(pieces):
-        table = _rows(piece, f"{argument}[{at}]", names)
+        table = read_rows(piece, f"{argument}[{at}]", names)
         if table.values.shape[1:] != first.values.shape[1:]:
             raise InputError(
                 f"`{argument}[{at}]` has shape {table.values.shape} but `{argument}[0]` has "
@@ -262,13 +242,6 @@ def _joined(pieces: list[Any], argument: str, ys: Any = None) -> tuple[Table, np
             aligned({f"ys[{at}]": read(ys[at], "ys"), f"{argument}[{at}]": table})
         arrays.append(table.values)
     return Table(np.concatenate(arrays), names), np.array([len(array) for array in arrays])
-
-
-def _rows(value: Any, argument: str, names: tuple[str, ...] | None = None) -> Table:
-    table = read(value, argument, names)
-    if not table.values.ndim:
-        raise InputError(f"`{argument}` is a single value. Give one for each row.")
-    return table
 
 
 def _is_list(value: Any) -> bool:

@@ -9,8 +9,6 @@ from typing import Any, Self
 from l2ejax.errors import InputError
 from l2ejax.inputs.rows import Block
 
-_UNPICKLABLE = pickle.PicklingError, AttributeError, TypeError
-
 
 class Chunks:
     """Data too large for memory. Pass them to `fit` as `y`.
@@ -99,19 +97,8 @@ class Chunks:
         """What a fit's pickle keeps: the factory, unless it would bring rows along."""
         try:
             _NoRows(io.BytesIO()).dump(self.factory)
-        except _UNPICKLABLE:
+        except (pickle.PicklingError, AttributeError, TypeError):
             return Chunks(_left_behind)
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Chunks can be saved even when their factory, such as a lambda, cannot."""
-        try:
-            pickle.dumps(self.factory)
-        except _UNPICKLABLE:
-            return Chunks, (_left_behind,)
-        return Chunks, (self.factory,)
-
-    def __deepcopy__(self, memo: Any) -> Self:
         return self
 
 

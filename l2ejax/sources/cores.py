@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice, starmap
+from itertools import chain, islice
 from typing import Any, Self
 
 import jax
@@ -65,14 +65,12 @@ class Cores(Runner):
         return cls(block, min(max(bucket(count) // 4, 4 * block), capacity), capacity, device)
 
     def run(self, pieces: Iterable[Rows], task: Task, args: tuple) -> Iterator[tuple[Any, int]]:
-        work = partial(self._page, task, args)
         spans = ((rows, at) for rows in pieces for at in range(0, len(rows.weight), self.rows))
-        first = list(islice(spans, 2))
+        jobs = (partial(self._page, task, args, *span) for span in spans)
+        first = list(islice(jobs, 2))
         if len(first) < 2:
-            yield from starmap(work, first)
-            return
-        jobs = (partial(work, *span) for span in chain(first, spans))
-        yield from streamed(jobs, thread_count() + 1)
+            return (job() for job in first)
+        return streamed(chain(first, jobs), thread_count() + 1)
 
     def _page(self, task: Task, args: tuple, rows: Rows, start: int) -> tuple[Any, int]:
         count = min(self.rows, len(rows.weight) - start)

@@ -9,10 +9,9 @@ import numpy as np
 
 from l2ejax.errors import InputError
 from l2ejax.execution.place import Devices, resolve, working
-from l2ejax.inputs.arrays import LARGE
+from l2ejax.inputs.arrays import LARGE, is_placed
 from l2ejax.inputs.checks import Request, check
 from l2ejax.sources.chunks import Chunks
-from l2ejax.sources.devices import holding, is_placed
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.paged import PagedSource
 from l2ejax.sources.shards import by_rows
@@ -25,7 +24,7 @@ def open_source(y: Any, X: Any, request: Request, *, devices: Any = None) -> Sou
 
     If `devices` belong to several processes, `y` and `X` are this process's share of the rows.
     """
-    chosen = holding([y, X]) if devices is None else resolve(devices)
+    chosen = _holding(y, X) if devices is None else resolve(devices)
     if chosen is None:
         return _local(y, X, request, None)
     here = tuple(device for device in chosen if device.process_index == jax.process_index())
@@ -39,6 +38,15 @@ def open_source(y: Any, X: Any, request: Request, *, devices: Any = None) -> Sou
     from l2ejax.sources.processes import ProcessSource
 
     return ProcessSource(lambda: _local(_own_rows(y, "y"), _own_rows(X, "X"), request, here))
+
+
+def _holding(*arrays: Any) -> Devices | None:
+    """The devices of the largest `jax.Array`, in the order of its rows. None if there is none."""
+    largest = max(filter(is_placed, arrays), key=lambda array: array.nbytes, default=None)
+    if largest is None:
+        return None
+    parts = largest.sharding.devices_indices_map(largest.shape)
+    return tuple(sorted(parts, key=lambda device: (parts[device][0].start or 0, device.id)))
 
 
 def _local(y: Any, X: Any, request: Request, devices: Devices | None) -> PagedSource:

@@ -1,7 +1,7 @@
 """What the sources of one process share: passes through a runner, and samples."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any
@@ -10,29 +10,34 @@ import jax
 import numpy as np
 
 from l2ejax.execution.arrays import added
+from l2ejax.execution.place import current_device, host_device
 from l2ejax.execution.progress import progress
+from l2ejax.execution.stages import MOST_DIRECT_ROWS
 from l2ejax.inputs.rows import Rows
 from l2ejax.sources import rare, sampling
-from l2ejax.sources.devices import plan
+from l2ejax.sources.cores import Cores, Direct
 from l2ejax.sources.pages import Runner, Task
 from l2ejax.sources.sampling import Picked
+from l2ejax.sources.shards import Shards
 from l2ejax.sources.source import Kernel, Source
+
+_DIRECT_BLOCK = 8192
 
 
 class PagedSource(Source):
     """Rows that this process can read."""
+
+    _shapes: Rows
+    """Rows with the shapes of this source's."""
+    _spares: rare.Spares | None = None
 
     @abstractmethod
     def take(self, position: np.ndarray) -> Rows:
         """A float64 NumPy copy of the rows at these positions."""
 
     @abstractmethod
-    def spares(self) -> Picked:
-        """A few rows of every category."""
-
-    @abstractmethod
-    def _like(self) -> Rows:
-        """Rows with the shapes of this source's."""
+    def _scanned(self) -> Iterable[Rows]:
+        """All rows, as NumPy, a few at a time."""
 
     @abstractmethod
     def _pieces(self) -> Iterable[Any]:
@@ -40,7 +45,18 @@ class PagedSource(Source):
 
     @cached_property
     def runner(self) -> Runner:
-        return plan(self._like(), self.count, self.devices)
+        return plan(self._shapes, self.count, self.devices)
+
+    def spares(self) -> Picked:
+        """A few rows of every category."""
+        if self._spares is None:
+            self.passes += 1
+            found, start = rare.Spares(), 0
+            for rows in self._scanned():
+                found.add(rows, start)
+                start += len(rows.weight)
+            self._spares = found
+        return self._spares.rows()
 
     def draw(self, size: int, seed: int) -> Picked:
         """A uniform sample."""
@@ -62,11 +78,16 @@ class PagedSource(Source):
         self.passes += 1
         return watched(self.runner.run(self._pieces(), task, args), self.passes, self.count)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy runs on the default device of the process that loads it."""
-        state = {**vars(self), "devices": None}
-        state.pop("runner", None)
-        return state
+
+def plan(like: Rows, count: int, devices: Sequence[Any] | None) -> Runner:
+    """How to run passes over `count` rows shaped as `like`. None means JAX's default device."""
+    devices = devices or [current_device()]
+    if len(devices) > 1 or devices[0].platform != "cpu":
+        return Shards.plan(like, count, devices)
+    if count <= MOST_DIRECT_ROWS and devices[0] == host_device():
+        return Direct(_DIRECT_BLOCK, _DIRECT_BLOCK)
+    # JAX keys its caches on this setting, so leave it unset where that means the same.
+    return Cores.plan(like, count, None if devices[0] == jax.local_devices()[0] else devices[0])
 
 
 def watched(steps: Any, number: int, total: int | None) -> Iterator[tuple[Any, int]]:

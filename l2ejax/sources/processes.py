@@ -6,6 +6,7 @@ errors as well as values, so a process that fails takes the others with it.
 
 import io
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -33,7 +34,6 @@ class ProcessSource(Source):
 
     def __init__(self, open_local: Callable[[], PagedSource]):
         self._together = True
-        self._spares: Picked | None = None
 
         def describe() -> tuple[Any, ...]:
             self.local = local = open_local()
@@ -65,9 +65,11 @@ class ProcessSource(Source):
         seeds = rng.integers(2**63, size=len(shares))
         name = f"sample {size} with seed {seed}"
         drawn = self._gathered(name, lambda: self.local.draw(int(shares[me]), int(seeds[me])))
-        return rare.completed(drawn.take(rng.permutation(size)), self._all_spares)
+        return rare.completed(drawn.take(rng.permutation(size)), lambda: self._all_spares)
 
     def sum(self, kernel: Kernel, static: Any, *args: Any) -> Any:
+        self.passes += 1
+
         def local_sum() -> tuple[Any, Any]:
             return self.local.sum(kernel, static, *args), jax.tree.leaves(args)
 
@@ -81,11 +83,10 @@ class ProcessSource(Source):
         self.passes += 1
         return self.local.map(kernel, static, *args)
 
+    @cached_property
     def _all_spares(self) -> Picked:
-        if self._spares is None:
-            spares = self._gathered("rare rows", self.local.spares)
-            self._spares = spares.take(np.argsort(scrambled(spares.position)))
-        return self._spares
+        spares = self._gathered("rare rows", self.local.spares)
+        return spares.take(np.argsort(scrambled(spares.position)))
 
     def _gathered(self, name: str, pick: Callable[[], Picked]) -> Picked:
         parts = zip(self._shared(name, pick), self._starts, strict=False)
@@ -94,7 +95,6 @@ class ProcessSource(Source):
     def _shared(self, name: str, work: Callable[[], Any]) -> list[Any]:
         if not self._together:
             raise InputError("This needs the rows of all processes, which a saved copy lacks.")
-        self.passes += name.startswith("sum")
         return _shared(name, work)
 
     def __getstate__(self) -> dict[str, Any]:

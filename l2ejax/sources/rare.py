@@ -174,9 +174,8 @@ def _layer(design: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, np.ndarra
             batch, residual = batch[live], residual[live]
             # A run of independent rows would end at the first that repeats a category.
             slant = np.round(np.arctan2(*(residual @ mixing[: null.shape[1]]).T) % np.pi, 12)
-            tried = np.sort(np.unique(slant, return_index=True)[1])[
-                : min(2 * run + 4, null.shape[1])
-            ]
+            distinct = np.sort(np.unique(slant, return_index=True)[1])
+            tried = distinct[: min(2 * run + 4, null.shape[1])]
             q, r = np.linalg.qr(residual[tried].T, mode="complete")
             run = max(1, int(np.cumprod(np.abs(np.diag(r)) > _TOLERANCE).sum()))
             chosen.append(batch[tried[:run]])

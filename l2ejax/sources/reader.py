@@ -10,7 +10,7 @@ from l2ejax.errors import InputError
 from l2ejax.inputs.checks import Request, check
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import PREDICTORS, Block, Layout, Rows
-from l2ejax.inputs.tables import read
+from l2ejax.inputs.tables import read_rows
 from l2ejax.sources.chunks import Chunks
 
 
@@ -28,7 +28,7 @@ class Reader:
         self._fixed: dict[str, Any] = {}
         self._weight = request.sample_weight
         if self._weight is not None:
-            self._weight = _long(self._weight, "sample_weight")
+            self._weight = read_rows(self._weight, "sample_weight").values
 
     def rows(self) -> Iterator[Rows]:
         """One pass over the usable rows."""
@@ -72,7 +72,7 @@ class Reader:
     def _checked(self, block: Block, span: slice) -> tuple[Rows, Labels]:
         def per_row(layout: Layout) -> dict[str, Any]:
             for name, value in self._request.per_row(layout).items():
-                self._fixed[name] = _long(value, f"fixed[{name!r}]")
+                self._fixed[name] = read_rows(value, f"fixed[{name!r}]").values
             fixed = dict(block.fixed or {})
             for name, values in self._fixed.items():
                 fixed[name] = _part(values, span, fixed.get(name), f"fixed[{name!r}]")
@@ -102,13 +102,6 @@ def _form(rows: Rows, labels: Labels) -> str:
         shape = ", ".join(["rows", *map(str, column.shape[1:])])
         parts.append(f"{name} ({shape})" + (f" named {names[name]}" if names.get(name) else ""))
     return " and ".join(parts)
-
-
-def _long(value: Any, argument: str) -> Any:
-    values = read(value, argument).values
-    if values.ndim == 0:
-        raise InputError(f"`{argument}` is a single value. Give one for each row.")
-    return values
 
 
 def _part(whole: Any, span: slice, own: Any, argument: str) -> Any:

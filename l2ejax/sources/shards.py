@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -93,27 +92,21 @@ class Shards(Runner):
                 return _sweep(task, self.block, mesh, placed.page, args), placed.real
 
         # A sum over resident pages is queued whole. Otherwise memory bounds the queue.
-        queued = 2
-        if task.summed and isinstance(pieces, list):
-            queued = max(queued, len(pieces))
-        for result, count in pages.ahead(map(start, self._placed(pieces)), queued):
+        resident = isinstance(pieces, list) and isinstance(pieces[0], _Placed)
+        placed: Any = pieces if resident else self._placed(pieces)
+        queued = len(placed) if resident and task.summed else 2
+        for result, count in pages.ahead(map(start, placed), queued):
             result = jax.device_get(result)
             yield jax.tree.map(_over_devices, result) if task.summed else result, count
 
-    def _placed(self, pieces: Iterable[Any]) -> Iterator[_Placed]:
+    def _placed(self, pieces: Iterable[Rows]) -> Iterator[_Placed]:
         """Threads convert and transpose the next pages while the devices work."""
 
-        def ready(part: Any) -> Any:
-            if isinstance(part, _Placed):
-                return part
+        def ready(part: Rows) -> tuple[Rows, int]:
             return pages.owned(part).padded(self.rows), len(part.weight)
 
-        parts = chain.from_iterable(
-            [piece] if isinstance(piece, _Placed) else pages.split(piece, self.rows)
-            for piece in pieces
-        )
-        for page in streamed((partial(ready, part) for part in parts), _PAGES_AHEAD):
-            yield page if isinstance(page, _Placed) else self._put(*page)
+        jobs = (partial(ready, part) for rows in pieces for part in pages.split(rows, self.rows))
+        return (self._put(*page) for page in streamed(jobs, _PAGES_AHEAD))
 
     def _put(self, page: Rows, count: int) -> _Placed:
         with working():

@@ -15,12 +15,11 @@ from l2ejax.execution.threads import streamed
 from l2ejax.inputs.checks import Request
 from l2ejax.inputs.rows import Rows, without_ends
 from l2ejax.sources.chunks import Chunks
-from l2ejax.sources.devices import plan
-from l2ejax.sources.paged import PagedSource, watched
+from l2ejax.sources.paged import PagedSource, plan, watched
 from l2ejax.sources.pages import joined
 from l2ejax.sources.rare import Spares
 from l2ejax.sources.reader import Reader
-from l2ejax.sources.sampling import Picked, Pool
+from l2ejax.sources.sampling import Pool
 
 _LEAST_PIECE = 2048
 _UNKNOWN_COUNT = 2**62
@@ -37,7 +36,7 @@ class StreamSource(PagedSource):
         self.devices, self.count, self.total, self.passes = devices, 0, 0.0, 1
         self._reader = Reader(chunks, request)
         self._pool: Pool | None = Pool()
-        self._spares: Spares | None = Spares()
+        self._spares = Spares()
         self._marks: list[tuple[int, int]] = []
 
         blocks = self._reader.rows()
@@ -49,7 +48,7 @@ class StreamSource(PagedSource):
             )
         self._shapes = jax.tree.map(lambda column: np.empty((0, *column.shape[1:])), first)
         self._size = max(plan(first, _UNKNOWN_COUNT, devices).rows, _LEAST_PIECE)
-        pieces = ((piece, piece[1][0]) for piece in self._marked(chain([first], blocks)))
+        pieces = ((piece, len(piece[0].weight)) for piece in self._marked(chain([first], blocks)))
         for (rows, mark, _), count in watched(pieces, 1, None):
             self._pool.add(rows, self.count)
             self._spares.add(rows, self.count)
@@ -69,24 +68,13 @@ class StreamSource(PagedSource):
         found = [rows.take(within[piece == at]) for at, rows in enumerate(self._pieces())]
         return joined(found).take(np.argsort(order))
 
-    def spares(self) -> Picked:
-        if self._spares is None:
-            self.passes += 1
-            spares = Spares()
-            for at, rows in enumerate(self._pieces()):
-                spares.add(rows, at * self._size)
-            self._spares = spares
-        return self._spares.rows()
-
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle holds no rows. Its samples cost a pass."""
-        return {**super().__getstate__(), "_pool": None, "_spares": None}
+        """A pickle holds no rows, so its samples cost a pass. It runs on the default device."""
+        kept = {name: value for name, value in vars(self).items() if name != "runner"}
+        return kept | {"devices": None, "_pool": None, "_spares": None}
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
-
-    def _like(self) -> Rows:
-        return self._shapes
 
     def _pieces(self) -> Iterator[Rows]:
         pieces = zip_longest(self._marked(self._reader.rows()), self._marks)
@@ -97,13 +85,11 @@ class StreamSource(PagedSource):
                 raise InputError(self._change(at * self._size, mark[0], rows_before, block))
             yield rows
 
+    _scanned = _pieces
+
     def _marked(self, blocks: Iterable[Rows]) -> Iterator[Any]:
         """Each piece, its mark, and its last block. Threads mark them while the next is read."""
-
-        def marked(rows: Rows, block: int) -> Any:
-            return rows, _mark(rows), block
-
-        jobs = (partial(marked, rows, self._reader.number) for rows in self._regrouped(blocks))
+        jobs = (partial(_mark, rows, self._reader.number) for rows in self._regrouped(blocks))
         return streamed(jobs, 1)
 
     def _change(self, start: int, now: int, before: int, block: int) -> str:
@@ -146,8 +132,9 @@ class StreamSource(PagedSource):
         return jax.tree.map(lambda like: np.empty((self._size, *like.shape[1:])), self._shapes)
 
 
-def _mark(rows: Rows) -> tuple[int, int]:
+def _mark(rows: Rows, block: int) -> tuple[Rows, tuple[int, int], int]:
+    """A piece's mark is its length and its checksum."""
     checksum = 0
     for column in jax.tree.leaves(rows):
         checksum = zlib.crc32(column, checksum)
-    return len(rows.weight), checksum
+    return rows, (len(rows.weight), checksum), block

@@ -69,8 +69,8 @@ def write(path: Path, document: dict[str, Any]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: Path, check: Callable[[Any], None]) -> Any:
-    """The document with its arrays. `check` sees the bare JSON first."""
+def read(path: Path, *, bare: bool = False) -> Any:
+    """The document with its arrays; or the `bare` JSON, in which no tag need be known."""
     with zipfile.ZipFile(path) as archive:
 
         def decoded(entry: dict[str, Any]) -> Any:
@@ -81,9 +81,7 @@ def read(path: Path, check: Callable[[Any], None]) -> Any:
                 return np.load(io.BytesIO(archive.read(*parts)), allow_pickle=False)
             return _TAGGED[tag][2](*parts)
 
-        text = archive.read(DOCUMENT)
-        check(json.loads(text))
-        return json.loads(text, object_hook=decoded)
+        return json.loads(archive.read(DOCUMENT), object_hook=None if bare else decoded)
 
 
 def encoded(value: Any, arrays: dict[str, np.ndarray]) -> Any:

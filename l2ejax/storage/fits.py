@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,13 @@ from l2ejax.execution.place import working
 from l2ejax.inference.covariance import Errors
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Layout
-from l2ejax.models.base import Model
+from l2ejax.models.base import Model, Params
 from l2ejax.models.composite.wrapper import check_wrapped
 from l2ejax.models.space import Origin, Space
 from l2ejax.results.fit import Fit
 from l2ejax.search.problem import Answer, Minimum, Problem
+from l2ejax.sources.source import Source
 from l2ejax.storage import archive, catalogue, formulas, own_models, pickles
-from l2ejax.storage.restored import NoRows, RestoredFit
 from l2ejax.storage.writing import FORMAT, VERSION
 
 
@@ -66,8 +67,9 @@ def load(
             )
         return pickles.unpickled(path)
 
+    _require_known_format(path)
     with _intact(path):
-        document = archive.read(path, _require_known_format)
+        document = archive.read(path)
         layout = Layout(tuple(document["rows"]["y_shape"]), document["rows"]["x_columns"])
         stored, own = document["model"], document["own_model"]
         stored = None if own else catalogue.built_model(stored)
@@ -97,16 +99,10 @@ def load(
     return fit
 
 
-class _FormatError(InputError):
-    """The file is whole, but is not one that this version reads."""
-
-
 @contextmanager
 def _intact(path: Path) -> Iterator[None]:
     try:
         yield
-    except _FormatError as error:
-        raise InputError(f"{str(path)!r} {error}") from None
     except Exception as error:  # damage can raise nearly anything, in zipfile, NumPy or here
         raise InputError(
             f"{str(path)!r} is damaged, or is not a file that `Fit.save` wrote "
@@ -114,13 +110,17 @@ def _intact(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _require_known_format(document: Any) -> None:
-    if document["format"] != FORMAT:
-        raise _FormatError("is not a file that `Fit.save` wrote.")
-    if document["version"] > VERSION:
-        raise _FormatError(
-            f"is in version {document['version']} of the format, from l2ejax "
-            f"{document.get('l2ejax')}. This one reads up to version {VERSION}: upgrade l2ejax."
+def _require_known_format(path: Path) -> None:
+    with _intact(path):
+        head = archive.read(path, bare=True)
+        known = head["format"] == FORMAT
+        later = known and head["version"] > VERSION
+    if not known:
+        raise InputError(f"{str(path)!r} is not a file that `Fit.save` wrote.")
+    if later:
+        raise InputError(
+            f"{str(path)!r} is in version {head['version']} of the format, from l2ejax "
+            f"{head.get('l2ejax')}. This one reads up to version {VERSION}: upgrade l2ejax."
         )
 
 
@@ -175,3 +175,51 @@ def _errors(entry: dict[str, Any], space: Space, outside: float) -> Errors:
     factors = entry["factors"] and tuple(entry["factors"])
     errors = Errors(covariance, sandwich, entry["dof"], entry["method"], outside, factors=factors)
     return replace(errors, model=entry.get("model"))
+
+
+def _no_rows(*_: Any, **__: Any) -> Any:
+    raise InputError(
+        "This fit was loaded from a file, which holds no rows. Pass new ones, as to `predict(X)` "
+        "or `log_density(y, X)`, or fit again."
+    )
+
+
+@dataclass
+class NoRows(Source):
+    """What is known of the rows of a stored fit."""
+
+    layout: Layout
+    labels: Labels
+    per_row: tuple[str, ...]
+    count: int
+    total: float
+
+    sample = sum = map = _no_rows
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RestoredFit(Fit):
+    """A `Fit` that takes from its file what another computes from its rows."""
+
+    working: Params
+    outlier_count: int | None
+    explained: Any
+    signature: dict[str, Any] | None
+    """Of a user's own model."""
+
+    @cached_property
+    def rsquared(self) -> Any:
+        return super().rsquared if self.explained is None else self.explained
+
+    @property
+    def _statistics(self) -> tuple[int | None, Any]:
+        return self.outlier_count, self.explained
+
+    @cached_property
+    def _working_params(self) -> Params:
+        return self.working
+
+    clustered = _no_rows
+
+    def _untrimmed(self, name: str, remedy: str) -> AttributeError:
+        return AttributeError(f"A fit that was loaded from a file has no `{name}`: fit again.")

@@ -1,10 +1,10 @@
 """A formula's encoding as plain data: its terms, levels, knots and constants."""
 
 import ast
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,7 +16,7 @@ from formulaic.parser.types import Factor, Term
 from l2ejax.errors import InputError
 from l2ejax.formulas.cells import Gaps
 from l2ejax.formulas.design import Encoder, _Module
-from l2ejax.formulas.names import _ALIAS, as_python, quoted, unaliased, unmasked
+from l2ejax.formulas.names import quoted, syntax, unmasked
 from l2ejax.formulas.terms import Terms, lookup, mentioned
 from l2ejax.storage import vetting
 from l2ejax.storage.archive import UnstorableError, encoded
@@ -27,20 +27,12 @@ _HOMES = "numpy", "scipy.special"
 """Where to look for a ufunc, which may not know its module."""
 
 
-class _Restored(Encoder):
-    @property
-    def notes(self) -> list[str]:
-        """None, since they are among the stored notes of the fit."""
-        return []
-
-
 def formula_entry(encoder: Encoder) -> dict[str, Any]:
     terms, spec, gaps = encoder.terms, encoder.spec, encoder.gaps
-    evaluated = _evaluated(terms, encoder.sums)
-    used = mentioned(evaluated)
+    used = mentioned(encoder.factors)
     learnt: dict[str, dict[str, Any]] = {"transforms": {}, "summaries": {}, "names": {}}
-    for factor in _code(evaluated):
-        for kind, code, value in _learnt(_parsed(factor.expr), encoder.state):
+    for factor in _code(encoder.factors):
+        for kind, code, value in _learnt(syntax(factor.expr), encoder.state):
             learnt[kind][unmasked(code, "")] = value
     variables = {name: _variable(v) for name, v in encoder.variables.items() if name in used}
     needed = learnt.pop("names")
@@ -88,10 +80,8 @@ def untrusted_part(entry: dict[str, Any]) -> str | None:
         if "value" not in variable and variable["import"] not in _HARMLESS:
             return name
         (data if "value" in variable else functions).add(name)
-    found = (
-        vetting.unknown_part(factor.expr, data, functions)
-        for factor in _code(_evaluated(*_terms(entry)))
-    )
+    factors = _code(_unlearnt(entry).factors)
+    found = (vetting.unknown_part(factor.expr, data, functions) for factor in factors)
     return next(filter(None, found), None)
 
 
@@ -106,9 +96,7 @@ def built_encoder(entry: dict[str, Any], values: dict[str, Any]) -> Encoder:
     for name, declared in entry["categories"].items():
         state["categories", name] = declared["levels"], declared["ordered"]
     gaps = entry["empty_cells"] and Gaps(**entry["empty_cells"])
-    return _Restored(
-        *_terms(entry), entry["missing"], entry["columns"], values, state, _spec(entry), gaps
-    )
+    return replace(_unlearnt(entry), variables=values, state=state, spec=_spec(entry), gaps=gaps)
 
 
 # Terms and the design
@@ -123,15 +111,12 @@ def _built(pairs: list[list[str]]) -> tuple[Factor, ...]:
     return tuple(Factor(text, eval_method=_METHODS[kind]) for kind, text in pairs)
 
 
-def _terms(entry: dict[str, Any]) -> tuple[Terms, dict[str, tuple[Factor, ...]]]:
+def _unlearnt(entry: dict[str, Any]) -> Encoder:
+    """The encoder without what it learnt from the rows."""
     predictors = tuple(Term(_built(term)) for term in entry["terms"])
     terms = Terms(entry["text"], _built(entry["response"]), predictors, _built(entry["offsets"]))
-    return terms, {name: _built(pairs) for name, pairs in entry["fixed"].items()}
-
-
-def _evaluated(terms: Terms, sums: Mapping[str, tuple[Factor, ...]]) -> list[Factor]:
-    """The factors that a prediction evaluates."""
-    return [*terms.factors, *(factor for each in sums.values() for factor in each)]
+    sums = {name: _built(pairs) for name, pairs in entry["fixed"].items()}
+    return Encoder(terms, sums, entry["missing"], entry["columns"])
 
 
 def _code(factors: list[Factor]) -> list[Factor]:
@@ -169,12 +154,8 @@ def _spec(entry: dict[str, Any]) -> ModelSpec:
 # What the formula learnt from the rows
 
 
-def _parsed(code: str) -> ast.AST:
-    return ast.parse(as_python(code), mode="eval").body
-
-
 def _key(code: str) -> str:
-    return ast.unparse(_parsed(code))
+    return ast.unparse(syntax(code))
 
 
 def _learnt(node: ast.AST, state: dict[Any, Any]) -> Iterator[tuple[str, str, Any]]:
@@ -190,17 +171,6 @@ def _learnt(node: ast.AST, state: dict[Any, Any]) -> Iterator[tuple[str, str, An
             yield "transforms", code, state[code]
     for child in ast.iter_child_nodes(node):
         yield from _learnt(child, state)
-
-
-def rekeyed(terms: Terms, sums: dict[str, Any], state: dict[Any, Any]) -> dict[Any, Any]:
-    """The state of release 0.1.0, whose keys had `_` for all that a name in Python cannot hold."""
-    state = dict(state)
-    for factor in _code([*terms.response, *_evaluated(terms, sums)]):
-        for code in map(ast.unparse, ast.walk(_parsed(factor.expr))):
-            key = _ALIAS.sub(lambda name: re.sub(r"^(?=\d)|\W", "_", unaliased(name[0])), code)
-            if key in state:
-                state[code] = state[key]
-    return state
 
 
 # The caller's variables

@@ -1,5 +1,7 @@
 """Live objects from the stand-ins of release 0.1.0. This follows the engine, as they do not."""
 
+import ast
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +12,8 @@ from typing import Any
 import l2ejax
 from l2ejax.criteria.dpd import DPD
 from l2ejax.errors import FitError, InputError
-from l2ejax.storage.formulas import rekeyed
+from l2ejax.formulas.names import _ALIAS, syntax, unaliased
+from l2ejax.formulas.terms import is_lookup
 
 _MOVED = {
     "data.design:": "formulas.design:",
@@ -59,8 +62,15 @@ def _resumed(kind: type, /, **attributes: Any) -> Any:
     return made
 
 
-def _encoder(kind: type, terms: Any, sums: Any, state: Any, **others: Any) -> Any:
-    return kind(terms, sums, state=rekeyed(terms, sums, state), **others)
+def _encoder(kind: type, **values: Any) -> Any:
+    """The keys of its state had `_` for all that a name in Python cannot hold."""
+    encoder = kind(**values)
+    for factor in (*encoder.terms.response, *encoder.factors):
+        for code in () if is_lookup(factor) else map(ast.unparse, ast.walk(syntax(factor.expr))):
+            key = _ALIAS.sub(lambda name: re.sub(r"^(?=\d)|\W", "_", unaliased(name[0])), code)
+            if key in encoder.state:
+                encoder.state[code] = encoder.state[key]
+    return encoder
 
 
 def _fits(kind: type, member: Any, outcomes: Any, **others: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from l2ejax.formulas.names import as_python, unaliased
+from l2ejax.formulas.names import syntax, unaliased
 
 
 def _words(text: str) -> frozenset[str]:
@@ -46,7 +46,7 @@ def unknown_part(code: str, data: Collection[str], functions: Collection[str]) -
     """
     callables = _FUNCTIONS.union(functions)
     values = callables.union(data, ["np", "contr"])
-    for node in ast.walk(ast.parse(as_python(code), mode="eval").body):
+    for node in ast.walk(syntax(code)):
         match node:
             case ast.Call(func=ast.Name(id=name)):
                 # A column does not hide a built-in function of its name.

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import l2ejax
-from l2ejax.formulas.design import Encoder
-from l2ejax.results.base import BaseFit
+from l2ejax.results.fitted import BaseFit
 from l2ejax.storage import archive, catalogue, formulas, own_models
 
 FORMAT, VERSION = "l2ejax fit", 1
@@ -60,7 +59,5 @@ def _document(fit: BaseFit) -> dict[str, Any]:
             "per_row": list(source.per_row),
         },
         "names": {"y": labels.y, "x": labels.x, "intercept": labels.intercept},
-        "formula": formulas.formula_entry(fit.encoder)
-        if isinstance(fit.encoder, Encoder)
-        else None,
+        "formula": fit.encoder and formulas.formula_entry(fit.encoder),
     }

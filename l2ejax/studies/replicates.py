@@ -5,13 +5,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, ndtr, ndtri
+from scipy.special import ndtr, ndtri
 
 from l2ejax.errors import FitError, InputError
 from l2ejax.inference import intervals
+from l2ejax.inference.intervals import moved, unbounded
 from l2ejax.models.space import Space
 from l2ejax.results.fit import Fit
-from l2ejax.results.many import Fits, named, named_intervals, packed, tally, tidy
+from l2ejax.results.many import Fits, tally, tidy
+from l2ejax.results.record import named, named_intervals, packed
 
 _KINDS = ("bca", "percentile", "basic")
 
@@ -90,15 +92,12 @@ class Bootstrap:
             return self._draws.mean(0) - self._estimate, self._draws.std(0, ddof=1)
 
     def _interval(self, level: float, kind: str | None) -> np.ndarray:
-        return intervals.on_circle(self._ends(level, kind), self._space.angles)
-
-    def _ends(self, level: float, kind: str | None) -> np.ndarray:
         intervals.check_level(level)
         if kind not in (None, *_KINDS):
             raise InputError(f"`kind` must be one of {', '.join(_KINDS)}, not {kind!r}.")
         tails = np.array([[1 - level], [1 + level]]) / 2
         if kind == "basic" or (kind is None and self.acceleration is None):
-            return _quantiles(self._reflected(), tails)
+            return self._quantiles(self._reflected(), tails)
         if self.acceleration is None:
             raise InputError(
                 f"`kind={kind!r}` would not cover here, as the estimates are far from normal. "
@@ -110,7 +109,7 @@ class Bootstrap:
             bias = ndtri(np.clip(below, least, 1 - least))
             z = bias + ndtri(tails)
             tails = ndtr(bias + z / np.maximum(1 - self.acceleration * z, 1e-12))
-        return _quantiles(self._draws, tails)
+        return self._quantiles(self._draws, tails)
 
     def _reflected(self) -> np.ndarray:
         """The estimate less each replicate's error, on the log or logit scale where a range ends.
@@ -119,27 +118,16 @@ class Bootstrap:
         """
         space, estimate, draws = self._space, self._estimate, self._draws
         low, high = intervals.ranges(space)
-        floored, capped = np.isfinite(low), np.isfinite(high)
         ratio, spread = 1.0, space.slots.get(str(space.model.spread))
         if spread is not None and not spread.parameter.shape:
             ratio = estimate[spread.flat] / draws[:, spread.flat]
-
-        def linked(values: np.ndarray) -> np.ndarray:
-            above, below = np.where(floored, values - low, 1), np.where(capped, high - values, 1)
-            return np.log(above) - np.log(below)
-
         with np.errstate(all="ignore"):
-            mirrored = 2 * linked(estimate) - linked(draws)
-            choices = [
-                low + (high - low) * expit(mirrored),
-                low + np.exp(mirrored),
-                high - np.exp(-mirrored),
-            ]
-            free = estimate - (draws - estimate) * ratio
-            return np.select([floored & capped, floored, capped], choices, free)
+            error = unbounded(draws, low, high) - unbounded(estimate, low, high)
+            error *= np.where(np.isinf(low) & np.isinf(high), ratio, 1)
+            return moved(estimate, -error, low, high)
 
-
-def _quantiles(draws: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
-    """Each column's order statistics of rank (R + 1)·p, for p of shape (2, 1) or (2, values)."""
-    rank = np.clip(np.rint((len(draws) + 1) * probabilities), 1, len(draws)).astype(int)
-    return np.take_along_axis(np.sort(draws, axis=0), rank - 1, axis=0).T
+    def _quantiles(self, draws: np.ndarray, tails: np.ndarray) -> np.ndarray:
+        """Each column's order statistics of rank (R + 1)·p, for p of shape (2, 1 or values)."""
+        rank = np.clip(np.rint((len(draws) + 1) * tails), 1, len(draws)).astype(int)
+        ends = np.take_along_axis(np.sort(draws, axis=0), rank - 1, axis=0).T
+        return intervals.on_circle(ends, self._space.angles)

@@ -1,7 +1,7 @@
 """Draw the samples of a study on the device. Each depends only on the seed and its own number."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
@@ -48,13 +48,6 @@ class Contamination:
         if not isinstance(self.params, Mapping) or not isinstance(self.model, Model | None):
             raise TypeError("Give a share, a dict and perhaps a model: Contamination(0.1, {...}).")
 
-    def changed(self, changes: Mapping[str, Any]) -> "Contamination":
-        """With another `share`, or other values of parameters."""
-        params = {name: value for name, value in changes.items() if name != "share"}
-        return replace(
-            self, share=changes.get("share", self.share), params={**self.params, **params}
-        )
-
 
 class Sampler(NamedTuple):
     """`function(static, key, traced)` gives one sample's y, and its own X or None."""
@@ -65,37 +58,35 @@ class Sampler(NamedTuple):
     rows: int
     seed: int
     shared_x: Any = None
-
-    def censored(self, censoring: Callable) -> "Sampler":
-        """The same samples, each passed through `censoring(key, y)`."""
-        return self._replace(function=_censored, static=(self.function, self.static, censoring))
+    censoring: Callable | None = None
+    """The user's function of (key, y), through which each sample is passed."""
 
     def draw(self, replications: np.ndarray) -> tuple[np.ndarray, Any]:
         """`ys` and `X`, as `fit_many` takes them. Call it under `working()`."""
         # One size of call serves for any number, since another program might round differently.
         size = min(max(_DRAWN_ROWS // self.rows, 2), _MOST_DRAWN)
         numbers = np.resize(replications, (-(-len(replications) // size), size)).astype(np.uint32)
-        draw = partial(_draw, self.function, self.static, self.seed, self.traced)
+        draw = partial(_draw, self.function, self.static, self.censoring, self.seed, self.traced)
         parts = overlapped([partial(draw, part) for part in numbers])
         y, x = jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(replications)], *parts)
         return y, self.shared_x if x is None else x
 
 
-@program(static_argnums=(0, 1))
-def _draw(function: Callable, static: Any, seed: Array, traced: Any, numbers: Array) -> Any:
+@program(static_argnums=(0, 1, 2))
+def _draw(function: Any, static: Any, censoring: Any, seed: Any, traced: Any, numbers: Any) -> Any:
     def one(number: Array) -> Any:
-        return function(static, jax.random.fold_in(jax.random.key(seed), number), traced)
+        key = jax.random.fold_in(jax.random.key(seed), number)
+        y, x = function(static, key, traced)
+        if censoring is None:
+            return y, x
+        observed = censoring(jax.random.fold_in(key, _CENSORING_STREAM), y)
+        if not isinstance(observed, Censored):
+            raise TypeError(
+                "`censoring` must return `Censored`, such as Censored.right(time, event)."
+            )
+        return _with_rows(observed, len(y), "censoring"), x
 
     return jax.lax.map(one, numbers)
-
-
-def _censored(static: Any, key: Array, traced: Any) -> tuple[Any, Array | None]:
-    function, own, censoring = static
-    y, x = function(own, key, traced)
-    observed = censoring(jax.random.fold_in(key, _CENSORING_STREAM), y)
-    if not isinstance(observed, Censored):
-        raise TypeError("`censoring` must return `Censored`, such as Censored.right(time, event).")
-    return _with_rows(observed, len(y), "censoring"), x
 
 
 def from_function(function: Callable, rows: int, setting: Mapping[str, Any], seed: int) -> Sampler:
@@ -151,9 +142,8 @@ def from_model(
             argument = "X" if name == PREDICTORS else f"fixed[{name!r}]"
             raise InputError(f"`{argument}` has {len(column)} rows, but `n` is {rows}.")
     held = {name: value for name, value in fixed.items() if name not in per_row}
-    values = checked_values(model, layout, held, "fixed") | checked_values(
-        model, layout, truth, "truth"
-    )
+    values = checked_values(model, layout, held, "fixed")
+    values |= checked_values(model, layout, truth, "truth")
     parts, clean = [(model, values, "truth")], rows
     if contamination is not None:
         other, argument = contamination.model or model, "contamination.params"

@@ -1,6 +1,7 @@
 """Monte Carlo studies: many samples, a grid of settings and several criteria."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice, product
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from l2ejax.inputs.rows import bucket
 from l2ejax.models.base import Model, Params
 from l2ejax.models.nesting import flattened
 from l2ejax.models.values import checked_values
-from l2ejax.results.many import packed
+from l2ejax.results.record import packed
 from l2ejax.search.problem import Problem
 from l2ejax.sources.batch import read_batch
 from l2ejax.studies.sampling import Contamination, Sampler, from_function, from_model
@@ -118,7 +119,7 @@ def simulate(
             drawing = from_model(model, truth | own, mixed, X, fixed, rows, seed)
         else:
             drawing = from_function(sampler, rows, own, seed)
-        drawing = drawing if censoring is None else drawing.censored(censoring)
+        drawing = drawing._replace(censoring=censoring)
         read = partial(read_batch, *drawing.draw(np.arange(2)), _request(model))
         per_row = varying(model, read({})[0].layout, fixed)
         problem = shared_problem(model, read(per_row)[0], fixed, start, restarts, seed)
@@ -158,9 +159,8 @@ def _fill(study: Study, cells: list[_Cell], batch_size: int | None) -> None:
                 drawn = sampler.draw(np.arange(first, min(first + step, replications)))
                 batch = read_batch(*drawn, _request(model), per_row)[0]
                 for column, criterion in enumerate(study.criteria.values()):
-                    found = BatchFitter(problem, criterion, batch, planned=replications).outcomes(
-                        advance
-                    )
+                    fitter = BatchFitter(problem, criterion, batch, planned=replications)
+                    found = fitter.outcomes(advance)
                     at = setting, column, slice(first, first + step)
                     interval = found.interval(problem.space, study.level)
                     study.natural[at] = problem.space.nearest(found.natural, truth)
@@ -215,7 +215,9 @@ def _contamination(base: Contamination | None, setting: dict[str, Any]) -> Conta
     names = [name for name in setting if name.startswith(_CONTAMINATION)]
     if names and base is None:
         raise InputError(f"`grid` varies {names[0]!r}, so pass `contamination=Contamination(...)`.")
-    return base and base.changed({k.removeprefix(_CONTAMINATION): setting.pop(k) for k in names})
+    changes = {name.removeprefix(_CONTAMINATION): setting.pop(name) for name in names}
+    share = changes.pop("share", base and base.share)
+    return base and replace(base, share=share, params={**base.params, **changes})
 
 
 def _true_values(problem: Problem, truth: Params, setting: Mapping[str, Any]) -> np.ndarray:

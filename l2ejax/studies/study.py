@@ -12,7 +12,8 @@ from l2ejax.inference import intervals
 from l2ejax.inputs.labels import Labels
 from l2ejax.models.base import Model
 from l2ejax.models.space import Space
-from l2ejax.results.many import BOUNDARY, STATUSES, named, tally, tidy
+from l2ejax.results.many import BOUNDARY, STATUSES, tally, tidy
+from l2ejax.results.record import named
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,17 +122,10 @@ class Study:
 
     @cached_property
     def _statistics(self) -> dict[str, np.ndarray]:
-        converged = self.converged
-        cells = [
-            _summarised(
-                self.true_values[cell[0]],
-                *(
-                    array[cell][converged[cell]]
-                    for array in (self.natural, self.errors, self.covered)
-                ),
-            )
-            for cell in np.ndindex(self.code.shape[:2])
-        ]
+        converged, cells = self.converged, []
+        for cell in np.ndindex(self.code.shape[:2]):
+            arrays = (a[cell][converged[cell]] for a in (self.natural, self.errors, self.covered))
+            cells.append(_summarised(self.true_values[cell[0]], *arrays))
         columns = {name: np.stack([cell[name] for cell in cells]) for name in cells[0]}
         return columns | {"failures": (~converged).sum(2).reshape(-1, 1)}
 
