@@ -1,5 +1,6 @@
 """scikit-learn estimators over `l2ejax.fit`. Each keeps the whole `Fit` as `result_`."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ from scipy.special import chdtri, logsumexp, softmax
 
 import l2ejax as l2
 from l2ejax.errors import InputError
-from l2ejax.inputs.tables import Table, aligned, as_numbers
+from l2ejax.inputs.tables import aligned, as_numbers, outline
 
 try:
     from sklearn.base import BaseEstimator, DensityMixin, OutlierMixin, RegressorMixin
@@ -23,13 +24,14 @@ except ImportError as error:
 __all__ = ["RobustCovariance", "RobustMixture", "RobustRegressor"]
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Robust(BaseEstimator):
     """What the estimators share: their options become one call of `fit`."""
 
-    alpha: float | None
-    criterion: Any
-    restarts: int | None
-    random_state: Any
+    alpha: float | None = None
+    criterion: Any = None
+    restarts: int | None = None
+    random_state: Any = 0
 
     def _fit(
         self, model: Any, y: Any, X: Any, sample_weight: Any, penalty: Any = None
@@ -58,11 +60,7 @@ class _Robust(BaseEstimator):
 
     def _training(self, X: Any, **given: Any) -> Any:
         """scikit-learn's own check of the arrays, after ours of the indexes that it would drop."""
-        indexed = {
-            name: Table(np.empty(len(value), dtype=bool), index=value.index)
-            for name, value in {"X": X, **given}.items()
-            if hasattr(value, "iloc")
-        }
+        indexed = {name: outline(v) for name, v in {"X": X, **given}.items() if hasattr(v, "iloc")}
         if len({len(table.values) for table in indexed.values()}) == 1:
             aligned(indexed)
         target = {"y": given["y"], "y_numeric": True} if "y" in given else {}
@@ -73,11 +71,17 @@ class _Robust(BaseEstimator):
         names = getattr(self, "feature_names_in_", None)
         return X if names is None else dict(zip(names, X.T, strict=True))
 
+    @property
+    def _result(self) -> Any:
+        check_is_fitted(self, "result_")
+        return self.result_
+
     def _new(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "result_")
         return validate_data(self, X, reset=False, dtype=np.float64)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class RobustRegressor(RegressorMixin, _Robust):
     """Linear or generalised linear regression that resists outliers in both y and X.
 
@@ -103,26 +107,10 @@ class RobustRegressor(RegressorMixin, _Robust):
         array([3.])
     """
 
-    def __init__(
-        self,
-        *,
-        alpha: float | None = None,
-        criterion: Any = None,
-        penalty: Any = None,
-        family: Any = None,
-        link: str | None = None,
-        fit_intercept: bool = True,
-        restarts: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.alpha = alpha
-        self.criterion = criterion
-        self.penalty = penalty
-        self.family = family
-        self.link = link
-        self.fit_intercept = fit_intercept
-        self.restarts = restarts
-        self.random_state = random_state
+    penalty: Any = None
+    family: Any = None
+    link: str | None = None
+    fit_intercept: bool = True
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the model. The weights are frequencies."""
@@ -142,18 +130,17 @@ class RobustRegressor(RegressorMixin, _Robust):
     @property
     def scale_(self) -> float:
         """The scale of the residuals, if the family has one."""
-        check_is_fitted(self, "result_")
-        if "scale" not in self.result_.params:
+        if "scale" not in self._result.params:
             raise AttributeError("This family has no scale. See `result_.params`.")
         return float(self.result_.params["scale"])
 
     @property
     def outliers_(self) -> np.ndarray:
         """Which training rows lie outside the central 99% of the fitted distribution."""
-        check_is_fitted(self, "result_")
-        return self.result_.outliers()
+        return self._result.outliers()
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class RobustCovariance(OutlierMixin, _Robust):
     """The location and covariance of the bulk of the rows, and a detector of the rest.
 
@@ -178,22 +165,8 @@ class RobustCovariance(OutlierMixin, _Robust):
         array([ 1, -1])
     """
 
-    def __init__(
-        self,
-        *,
-        alpha: float | None = None,
-        criterion: Any = None,
-        level: float = 0.99,
-        contamination: float | None = None,
-        restarts: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.alpha = alpha
-        self.criterion = criterion
-        self.level = level
-        self.contamination = contamination
-        self.restarts = restarts
-        self.random_state = random_state
+    level: float = 0.99
+    contamination: float | None = None
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the model. `y` is ignored, and the weights are frequencies."""
@@ -217,13 +190,12 @@ class RobustCovariance(OutlierMixin, _Robust):
     @property
     def _matrix(self) -> np.ndarray:
         """`covariance_`, or just short of it where an exact fit makes that singular."""
-        exact = self.result_.status == "exact_fit"
+        exact = self._result.status == "exact_fit"
         return self.result_._working_params["cov"] if exact else self.covariance_
 
     @property
     def precision_(self) -> np.ndarray:
         """The inverse of `covariance_`."""
-        check_is_fitted(self, "result_")
         return np.linalg.inv(self._matrix)
 
     def mahalanobis(self, X: Any) -> np.ndarray:
@@ -247,6 +219,7 @@ class RobustCovariance(OutlierMixin, _Robust):
         return float(np.median(_log_normal(self._new(X), self.location_, self._matrix)))
 
 
+@dataclass(eq=False, repr=False)
 class RobustMixture(DensityMixin, _Robust):
     """A mixture of normals with full covariances, which outliers neither join nor stretch.
 
@@ -270,20 +243,7 @@ class RobustMixture(DensityMixin, _Robust):
         array([0.4, 0.6])
     """
 
-    def __init__(
-        self,
-        n_components: int = 1,
-        *,
-        alpha: float | None = None,
-        criterion: Any = None,
-        restarts: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.n_components = n_components
-        self.alpha = alpha
-        self.criterion = criterion
-        self.restarts = restarts
-        self.random_state = random_state
+    n_components: int = 1
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the model. `y` is ignored, and the weights are frequencies."""
@@ -331,8 +291,7 @@ class RobustMixture(DensityMixin, _Robust):
     @property
     def outliers_(self) -> np.ndarray:
         """Which training rows lie outside the densest 99% of the fitted mixture."""
-        check_is_fitted(self, "result_")
-        return self.result_.outliers()
+        return self._result.outliers()
 
     def _log_joint(self, X: Any) -> np.ndarray:
         X = self._new(X)
