@@ -19,6 +19,10 @@ program = partial(jax.jit, compiler_options=_OPTIONS)
 """`jax.jit` for a function that is called from Python only, and never inside another."""
 
 
+run_once = partial(jax.jit, compiler_options=_OPTIONS | {"xla_backend_optimization_level": 0})
+"""The same for a long program that does little work, and so is not worth optimising."""
+
+
 def row_sums(terms: list[Any]) -> list[Any]:
     """The sums of arrays of one shape along their last axis, which are NumPy's or are traced."""
     if isinstance(terms[0], np.ndarray) or "xla_cpu_use_fusion_emitters" not in _OPTIONS:

@@ -12,6 +12,7 @@ from scipy import optimize, special, stats
 import l2ejax as l2
 from benchmarks.densities import MOST_ERRORS, data, distance
 from benchmarks.textbook import CATALOGUE
+from l2ejax.models.layers import refined
 
 REAL, POSITIVE = constraints.real, constraints.positive
 OF_EACH_KIND = [
@@ -132,9 +133,7 @@ def test_a_refined_rule_finds_a_mode_that_no_parameter_marks():
         return jnp.logaddexp(norm.logpdf(y), norm.logpdf(y, jnp.exp(p["a"]))) - np.log(2)
 
     with jax.enable_x64(True):
-        found = jax.jit(l2.Density(log_density, {"a": REAL}).refined().log_integral)(
-            {"a": 5.5}, 1.0
-        )
+        found = jax.jit(refined(l2.Density(log_density, {"a": REAL})).log_integral)({"a": 5.5}, 1.0)
     assert found == pytest.approx(-np.log(4 * np.sqrt(np.pi)), abs=1e-7)
 
 

@@ -23,7 +23,7 @@ def interpolated(function: Callable[[np.ndarray, np.ndarray], Arr], eta: np.ndar
     lowest = panel.min()
     present = np.zeros((len(eta), panel.max() - lowest + 1), bool)
     present[every[:, None], panel - lowest] = True
-    served = (np.abs(eta) < _REACH).all(1) & (2 * _POINTS * present.sum(1) < count)
+    served = (np.abs(eta) < _REACH).all(1) & (_POINTS * (present.sum(1) + 1) < count)
     if not len(at := np.flatnonzero(served)):
         return function(every, eta)
 

@@ -4,9 +4,13 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from contextvars import ContextVar, copy_context
 from functools import cache
+from threading import Lock
 from typing import Any
+
+from threadpoolctl import ThreadpoolController
 
 from l2ejax.execution.place import batch_mesh, current_device, working
 
@@ -61,3 +65,28 @@ def overlapped(jobs: Sequence[Callable[[], Any]]) -> Iterator[Any]:
     if len(jobs) == 1 or batch_mesh.get():
         return (job() for job in jobs)
     return streamed(jobs, len(jobs))
+
+
+class _OneBlasThread:
+    """A context in which BLAS has one thread. The last caller to leave puts its count back.
+
+    BLAS's idle threads spin, and take from XLA's far more than they gain on a search's matrices.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._callers, self._limit = Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._callers:
+                self._limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+            self._callers += 1
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._callers -= 1
+            if not self._callers:
+                self._limit.close()
+
+
+_controller, one_blas_thread = cache(ThreadpoolController), _OneBlasThread()

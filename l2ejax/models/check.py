@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from l2ejax.compiling import run_once
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inputs.rows import PREDICTORS, Layout
@@ -113,7 +114,7 @@ def _has_integral(model: Model) -> bool:
     return has_closed_form(model) or (model.dimension or 1) <= MOST_DIMENSIONS
 
 
-@partial(jax.jit, static_argnums=0)
+@run_once(static_argnums=0)
 def _measure(space: Space, values: Params, alphas: Array, shift: Array, seed: Array) -> Any:
     """All that is asked of the model, in one program, at `values` moved by `shift` in θ."""
     model = space.model

@@ -28,11 +28,10 @@ _LOG_LARGEST = 300.0
 def log_between(tail: Tail, ends: Any, loc: Any, scale: Any) -> Array:
     """The log probability that loc + scale·z is between two `ends`, which may be infinite."""
 
-    def at(end: Any) -> tuple[Array, Array]:
-        z = (jnp.where(jnp.isinf(end), 0.0, end) - loc) * (1 / scale)
-        return tail(jnp.clip(jnp.where(jnp.isinf(end), end, z), -_FARTHEST, _FARTHEST))
-
-    (first, first_lower), (last, last_lower) = map(at, ends)
+    ends = jnp.array(ends, float)
+    z = (jnp.where(jnp.isinf(ends), 0.0, ends) - loc) * (1 / scale)
+    z = jnp.clip(jnp.where(jnp.isinf(ends), ends, z), -_FARTHEST, _FARTHEST)
+    (first, last), (first_lower, last_lower) = tail(z)
     # From the whole, or from the one tail that holds the interval, take what lies outside it.
     whole = jnp.where(last_lower, last, jnp.where(first_lower, 0.0, first))
     left = 1 - jnp.exp(jnp.where(first_lower, first - whole, -jnp.inf))

@@ -1,6 +1,7 @@
 """What a search is asked, and what it answers."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.penalties import Penalty
+from l2ejax.execution.threads import one_blas_thread
 from l2ejax.models.base import Params
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.composite.wrapper import wrappers
@@ -53,6 +55,11 @@ class Problem:
     def only_start(self) -> bool:
         """Whether the user's `start` is to be the only one."""
         return self.restarts == 0 and bool(self.start)
+
+    @property
+    def threads(self) -> AbstractContextManager:
+        """The context to work in. Only large matrices gain from BLAS's own threads."""
+        return nullcontext() if self.limited or self.penalty else one_blas_thread
 
     @cached_property
     def dear(self) -> bool:

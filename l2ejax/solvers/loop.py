@@ -12,7 +12,7 @@ from l2ejax.execution.arrays import Arr, either, library, repeated, taken, writt
 from l2ejax.solvers.status import Status
 
 _WORTH_DROPPING = 2048
-"""Starts × rows that must have ended before it pays to go on without them."""
+"""Starts × rows that must have ended, or a quarter of all, to go on without them."""
 
 
 def descended(
@@ -40,7 +40,8 @@ def descended(
         each = (running := is_running(state)).sum(1)
         if not len(busy := np.flatnonzero(each)):
             break
-        if (running.size - len(busy) * each.max()) * rows >= _WORTH_DROPPING:
+        idle = running.size - len(busy) * each.max()
+        if idle * rows >= _WORTH_DROPPING or 4 * idle >= running.size:
             at = busy[:, None], np.argsort(~running[busy], 1, stable=True)[:, : each.max()]
             part = taken(data[0], busy), taken(data[1], at)
             ended = descended(step, evaluate, taken(state, at), most - done, part, rows)
