@@ -10,9 +10,10 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.execution.arrays import Arr, library
-from l2ejax.models import counts, weighted
+from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Parameter, Params
+from l2ejax.models.families import counts
 from l2ejax.models.families.count import Count
 from l2ejax.models.links import inside, log_complement_of, log_of
 from l2ejax.models.special import HALF_LOG_2PI, log_beta, whole_stirling_error

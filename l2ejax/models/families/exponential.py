@@ -15,7 +15,7 @@ from l2ejax.execution.arrays import Arr
 from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
-from l2ejax.models.incomplete import exponential_tail, log_between, log_ends
+from l2ejax.models.families.incomplete import exponential_tail, log_between, log_ends
 from l2ejax.models.links import Linkable, inside, log_of
 
 

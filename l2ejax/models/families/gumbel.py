@@ -12,8 +12,8 @@ from jax import Array
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
+from l2ejax.models.families.incomplete import log_extreme_between
 from l2ejax.models.families.location_scale import LocationScale
-from l2ejax.models.incomplete import log_extreme_between
 from l2ejax.models.special import extreme_value_tail, log_gamma
 
 

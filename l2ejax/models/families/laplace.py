@@ -13,8 +13,8 @@ from jax import Array
 from l2ejax.execution.arrays import Arr
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
+from l2ejax.models.families.incomplete import laplace_tail, log_between
 from l2ejax.models.families.location_scale import LocationScale
-from l2ejax.models.incomplete import laplace_tail, log_between
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from jax.scipy.special import erfc
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
+from l2ejax.models.families.incomplete import log_between, log_ends, normal_tail
 from l2ejax.models.families.normal import Normal
-from l2ejax.models.incomplete import log_between, log_ends, normal_tail
 from l2ejax.models.links import Linkable, inside
 from l2ejax.models.numeric import STRETCHED
 

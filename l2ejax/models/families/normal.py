@@ -15,8 +15,8 @@ from jax.scipy.special import erfc, ndtri
 from l2ejax.execution.arrays import Arr
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
+from l2ejax.models.families.incomplete import log_between, normal_tail
 from l2ejax.models.families.location_scale import LocationScale
-from l2ejax.models.incomplete import log_between, normal_tail
 from l2ejax.models.special import HALF_LOG_2PI
 
 _BREAKS = np.array([-6.6, -4.4, -2.8, -1.4, 0.0, 1.4, 2.8, 4.4, 6.6])

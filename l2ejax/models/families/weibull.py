@@ -15,7 +15,7 @@ from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
 from l2ejax.models.families.gumbel import Gumbel
-from l2ejax.models.incomplete import log_ends, log_extreme_between
+from l2ejax.models.families.incomplete import log_ends, log_extreme_between
 from l2ejax.models.links import Linkable, inside, log_of
 from l2ejax.models.numeric import STRETCHED
 from l2ejax.models.special import extreme_value_tail, log_gamma
