@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from l2ejax.criteria.evaluation import row_derivatives
+from l2ejax.criteria.evaluation import row_derivatives, row_terms
 from l2ejax.criteria.objective import Objective, Sums
 from l2ejax.execution.arrays import taken
 from l2ejax.execution.stages import directly
 from l2ejax.inference.leverage import SMALL_SAMPLE, blend, representatives
-from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.inference.refits import refitted
+from l2ejax.inputs.rows import OPEN, Rows, bucket
 from l2ejax.models.base import Params
 from l2ejax.models.matrices import whitener
 from l2ejax.models.space import Space
@@ -21,6 +22,7 @@ from l2ejax.search.answers import obstacle
 from l2ejax.search.descent import sample_means
 from l2ejax.search.members import Estimate, Point
 from l2ejax.search.passes import pass_sums
+from l2ejax.search.problem import Problem
 
 JACKKNIFE_ROWS = SMALL_SAMPLE
 _JACKKNIFE_WORK = 2**27  # rows × q³
@@ -122,10 +124,11 @@ def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
     space, free = point.objective.space, ~point.held[:, None]
     jacobian, middle = spread.jacobian * free, spread.middle
     back, alone = jacobian @ spread.to_theta, None
-    dof = degrees_of_freedom(space, rows.weight.sum(1).round(6))
+    telling, count = _events(point, rows) if space.layout.censored else (rows, rows.weight.sum(1))
+    dof = degrees_of_freedom(space, count.round(6))
     with np.errstate(all="ignore"):
         to_theta = np.where(free & free.mT, spread.to_theta, np.eye(space.size))
-        model = blend(point, rows, spread.pulling, middle, to_theta)
+        model = blend(point, telling, spread.pulling, middle, to_theta)
         if np.any(model.changed):
             middle, alone = model.middle, jacobian @ model.alone
             dof /= np.minimum(model.estimated / _MOSTLY_KNOWN, 1) ** 2
@@ -138,6 +141,22 @@ def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
     bread, total = jacobian @ spread.inverse, rows.weight.sum(1)[:, None, None]
     likelihood = np.any(point.tuning[0] == 0)
     return replace(errors, bread=bread, model=bread @ jacobian.mT / total if likelihood else None)
+
+
+def _events(point: Point, rows: Rows) -> tuple[Rows, np.ndarray]:
+    """The censored rows that pull on the fit, and the weight of those not open on the usual side.
+
+    As in any survival study, it is the events that the errors rest on.
+    """
+    mass = row_terms(point.objective, point.theta[:, None], rows, point.setting, 0).mass[:, 0]
+    weight = rows.weight * _pulls(mass, rows.weight)
+    usual = np.maximum(*(np.vecdot(weight, abs(end) > OPEN / 2) for end in rows.ends))
+    return rows._replace(weight=weight), np.minimum(weight.sum(1) - usual + 1, weight.sum(1))
+
+
+def _pulls(mass: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """False for rows that have no say in the fit."""
+    return ~(mass * weight.sum(1, keepdims=True) < _NO_PULL * np.vecdot(mass, weight)[:, None])
 
 
 def scatter(moves: Any, weight: Any) -> Any:
@@ -156,8 +175,11 @@ def divergence_errors(estimate: Estimate) -> Errors:
     rows, plain = point.setting.applied(representatives(members))
     point = point._replace(tuning=plain[1:])
     if problem.smooth and suits_jackknife(space, int(members.count.max())):
-        cells = rows.weight.shape[1] * space.size
-        spread = directly(partial(_jackknife, *point[:2]), point[2:], rows, cells=cells)
+        cells, jackknife = (
+            rows.weight.shape[1] * space.size,
+            partial(_jackknife, problem, *point[:2]),
+        )
+        spread = directly(jackknife, point[2:], rows, cells=cells)
         used, method = rows.weight.sum(1), "one-step jackknife"
     else:
         means = means or _means(estimate, rows)
@@ -222,7 +244,9 @@ def inverted(matrix: np.ndarray, held: np.ndarray) -> np.ndarray:
         return free * scale * ((vectors / values[..., None, :]) @ vectors.swapaxes(-1, -2))
 
 
-def _jackknife(objective: Objective, fixed: Params, members: Any, rows: Rows) -> Spread:
+def _jackknife(
+    problem: Problem, objective: Objective, fixed: Params, members: Any, rows: Rows
+) -> Spread:
     """Leaving out row i moves θ by about dᵢ = (H − Hᵢ)⁻¹gᵢ, and V = (n−1)/n·Σ(dᵢ − d̄)(dᵢ − d̄)ᵀ."""
     point, space, weight = Point(objective, fixed, *members), objective.space, rows.weight
     free, identity = ~point.held, np.eye(space.size)
@@ -244,8 +268,9 @@ def _jackknife(objective: Objective, fixed: Params, members: Any, rows: Rows) ->
         identity[..., None] - hessians * np.minimum(weight, 1)[:, None, None], gradients
     )
     moves = tempered(space, moves, gradients, whiten.mT)
-
-    total, mass = weight.sum(1)[:, None, None], np.vecdot(each.mass, weight)[:, None]
+    if problem.newton:
+        moves = refitted(point, rows, moves, gradients, whiten)
+    total = weight.sum(1)[:, None, None]
     return Spread(
         jacobians(point),
         whiten.mT,
@@ -253,7 +278,7 @@ def _jackknife(objective: Objective, fixed: Params, members: Any, rows: Rows) ->
         (gradients * weight[:, None]) @ gradients.mT,
         np.vecdot(each.outside, weight),
         whiten.mT @ left * total,
-        ~(each.mass * total[:, 0] < _NO_PULL * mass),
+        _pulls(each.mass, weight),
     )
 
 

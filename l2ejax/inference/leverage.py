@@ -91,7 +91,7 @@ def blend(point: Point, rows: Rows, pulling: Any, middle: Any, to_theta: Any) ->
     space = point.objective.space
     if not len(located(space)):
         return Blend.none(middle)
-    if space.layout.censored:  # as in any survival study, it is the events that decide
+    if space.layout.censored:  # it is the events that decide
         telling = rows.weight * is_telling(space, rows)
         weight = np.where(telling.sum(1, keepdims=True) > space.size, telling, rows.weight)
         exact = point._replace(objective=replace(point.objective, space=space.uncensored))

@@ -36,6 +36,13 @@ from l2ejax.sources.source import Source
 
 _FIRST, _LATER, _FINAL = 6.0, 4.0, 2.0
 """Times d/n, how much wider each stage's cut is in a small sample."""
+_USUAL = 0.99
+"""The share of the model's rows that have full weight."""
+_NARROW = (1, 6), (0.92, 0.75)
+"""The same beside a near cluster, by the length of y. In more dimensions one hides better."""
+_BY_CHANCE = 0.01
+"""The share of the rows that the usual fit may take back from beyond the narrow one's reach. It
+grows with d/n, since a narrow fit to few rows closes in on half of them."""
 _GROWTHS = 4
 _THINNING = 16
 """The model's expectations are averaged over one row in so many."""
@@ -77,16 +84,16 @@ def _crowding(task: TrimmedRows) -> np.ndarray:
     return task.problem.fullness / task.samples.rows.weight.sum(1)
 
 
-def _grown(task: TrimmedRows, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Plain fits to ever more rows, with cuts as for a normal model. Returns θ and the last cut."""
+def _grown(task: TrimmedRows, theta: np.ndarray, level: float) -> tuple[np.ndarray, np.ndarray]:
+    """Plain fits to ever more rows, cut at a normal model's `level`. Returns θ and the last cut."""
     problem, weight = task.problem, task.samples.rows.weight
     half, total = problem.space.dimension / 2, weight.sum(1)
     share = np.minimum(task.keep / total, 0.9)
     for step in range(_GROWTHS):
         fall = _each(truncation.falls, task, theta)
         edge = weighted_quantile(fall, weight, share * total)
-        cut = np.maximum(edge, gammaincinv(half, 0.99) * (1 + _LATER * _crowding(task)))
-        if step == 0:
+        cut = np.maximum(edge, gammaincinv(half, level) * (1 + _LATER * _crowding(task)))
+        if step == 0 and level == _USUAL:
             # This stops short of the classical cut, which 40% of outliers would double.
             ratio = gammaincinv(half, 0.9) / gammaincinv(half, share)
             cut = np.maximum(cut, edge * ratio * (1 + _FIRST * _crowding(task)) ** 2)
@@ -110,23 +117,56 @@ class _Scoring(NamedTuple):
 
 
 def reweighted(task: TrimmedRows, theta: np.ndarray, *, rough: bool = False) -> Reweighted:
-    """Solve for every member, from its bare optimum, or only `rough`ly on a mere sample."""
+    """Solve for every member, from its bare optimum, or only `rough`ly on a mere sample.
+
+    A cluster just past the usual cut gives up a few rows, which widen the fit, which then takes
+    more. Where that has happened, the cut is a narrow one.
+    """
+
+    level = np.interp(task.problem.space.dimension, *_NARROW)
+
+    def narrowly(task: TrimmedRows, state: Any) -> Any:
+        usual, first = state
+        narrow = _solved(task, *first, level, rough)
+        return either(narrow.solved & _has_crept(task, narrow.theta, usual), narrow, usual), first
+
+    usual = _solved(task, *_grown(task, theta, _USUAL), _USUAL, rough)
+    first = _grown(task, theta, level)
+    return task.where(_has_crept(task, first[0], usual), narrowly, (usual, first))[0]
+
+
+def _has_crept(task: TrimmedRows, theta: np.ndarray, usual: Reweighted) -> np.ndarray:
+    """Whether the `usual` fit takes back more than chance would of the rows that θ rejects."""
+    weight, half = task.samples.rows.weight, task.problem.space.dimension / 2
+    edge = gammaincinv(half, _USUAL) * (1 + _FIRST * _crowding(task))
+    beyond = _each(truncation.falls, task, theta) > edge[:, None]
+    regained = taper(_each(truncation.falls, task, usual.theta), usual.cut[:, None])
+    chance = (_BY_CHANCE + (_LATER * _crowding(task)) ** 2) * weight.sum(1)
+    return np.vecdot(weight * beyond, regained) > chance + 2 * np.sqrt(chance) + 1
+
+
+def _solved(
+    task: TrimmedRows, theta: np.ndarray, cut: np.ndarray, level: float, rough: bool
+) -> Reweighted:
+    """Fisher scoring, with the cut at the `level` point of the model."""
     # In standard errors. A numerical rule makes the steps dear, and is less exact itself.
     precision = 0.09 if rough else 1e-8 if is_normal(task.problem.space.model) else 1e-4
     members, size = theta.shape
     zero, vector, matrix = (np.zeros((members, *[size] * axes)) for axes in range(3))
     terms = TaperedSums(zero, vector, vector, matrix, matrix, matrix, np.zeros((members, 3)))
-    found = Reweighted(*_grown(task, theta), vector, zero > 0, terms)
+    found = Reweighted(theta, cut, vector, zero > 0, terms)
 
     state = _Scoring(found, vector, matrix, zero + 1, zero, zero == 0)
     for count in range(_MOST_STEPS):
         if not state.going.any():
             break
-        state = task.where(state.going, partial(_scored, precision, count), state)
+        state = task.where(state.going, partial(_scored, precision, level, count), state)
     return state.found
 
 
-def _scored(precision: float, count: Any, task: TrimmedRows, state: _Scoring) -> _Scoring:
+def _scored(
+    precision: float, level: float, count: Any, task: TrimmedRows, state: _Scoring
+) -> _Scoring:
     (theta, cut, *_), last, inverse, rate, floor, _ = state
     terms, weight = _each(truncation.terms, task, theta, cut, inverse), task.samples.rows.weight
     with np.errstate(all="ignore"):
@@ -137,7 +177,7 @@ def _scored(precision: float, count: Any, task: TrimmedRows, state: _Scoring) ->
         rate = rate * np.where(swing < -0.5, 0.5, 1.0)
         step = step * rate[:, None]
         length = _length(step, terms.information)
-        new_cut = typical_cut(terms.moments / terms.weight[:, None])
+        new_cut = typical_cut(terms.moments / terms.weight[:, None], level)
         # A score is far from mean 0 where its parameter moves the edge of the support.
         variance = np.diagonal(terms.information, axis1=1, axis2=2)
         regular = (terms.centre**2 <= terms.weight[:, None] * (variance + 1e-20)).all(1)
@@ -146,7 +186,9 @@ def _scored(precision: float, count: Any, task: TrimmedRows, state: _Scoring) ->
     if np.any(few := fine & (terms.weight < fewest)):
         edge = weighted_quantile(_each(truncation.falls, task, theta), weight, fewest)
         floor, step = either(few, (edge, np.zeros_like(step)), (floor, step))
-    new_cut = np.maximum(new_cut * (1 + _FINAL * _crowding(task)), floor)
+    new_cut = np.maximum(
+        new_cut * (1 + (_FINAL if level == _USUAL else _FIRST) * _crowding(task)), floor
+    )
     going = fine & ((length > precision) | few | (count < 2))
     theta, cut = either(going, (theta + step, new_cut), (theta, cut))
     found = Reweighted(theta, cut, drift, fine & (length < 0.1), terms)

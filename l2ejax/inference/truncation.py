@@ -11,6 +11,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from l2ejax.criteria.evaluation import design_of, scores
 from l2ejax.criteria.objective import distributions, on_block
@@ -195,9 +196,9 @@ def _sphere(d: int) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([np.zeros((1, d)), half, -half]), np.tile(shares, 2)
 
 
-def typical_cut(moments: np.ndarray) -> np.ndarray:
-    """The 99% point of u, from its moments on the last axis, by Wilson and Hilferty's cube."""
+def typical_cut(moments: np.ndarray, level: float) -> np.ndarray:
+    """That quantile of u, from its moments on the last axis, by Wilson and Hilferty's cube."""
     first, second, third = np.moveaxis(moments, -1, 0)
     deviation = np.sqrt(np.maximum(second - first**2, 1e-12))
     skew = np.clip((third - 3 * first * second + 2 * first**3) / deviation**3, 0.1, 4)
-    return first + deviation * 2 / skew * ((1 - skew**2 / 36 + 2.3263 * skew / 6) ** 3 - 1)
+    return first + deviation * 2 / skew * ((1 - skew**2 / 36 + ndtri(level) * skew / 6) ** 3 - 1)

@@ -61,7 +61,7 @@ class Members:
         def drawn(number: int) -> Rows:
             if size <= samples.length:
                 return rows[number]
-            return sources[number].sample(size, problem.seed)
+            return sources[number].miniature(size, problem.seed)
 
         members = samples, count.astype(int), total, numbers, sources.__getitem__
         whole = bool((samples.count == count).all())

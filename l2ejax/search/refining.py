@@ -98,7 +98,7 @@ def stages(source: Source, seed: int, searched: int) -> Iterator[Source]:
     """The ever larger samples between so many rows and all of them, and then the source."""
     for size in _STAGES:
         if 2 * searched <= size < source.count / 2:
-            yield MemorySource(source.sample(size, seed), source.layout, Labels())
+            yield MemorySource(source.miniature(size, seed), source.layout, Labels())
     yield source
 
 

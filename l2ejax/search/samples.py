@@ -71,7 +71,7 @@ def search_size(problem: Problem) -> int:
 def rows_to_search(problem: Problem, source: Source, size: int | None = None) -> Rows:
     """They are padded, after a check that their columns can determine a fit."""
     size = size or search_size(problem)
-    rows = source.sample(source.count if source.count <= 2 * size else size, problem.seed)
+    rows = source.miniature(source.count if source.count <= 2 * size else size, problem.seed)
     space = problem.space
     if space.coef:
         x, constant = rows.known[PREDICTORS], bool(space.intercept)

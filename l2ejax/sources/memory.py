@@ -26,6 +26,7 @@ class MemorySource(PagedSource):
         self.count = len(rows.weight)
         repeated = rows.weight.strides == (0,)
         self.total = float(self.count * rows.weight[:1].sum() if repeated else rows.weight.sum())
+        self.weighted = bool((rows.weight[: 1 if repeated else None] != 1).any())
 
     def take(self, position: np.ndarray) -> Rows:
         return pages.owned(jax.tree.map(lambda column: _gather(column, position), self.rows))

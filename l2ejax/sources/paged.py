@@ -16,10 +16,10 @@ from l2ejax.execution.stages import MOST_DIRECT_ROWS
 from l2ejax.inputs.rows import Rows
 from l2ejax.sources import rare, sampling
 from l2ejax.sources.cores import Cores, Direct
-from l2ejax.sources.pages import Runner, Task
+from l2ejax.sources.pages import Kernel, Runner, Task
 from l2ejax.sources.sampling import Picked
 from l2ejax.sources.shards import Shards
-from l2ejax.sources.source import Kernel, Source
+from l2ejax.sources.source import Source
 
 _DIRECT_BLOCK = 8192
 
@@ -30,6 +30,7 @@ class PagedSource(Source):
     _shapes: Rows
     """Rows with the shapes of this source's."""
     _spares: rare.Spares | None = None
+    _heaviest: Picked | None = None
 
     @abstractmethod
     def take(self, position: np.ndarray) -> Rows:
@@ -48,7 +49,6 @@ class PagedSource(Source):
         return plan(self._shapes, self.count, self.devices)
 
     def spares(self) -> Picked:
-        """A few rows of every category."""
         if self._spares is None:
             self.passes += 1
             found, start = rare.Spares(), 0
@@ -57,6 +57,12 @@ class PagedSource(Source):
                 start += len(rows.weight)
             self._spares = found
         return self._spares.rows()
+
+    def heaviest(self, size: int) -> Picked:
+        if self._heaviest is None or len(self._heaviest.position) < min(size, self.count):
+            self.passes += 1
+            self._heaviest = sampling.heaviest(self._scanned(), size)
+        return self._heaviest
 
     def draw(self, size: int, seed: int) -> Picked:
         """A uniform sample."""

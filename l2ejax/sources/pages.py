@@ -6,7 +6,7 @@ One compiled program serves every page, so a new number of rows compiles nothing
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +18,9 @@ from jax import lax
 
 from l2ejax.execution.place import working
 from l2ejax.inputs.rows import Rows
-from l2ejax.sources.source import Kernel
+
+Kernel = Callable[..., Any]
+"""Array code `(static, block: Rows, *args)`, defined at module level."""
 
 _T = TypeVar("_T")
 

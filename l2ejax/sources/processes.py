@@ -19,9 +19,9 @@ from l2ejax.execution.place import working
 from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.sources import rare
 from l2ejax.sources.paged import PagedSource
-from l2ejax.sources.pages import joined
+from l2ejax.sources.pages import Kernel, joined
 from l2ejax.sources.sampling import Picked, scrambled
-from l2ejax.sources.source import Kernel, Source
+from l2ejax.sources.source import Source
 
 _SAME_CALL = "Every process must make the same call, with the same model, options and seed."
 
@@ -42,10 +42,15 @@ class ProcessSource(Source):
             event, columns, censored = local.layout
             form = f"y of shape {event}, X of {columns} columns named {local.labels.x}"
             form = "censored " * censored + form
-            return local.count, local.total, f"{form} and the row-wise values {local.per_row}"
+            return (
+                local.count,
+                local.total,
+                local.weighted,
+                f"{form} and the row-wise values {local.per_row}",
+            )
 
         _shared("meet", tuple)  # JAX links the processes at first contact, and cannot wait long
-        counts, totals, forms = zip(*_shared("open", describe), strict=True)
+        counts, totals, weighted, forms = zip(*_shared("open", describe), strict=True)
         for process, form in enumerate(forms):
             if form != forms[0]:
                 raise InputError(
@@ -54,6 +59,7 @@ class ProcessSource(Source):
                 )
         self._starts = np.cumsum([0, *counts])
         self.count, self.total = int(self._starts[-1]), float(sum(totals))
+        self.weighted = bool(any(weighted))
         self.layout, self.labels = self.local.layout, self.local.labels
         self.per_row, self.passes = self.local.per_row, self.local.passes
 
@@ -65,7 +71,13 @@ class ProcessSource(Source):
         seeds = rng.integers(2**63, size=len(shares))
         name = f"sample {size} with seed {seed}"
         drawn = self._gathered(name, lambda: self.local.draw(int(shares[me]), int(seeds[me])))
-        return rare.completed(drawn.take(rng.permutation(size)), lambda: self._all_spares)
+        return rare.completed(drawn.take(rng.permutation(size)), self.spares)
+
+    def heaviest(self, size: int) -> Picked:
+        return self._gathered(f"{size} rows by weight", lambda: self.local.heaviest(size))
+
+    def spares(self) -> Picked:
+        return self._all_spares
 
     def sum(self, kernel: Kernel, static: Any, *args: Any) -> Any:
         self.passes += 1

@@ -1,16 +1,17 @@
-"""Uniform samples that depend on the seed and the rows' positions alone.
+"""Samples that depend on the seed and the rows' positions alone, or also on their weights.
 
-Rows are grouped in runs of 2^level, and a knockout of hashed coin tosses picks one row of each run.
-A sample is a random subset of the winners. A winner also won every shorter run it lies in, so a
-stream of unknown length can keep the same rows that an array of that length is asked for.
+For a uniform one, rows are grouped in runs of 2^level, and a knockout of hashed coin tosses picks
+one row of each run. A sample is a random subset of the winners. A winner also won every shorter run
+it lies in, so a stream of unknown length can keep the rows that an array of that length would give.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from l2ejax.inputs.rows import Rows
-from l2ejax.sources.pages import joined
+from l2ejax.sources.pages import joined, owned
 
 RESERVOIR = 2**15
 """The largest sample that a stream can give without another pass."""
@@ -82,3 +83,38 @@ class Pool:
         kept = self._parts[0]
         index = np.minimum(position >> self._level, len(kept.position) - 1)
         return kept.rows.take(index) if np.array_equal(kept.position[index], position) else None
+
+
+def heaviest(parts: Iterable[Rows], size: int) -> Picked:
+    """`size` of all the rows, as `by_weight` would draw them, in one pass and with no seed."""
+    kept: list[Picked] = []
+    start, least = 0, 0.0
+    for rows in parts:
+        position = start + np.arange(len(rows.weight))
+        at = np.flatnonzero(rows.weight / _luck(position) > least)
+        kept.append(Picked(position[at], owned(rows.take(at))))
+        start += len(position)
+        if sum(len(each.position) for each in kept) > 2 * size:
+            found = joined(kept)
+            priority = found.rows.weight / _luck(found.position)
+            best = np.argpartition(-priority, size)[: size + 1]
+            kept, least = [found.take(best)], priority[best].min()
+    found = joined(kept)
+    return by_weight(found, size, _luck(found.position))
+
+
+def by_weight(picked: Picked, size: int, luck: np.ndarray) -> Picked:
+    """A priority sample (Duffield, Lund and Thorup 2007), from a uniform number for each row.
+
+    A heavy row is sure to be in it. The light ones that are stand for those that are not, so its
+    weighted sums are unbiased. The surest come first.
+    """
+    priority = picked.rows.weight / luck
+    order = np.argsort(-priority)
+    position, rows = picked.take(order[:size])
+    threshold = priority[order[size:]].max(initial=0)
+    return Picked(position, rows._replace(weight=np.maximum(rows.weight, threshold)))
+
+
+def _luck(position: np.ndarray) -> np.ndarray:
+    return (scrambled(position) + 1.0) / 2.0**64

@@ -54,6 +54,7 @@ class StreamSource(PagedSource):
             self._spares.add(rows, self.count)
             self._marks.append(mark)
             self.count += count
+            self.weighted |= bool((rows.weight != 1).any())
             self.total += float(rows.weight.sum())
 
         self.per_row = tuple(sorted(without_ends(first.known)))
@@ -71,7 +72,7 @@ class StreamSource(PagedSource):
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds no rows, so its samples cost a pass. It runs on the default device."""
         kept = {name: value for name, value in vars(self).items() if name != "runner"}
-        return kept | {"devices": None, "_pool": None, "_spares": None}
+        return kept | {"devices": None, "_pool": None, "_spares": None, "_heaviest": None}
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self

@@ -22,6 +22,9 @@ def account(
     notes = [] if pinned else [_alpha(relaxed)]
     if setting.fences is not None:
         notes.append(_set_aside(rule.samples.rows, setting, means, source))
+    elif relaxed.lost.any():
+        names = _names(relaxed.lost, source)
+        notes.append(f"Rows beyond a gap in {names} disagree with the rest, and are discounted.")
     if (dispersion := rule.cautious.dispersion[0]) > 1:
         notes.append(
             f"The family describes the data badly: the counts vary about {dispersion:,.2g} times "
@@ -48,13 +51,16 @@ def _alpha(relaxed: Relaxed) -> str:
 
 
 def _set_aside(rows: Rows, setting: Setting, means: Sums | None, source: Source) -> str:
-    labels, fenced = source.labels, np.isfinite(setting.fences[0])
-    columns = labels.x or [f"X[:, {j}]" for j in range(len(fenced) - 1)]
-    names = np.array([*(labels.y or ["y"]), *columns])[fenced]
     count = (rows.weight * ~setting.admits(rows)).sum()
     if means is not None:
         count = source.total - means.weight
-    return (
-        f"{count:,.10g} row(s) beyond a gap in {listed(names.tolist())} disagree with the rest, "
-        "and have weight 0."
-    )
+    names = _names(np.isfinite(setting.fences[0]), source)
+    found = f"{count:,.10g} row(s) beyond a gap in {names}"
+    return f"{found} disagree with the rest, and have weight 0."
+
+
+def _names(chosen: np.ndarray, source: Source) -> str:
+    """Those of some among y and the columns of X."""
+    labels = source.labels
+    columns = labels.x or [f"X[:, {j}]" for j in range(len(chosen) - 1)]
+    return listed(np.array([*(labels.y or ["y"]), *columns])[chosen].tolist())

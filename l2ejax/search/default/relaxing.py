@@ -65,6 +65,8 @@ class Relaxed(NamedTuple):
     step: Any
     nearer: Any
     """Whether α fell further than the cautious fit agreed to, as that fit was far from its rows."""
+    lost: Any
+    """For y and each column of X, whether rows that are remote in that column were given up."""
 
     def setting(self, problem: Problem, total: Any) -> Setting:
         """That of the objective which `best` minimises, for rows of this total weight."""
@@ -116,7 +118,7 @@ class Relaxation:
         first = picked(view, usable.argmax(1))
         believed = self._weight * inner * np.exp(-self.cautious.alpha[:, None] * first.surprise)
         believed /= self.cautious.dispersion[:, None] ** 2
-        pulls = self._pulls(view, ladder, apart)
+        pulls = self._pulls(view.surprise, ladder, apart)
         most = max(_STILL[0] * self.problem.space.size + _STILL[1], _STILL[2])
         still = np.vecdot(believed[:, None], (view.log_f - first.log_f[:, None]) ** 2) < most
         walked = _walked(usable, still & ((pulls * inner[:, None]).sum(-1) < _MOST_PULL))
@@ -131,18 +133,12 @@ class Relaxation:
                 moved, Relaxation._settled, (candidate.theta, alpha, inner), candidate
             )
 
-        # Rows that were set aside come back if they change nothing that matters.
-        aside = (self._weight * ~inner).any(1)
-        harmless = (picked(pulls, step) * ~inner).sum(-1) < _MOST_PULL
+        lost = np.zeros((len(theta), 1 + self.samples.rows.x.shape[-1]), bool)
         if fences is not None:
-            before = candidate, alpha, believed, judged, picked(view, step)
-            candidate, aside = self._for(
-                aside & harmless, Relaxation._admitted, before, (candidate, aside)
-            )
-        fences = _only(aside, fences)
-        return Relaxed(
-            candidate, valid(self.problem, candidate), alpha, fences, step, step > walked
-        )
+            before = alpha, believed, judged, apart, picked(view, step)
+            candidate, fences, lost = self._readmitted(candidate, fences, before)
+        found = valid(self.problem, candidate)
+        return Relaxed(candidate, found, alpha, fences, step, step > walked, lost)
 
     def descend(self, theta: np.ndarray, alpha: np.ndarray, inner: Any) -> Candidates:
         """Minimise the normalised loss of the `inner` rows, with an α for each candidate."""
@@ -181,16 +177,59 @@ class Relaxation:
     def _settled(self, theta: Any, alpha: Any, inner: Any) -> Candidates:
         return taken(self.descend(theta[:, None], alpha[:, None], inner), np.s_[:, 0])
 
+    def _readmitted(self, candidate: Candidates, fences: Any, before: Any) -> tuple[Any, ...]:
+        """The fit once the rows that may return have, its fences, and the `Relaxed.lost` columns.
+
+        Rows that are remote in X are tried first, from a fit through them: the others' line is too
+        uncertain out there to say whether they lie on it.
+        """
+        rows, low = self.samples.rows, fences[0]
+        of_y, none = np.arange(low.shape[1]) == 0, np.zeros(len(low), bool)
+        in_x = (self._weight > 0) & ~remote.inside(rows, _only(~of_y, fences))
+        # Far out in X, a row on the line is far out in y too.
+        clear = ~(in_x & ~remote.inside(rows, _only(of_y, fences))).any(1, keepdims=True)
+        wider = _only(of_y & clear, fences)
+        inputs = candidate, in_x, remote.inside(rows, wider), remote.inside(rows, fences), *before
+        candidate, back = self._for(in_x.any(1), Relaxation._through, inputs, (candidate, none))
+        fences = either(back, wider, fences)
+        lost = np.isfinite(fences[0]) & ~of_y
+        # The rest need no fence if they change nothing that matters.
+        alpha, *_, apart, old = before
+        outer = (self._weight > 0) & ~remote.inside(rows, fences)
+        harmless = np.vecdot(self._pulls(old.surprise, alpha, apart), outer) < _MOST_PULL
+        inputs = candidate, candidate.theta, self._weight > 0, *before[:3]
+        candidate, back = self._for(
+            outer.any(1) & harmless, Relaxation._admitted, inputs, (candidate, none)
+        )
+        kept = outer.any(1) & ~back
+        return candidate, _only(kept[:, None], fences) if kept.any() else None, lost
+
+    def _through(
+        self, candidate: Candidates, in_x: Any, rows: Any, inner: Any, *before: Any
+    ) -> Any:
+        """The fit to these `rows` if it explains most of those `in_x`, and the others agree."""
+        alpha, believed, judged, apart, _ = before
+        weight = np.where(in_x, self._weight, judged * ~apart)[:, None]
+        first = weighted_fits(*self._where, weight, candidate.theta[:, None], first=True)[0][:, 0]
+        every, agree = self._admitted(candidate, first, rows, alpha, believed, judged)
+        surprise = self._view(every.theta[:, None]).surprise[:, 0]
+        far = rows & ~inner & (2 * surprise > _REJECTED**2 * self.cautious.excess[:, None])
+        agree &= 2 * np.vecdot(self._weight, far & in_x) < np.vecdot(self._weight, in_x)
+        agree &= self._pulls(surprise, alpha, far).sum(1) < _MOST_PULL
+        return either(agree, every, candidate), agree
+
     def _admitted(
-        self, candidate: Candidates, alpha: Any, believed: Any, judged: Any, old: View
+        self, candidate: Candidates, first: Any, rows: Any, alpha: Any, believed: Any, judged: Any
     ) -> tuple[Candidates, Any]:
-        """The fit to every row if it agrees with `candidate`; and where it does not."""
-        every = self._settled(candidate.theta, alpha, True)
-        new = taken(self._view(every.theta[:, None]), np.s_[:, 0])
-        agree = remote.may_return(believed, new.log_f - old.log_f, self.problem.space.size)
-        agree &= valid(self.problem, every)
-        agree &= np.vecdot(judged, new.error) <= _FARTHER * np.vecdot(judged, old.error)
-        return either(agree, every, candidate), ~agree
+        """The fit to these `rows` from the θ `first`, where it agrees with `candidate`."""
+        every = self._settled(first, alpha, rows)
+        view = self._view(np.stack([candidate.theta, every.theta], 1))
+        agree = remote.may_return(
+            believed, np.diff(view.log_f, axis=1)[:, 0], self.problem.space.size
+        )
+        old, new = np.vecdot(judged[:, None], view.error).T
+        agree &= valid(self.problem, every) & (new <= _FARTHER * old)
+        return either(agree, every, candidate), agree
 
     @property
     def _where(self) -> tuple[Problem, Samples]:
@@ -254,7 +293,8 @@ class Relaxation:
             at = np.where(np.arange(ends[0].shape[1]) == 0, atom, np.nan)
             ends = np.fmin(ends[0], at), np.fmax(ends[1], at)
         rows = self.samples.rows
-        return _only(remote.has_majority(rows, remote.inside(rows, ends)), ends)
+        most = remote.has_majority(rows, remote.inside(rows, ends))
+        return _only(most[:, None], ends) if most.any() else None
 
     def _judged_weight(self, z: np.ndarray, inner: np.ndarray) -> np.ndarray:
         """The weights of the rows that a fit should be near: all inner ones but a far cluster.
@@ -274,11 +314,14 @@ class Relaxation:
         founded = usable & (few | (np.vecdot(informative[:, None], near) >= self.problem.fullness))
         return either(founded.any(1), founded, usable)
 
-    def _pulls(self, view: View, ladder: np.ndarray, apart: np.ndarray) -> np.ndarray:
-        """How far each row that stands apart moves each fit's log scale, in standard errors."""
+    def _pulls(self, surprise: np.ndarray, alpha: np.ndarray, apart: np.ndarray) -> np.ndarray:
+        """How far each row that stands apart moves a fit's log scale, in standard errors.
+
+        `surprise` has the axes of `alpha`, which may have one of starts, and then that of the rows.
+        """
         unit = np.sqrt(2 * self.total) / self._weight.sum(1) / self.cautious.dispersion
-        pull = np.exp(-ladder[..., None] * view.surprise) * view.surprise
-        return pull * (self._weight * apart * unit[:, None])[:, None]
+        weight = np.expand_dims(self._weight * apart * unit[:, None], tuple(range(1, alpha.ndim)))
+        return np.exp(-alpha[..., None] * surprise) * surprise * weight
 
     def _nearest(self, view: View, judged: np.ndarray, apart: Any, allowed: Any) -> np.ndarray:
         """The first step whose absolute error is about the least.
@@ -294,12 +337,9 @@ class Relaxation:
         return (error <= (1 + _NEARER) * error.min(1, keepdims=True)).argmax(1)
 
 
-def _only(members: np.ndarray, fences: Any) -> Any:
-    """The fences of these members, and none for the others."""
-    if fences is None or not np.any(members):
-        return None
-    low, high = fences
-    return np.where(members[:, None], low, -np.inf), np.where(members[:, None], high, np.inf)
+def _only(chosen: np.ndarray, fences: Any) -> Any:
+    """The fences of these members and columns, and none for the others."""
+    return np.where(chosen, fences[0], -np.inf), np.where(chosen, fences[1], np.inf)
 
 
 def _walked(usable: np.ndarray, still: np.ndarray) -> np.ndarray:

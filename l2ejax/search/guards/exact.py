@@ -92,7 +92,7 @@ def _normals(residual: np.ndarray, y: np.ndarray, origin: np.ndarray) -> np.ndar
 def _within_plane(problem: Problem, source: Source, samples: Samples, exact: ExactFit) -> ExactFit:
     """Refit to the rows on the hyperplane, of which the search kept only the central ones."""
     space, origin = problem.space, samples.take(0).origin
-    rows = source.sample(RESERVOIR, problem.seed)
+    rows = source.miniature(RESERVOIR, problem.seed)
     on = fits_exactly(space, rows, exact.theta, problem.fixed, origin, exact.slack)
     samples, weight = samples._replace(rows=origin.centred(rows).take(None)), rows.weight * on
     half = max(space.dimension - exact.slack.shape[1], 1) / 2

@@ -120,8 +120,8 @@ class Trial:
                 ordinary = ~self.remote  # they disagree as a group, gap or no gap
             settled = ((ordinary & plausible) != folds.kept).mean() <= _SETTLED
             if walk:
-                admitted = self._admitted(folds, stand, plausible, ordinary)
-                ordinary = ordinary | admitted
+                admitted = self._admitted(folds, stand, losses, plausible, ~ordinary)
+                ordinary, plausible = ordinary | admitted, plausible | admitted
                 if settled and admitted.mean() <= _FEW:
                     return Trusted(replace(folds, kept=ordinary & plausible), ordinary, walk)
             folds = self._folds(losses, ordinary & plausible)
@@ -156,16 +156,26 @@ class Trial:
         return found if level < _UNMASKED * first else (folds, stand)
 
     def _admitted(
-        self, folds: Folds, stand: Stand, plausible: np.ndarray, ordinary: np.ndarray
+        self, folds: Folds, stand: Stand, losses: Losses, plausible: np.ndarray, aside: np.ndarray
     ) -> np.ndarray:
-        """The extreme rows that are plausible, if they `may_return`."""
-        rows = plausible & ~ordinary
-        if not rows.any() or plausible[~ordinary].mean() < _TAINTED:
-            return rows & False
-        refitted = replace(folds, kept=folds.kept | rows).step(stand, stand.strength)
+        """Those of the rows set `aside` that `may_return`.
+
+        A shrunk fit cannot predict far out, so those that it rejects are judged by one another.
+        """
+        if not aside.any():
+            return aside
+        doubted = plausible[aside].mean() < _TAINTED
+        rows = aside & (plausible | doubted)
+        wider = replace(folds, kept=folds.kept | rows)
+        refitted = wider.step(stand, stand.strength)
+        if doubted:
+            rows = aside & _plausible(
+                replace(losses, about=wider.predictor(refitted)), wider, refitted
+            )
         change = rise(folds.held_out(stand.point), folds.held_out(refitted.point), np.inf)
-        believed = folds.weight * folds.judged
-        return rows & remote.may_return(believed, change * (believed > 0), folds.freedom(stand))
+        believed = folds.weight * folds.judged * np.exp(-_alpha(losses) * _surprise(losses))
+        agree = remote.may_return(believed, np.where(believed > 0, change, 0), folds.freedom(stand))
+        return rows & agree & (rows[aside].mean() >= _TAINTED)
 
     def _null(self, used: np.ndarray, criterion: DPD) -> Losses:
         zeros = np.zeros((self.remainder.problem.space.dimension, len(used)))
@@ -180,10 +190,14 @@ class Trial:
         return Folds(design, losses, self.fold, kept, ~self.remote, factor, resistant)
 
 
+def _alpha(losses: Losses) -> float:
+    """The default's cautious α."""
+    return float(first_alpha(losses.remainder.problem.space, np.inf))
+
+
 def _surprise(losses: Losses) -> np.ndarray:
-    space = losses.remainder.problem.space
-    alpha = float(first_alpha(space, np.inf))
-    return losses.under(Adaptive().objective(space), alpha).surprises()
+    objective = Adaptive().objective(losses.remainder.problem.space)
+    return losses.under(objective, _alpha(losses)).surprises()
 
 
 def _median(losses: Losses, values: np.ndarray, used: np.ndarray) -> float:

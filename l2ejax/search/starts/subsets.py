@@ -39,21 +39,29 @@ def large_subsets(samples: Samples) -> np.ndarray:
 
 
 def random_subsets(samples: Samples, size: int, number: int, seed: int) -> np.ndarray:
-    """`number` subsets of `size` rows. They depend on the seed and a member's row count alone."""
-    counts, which = np.unique(samples.count, return_inverse=True)
-    length = samples.rows.weight.shape[1]
-    return np.stack([_drawn(int(count), length, size, number, seed) for count in counts])[which]
+    """`number` subsets of `size` rows, drawn by weight. No member's depend on another's rows."""
+    weight, length = samples.rows.weight, samples.rows.weight.shape[1]
+    masks = np.zeros((len(weight), number, length), bool)
+    even = ((weight == 0) | (weight == weight[:, :1])).all(1)
+    for count in np.unique(samples.count[even]).tolist():
+        masks[even & (samples.count == count), :, :count] = _even(count, size, number, seed)
+    for member, count in zip(np.flatnonzero(~even), samples.count[~even], strict=True):
+        masks[member, :, :count] = _drawn(weight[member, :count], size, number, seed)
+    return masks
 
 
 @lru_cache(maxsize=256)
-def _drawn(count: int, length: int, size: int, number: int, seed: int) -> np.ndarray:
-    rng = np.random.default_rng(seed)
+def _even(count: int, size: int, number: int, seed: int) -> np.ndarray:
+    return _drawn(np.ones(count), size, number, seed)
+
+
+def _drawn(weight: np.ndarray, size: int, number: int, seed: int) -> np.ndarray:
+    rng, through = np.random.default_rng(seed), np.cumsum(weight)
     # The subsets' first rows are spread evenly over the order of y, so no cluster is missed.
-    anchors = count * ((rng.random() + np.arange(number) * (math.sqrt(5) - 1) / 2) % 1)
-    keys = rng.random((number, count))
-    keys[np.arange(number), anchors.astype(int)] = -1
-    size = min(size, count)
-    mask = np.zeros((number, length), bool)
+    anchors = through[-1] * ((rng.random() + np.arange(number) * (math.sqrt(5) - 1) / 2) % 1)
+    keys = -np.log1p(-rng.random((number, len(weight)))) / weight
+    keys[np.arange(number), np.searchsorted(through, anchors)] = -1
+    size, mask = min(size, len(weight)), np.zeros(keys.shape, bool)
     np.put_along_axis(mask, np.argpartition(keys, size - 1)[:, :size], True, 1)
     return mask
 

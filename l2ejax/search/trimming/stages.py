@@ -68,7 +68,7 @@ def cuts_of(task: TrimmedRows, candidates: TrimmedCandidates) -> list[Cut]:
 def extended(found: Found, source: Source, keep: int) -> Found:
     """The minima of a sample, carried to the whole source."""
     task, size = found.task, source.count if source.count <= 2 * SUBSAMPLE else SUBSAMPLE
-    rows = source.sample(max(size, int(task.samples.count[0])), task.problem.seed)
+    rows = source.miniature(max(size, int(task.samples.count[0])), task.problem.seed)
     task, whole = resized(task, rows, keep / source.total), len(rows.weight) == source.count
     candidates = _carried(task, found.candidates, exact=whole or not task.closed_form)
     cuts = cuts_of(task, candidates)
