@@ -12,7 +12,7 @@ class FitError(RuntimeError):
 
 
 class SeparationError(FitError):
-    """Some counts are all at one end of their range, so a coefficient would be infinite."""
+    """Some rows are all at one end of their range, so a coefficient would be infinite."""
 
     ends: Any = None
     """If known, whether each row of the input is at the lower end, and at the upper: (rows, 2)."""
@@ -22,6 +22,13 @@ class SeparationError(FitError):
         error = cls(f"The predictors separate the outcomes, so no fit is finite. {fact}")
         error.ends = ends
         return error
+
+    @staticmethod
+    def side(y: Any, censored: bool) -> str:
+        """Where such rows are, in words."""
+        if censored:
+            return "censored on one side, with no event,"
+        return "at one end of its range" if y.any() else "0"
 
 
 class ExactFitWarning(UserWarning):

@@ -19,7 +19,7 @@ from l2ejax.formulas.terms import CENSORINGS, lookup, parse, written
 from l2ejax.formulas.variables import Frame, kind
 from l2ejax.inputs.checks import Request
 from l2ejax.inputs.rows import Layout
-from l2ejax.inputs.scan import MEND_OR_DROP
+from l2ejax.inputs.scan import MEND_OR_DROP, no_rows
 from l2ejax.inputs.tables import as_numbers
 from l2ejax.models.base import Model
 from l2ejax.models.composite.regression import Regression
@@ -101,9 +101,15 @@ def fit_formula(
             keep &= np.isfinite(as_numbers(value, name)).reshape(table.count, -1).all(axis=1)
     remedy = MEND_OR_DROP if missing == "raise" else None
     used = dict.fromkeys([*encoder.columns(factors), *roles])
-    keep = table.complete(used, keep, remedy, encoder.columns(terms.ends))
+    ends = encoder.columns(terms.ends)
+    keep = table.complete(used, keep, remedy, ends)
     if not keep.any():
-        raise InputError("`frame` has no rows that are complete and have weight.")
+        every = np.ones(table.count, dtype=bool)
+        lacking = {
+            f"column {name!r}": table.count - table.complete([name], every, None, ends).sum()
+            for name in used
+        }
+        raise no_rows("`frame`", lacking)
     if isinstance(groups, str):
         groups = pd.factorize(table[groups])[0]
 
@@ -153,7 +159,7 @@ def _in_levels(
             if cells.any():
                 found = table.loc[cells, names].drop_duplicates().itertuples(index=False)
                 some = [cell(names, levels) for levels in found]
-                side = "at one end of its range" if y[scope.keep][cells].any() else "0"
+                side = error.side(y[scope.keep][cells], bool(encoder.terms.censoring))
                 fact = f"`{response}` is {side} in all {cells.sum():,} rows with "
                 fact += f"{joined(some, len(some))}. Merge such a level with another, "
                 return error.of(fact + "leave out its rows, or drop the term.", error.ends)

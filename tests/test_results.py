@@ -75,8 +75,8 @@ def test_diagnostics_join_back_to_the_input(frame):
     z = rows["residual"] / fit.params["scale"]
     assert_allclose(rows["tail_probability"], 2 * stats.norm.sf(z.abs()))
     assert_allclose(rows["weight"], np.nan_to_num(np.exp(-fit.criterion.alpha * z**2 / 2)))
-    assert_array_equal(rows["outlier"], fit.outliers())
-    assert rows["outlier"].iloc[9] and not rows["outlier"].iloc[4]
+    assert_array_equal(rows["outlier"].fillna(False), fit.outliers())
+    assert rows["outlier"].iloc[9] and rows["outlier"].isna().iloc[4]
     assert np.isnan(fit.log_density(frame["y"], frame)[4])
 
 

@@ -18,7 +18,7 @@ from l2ejax.estimators.penalised import strength_path
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.options import checked_criterion, problem_for, request, with_penalty
-from l2ejax.fitting.single import fit_source
+from l2ejax.fitting.single import explaining, fit_source
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model
 from l2ejax.results import rowwise
@@ -97,7 +97,8 @@ def fit_path(
         if penalised:
             problem = with_penalty(problem, penalty, criterion, groups)
             strengths = _checked_strengths(problem.penalty, strengths, values)
-            return strength_path(problem, source, criterion, given, strengths)
+            with explaining(problem, source):
+                return strength_path(problem, source, criterion, given, strengths)
 
         def fit_at(value: Any) -> Fit:
             fit = fit_source(problem, source, tuned(value), given)

@@ -26,8 +26,9 @@ from l2ejax.fitting.options import (
 )
 from l2ejax.fitting.ranges import require_fittable
 from l2ejax.models.base import Model, Params
+from l2ejax.models.layers import is_mixed
 from l2ejax.results.fit import Fit
-from l2ejax.search.guards.evidence import explained
+from l2ejax.search.guards.evidence import Evidence, explained
 from l2ejax.search.members import Members
 from l2ejax.search.problem import Problem
 from l2ejax.sources.opening import open_source
@@ -112,7 +113,12 @@ def fit_source(problem: Problem, source: Source, criterion: Criterion, given: Pa
         if problem.penalty:
             return fit_penalised(problem, source, criterion, given)
         estimator = estimator_for(problem, criterion)
-        return estimator.fit(Members.of(problem, source, estimator.size(source)), given)
+        result = estimator.fit(Members.of(problem, source, estimator.size(source)), given)
+        # A level that lies wholly on an atom leaves the objective flat, so no descent fails.
+        flat = is_mixed(problem.space.model) and not result.errors.available
+        if flat and (error := Evidence(problem, source).separation()):
+            raise error
+        return result
 
 
 def estimator_for(problem: Problem, criterion: Criterion) -> Estimator:

@@ -11,13 +11,23 @@ from l2ejax.execution.place import working
 from l2ejax.inputs.censored import unpacked
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout, Rows
-from l2ejax.inputs.scan import MEND_OR_DROP, Test, failing, finite, first_fault, not_negative, whole
+from l2ejax.inputs.scan import (
+    MEND_OR_DROP,
+    Test,
+    failing,
+    finite,
+    first_fault,
+    no_rows,
+    not_negative,
+    whole,
+)
 from l2ejax.inputs.tables import Table, aligned, read, read_rows
 
 _ONE_COLUMN = (
     " Pass one column; or use a multivariate model, or `fit_many` for many samples. "
     "In a regression, `y` comes before `X`."
 )
+_TWO_OPEN_ENDS = "A censored row with two open ends says nothing, and so is missing too. "
 
 
 def _nothing(layout: Layout) -> Mapping[str, Any]:
@@ -41,7 +51,9 @@ class Request:
             raise InputError(f'`missing` must be "raise" or "drop", not {self.missing!r}.')
 
 
-def check(y: Any, X: Any, request: Request, *, first_row: int = 0) -> tuple[Rows, Layout, Labels]:
+def check(
+    y: Any, X: Any, request: Request, *, first_row: int | None = None
+) -> tuple[Rows, Layout, Labels]:
     """Check a whole input, or the block of a stream that starts at `first_row`.
 
     Small arrays come back as float64 copies. Large ones keep their type, strides and device, and
@@ -65,7 +77,9 @@ def check(y: Any, X: Any, request: Request, *, first_row: int = 0) -> tuple[Rows
         tables["sample_weight"] = table.holding(np.asarray(table.values, dtype=np.float64))
     index = aligned(tables)
 
-    used, dropped = _usable(tables, request, first_row)
+    used, dropped = _usable(tables, request, first_row or 0)
+    if first_row is None and dropped and not np.any(used):
+        raise no_rows("The input", _lacking(tables))
     arrays = {argument: table.values for argument, table in tables.items()}
     if used is not None:
         with working():
@@ -148,6 +162,16 @@ def _reshaped(table: Table, *row: int) -> Table:
         return table.holding(table.values.reshape(len(table.values), *row))
 
 
+def _lacking(tables: dict[str, Table]) -> dict[str, int]:
+    """How many values each column of each argument is missing."""
+    lacking = {}
+    for argument, table in tables.items():
+        counts = np.atleast_1d((~np.isfinite(table.values)).sum(axis=0)).ravel()
+        for name, count in zip(table.names or range(len(counts)), counts, strict=False):
+            lacking[f"column {name!r} of " * (table.values.ndim > 1) + f"`{argument}`"] = count
+    return lacking
+
+
 def _usable(
     tables: dict[str, Table], request: Request, first_row: int
 ) -> tuple[np.ndarray | None, int]:
@@ -166,10 +190,10 @@ def _usable(
     if "sample_weight" in tables:
         refuse("sample_weight", not_negative, "Weights are frequencies, so none may be negative.")
         used &= tables["sample_weight"].values != 0
-    dropped = 0
+    dropped, hint = 0, _TWO_OPEN_ENDS * (f"fixed[{ENDS[0]!r}]" in tables)
     for argument in tables:
         if request.missing == "raise":
-            refuse(argument, finite, MEND_OR_DROP)
+            refuse(argument, finite, hint * (argument == "y") + MEND_OR_DROP)
         elif (bad := offenders(argument, finite)) is not None:
             used &= ~bad
             dropped += int(bad.sum())

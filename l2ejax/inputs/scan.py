@@ -1,12 +1,13 @@
 """Find the rows that hold a bad value, in one read and with no large temporary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.execution.threads import overlapped
 from l2ejax.inputs.tables import Table
@@ -78,3 +79,12 @@ def first_fault(table: Table, bad: np.ndarray, test: Test, first_row: int) -> st
     elif len(entries) > 1:
         text += f", column {column}"
     return text if count == 1 else f"{text}, the first of {count} such rows"
+
+
+def no_rows(subject: str, lacking: Mapping[str, int]) -> InputError:
+    """The error for input of which no row is left, from each column's count of missing values."""
+    message = f"{subject} has no rows that are complete and have weight."
+    if any(lacking.values()):
+        worst = max(lacking, key=lacking.__getitem__)
+        message += f" Most is missing from {worst}, in {lacking[worst]:,} rows: fill or remove it."
+    return InputError(message)

@@ -55,7 +55,8 @@ class BaseFit(Uncertainty, NewRows):
         """A pandas frame with a row for each row of the input, under the input's index.
 
         Its columns are `fitted` and `residual` (for a scalar y), `weight`, `tail_probability`
-        (the model's chance of a row with so low a density) and `outlier`.
+        (the model's chance of a row with so low a density) and `outlier`. A row that was left
+        out of the fit has weight 0, and a missing value in the others.
         """
         import pandas as pd
 
@@ -64,7 +65,9 @@ class BaseFit(Uncertainty, NewRows):
         columns = {"weight": self.weights, "tail_probability": tail, "outlier": tail < 1 - level}
         if not self._space.layout.event:
             columns = {"fitted": self._fitted(), "residual": self.residuals, **columns}
-        return pd.DataFrame(columns, self.labels.index)
+        frame = pd.DataFrame(columns, self.labels.index).astype({"outlier": "boolean"})
+        frame.loc[np.isnan(tail), "outlier"] = pd.NA
+        return frame
 
     def iter_weights(self) -> Iterator[np.ndarray]:
         """`weights` of the rows used, piece by piece, for data larger than memory."""
@@ -124,7 +127,18 @@ class BaseFit(Uncertainty, NewRows):
         notes = [*self.solution.notes, *getattr(self.encoder, "notes", ())]
         with suppress(InputError):  # the rows may be gone
             notes += doubts(*self._sampled) if self.converged else []
+            notes += self._idle_rows if self.source.layout.censored else []
         return list(dict.fromkeys(notes))
+
+    @cached_property
+    def _idle_rows(self) -> list[str]:
+        """A sentence on the censored rows that say nothing, if there are any."""
+        idle = self._aligned(self._mapped(rowwise.says_nothing, self._space), False)
+        return [
+            f"{idle.sum():,} censored row(s) say nothing, as their interval holds every value that "
+            f"the model allows. The first is row {idle.argmax()}. Look for a negative duration, or "
+            "an exit before its entry."
+        ] * bool(idle.any())
 
     def _untrimmed(self, name: str, remedy: str) -> AttributeError:
         return AttributeError(

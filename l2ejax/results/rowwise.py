@@ -21,7 +21,7 @@ from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.execution.place import working
 from l2ejax.inference.truncation import falls, taper
-from l2ejax.inputs.rows import ENDS, Rows
+from l2ejax.inputs.rows import ENDS, OPEN, Rows
 from l2ejax.models import within
 from l2ejax.models.base import Model, Params
 from l2ejax.models.distributions import Distributions
@@ -30,6 +30,7 @@ from l2ejax.models.space import Origin, Space
 from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprises
 from l2ejax.search.members import Point
+from l2ejax.search.weighted import fixed_ends
 from l2ejax.sources.pages import joined, split
 
 RowFunction = Callable[..., Any]
@@ -124,6 +125,12 @@ def on_fitted_rows(
     """The kernel for `Source.map`. It works on centred rows, as the fit did."""
     space, function = static
     return _for_each(function(*on_block(space, block, theta, fixed, origin)), len(block.weight))
+
+
+def says_nothing(space: Space, block: Rows, theta: Arr, fixed: Params, origin: Origin) -> Arr:
+    """The kernel for which censored rows hold the whole support, whatever the parameters."""
+    (low, high), (least, most) = block.ends, fixed_ends(space, fixed, block.take(None))
+    return (low < high) & (low <= least[0].clip(min=-OPEN)) & (high >= most[0].clip(max=OPEN))
 
 
 def members_weights(point: Point, rows: Rows) -> np.ndarray:

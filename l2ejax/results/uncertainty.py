@@ -118,7 +118,8 @@ class Uncertainty(Record):
     def anova(self, type: int = 2) -> Any:
         """A Wald test of each term of the formula, or each column of X, as a pandas frame.
 
-        Its columns are `df`, `statistic`, `fvalue` and `pvalue`, as in `wald_test`.
+        Its columns are `df`, `statistic`, `fvalue` and `pvalue`, as in `wald_test`. A term that
+        cannot be tested, as with fewer clusters than columns, has NaN, and `wald_test` says why.
 
         Args:
             type: 2 tests a term given all that do not contain it, so that a main effect does not
@@ -138,7 +139,10 @@ class Uncertainty(Record):
 
         def joint(positions: list[int]) -> wald.WaldTest:
             slopes = hypotheses.chosen(positions, len(self._flat))
-            return wald.tested(self._combined(slopes, 0.0), 0.0)
+            try:
+                return wald.tested(self._combined(slopes, 0.0), 0.0)
+            except InputError:
+                return wald.WaldTest(np.nan, len(positions), float(self.errors.dof))
 
         rows, terms = [], self._terms.values()
         for factors, own in terms:
@@ -146,7 +150,7 @@ class Uncertainty(Record):
             test = joint(own + above)
             if above:
                 rest = joint(above)
-                gain = max(test.statistic - rest.statistic, 0.0)
+                gain = np.maximum(test.statistic - rest.statistic, 0.0)
                 test = wald.WaldTest(gain, test.df - rest.df, test.dof)
             rows.append((test.df, test.statistic, test.fvalue, test.pvalue))
         columns = ["df", "statistic", "fvalue", "pvalue"]

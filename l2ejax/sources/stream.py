@@ -41,6 +41,8 @@ class StreamSource(PagedSource):
 
         blocks = self._reader.rows()
         first = next(blocks, None)
+        if first is None and hasattr(self._reader, "labels") and self._reader.labels.dropped:
+            raise InputError('`Chunks` gave no rows that are complete. missing="raise" says why.')
         if first is None:
             raise InputError(
                 "`Chunks` gave no rows to fit. If its factory returns an iterator that was used "

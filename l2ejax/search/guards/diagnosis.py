@@ -151,7 +151,11 @@ def _cause(problem: Problem, samples: Samples, candidates: Candidates, alpha: fl
         )
     ended = ~np.isin(status, (Status.INVALID, Status.SPURIOUS))
     perfect = ended & (candidates.nats[0] < 1e-3)
-    if model.discrete and PREDICTORS in rows.known and (perfect | (status == Status.DRIFTED)).any():
+    if (
+        model.discrete
+        and problem.space.layout.columns
+        and (perfect | (status == Status.DRIFTED)).any()
+    ):
         return (
             "The coefficients run to infinity: the predictors separate the outcomes "
             "in the rows that the fit believes, so that a steeper fit is always better." + lower

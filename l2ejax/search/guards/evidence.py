@@ -5,7 +5,7 @@ import numpy as np
 
 from l2ejax.criteria.objective import distributions
 from l2ejax.errors import FitError, SeparationError
-from l2ejax.inputs.rows import PREDICTORS, Rows
+from l2ejax.inputs.rows import OPEN, PREDICTORS, Rows
 from l2ejax.inputs.tables import listed
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
@@ -17,6 +17,8 @@ _MOST_EXAMINED = 2**24
 """Numbers, of 8 bytes each. Of more, a sample is examined."""
 _MOST_PROGRAMMED = 2**19
 """The numbers in X up to which a linear programme takes no more than a second or two."""
+_FEW_EVENTS = 5
+"""With no more, holding out a fold can leave a penalised fit none that it believes."""
 ZEROS = "If the zeros are real, wrap the family in ZeroInflated(...)."
 
 
@@ -58,23 +60,28 @@ class Evidence:
         """Whether too many rows are outside for any criterion to take them as outliers."""
         return bool(np.average(self.outside, weights=self.rows.weight) >= 0.5)
 
-    def separation(self) -> SeparationError | None:
-        """The error for counts that a line in X can push to the ends of their range."""
-        if not (self.space.model.discrete and self.space.coef):
+    def separation(self) -> FitError | None:
+        """The error for rows that a line in X can push to the ends of their range.
+
+        Those are counts or atoms at an end, and censored rows whose interval reaches one.
+        """
+        model, censored = self.space.model, self.space.layout.censored
+        if not (self.space.coef and (model.discrete or model.atoms or censored)):
             return None
-        x, y = self.rows.known[PREDICTORS], self.rows.y
+        x, y, (low, high) = self.rows.known[PREDICTORS], self.rows.y, self.rows.ends
+        least, most = self.ends.T.clip(-OPEN, OPEN)
         # A row that the fit cannot use is at both ends, and so stands in the way of nothing.
-        lowest, highest = ends = (y == self.ends.T) | self.outside
+        lowest, highest = ends = np.array([low <= least, high >= most]) | self.outside
         names, constant = self.labels.x or range(x.shape[1]), bool(self.space.intercept)
         among = "" if self.whole else f", among {len(y):,} rows examined"
         if ends.all(axis=1).any():
             return SeparationError(f"{self.name} is at one end of its range in every row{among}.")
         if self.penalised:  # which keeps the coefficients finite
-            return None
+            return self._few_events(~ends[ends.sum(axis=1).argmax()])
         if found := _by_one_column(x, lowest, highest, constant):
             column, sign, edge = found
             beyond = sign * x[:, column] > edge
-            side = "0" if (y[beyond] == 0).all() else "at one end of its range"
+            side = SeparationError.side(y[beyond], censored)
             fact = f"{self.name} is {side} in all {beyond.sum():,} rows in which column "
             fact += f"{names[column]!r} is {'above' if sign > 0 else 'below'} {sign * edge + 0:g}"
         elif x.size <= _MOST_PROGRAMMED and (columns := _by_a_plane(x, lowest, highest, constant)):
@@ -83,6 +90,17 @@ class Evidence:
             return None
         fact += f"{among}. Fit without such a column."
         return SeparationError.of(fact, self.labels.align(ends.T, True) if self.whole else None)
+
+    def _few_events(self, events: np.ndarray) -> FitError | None:
+        """The error for a penalised fit in which only these rows differ from the rest."""
+        if not self.whole or events.sum() > _FEW_EVENTS:
+            return None
+        return FitError(
+            f"{self.name} is {SeparationError.side(self.rows.y[~events], False)} in all but "
+            f"{events.sum()} row(s), such as row {self.labels.position(int(events.argmax()))}. A "
+            "penalised fit holds out each row in turn, and so few events leave it nothing to learn "
+            "from. Use more rows, or fit without predictors."
+        )
 
 
 def explained(error: FitError, problem: Problem, source: Source) -> FitError:

@@ -1,0 +1,66 @@
+"""Bad input is an error that gives its cause, or is counted in the summary."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import l2ejax as l2
+
+LUNG = pd.DataFrame(l2.datasets.load("lung"))
+RNG = np.random.default_rng(0)
+FRAME = pd.DataFrame(RNG.normal(size=(120, 2)), columns=["y", "x"]).assign(g=np.arange(120) % 12)
+
+
+def summary(fit):
+    return " ".join(fit.summary().split())
+
+
+def test_censored_rows_that_say_nothing_or_cannot_be_are_counted():
+    low = np.array(LUNG.time, float)
+    high = np.where(LUNG.died, low, np.inf)
+    low[3:8], high[3:8] = -low[3:8], np.inf  # alive after a negative time
+    low[10:12], high[10:12] = -np.inf, -1  # dead before one
+    fit = l2.fit(l2.Regression(l2.Weibull()), l2.Censored(low, high), LUNG[["age", "female"]])
+    assert "5 censored row(s) say nothing" in summary(fit) and "first is row 3." in summary(fit)
+    assert "2 row(s) are outside the model's support" in summary(fit)
+
+
+def test_two_open_ends_are_named():
+    with pytest.raises(ValueError, match=r"row 1\. .* two open ends"):
+        l2.fit(l2.Weibull(), l2.Censored([1, -np.inf, 2, 3], [1, np.inf, 2, 4]))
+
+
+def test_a_level_with_no_events_is_named():
+    frame = LUNG.assign(ward=np.where((LUNG.died == 0) & (LUNG.female == 1), "east", "west"))
+    rows = (frame.ward == "east").sum()
+    with pytest.raises(l2.FitError, match=f"no event, in all {rows} rows with ward = 'east'"):
+        l2.fit_formula("Surv(time, died) ~ age + ward", frame, family=l2.Weibull())
+
+
+@pytest.mark.parametrize(("fit", "rare"), [(l2.fit, True), (l2.fit_path, False)])
+def test_a_penalty_with_one_event_says_so(fit, rare):
+    y = (np.arange(120) == 7) == rare
+    with pytest.raises(l2.FitError, match=r"all but 1 row\(s\), such as row 7"):
+        fit(l2.Regression(l2.Binomial()), y, FRAME, penalty=l2.Lasso())
+
+
+def test_a_row_that_was_left_out_has_no_diagnostics():
+    frame = FRAME.assign(x=FRAME.x.where(FRAME.index != 1), count=FRAME.index != 2)
+    rows = l2.fit_formula("y ~ x", frame, missing="drop", sample_weight="count").diagnostics()
+    assert rows.index[rows.outlier.isna()].tolist() == [1, 2]
+    assert not {1, 2} & {*rows.query("outlier").index, *rows[~rows.outlier].index}
+
+
+def test_an_untestable_term_leaves_the_rest_of_the_table():
+    fit = l2.fit_formula("y ~ x + C(g)", FRAME, groups="g")
+    table = fit.anova()
+    assert table.pvalue["x"] == pytest.approx(fit.to_frame().pvalue["x"])
+    assert np.isnan(table.pvalue["C(g)"]) and table.df["C(g)"] == 11
+
+
+def test_the_column_that_leaves_no_rows_is_named():
+    frame = FRAME.assign(x=FRAME.x.where(FRAME.index > 0), area=np.nan)
+    with pytest.raises(ValueError, match="column 'area', in 120 rows"):
+        l2.fit_formula("y ~ x + area", frame, missing="drop")
+    with pytest.raises(ValueError, match="column 'area' of `X`, in 120 rows"):
+        l2.fit(l2.Regression(l2.Normal()), frame.y, frame[["x", "area"]], missing="drop")
