@@ -88,6 +88,35 @@ def test_residual_density_qq_and_weights():
     assert_array_equal(weight, fit.weights[row.astype(int)])
 
 
+def test_a_skewed_regression_has_normal_quantile_residuals():
+    x = np.linspace(0, 1, 2000)
+    y = np.random.default_rng(0).weibull(1.2, 2000) * np.exp(x)
+    fit = l2.fit(l2.Regression(l2.Weibull()), y, x)
+    scale = np.exp(fit.params["intercept"] + fit.params["coef"] * x)
+    expected = stats.norm.ppf(stats.weibull_min.cdf(y, fit.params["shape"], scale=scale))
+    assert_allclose(np.sort(np.vstack(points(plots.qq(fit)))[:, 1]), np.sort(expected), atol=1e-6)
+    (z, estimate), (_, model) = lines(plots.residual_density(fit, compare=False)).values()
+    assert_allclose(model, stats.norm.pdf(z))
+    assert_allclose(estimate, model, atol=0.05)
+
+
+def test_a_table_of_counts_has_normal_quantile_residuals():
+    y = np.arange(9)
+    fit = l2.fit(l2.Poisson(), y, sample_weight=np.round(5000 * stats.poisson.pmf(y, 1.5)))
+    (z, estimate), _ = lines(plots.residual_density(fit, compare=False)).values()
+    assert_allclose(estimate, stats.norm.pdf(z), atol=0.03)
+
+
+def test_a_mixture_of_vectors_shows_its_clusters():
+    second = np.arange(150) % 3 == 0
+    y = np.random.default_rng(0).normal(size=(150, 3)) + np.outer(second, [8, 0, 8])
+    fit = l2.fit(l2.Mixture(l2.MultivariateNormal(), 2), y)
+    ax = fit.plot()
+    assert (ax.get_xlabel(), ax.get_ylabel(), len(ax.lines)) == ("y[0]", "y[2]", 2)
+    colours = ax.collections[0].get_facecolors()
+    assert_array_equal((colours == colours[0]).all(axis=1), second[~fit.outliers()])
+
+
 def test_the_outlier_map_parts_bad_leverage_from_good():
     inliers, outliers = points(l2.fit(LINE, HBK["Y"], HBK.iloc[:, :3]).plot())
     assert len(outliers) == 10 and (outliers > [20, 10]).all()

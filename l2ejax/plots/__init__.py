@@ -44,8 +44,9 @@ def overview(fit: BaseFit, ax: Any = None) -> Any:
     if event and fit.status == "exact_fit":
         return weights(fit, ax)
     if event:
-        elliptical = event == (2,) and not per_row and fit.model.location is not None
-        return (ellipses if elliptical else qq if can_sample(fit.model) else weights)(fit, ax)
+        plane = event == (2,) and fit.model.location is not None
+        drawn = not per_row and (plane or (mixture_of(fit.model) and event[0] > 1))
+        return (ellipses if drawn else qq if can_sample(fit.model) else weights)(fit, ax)
     if not columns:
         return (qq if per_row else components if mixture_of(fit.model) else density)(fit, ax)
     simple = columns == 1 or fit.model.discrete or fit.penalty or fit.status == "exact_fit"

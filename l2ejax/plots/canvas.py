@@ -77,7 +77,12 @@ def note_beyond(ax: Any, count: float) -> None:
 
 
 def scatter(
-    ax: Any, x: np.ndarray, y: np.ndarray, outliers: np.ndarray, names: np.ndarray
+    ax: Any,
+    x: np.ndarray,
+    y: np.ndarray,
+    outliers: np.ndarray,
+    names: np.ndarray,
+    cluster: Any = None,
 ) -> np.ndarray:
     """Mark the rows, and name the outliers if they are few. Returns which rows are in view."""
     visible = np.isfinite(x) & np.isfinite(y)
@@ -95,6 +100,8 @@ def scatter(
         rows = np.flatnonzero(visible & (outliers == flagged))
         if len(rows):
             rows = rows[_thinned(x[rows], y[rows])]
+            if cluster is not None and not flagged:
+                style |= {"color": np.take(COLOURS, cluster[rows], mode="wrap"), "alpha": 0.6}
             ax.scatter(x[rows], y[rows], linewidths=0, rasterized=len(x) > _FEW, **style)
     rows = np.flatnonzero(visible & outliers)
     name_points(ax, x[rows], y[rows], names[rows])

@@ -10,7 +10,8 @@ from scipy.special import chdtri
 from l2ejax.errors import InputError
 from l2ejax.inference.intervals import check_level
 from l2ejax.models.base import Params
-from l2ejax.models.layers import mixture_of
+from l2ejax.models.composite.wrapper import is_normal
+from l2ejax.models.layers import mass_name, mixture_of
 from l2ejax.plots import canvas
 from l2ejax.plots.canvas import CLASSICAL, ROBUST
 from l2ejax.plots.rows import Shown, curve, require, standardised
@@ -96,7 +97,8 @@ def _over_histogram(
 def residual_density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
     """A kernel estimate of the residuals beside the model's density (Scott's Figures 8 and 9).
 
-    Where the rows differ in more than location, the residuals are standardised.
+    They are quantile residuals, which are standard normal under any model. A normal with one scale
+    has them in the units of y.
 
     Args:
         compare: Whether to fit maximum likelihood, and draw its residuals too.
@@ -106,25 +108,26 @@ def residual_density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> A
         >>> ax = l2.plots.residual_density(l2.fit(l2.Regression(l2.Normal()), light, heat))
     """
     shown = Shown.of(fit, "residual_density")
-    y, known, weight = shown.rows
+    at, rows = shown.copies()
+    (y, known, weight), outliers = rows, shown.outliers[at]
     require(y.ndim == 1, "residual_density", "a univariate y", "`qq`")
     model, ax = fit.model, canvas.axes(ax)
-    shifted = bool(model.location and model.spread) and known.keys() <= {"X", "offset"}
+    shifted = is_normal(model) and model.location and known.keys() <= {"X", "offset"}
 
     def residuals(of: BaseFit) -> np.ndarray:
-        return of._on_new(rowwise.residual if shifted else standardised, y, known)
+        return of._on_new(rowwise.residual, y, known) if shifted else standardised(of, rows)
 
     own = residuals(fit)
-    low, high = canvas.window(own, own[~shown.outliers], 4)
+    low, high = canvas.window(own, own[~outliers & np.isfinite(own)], 4)
     grid, heights = kernel_estimate(own, weight, low, high)
     ax.plot(grid, heights, **ROBUST, label=shown.label)
     if shifted:
         typical = shown.rows.take([int(np.abs(own).argmin())]).known
         expected = curve(fit, grid + fit._on_new(rowwise.mean, np.zeros(1), typical), typical)
     else:
-        expected = np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi)
-    name = "the model's density" if shifted else "normal"
-    ax.plot(grid, expected, ":", color="black", label=name)
+        mass = fit._working_params.get(str(mass_name(model)), 1)
+        expected = mass * np.exp(-(grid**2) / 2) / np.sqrt(2 * np.pi)
+    ax.plot(grid, expected, ":", color="black", label="the model's density")
     if compare and (classical := shown.classical()):
         theirs = residuals(classical)
         ax.plot(*kernel_estimate(theirs, weight, low, high), **CLASSICAL)
@@ -132,26 +135,29 @@ def residual_density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> A
     visible = (low <= own) & (own <= high)
     canvas.note_beyond(ax, weight[~visible].sum())
     if len(own) <= 500:
-        colours = np.where(shown.outliers, canvas.OUTLIER, "0.45")[visible]
+        colours = np.where(outliers, canvas.OUTLIER, "0.45")[visible]
         ax.scatter(own[visible], 0 * own[visible], marker="|", c=colours, linewidths=1)
-        named = visible & shown.outliers
-        canvas.name_points(ax, own[named], 0 * own[named], shown.names[named], below=True)
+        named = visible & outliers
+        canvas.name_points(ax, own[named], 0 * own[named], shown.names[at][named], below=True)
     ax.set_ylim(np.array([-0.12, 1.3]) * max(heights.max(), expected.max()))
-    return canvas.finish(ax, "residual" if shifted else "standardised residual", "density")
+    return canvas.finish(ax, "residual" if shifted else "quantile residual", "density")
 
 
 def ellipses(
     fit: BaseFit,
     ax: Any = None,
     *,
-    columns: tuple[Any, Any] = (0, 1),
+    columns: tuple[Any, Any] | None = None,
     level: float = 0.99,
     compare: bool = True,
 ) -> Any:
     """Tolerance ellipses of a multivariate normal or t, or of each component of a mixture of them.
 
+    A mixture's rows take the colour of their likeliest component, whatever its family.
+
     Args:
-        columns: The names or positions of the two columns of y to draw.
+        columns: The names or positions of the two columns of y to draw. `None` is the first two or,
+            for a mixture, the two in which its clusters lie furthest apart.
         level: The probability inside an ellipse.
         compare: Whether to fit and draw maximum likelihood's ellipse too. A mixture has none.
 
@@ -162,17 +168,27 @@ def ellipses(
     shown = Shown.of(fit, "ellipses")
     y, known, _ = shown.rows
     check_level(level)
-    elliptical = y.ndim == 2 and not known and _matrix(fit) is not None
-    require(elliptical, "ellipses", "a multivariate normal or t", "`qq`")
-    pair = [_column(column, fit.labels.y or (), y.shape[1]) for column in columns]
+    mixture, elliptical = mixture_of(fit.model), _matrix(fit) is not None
+    suited = y.ndim == 2 and not known and (elliptical or mixture)
+    require(suited, "ellipses", "a multivariate normal or t, or a mixture of vectors", "`qq`")
+    cluster = fit.membership(y).argmax(axis=1) if mixture else None
+    if columns is None and cluster is not None:
+        columns = _most_apart(y[~shown.outliers], cluster[~shown.outliers])
+    pair = [_column(column, fit.labels.y or (), y.shape[1]) for column in columns or (0, 1)]
     ax = canvas.axes(ax)
-    canvas.scatter(ax, y[:, pair[0]], y[:, pair[1]], shown.outliers, shown.names)
-    for index, outline in enumerate(_outlines(fit, pair, level)):
-        label = f"component {index}" if mixture_of(fit.model) else shown.label
+    canvas.scatter(ax, y[:, pair[0]], y[:, pair[1]], shown.outliers, shown.names, cluster)
+    for index, outline in enumerate(_outlines(fit, pair, level) if elliptical else ()):
+        label = f"component {index}" if mixture else shown.label
         ax.plot(*outline, **ROBUST | {"color": canvas.colour(index)}, label=label)
-    if compare and not mixture_of(fit.model) and (classical := shown.classical()):
+    if compare and not mixture and (classical := shown.classical()):
         ax.plot(*_outlines(classical, pair, level)[0], **CLASSICAL)
     return canvas.finish(ax, *map(shown.y_name, pair))
+
+
+def _most_apart(y: np.ndarray, cluster: np.ndarray) -> tuple[int, int]:
+    """The two columns with the least share of their variance within the clusters."""
+    within = sum(y[cluster == k].var(axis=0) * np.mean(cluster == k) for k in np.unique(cluster))
+    return tuple(np.sort(np.argsort(within / y.var(axis=0))[:2]).tolist())
 
 
 def _matrix(fit: BaseFit) -> np.ndarray | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtri, expit, logit
+from scipy.special import chdtri, expit, logit, ndtri
 
 import l2ejax
 from l2ejax.errors import FitError, InputError
@@ -87,17 +87,18 @@ def weights(fit: BaseFit, ax: Any = None) -> Any:
 def qq(fit: BaseFit, ax: Any = None) -> Any:
     """The data's quantiles against the fitted model's.
 
-    Where rows have densities of their own, or y is a vector, it draws standardised residuals or
-    distances against those of a large sample from the model.
+    Where rows have densities of their own, it draws quantile residuals against the normal's. For a
+    vector y, it draws distances against those of a large sample from the model.
 
     Examples:
         >>> time = l2.datasets.load("newcomb")["time"]
         >>> ax = l2.plots.qq(l2.fit(l2.Normal(), time))
     """
     shown, ax = Shown.of(fit, "qq"), canvas.axes(ax)
-    y, known, weight = shown.rows
-    plain = y.ndim == 1 and not known
-    values = y if plain else shown.standardised()
+    plain = shown.rows.y.ndim == 1 and not shown.rows.known
+    at, rows = (np.arange(len(shown.rows.y)), shown.rows) if plain else shown.copies()
+    y, _, weight = rows
+    values = y if plain else standardised(fit, rows)
     order = np.argsort(values)
     probability = (np.cumsum(weight[order]) - weight[order] / 2) / weight.sum()
     if plain:
@@ -105,23 +106,26 @@ def qq(fit: BaseFit, ax: Any = None) -> Any:
         if len(grid) > _QUANTILES:
             grid = expit(np.linspace(logit(grid[0]), logit(grid[-1]), _QUANTILES))
         expected = np.interp(probability, grid, fit.quantile(grid))
+    elif y.ndim == 1:
+        expected = ndtri(probability)
     else:
         require(can_sample(fit.model), "qq", "a model that can draw samples", "`weights`")
         index = np.arange(max(_DRAWS, len(y)))
         shuffled = np.random.default_rng(0).permutation(len(y))
         design = shown.rows.take(np.resize(shuffled, len(index)))
         draws = fit._on_new(rowwise.draw, index, design.known, 0)
-        reference = np.sort(fit._on_new(standardised, draws, design.known))
+        reference = np.sort(standardised(fit, design._replace(y=draws)))
         expected = np.interp(probability, (index + 0.5) / len(index), reference)
-    visible = canvas.scatter(ax, expected, values[order], shown.outliers[order], shown.names[order])
+    at = at[order]
+    visible = canvas.scatter(ax, expected, values[order], shown.outliers[at], shown.names[at])
     ends = expected[visible].min(), expected[visible].max()
     ax.plot(ends, ends, **ROBUST | {"linewidth": 1})
-    name = shown.y_name() if plain else "distance" if y.ndim > 1 else "standardised residual"
+    name = shown.y_name() if plain else "distance" if y.ndim > 1 else "quantile residual"
     return canvas.finish(ax, "quantile of the fitted model", name)
 
 
 def outlier_map(fit: BaseFit, ax: Any = None) -> Any:
-    """Standardised residuals against robust distances in X (Rousseeuw and van Zomeren 1990).
+    """Quantile residuals against robust distances in X (Rousseeuw and van Zomeren 1990).
 
     Rows above or below the band are outliers, and those on the right have leverage. The distances
     are from the minimum covariance determinant of the predictors, without any dummies.
@@ -137,11 +141,11 @@ def outlier_map(fit: BaseFit, ax: Any = None) -> Any:
     if not columns:
         return regression(fit, ax) if y.ndim == 1 else qq(fit, ax)
     ax = canvas.axes(ax)
-    canvas.scatter(ax, distance, shown.standardised(), shown.outliers, shown.names)
+    canvas.scatter(ax, distance, standardised(fit, shown.rows), shown.outliers, shown.names)
     ax.axvline(np.sqrt(chdtri(columns, 0.01)), **GUIDE)
     for side in (1,) if y.ndim > 1 else (-1, 1):
         ax.axhline(side * np.sqrt(chdtri(y[0].size, 0.01)), **GUIDE)
-    name = "distance of the residual" if y.ndim > 1 else "standardised residual"
+    name = "distance of the residual" if y.ndim > 1 else "quantile residual"
     return canvas.finish(ax, "robust distance of the predictors", name)
 
 

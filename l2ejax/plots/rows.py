@@ -1,25 +1,31 @@
 """A fit's rows as the plots need them."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy.special import ndtri_exp
 
 import l2ejax
 from l2ejax.errors import FitError, InputError
 from l2ejax.inputs.rows import PREDICTORS, Rows
+from l2ejax.models.atoms import at_atoms
 from l2ejax.models.base import Model, Params
-from l2ejax.models.layers import mass_name
-from l2ejax.models.within import log_likelihood
+from l2ejax.models.layers import log_mass, mass_name
+from l2ejax.models.support import wrapped
+from l2ejax.models.within import log_within
 from l2ejax.results import rowwise
 from l2ejax.results.fitted import BaseFit
 
 MOST_ROWS = 2**20
 _COMPARED_ROWS = 2**16
+_COPIES = 2**16
+_SEED = 0x51A7E5D1
+"""Not a common one: the draws that simulated a binary y would make its residuals look wrong."""
 
 
 @dataclass
@@ -69,8 +75,13 @@ class Shown:
     def x_name(self) -> str:
         return self.fit.labels.x[0] if self.fit.labels.x else "x"
 
-    def standardised(self) -> np.ndarray:
-        return self.fit._on_new(standardised, self.rows.y, self.rows.known)
+    def copies(self) -> tuple[np.ndarray, Rows]:
+        """Positions and rows, with frequent counts repeated: each copy has its own residual."""
+        weight, model = self.rows.weight, self.fit.model
+        most = max(_COPIES // len(weight), 1) if model.discrete or model.atoms else 1
+        count = np.where(self.outliers, 1, np.clip(np.ceil(weight), 1, most)).astype(int)
+        index = np.arange(len(weight)).repeat(count)
+        return index, self.rows._replace(weight=weight / count).take(index)
 
     def classical(self) -> BaseFit | None:
         """Maximum likelihood on the same rows, unless that is the fit itself or does not exist."""
@@ -95,18 +106,36 @@ def curve(fit: BaseFit, y: np.ndarray, known: Params | None = None) -> np.ndarra
     return np.exp(fit._on_new(rowwise.log_density, y, known or {}))
 
 
+def standardised(fit: BaseFit, rows: Rows) -> np.ndarray:
+    """Quantile residuals, which are standard normal under the model, or a vector's distances."""
+    if rows.y.ndim > 1:
+        return fit._on_new(_distance, rows.y, rows.known)
+    below, own, above = fit._on_new(_log_shares, rows.y, rows.known)
+    # Dunn and Smyth (1996) place a row at random within the probability of its own value.
+    share = np.random.default_rng(_SEED).random(len(own))
+    with np.errstate(all="ignore"):
+        below = below + np.log1p(-share * np.exp(np.fmin(own - below, 0)))
+        above = above + np.log1p((share - 1) * np.exp(np.fmin(own - above, 0)))
+    return np.where(below < above, ndtri_exp(below), -ndtri_exp(above))
+
+
 @rowwise.of_each_row
-def standardised(model: Model, params: Params, y: Array) -> Array:
-    """±√(2·log(peak/f)): in a normal, the residual over the scale, or the Mahalanobis distance."""
-    log_f = jnp.fmax(log_likelihood(model, params, y), -jnp.inf)
-    size = jnp.sqrt(2 * jnp.maximum(model.log_peak(params) - log_f, 0))
-    if y.ndim:
-        return size
-    slope = model.mean(params) - y
-    if not model.discrete:
-        own = jax.grad(model.log_density, 1)(params, y)
-        slope = jnp.where(jnp.abs(own) > 0, own, slope)
-    return jnp.where(slope > 0, -size, size)
+def _log_shares(model: Model, params: Params, y: Array) -> tuple[Array, ...]:
+    """log P(Y ≤ y), log P(Y = y) and log P(Y ≥ y). Each tail keeps its digits, however far out."""
+    low, high = -jnp.inf, jnp.inf
+    if model.circular:
+        low = model.mean(params) - np.pi
+        y, high = wrapped(y, low), low + 2 * np.pi
+    tails = jax.vmap(partial(log_within, model, params))(jnp.array([low, y]), jnp.array([y, high]))
+    own = jnp.where(model.discrete | at_atoms(model, y), model.log_density(params, y), -jnp.inf)
+    return tuple(each - log_mass(model, params) for each in (tails[0][0], own, tails[0][1]))
+
+
+@rowwise.of_each_row
+def _distance(model: Model, params: Params, y: Array) -> Array:
+    """√(2·log(peak/f)), which in a normal is the Mahalanobis distance."""
+    log_f = jnp.fmax(model.log_density(params, y), -jnp.inf)
+    return jnp.sqrt(2 * jnp.maximum(model.log_peak(params) - log_f, 0))
 
 
 def require(condition: Any, plot: str, needs: str, instead: str) -> None:
