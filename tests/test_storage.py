@@ -16,6 +16,7 @@ from scipy import stats
 from scipy.special import expit
 
 import l2ejax as l2
+from l2ejax.models.layers import refined
 from l2ejax.storage import archive, catalogue
 from tests.saved_fits import OWN, log_normal
 
@@ -124,7 +125,7 @@ def test_every_built_in_model_and_criterion_has_an_entry():
     kinds = [kind for kind in exported if "families" in getattr(kind, "__module__", "")]
     models = [kind() for kind in kinds] + [
         l2.Regression(l2.Binomial(), "probit", False),
-        l2.Partial(l2.Mixture(l2.Regression(l2.Gamma(), scale_columns=[0, 2]), 3)).refined(),
+        refined(l2.Partial(l2.Mixture(l2.Regression(l2.Gamma(), scale_columns=[0, 2]), 3))),
     ]
     criteria = [l2.DPD(), l2.L2E(), l2.Hellinger(0.3), l2.LeastQuantile(0.7, scale_ratio=np.inf)]
     criteria += [l2.Adaptive(0.1), l2.Trimmed(9), l2.Trimmed(rank_weights=[3, 2, 1])]

@@ -16,8 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from l2ejax.compiling import program
+from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.place import host_device
+from l2ejax.execution.stalls import equations
 
 BLOCK = 128
 """The rows that a kernel takes at a time."""
@@ -116,6 +118,7 @@ class _Kernel:
 
         shapes = (values.ends[-1],), (columns.ends[-1], block)
         traced = jax.jit(of_block).trace(*(jax.ShapeDtypeStruct(each, float) for each in shapes))
+        _refuse_rounded_callback(traced.jaxpr)
         results, structure = jax.tree.flatten(traced.out_info)
         self.results = _Packing(structure, tuple(each.shape[:-1] for each in results))
         self.types = [each.dtype for each in results]
@@ -169,6 +172,16 @@ class _Kernel:
         return self.results.structure.unflatten(
             flat[..., first:last].reshape(*groups, count, *shape).astype(kind, copy=False)
             for first, last, shape, kind in parts
+        )
+
+
+def _refuse_rounded_callback(jaxpr: Any) -> None:
+    called = (equation.primitive.name for equation in equations(jaxpr))
+    if not jax.enable_x64.get_global() and "pure_callback" in called:
+        raise InputError(
+            "The model uses jax.pure_callback. JAX runs that on another thread, which would round "
+            'its values to float32. Call jax.config.update("jax_enable_x64", True) first. JAX also '
+            "cannot differentiate the density through a callback that has no jax.custom_jvp."
         )
 
 

@@ -20,6 +20,13 @@ batch_mesh: ContextVar[Mesh | None] = ContextVar("batch_mesh", default=None)
 
 
 @contextmanager
+def numpy_rules() -> Iterator[None]:
+    """Broadcast, and mix types, as NumPy does, however strict the user's settings are."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextmanager
 def working(devices: Iterable[Any] | None = None) -> Iterator[None]:
     """Set JAX as l2ejax needs it, and leave the user's settings as they were afterwards.
 
@@ -29,7 +36,7 @@ def working(devices: Iterable[Any] | None = None) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))
         stack.enter_context(jax.enable_x64(True))
-        stack.enter_context(jax.numpy_rank_promotion("allow"))
+        stack.enter_context(numpy_rules())
         if not jax.sharding.get_abstract_mesh().empty:
             devices = devices or jax.sharding.get_mesh().local_devices
             stack.enter_context(jax.set_mesh(None))

@@ -5,7 +5,7 @@ the parts on a thread of that same pool. Once every thread is waiting, nothing r
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,22 +13,28 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from l2ejax.execution.place import current_device
+from l2ejax.execution.place import current_device, numpy_rules
 
 _SPLIT_AT = 200_000  # floating-point operations
 _OPERATIONS = {"cholesky": 1, "triangular_solve": 1, "lu": 1, "qr": 2, "eigh": 5, "svd": 10}
 """For each matrix, in units of its entries times its order."""
 
 
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """A program's operations, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
 def may_stall(jaxpr: Any) -> bool:
     """Whether jaxlib would split some batch of matrices."""
-    for equation in jaxpr.eqns:
+    for equation in equations(jaxpr):
         if operations := _OPERATIONS.get(equation.primitive.name):
             shape, entries = equation.invars[0].aval.shape, equation.invars[-1].aval.size
             if math.prod(shape[:-2]) > 1 and operations * entries * shape[-1] >= _SPLIT_AT:
                 return True
-        if any(map(may_stall, core.jaxprs_in_params(equation.params))):
-            return True
     return False
 
 
@@ -40,7 +46,7 @@ def unstalled(function: Callable) -> Callable:
     """
 
     def call(*args: Any) -> Any:
-        with jax.numpy_rank_promotion("allow"):
+        with numpy_rules():
             traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
         operands = (*traced.consts, *jax.tree.leaves(args))
         whole = jax.make_jaxpr(

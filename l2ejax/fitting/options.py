@@ -11,6 +11,7 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.errors import InputError
+from l2ejax.inputs.arrays import is_placed
 from l2ejax.inputs.checks import Request
 from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Model, Params
@@ -49,7 +50,11 @@ def request(model: Model, fixed: Any, sample_weight: Any, missing: str) -> Reque
     def per_row(layout: Layout) -> dict[str, Any]:
         declared = model.declare(layout)
         values = named_values(model, layout, fixed, "fixed")
-        return {name: v for name, v in values.items() if np.ndim(v) > len(declared[name].shape)}
+        return {
+            name: np.asarray(v) if is_placed(v) else v  # its mesh may not be that of y and X
+            for name, v in values.items()
+            if np.ndim(v) > len(declared[name].shape)
+        }
 
     return Request(model.multivariate, model.discrete, missing, sample_weight, per_row)
 

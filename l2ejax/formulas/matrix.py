@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from copy import deepcopy
 from itertools import combinations
 from typing import Any
 
@@ -13,7 +14,7 @@ from formulaic.materializers import FactorValues
 from formulaic.parser.types import Factor, Term
 
 from l2ejax.errors import InputError
-from l2ejax.formulas.scope import bare, parts
+from l2ejax.formulas.scope import NOT_LEARNT, bare, parts
 from l2ejax.formulas.terms import Terms, is_literal, is_lookup, lookup
 
 MOST_NUMBERS = 250_000_000
@@ -42,6 +43,8 @@ def specified(terms: Terms, values: Values, count: int) -> ModelSpec:
 
 def built(spec: ModelSpec, values: Values, count: int) -> tuple[np.ndarray, ModelSpec]:
     """The matrix, with its intercept, and the `spec` that has learnt its columns."""
+    learnt = {code: set(state) for code, (_, state) in spec.encoder_state.items()}
+    spec = spec.update(encoder_state=deepcopy(spec.encoder_state))
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("error", DataMismatchWarning)
         try:
@@ -49,6 +52,10 @@ def built(spec: ModelSpec, values: Values, count: int) -> tuple[np.ndarray, Mode
         except DataMismatchWarning as warning:
             extra = str(warning).partition(": ")[2].partition(". They")[0]
             raise InputError(f"The categories {extra} are not among `levels`. Add them.") from None
+    for code, (_, state) in matrix.model_spec.encoder_state.items() if learnt else ():
+        # formulaic also notes the contrasts, which follow from the levels.
+        if set(state) - learnt.get(code, set()) - {"contrasts"}:
+            raise InputError(f"`{code}` in the formula cannot be encoded. {NOT_LEARNT}")
     return np.asarray(matrix, dtype=np.float64), matrix.model_spec
 
 

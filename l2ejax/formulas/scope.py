@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from functools import partial
@@ -28,6 +29,10 @@ _TRIED_TOGETHER = 200
 """How many rows are evaluated again in another order. More would only cost time."""
 _ROUNDING = 1e-6
 """How far a row's value may move in other company. A user's function may work in float32."""
+NOT_LEARNT = (
+    "What it learnt in the fit is missing, or is not in the form that this version of formulaic "
+    "expects, so it would learn again from the new rows. Fit again, or use the fit's version."
+)
 
 
 @dataclass
@@ -201,7 +206,9 @@ class Evaluator(ast.NodeTransformer):
         if isinstance(node, ast.Call):
             node.func = self._bound(self._function(node.func, code))
         value = self._run(node)
-        if self._scope.learning and _is_summary(value, self._scope.count):
+        if _is_summary(value, self._scope.count):
+            if not self._scope.learning:
+                raise InputError(NOT_LEARNT)
             self._state["summary", code] = value
         return self._bound(value)
 
@@ -210,8 +217,10 @@ class Evaluator(ast.NodeTransformer):
         function = self._functions.get(getattr(node, "id", "")) or self._run(node)
         if not getattr(function, "__is_stateful_transform__", False):
             return function
-        function = partial(function, _state=self._state.setdefault(code, {}), _context=self._names)
-        return partial(_on_finite, function)
+        function = partial(_on_finite, function, _context=self._names)
+        if self._scope.learning:
+            return partial(function, _state=self._state.setdefault(code, {}))
+        return partial(_as_learnt, function, deepcopy(self._state.get(code, {})))
 
     def _bound(self, value: Any) -> ast.Name:
         name = f"_value_{len(self._names)}_alias"
@@ -227,6 +236,15 @@ def _is_summary(value: Any, count: int) -> bool:
     if isinstance(value, np.ndarray | pd.Series):
         return count not in value.shape
     return isinstance(value, Number | np.generic | str | date | timedelta | pd.Period)
+
+
+def _as_learnt(transform: Callable[..., Any], state: Any, /, *args: Any, **options: Any) -> Any:
+    """Apply a stateful transform, which must find all that it needs in `state` and add nothing."""
+    learnt = repr(state)
+    value = transform(*args, _state=state, **options)
+    if repr(state) != learnt:
+        raise InputError(NOT_LEARNT)
+    return value
 
 
 def _on_finite(transform: Callable[..., Any], x: Any, *args: Any, **options: Any) -> Any:

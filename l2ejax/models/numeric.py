@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr
+from l2ejax.execution.place import numpy_rules
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.integrals import gauss_hermite, locate, tables, univariate
 from l2ejax.integrals.gauss_hermite import MOST_DIMENSIONS, GaussHermite
@@ -52,7 +53,7 @@ def _placing(function: Callable[..., Any]) -> Callable[..., Any]:
     @partial(jax.jit, static_argnums=0)
     @wraps(function)
     def traced(*arguments: Any) -> Any:
-        with jax.numpy_rank_promotion("allow"):
+        with numpy_rules():
             return function(*arguments)
 
     return lambda model, *arguments: traced(model, *_held(arguments))

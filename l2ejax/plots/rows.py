@@ -122,7 +122,7 @@ def standardised(fit: BaseFit, rows: Rows) -> np.ndarray:
 @rowwise.of_each_row
 def _log_shares(model: Model, params: Params, y: Array) -> tuple[Array, ...]:
     """log P(Y ≤ y), log P(Y = y) and log P(Y ≥ y). Each tail keeps its digits, however far out."""
-    low, high = -jnp.inf, jnp.inf
+    low, high = jnp.array([-jnp.inf, jnp.inf])
     if model.circular:
         low = model.mean(params) - np.pi
         y, high = wrapped(y, low), low + 2 * np.pi

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.execution.arrays import Arr, library
+from l2ejax.execution.place import numpy_rules
 
 _LARGEST, _FEWEST = 8, 32
 """Rotations win up to this order, once there are so many matrices to fill the vector units."""
@@ -49,7 +50,7 @@ def _traced(matrices: Array) -> tuple[Array, Array]:
 
 @_traced.def_vmap
 def _all_at_once(_: int, __: Any, matrices: Array) -> Any:
-    with jax.numpy_rank_promotion("allow"):  # a user's `vmap` calls this under their own setting
+    with numpy_rules():  # a user's `vmap` calls this under their own setting
         return _traced(matrices), (True, True)
 
 

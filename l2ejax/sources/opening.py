@@ -35,6 +35,12 @@ def open_source(y: Any, X: Any, request: Request, *, devices: Any = None) -> Sou
             "`devices` leaves out some processes. Pass `jax.devices()` to fit the rows of all "
             "processes together, or `jax.local_devices()` to fit this one's alone."
         )
+    counts = [len(jax.local_devices(process)) for process in range(jax.process_count())]
+    if len(set(counts)) > 1:
+        raise InputError(
+            f"The processes have {counts} devices, and JAX shares values only between equal "
+            "numbers. Give each the same, with `local_device_ids` in `jax.distributed.initialize`."
+        )
     from l2ejax.sources.processes import ProcessSource
 
     return ProcessSource(lambda: _local(_own_rows(y, "y"), _own_rows(X, "X"), request, here))

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,7 @@ from l2ejax.inputs.rows import Block
 from l2ejax.inputs.tables import listed
 
 _BATCH_NUMBERS = 2**18
-_SPELT = {"__hive_default_partition__": "nan", "true": "1", "false": "0"}
+_SPELT = {"none": "nan", "true": "1", "false": "0"}
 _NUMERIC = (
     pa.types.is_floating,
     pa.types.is_integer,
@@ -109,13 +108,13 @@ def _opened(file: str, filesystem: Any) -> Iterator[Any]:
 
 def _checked_columns(schema: Any, names: Sequence[str], file: str) -> dict[str, float]:
     """Check a file's columns. Returns those that its folders give instead, as `year=2020` does."""
-    pairs = (folder.split("=", 1) for folder in file.split("/")[:-1] if "=" in folder)
-    folders = {unquote(key): unquote(value) for key, value in pairs}
+    hive = pyarrow.dataset.HivePartitioning(pa.schema([(name, pa.string()) for name in names]))
+    folders = pyarrow.dataset.get_partition_keys(hive.parse(file))
     constants = {}
     for name in names:
         if name in folders and name not in schema.names:
             try:
-                constants[name] = float(_SPELT.get(folders[name].lower(), folders[name]))
+                constants[name] = float(_SPELT.get(str(folders[name]).lower(), folders[name]))
             except ValueError:
                 raise _not_numbers(name, file, f"text ({folders[name]!r})") from None
         elif schema.names.count(name) != 1:

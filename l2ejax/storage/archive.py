@@ -28,8 +28,8 @@ _TAGGED: dict[str, tuple[Any, Callable[[Any], list[Any]], Callable[..., Any]]] =
     "decimal": (Decimal, lambda x: [str(x)], Decimal),
     "timestamp": (
         pd.Timestamp,
-        lambda x: [x.isoformat(), getattr(x.tz, "key", None)],
-        lambda text, zone: pd.Timestamp(text, tz=zone),
+        lambda x: [x.isoformat(), getattr(x.tz, "key", getattr(x.tz, "zone", None))],  # or pytz
+        lambda text, zone: pd.Timestamp(text).tz_convert(zone) if zone else pd.Timestamp(text),
     ),
     "date": (date, lambda x: [x.isoformat()], date.fromisoformat),
     "time": (time, lambda x: [x.isoformat()], time.fromisoformat),

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from formulaic.utils.context import capture_context
 
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.errors import InputError
@@ -23,7 +22,7 @@ from l2ejax.models.space import Origin, Space
 from l2ejax.results.fit import Fit
 from l2ejax.search.problem import Answer, Minimum, Problem
 from l2ejax.sources.source import Source
-from l2ejax.storage import archive, catalogue, formulas, own_models, pickles
+from l2ejax.storage import archive, catalogue, own_models, pickles
 from l2ejax.storage.writing import FORMAT, VERSION
 
 
@@ -74,6 +73,13 @@ def load(
         stored, own = document["model"], document["own_model"]
         stored = None if own else catalogue.built_model(stored)
         formula, params = document["formula"], document["working"]
+    if formula:  # no other fit depends on formulaic
+        from formulaic.utils.context import capture_context
+
+        from l2ejax.storage import formulas
+
+        context = (capture_context(1) or {}) if context is None else context
+    with _intact(path):
         untrusted = formula and formulas.untrusted_part(formula)
     if untrusted and not trust:
         raise InputError(
@@ -90,8 +96,7 @@ def load(
         stored = own_models.recognised(model, own, layout, params)
     elif model is not None and repr(model) != repr(stored):
         raise InputError(f"`model` is {model!r}, but {str(path)!r} is a fit of {stored!r}.")
-    context = (capture_context(1) or {}) if context is None else context
-    variables = formula and formulas.variables(formula, context)
+    variables = formula and formulas.variables(formula, context or {})
     with _intact(path), working():
         encoder = formula and formulas.built_encoder(formula, variables)
         fit = _restored(document, stored, layout, encoder)

@@ -1,14 +1,10 @@
 """Open a pickle or joblib file, of this version or of release 0.1.0."""
 
-import bz2
-import gzip
 import io
-import lzma
 import pickle
-import zlib
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from l2ejax.errors import InputError
 from l2ejax.storage import released
@@ -16,28 +12,34 @@ from l2ejax.storage.stand_ins import STAND_INS, LaterReleaseError, replaced
 
 _RELEASED = b"l2ejax.data."
 """A folder that releases 0.1.0 and 0.2.0 name in the pickle of every fit, and no later one has."""
-_OPENINGS: dict[bytes, Callable[[bytes], bytes]] = {
-    b"\x80": bytes,
-    b"ccopy_reg": bytes,  # protocols 0 and 1
-    **dict.fromkeys([b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda"], zlib.decompress),
-    b"\x1f\x8b": gzip.decompress,
-    b"BZh": bz2.decompress,
-    b"\xfd7zXZ": lzma.decompress,
-    b"\x5d\x00": lzma.decompress,
-}
-"""How a pickle begins, bare or as joblib compresses it."""
+_BARE = b"\x80", b"ccopy_reg"
+"""How a pickle begins, from protocol 2 and before it."""
 
 
 def is_pickle(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(16).startswith(tuple(_OPENINGS))
+    with path.open("rb") as file, suppress(Exception):  # each method has its own error for damage
+        return _decompressed(file, 16).startswith(_BARE)
+    return False
+
+
+def _decompressed(file: IO[bytes], size: int = -1) -> bytes:
+    """So many bytes of a file, which is bare or as joblib compresses it."""
+    start = file.read(16)
+    file.seek(0)
+    if not start.startswith((*_BARE, b"PK")):  # a saved fit is a zip archive, and needs no joblib
+        from joblib.compressor import _COMPRESSORS
+
+        for method in _COMPRESSORS.values():
+            if start.startswith(method.prefix):
+                return method.decompressor_file(file).read(size)
+    return file.read(size)
 
 
 def unpickled(path: Path) -> Any:
     """The fit in the file, or whatever holds its fits. This runs any code in the file."""
     data, packages = path.read_bytes(), set()
     try:
-        data = next(opened(data) for start, opened in _OPENINGS.items() if data.startswith(start))
+        data = _decompressed(io.BytesIO(data))
         base: Any = pickle.Unpickler
         arguments: tuple[Any, ...] = (io.BytesIO(data),)
         if b"joblib.numpy_pickle" in data:

@@ -12,8 +12,6 @@ from typing import Any
 import l2ejax
 from l2ejax.criteria.dpd import DPD
 from l2ejax.errors import FitError, InputError
-from l2ejax.formulas.names import _ALIAS, syntax, unaliased
-from l2ejax.formulas.terms import is_lookup
 
 _MOVED = {
     "data.design:": "formulas.design:",
@@ -64,6 +62,9 @@ def _resumed(kind: type, /, **attributes: Any) -> Any:
 
 def _encoder(kind: type, **values: Any) -> Any:
     """The keys of its state had `_` for all that a name in Python cannot hold."""
+    from l2ejax.formulas.names import _ALIAS, syntax, unaliased
+    from l2ejax.formulas.terms import is_lookup  # no other fit depends on formulaic
+
     encoder = kind(**values)
     for factor in (*encoder.terms.response, *encoder.factors):
         for code in () if is_lookup(factor) else map(ast.unparse, ast.walk(syntax(factor.expr))):

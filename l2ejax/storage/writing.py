@@ -6,7 +6,7 @@ from typing import Any
 
 import l2ejax
 from l2ejax.results.fitted import BaseFit
-from l2ejax.storage import archive, catalogue, formulas, own_models
+from l2ejax.storage import archive, catalogue, own_models
 
 FORMAT, VERSION = "l2ejax fit", 1
 """Raise the version with any change that an older reader would misread, and add its fixtures."""
@@ -59,5 +59,11 @@ def _document(fit: BaseFit) -> dict[str, Any]:
             "per_row": list(source.per_row),
         },
         "names": {"y": labels.y, "x": labels.x, "intercept": labels.intercept},
-        "formula": fit.encoder and formulas.formula_entry(fit.encoder),
+        "formula": fit.encoder and _formula(fit.encoder),
     }
+
+
+def _formula(encoder: Any) -> dict[str, Any]:
+    from l2ejax.storage.formulas import formula_entry  # no other fit depends on formulaic
+
+    return formula_entry(encoder)

@@ -41,7 +41,10 @@ def rewritten(function: core.ClosedJaxpr, change: Change) -> core.ClosedJaxpr:
             return atom.val if isinstance(atom, core.Literal) else known[atom]
 
         for equation in jaxpr.eqns:
-            if (replacement := change(equation, operation(equation))) is None:
+            if equation.primitive is core.primitives.remat_p:  # it only saves memory, so open it
+                inner = core.ClosedJaxpr(equation.params["jaxpr"], [])
+                replacement: Any = core.jaxpr_as_fun(rewritten(inner, change))
+            elif (replacement := change(equation, operation(equation))) is None:
                 settings = {name: inside(value) for name, value in equation.params.items()}
                 replacement = operation(equation.replace(params=settings))
             results = replacement(*map(read, equation.invars))
