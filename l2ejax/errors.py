@@ -18,8 +18,11 @@ class SeparationError(FitError):
     """If known, whether each row of the input is at the lower end, and at the upper: (rows, 2)."""
 
     @classmethod
-    def of(cls, fact: str, ends: Any) -> Self:
-        error = cls(f"The predictors separate the outcomes, so no fit is finite. {fact}")
+    def of(cls, fact: str, ends: Any, censored: bool) -> Self:
+        cause = "The predictors separate the outcomes, so no fit is finite."
+        if censored:
+            cause = "No fit is finite, as happens when all rows of a level are censored."
+        error = cls(f"{cause} {fact}")
         error.ends = ends
         return error
 

@@ -153,16 +153,19 @@ def _in_levels(
     if error.ends is None:
         return error
     table, ends = discrete(encoder.values(scope)), pd.DataFrame(error.ends[scope.keep])
+    censored = bool(encoder.terms.censoring)
     for names in sorted(map(names_in, encoder.terms.predictors), key=len):
         if names and set(names) <= set(table):
             cells = ends.groupby([table[name] for name in names]).transform("all").any(axis=1)
             if cells.any():
                 found = table.loc[cells, names].drop_duplicates().itertuples(index=False)
                 some = [cell(names, levels) for levels in found]
-                side = error.side(y[scope.keep][cells], bool(encoder.terms.censoring))
+                side = error.side(y[scope.keep][cells], censored)
                 fact = f"`{response}` is {side} in all {cells.sum():,} rows with "
                 fact += f"{joined(some, len(some))}. Merge such a level with another, "
-                return error.of(fact + "leave out its rows, or drop the term.", error.ends)
+                return error.of(
+                    fact + "leave out its rows, or drop the term.", error.ends, censored
+                )
     return error
 
 

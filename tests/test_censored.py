@@ -231,7 +231,7 @@ def test_batches_simulation_and_the_bootstrap():
 
 def test_a_level_without_events_is_named_as_the_cause():
     y = l2.Censored.right(LUNG.time, LUNG.died * (1 - LUNG.female))
-    with pytest.raises(l2.FitError, match="all rows of a level are censored"):
+    with pytest.raises(l2.FitError, match=r"all rows of a level are censored.*'female'"):
         l2.fit(WEIBULL, y, PREDICTORS)
 
 

@@ -89,7 +89,8 @@ class Evidence:
         else:
             return None
         fact += f"{among}. Fit without such a column."
-        return SeparationError.of(fact, self.labels.align(ends.T, True) if self.whole else None)
+        by_row = self.labels.align(ends.T, True) if self.whole else None
+        return SeparationError.of(fact, by_row, censored)
 
     def _few_events(self, events: np.ndarray) -> FitError | None:
         """The error for a penalised fit in which only these rows differ from the rest."""
