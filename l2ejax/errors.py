@@ -12,16 +12,26 @@ class FitError(RuntimeError):
 
 
 class SeparationError(FitError):
-    """Some counts are all at one end of their range, so a coefficient would be infinite."""
+    """Some rows are all at one end of their range, so a coefficient would be infinite."""
 
     ends: Any = None
     """If known, whether each row of the input is at the lower end, and at the upper: (rows, 2)."""
 
     @classmethod
-    def of(cls, fact: str, ends: Any) -> Self:
-        error = cls(f"The predictors separate the outcomes, so no fit is finite. {fact}")
+    def of(cls, fact: str, ends: Any, censored: bool) -> Self:
+        cause = "The predictors separate the outcomes, so no fit is finite."
+        if censored:
+            cause = "No fit is finite, as happens when all rows of a level are censored."
+        error = cls(f"{cause} {fact}")
         error.ends = ends
         return error
+
+    @staticmethod
+    def side(y: Any, censored: bool) -> str:
+        """Where such rows are, in words."""
+        if censored:
+            return "censored on one side, with no event,"
+        return "at one end of its range" if y.any() else "0"
 
 
 class ExactFitWarning(UserWarning):
