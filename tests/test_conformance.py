@@ -11,7 +11,9 @@ import l2ejax as l2
 from l2ejax.inputs.rows import Layout
 from l2ejax.models.space import Space
 
-FAMILIES = [name for name, module in l2._EXPORTS.items() if ".families." in module]
+FAMILIES = [
+    name for name in l2.__all__ if ".families." in getattr(getattr(l2, name), "__module__", "")
+]
 
 
 def check(model, x=None, **given):
