@@ -282,3 +282,51 @@ def test_a_moved_tenth_is_fenced_off_though_its_tail_meets_the_rest(n):
     rows = Rows(y, {PREDICTORS: x[..., None]}, np.ones_like(y))
     low, high = remote.fences(rows, np.zeros(y.shape, bool), abs(y), ())
     assert (high[:, 1] < 6).all() and (high[:, 1] > 3).all() and (low[:, 1] < -3).all()
+
+
+def doses(seed, slope):
+    """Five doses, of which the last is far from the others, and a second predictor."""
+    draw = rng(seed)
+    X = np.c_[draw.normal(size=100), np.repeat([0, 1, 2, 5, 100.0], 20)]
+    return 1 + X @ [1, slope] + draw.normal(size=100), X
+
+
+@pytest.mark.parametrize("slope", [0.05, 1.0])
+def test_a_clean_top_dose_counts(slope):
+    ys, X = map(np.array, zip(*(doses(seed, slope) for seed in range(100)), strict=True))
+    found = l2.fit_many(l2.Regression(l2.Normal()), ys, X).params["coef"][:, 1]
+    # Least squares has an error of 0.0026 with the top dose, and 0.06 without it.
+    assert (abs(found - slope) > 0.013).sum() <= 2
+
+
+def test_a_top_dose_off_the_line_is_given_up_with_a_note():
+    y, X = doses(0, 1.0)
+    y[80:] -= 90
+    fit = l2.fit(l2.Regression(l2.Normal()), y, X)
+    assert fit.params["coef"][1] == pytest.approx(1, abs=0.2)
+    assert "beyond a gap in 'X[:, 1]'" in said(fit)
+
+
+def test_a_lasso_keeps_a_clean_top_dose():
+    for seed in range(6):
+        y, X = doses(seed, 0.05)
+        X = np.c_[X, rng(seed + 50).normal(size=(100, 6))]
+        fit = l2.fit(l2.Regression(l2.Normal()), y, X, penalty=l2.Lasso())
+        assert fit.params["coef"][1] == pytest.approx(0.05, abs=0.013)
+
+
+def test_a_few_large_counts_among_zeros_are_the_family_of_a_zero_inflated_model():
+    draw = rng(0)
+    X = draw.normal(size=(500, 2))
+    y = draw.poisson(np.exp(3 + X @ [0.5, -0.3])) * (draw.random(500) < 0.03)
+    fit = l2.fit(l2.Regression(l2.ZeroInflated(l2.Poisson())), y, X)
+    assert (fit.params["zero_prob"], fit.params["intercept"]) == pytest.approx((0.97, 3), abs=0.2)
+
+
+def test_a_fit_that_is_maximum_likelihood_in_effect_says_so():
+    draw = rng(0)
+    X = draw.normal(size=(500, 2))
+    y = 1 + X @ [1, 2] + draw.normal(size=500) + 1000 * (np.arange(500) == 0)
+    low = np.floor(y / 10) * 10  # two bins hold all other rows, so only that one sets a scale
+    fit = l2.fit(l2.Regression(l2.Normal()), l2.Censored(low, low + 10), X)
+    assert fit.params["scale"] < 2 or "maximum likelihood" in said(fit)

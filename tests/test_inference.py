@@ -54,6 +54,41 @@ def test_a_row_that_nearly_decides_the_fit_gets_the_move_of_a_refit():
     assert_allclose(fit.to_frame()["stderr"], spread, rtol=0.25)
 
 
+def test_the_jackknife_of_a_mean_is_the_textbook_error():
+    y = l2.datasets.load("newcomb")["time"]
+    fit = l2.fit(l2.Normal(), y, criterion=l2.MLE())
+    assert fit.stderr["loc"] == pytest.approx(y.std(ddof=1) / len(y) ** 0.5, rel=0.02)
+
+
+def test_the_jackknife_of_least_squares_is_hc3():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(40, 1))
+    y = x[:, 0] + rng.standard_t(2, 40)
+    hc3 = sm.OLS(y, sm.add_constant(x)).fit(cov_type="HC3").bse
+    assert_allclose(
+        errors_of(l2.fit(LINE, y, x, criterion=l2.MLE())), hc3 * (39 / 40) ** 0.5, rtol=0.02
+    )
+
+
+def test_intervals_rest_on_the_events_among_censored_rows():
+    life = 600 * np.random.default_rng(0).weibull(1.2, (150, 100))
+    samples = [l2.Censored.right(np.minimum(y, 60), y < 60) for y in life if (y < 60).sum() > 2]
+    low, high = l2.fit_many(l2.Weibull(), samples).conf_int()["shape"].T
+    assert np.mean((low < 1.2) & (high > 1.2)) > 0.88
+
+
+def test_rows_without_weight_leave_a_censored_fits_errors_alone():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(500, 2))
+    y = 1 + X @ [1, 2] + rng.normal(size=500)
+    limit = np.quantile(y, 0.93)
+    y[:50] += 1000
+    y = l2.Censored.left(np.maximum(y, limit), y < limit)
+    assert_allclose(
+        errors_of(l2.fit(LINE, y, X)), errors_of(l2.fit(LINE, y[50:], X[50:])), rtol=0.1
+    )
+
+
 def test_in_small_samples_the_jackknife_widens_the_sandwich_but_never_dwarfs_it():
     rng = np.random.default_rng(0)
     fits = [l2.fit(LINE, rng.normal(size=21), rng.normal(size=(21, 3))) for _ in range(100)]

@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 
 import l2ejax as l2
 from benchmarks.data import separated
+from l2ejax.compiling import run_once
 from l2ejax.criteria.evaluation import evaluate, row_derivatives
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.designs.sparse import Sparse
@@ -40,10 +41,12 @@ def assert_derivatives(space, rows, setting, density, integral, *, traced=False)
         return evaluate(*arguments, 3), evaluate(*arguments, 1), row_derivatives(*arguments, 2)
 
     with working():
-        found = (jax.jit(ours) if traced else ours)(theta, rows)
+        found = (run_once(ours) if traced else ours)(theta, rows)
         sums, first, each = jax.tree.map(np.squeeze, found)
-        both = jax.jit(lambda theta: (losses(theta), jax.jacfwd(losses)(theta)))
-        (values, slopes), (_, curves) = both(theta), jax.jit(jax.jacfwd(both))(theta)
+        slope = jax.jacfwd(losses)
+        values, slopes, curves = run_once(
+            lambda at: (losses(at), slope(at), jax.jacfwd(slope)(at))
+        )(theta)
     values, slopes, curves = map(np.asarray, (values, slopes, curves))
     assert_allclose(sums.value, weight @ (values + 1 / alpha), atol=1e-6)
     assert_allclose(first.gradient, weight @ slopes, atol=1e-6)

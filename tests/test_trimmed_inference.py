@@ -169,3 +169,11 @@ def test_a_histogram_without_a_scatter():
     with jax.enable_x64(True):
         found = jax.jit(passes._multiplied)(at, values)
     assert_allclose(found.T, [np.bincount(at, column) for column in values.T], atol=1e-12)
+
+
+def test_reweighting_does_not_take_back_a_near_cluster():
+    Y = np.random.default_rng(0).normal(size=(24, 200, 6))
+    Y[:, :40, 0] += 5
+    flagged = l2.fit_many(l2.MultivariateNormal(), Y, criterion=l2.Trimmed()).outliers(0.975)
+    # The true model flags 96% of the cluster, and robustbase's covMcd about 90%.
+    assert flagged[:, :40].mean() > 0.85 and flagged[:, 40:].mean() < 0.06

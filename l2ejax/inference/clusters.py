@@ -18,14 +18,17 @@ from l2ejax.inference.covariance import (
     Errors,
     degrees_of_freedom,
     scatter,
+    suits_jackknife,
     tempered,
 )
+from l2ejax.inference.refits import refitted
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.inputs.tables import Table, aligned
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.members import Point
+from l2ejax.search.problem import Answer
 
 _JACKKNIFE_NUMBERS = 2**24  # rows × q²
 
@@ -108,13 +111,20 @@ def cluster_sums(pieces: Iterable[Any], codes: np.ndarray, clusters: int) -> Any
 
 
 def cluster_errors(
-    errors: Errors, space: Space, total: np.ndarray, count: np.ndarray, pulls: Any, hessians: Any
+    errors: Errors,
+    space: Space,
+    total: np.ndarray,
+    count: np.ndarray,
+    pulls: Any,
+    hessians: Any,
+    refit: Any = None,
 ) -> Errors:
     """A batch's `errors` over `count` clusters each, whose sums have zeros in any spare places.
 
     Args:
         pulls: Each cluster's gradient; or, for errors with no `bread`, its move of the estimates.
         hessians: Each cluster's, for a one-step jackknife. None gives a sandwich.
+        refit: For a small sample, the first arguments of `refitted`.
     """
     total, clusters = total[:, None, None], count[:, None, None]
     back = np.eye(pulls.shape[2]) + 0 * total if errors.bread is None else errors.bread / total
@@ -123,7 +133,7 @@ def cluster_errors(
         middle = meat * clusters / (clusters - 1) * (total - 1) / degrees_of_freedom(space, total)
     else:
         real = np.arange(pulls.shape[1]) < count[:, None]
-        root, pulls, moves = _left_out(space, back.any(1), pulls, hessians)
+        root, pulls, moves = _left_out(space, back.any(1), pulls, hessians, refit)
         back, meat, method = back @ root, pulls @ pulls.mT, "one-step jackknife"
         middle = scatter(moves, real) * (clusters - 1) / clusters
     if errors.alone is not None:
@@ -136,7 +146,9 @@ def cluster_errors(
     return Errors.of(back, middle, meat, count - 1.0, method, unclustered=errors.back, **kept)
 
 
-def _left_out(space: Space, free: np.ndarray, gradients: Any, hessians: Any) -> tuple[Any, ...]:
+def _left_out(
+    space: Space, free: np.ndarray, gradients: Any, hessians: Any, refit: Any
+) -> tuple[Any, ...]:
     """A root of H; and, where H is the identity, each cluster's gradient and move as a column."""
     hessians = hessians * (free[:, None] & free[..., None])[:, None]
     whole = hessians.sum(1) + np.eye(space.size) * ~free[:, None]
@@ -149,7 +161,21 @@ def _left_out(space: Space, free: np.ndarray, gradients: Any, hessians: Any) -> 
     values, vectors = np.linalg.eigh(rest)
     along = np.einsum("mgab,mag->mgb", vectors, pulls) / np.maximum(values, LEAST_PIVOT)
     moves = tempered(space, np.einsum("mgab,mgb->mag", vectors, along), pulls, whiten.mT)
+    if refit:
+        point, rows, codes = refit
+        moves = refitted(point, rows, codes, moves, pulls, whiten)
     return root * scale, pulls, moves
+
+
+def alone(solution: Answer, rows: Rows, codes: np.ndarray) -> tuple[Point, Rows, np.ndarray]:
+    """One fit, its rows and their clusters, as `refitted` takes them."""
+    setting, drift = (
+        solution.setting,
+        0 * solution.theta if solution.drift is None else solution.drift,
+    )
+    own = taken((setting[1:], solution.theta, solution.origin, drift), None)
+    rows = setting.applied(solution.origin.centred(rows))[0].take(None)
+    return Point(solution.objective, setting.fixed, *own), rows, codes[None]
 
 
 def members_errors(
@@ -168,7 +194,9 @@ def members_errors(
             None,
         )
     flat = jax.tree.map(lambda array: array.reshape(members * length, *array.shape[2:]), each)
+    small = suits_jackknife(space, int(np.count_nonzero(rows.weight, 1).max()))
+    refit = (point, point.setting.applied(centred)[0], codes) if small else None
     codes = codes + count.max() * np.arange(members)[:, None]
     sums = cluster_sums([flat], codes.ravel(), members * count.max())
-    sums = jax.tree.map(lambda array: array.reshape(members, -1, *array.shape[1:]), sums)
-    return cluster_errors(errors, space, rows.weight.sum(1), count, *sums)
+    pulls, hessians = jax.tree.map(lambda a: a.reshape(members, -1, *a.shape[1:]), sums)
+    return cluster_errors(errors, space, rows.weight.sum(1), count, pulls, hessians, refit)

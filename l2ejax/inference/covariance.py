@@ -22,7 +22,6 @@ from l2ejax.search.answers import obstacle
 from l2ejax.search.descent import sample_means
 from l2ejax.search.members import Estimate, Point
 from l2ejax.search.passes import pass_sums
-from l2ejax.search.problem import Problem
 
 JACKKNIFE_ROWS = SMALL_SAMPLE
 _JACKKNIFE_WORK = 2**27  # rows × q³
@@ -113,6 +112,8 @@ class Spread(NamedTuple):
     """Of the mean Hessian in θ, if the objective is a sum over rows."""
     pulling: Any = True
     """False for rows that are known to have no say in the fit."""
+    exact: Any = None
+    """Whether the rows with the most say were left out and refitted."""
 
 
 def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
@@ -128,7 +129,7 @@ def errors_of(point: Point, rows: Rows, spread: Spread, method: str) -> Errors:
     dof = degrees_of_freedom(space, count.round(6))
     with np.errstate(all="ignore"):
         to_theta = np.where(free & free.mT, spread.to_theta, np.eye(space.size))
-        model = blend(point, telling, spread.pulling, middle, to_theta)
+        model = blend(point, telling, spread.pulling, middle, to_theta, bool(spread.exact))
         if np.any(model.changed):
             middle, alone = model.middle, jacobian @ model.alone
             dof /= np.minimum(model.estimated / _MOSTLY_KNOWN, 1) ** 2
@@ -177,9 +178,9 @@ def divergence_errors(estimate: Estimate) -> Errors:
     if problem.smooth and suits_jackknife(space, int(members.count.max())):
         cells, jackknife = (
             rows.weight.shape[1] * space.size,
-            partial(_jackknife, problem, *point[:2]),
+            partial(_jackknife, *point[:2]),
         )
-        spread = directly(jackknife, point[2:], rows, cells=cells)
+        spread = directly(jackknife, point[2:], rows, cells=cells)._replace(exact=True)
         used, method = rows.weight.sum(1), "one-step jackknife"
     else:
         means = means or _means(estimate, rows)
@@ -244,9 +245,7 @@ def inverted(matrix: np.ndarray, held: np.ndarray) -> np.ndarray:
         return free * scale * ((vectors / values[..., None, :]) @ vectors.swapaxes(-1, -2))
 
 
-def _jackknife(
-    problem: Problem, objective: Objective, fixed: Params, members: Any, rows: Rows
-) -> Spread:
+def _jackknife(objective: Objective, fixed: Params, members: Any, rows: Rows) -> Spread:
     """Leaving out row i moves θ by about dᵢ = (H − Hᵢ)⁻¹gᵢ, and V = (n−1)/n·Σ(dᵢ − d̄)(dᵢ − d̄)ᵀ."""
     point, space, weight = Point(objective, fixed, *members), objective.space, rows.weight
     free, identity = ~point.held, np.eye(space.size)
@@ -268,8 +267,7 @@ def _jackknife(
         identity[..., None] - hessians * np.minimum(weight, 1)[:, None, None], gradients
     )
     moves = tempered(space, moves, gradients, whiten.mT)
-    if problem.newton:
-        moves = refitted(point, rows, moves, gradients, whiten)
+    moves = refitted(point, rows, None, moves, gradients, whiten)
     total = weight.sum(1)[:, None, None]
     return Spread(
         jacobians(point),

@@ -86,27 +86,31 @@ def representatives_of(source: Source) -> Rows:
     return rows._replace(weight=rows.weight * np.where(common, scale, 1))
 
 
-def blend(point: Point, rows: Rows, pulling: Any, middle: Any, to_theta: Any) -> Blend:
-    """The errors of centred rows, from their empirical covariance and its map to θ."""
+def blend(point: Point, rows: Rows, pulling: Any, middle: Any, to_theta: Any, exact: bool) -> Blend:
+    """The errors of centred rows, from their empirical covariance and its map to θ.
+
+    Args:
+        exact: Whether that covariance is from true refits, and so is believed where it is large.
+    """
     space = point.objective.space
     if not len(located(space)):
         return Blend.none(middle)
     if space.layout.censored:  # it is the events that decide
         telling = rows.weight * is_telling(space, rows)
         weight = np.where(telling.sum(1, keepdims=True) > space.size, telling, rows.weight)
-        exact = point._replace(objective=replace(point.objective, space=space.uncensored))
+        plain = point._replace(objective=replace(point.objective, space=space.uncensored))
         events = Rows(rows.y, without_ends(rows.known), weight)
-        return blend(exact, events, pulling, middle, to_theta)
+        return blend(plain, events, pulling, middle, to_theta, exact)
     start = np.where(rows.weight.sum(1) <= SMALL_SAMPLE, _JACKKNIFE_START, _SANDWICH_START)
     known = ~(space.unitless & ~point.held).any(1) | (space.size == 1)
     counts = known & space.model.discrete & (rows.y.reshape(len(known), -1).max(1) > 1)
     used = rows._replace(weight=rows.weight * pulling)
     thin = _thin(space, used, np.where(counts, _COUNTS[0], start))
     inputs = point[2:], rows, middle, to_theta, start[:, None], known, counts
-    return some(thin, partial(_blended, *point[:2]), inputs, Blend.none(middle))
+    return some(thin, partial(_blended, *point[:2], exact), inputs, Blend.none(middle))
 
 
-def _blended(objective: Objective, fixed: Params, inputs: tuple[Any, ...]) -> Blend:
+def _blended(objective: Objective, fixed: Params, exact: bool, inputs: tuple[Any, ...]) -> Blend:
     """The empirical V is cut down to a limit, and then becomes KVKᵀ + AAᵀ."""
     own, rows, middle, to_theta, start, known, counts = inputs
     point, space = Point(objective, fixed, *own), objective.space
@@ -153,13 +157,23 @@ def _blended(objective: Objective, fixed: Params, inputs: tuple[Any, ...]) -> Bl
     keep = np.eye(space.size) - in_theta(whiten, 1 - np.sqrt(1 - share), root)
     add = in_theta(whiten, np.sqrt(share), spread.mT)
     keep, add = np.split(np.linalg.solve(to_theta, np.concatenate([keep @ to_theta, add], 2)), 2, 2)
+    limited = middle - excess @ excess.mT
+    mixed = keep @ limited @ keep.mT + add @ add.mT
     found = Blend(
         share.any(1),
-        keep @ (middle - excess @ excess.mT) @ keep.mT + add @ add.mT,
+        mixed + (1 - trust)[:, None, None] * _beyond(limited, mixed) if exact else mixed,
         in_theta(whiten, np.sqrt(_ramp(mean, _ALONE, 1)), spread.mT),
         1 - trust * picked(np.sort(share), -free.sum(1)).round(9),
     )
     return either(found.changed, found, Blend.none(middle))
+
+
+def _beyond(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """What the first covariance has more than the second, in the directions where it has more."""
+    whiten, root = _roots(np.nan_to_num(second), np.ones(second.shape[:2], bool))
+    values, vectors = np.linalg.eigh(np.nan_to_num(whiten.mT @ first @ whiten))
+    excess = root.mT @ vectors * np.sqrt(np.maximum(values - 1, 0))[:, None]
+    return excess @ excess.mT
 
 
 def _thin(space: Space, rows: Rows, start: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""True refits for the few rows whose move in a jackknife is too far from linear for one step."""
+"""True refits for the few rows or clusters whose move in a jackknife is far from linear."""
 
 from functools import partial
 from typing import Any
@@ -14,32 +14,38 @@ from l2ejax.search.descent import GAIN, answer, minimised_from
 from l2ejax.search.members import Point
 from l2ejax.solvers.status import Status
 
-_MOST_ROWS, _ITERATIONS = 8, 20
+_ITERATIONS = 20
 _DOUBTFUL = 0.002
 """The squared excess of a row's move over its gradient, as a share of all the squared moves."""
 
 
-def refitted(point: Point, rows: Rows, moves: Arr, gradients: Arr, whiten: Arr) -> np.ndarray:
+def refitted(
+    point: Point, rows: Rows, codes: Arr, moves: Arr, gradients: Arr, whiten: Arr
+) -> np.ndarray:
     """`moves`, with those of refits where they are doubtful. One that fails keeps its step.
 
     Args:
-        moves: A column for each row, as are the `gradients`. θ moves by the transpose of `whiten`
+        rows: Centred, and with any fences in their weights.
+        codes: Each row's cluster; or None, to leave out one copy of a row at a time.
+        moves: A column for each, as are the `gradients`. θ moves by the transpose of `whiten`
             times that.
     """
+    copies = rows.weight if codes is None else np.ones_like(moves[:, 0])
     size, excess = (np.vecdot(each.mT, each.mT) for each in (moves, moves - gradients))
-    doubt = rows.weight * excess / np.vecdot(rows.weight, size)[:, None]
-    worst = np.argsort(-doubt)[:, :_MOST_ROWS]
-    wanted = (picked(doubt, worst) > _DOUBTFUL) & ~point.held.any(1, keepdims=True)
-    inputs = point[2:], rows, moves.mT, whiten, worst, wanted
+    doubt = np.minimum(copies, 1) * excess / np.vecdot(copies, size)[:, None]
+    wanted = (doubt > _DOUBTFUL) & ~point.held.any(1, keepdims=True)
+    inputs = point[2:], rows, codes, moves.mT, whiten, wanted
     return some(wanted.any(1), partial(_refit, *point[:2]), inputs, moves.mT).mT
 
 
 def _refit(objective: Objective, fixed: Params, inputs: tuple[Any, ...]) -> np.ndarray:
-    own, rows, moves, whiten, worst, wanted = inputs
-    point, count = Point(objective, fixed, *own), wanted.sum(1).max()
-    worst, wanted, theta = worst[:, :count], wanted[:, :count], point.theta[:, None]
-    left_out = worst[..., None] == np.arange(rows.weight.shape[1])
-    weight = rows.weight[:, None] - left_out * np.minimum(rows.weight, 1)[:, None]
+    own, rows, codes, moves, whiten, wanted = inputs
+    point, worst = Point(objective, fixed, *own), np.argsort(~wanted)[:, : wanted.sum(1).max()]
+    wanted, theta, weight = picked(wanted, worst), point.theta[:, None], rows.weight[:, None]
+    if codes is None:
+        weight = weight - np.minimum(weight, 1) * (worst[..., None] == np.arange(weight.shape[2]))
+    else:
+        weight = weight * (worst[..., None] != codes[:, None])
     setting = Setting(fixed, *(by_start(each) + 0 * worst for each in point.tuning[:3]))
     steps = picked(moves, worst)
     first = np.where(wanted[..., None], theta + steps @ whiten, np.nan)  # which ends at once

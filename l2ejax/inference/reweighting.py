@@ -127,10 +127,10 @@ def reweighted(task: TrimmedRows, theta: np.ndarray, *, rough: bool = False) -> 
 
     def narrowly(task: TrimmedRows, state: Any) -> Any:
         usual, first = state
-        narrow = _solved(task, *first, level, rough)
+        narrow = _solved(task, first, level, rough)
         return either(narrow.solved & _has_crept(task, narrow.theta, usual), narrow, usual), first
 
-    usual = _solved(task, *_grown(task, theta, _USUAL), _USUAL, rough)
+    usual = _solved(task, _grown(task, theta, _USUAL), _USUAL, rough)
     first = _grown(task, theta, level)
     return task.where(_has_crept(task, first[0], usual), narrowly, (usual, first))[0]
 
@@ -145,16 +145,14 @@ def _has_crept(task: TrimmedRows, theta: np.ndarray, usual: Reweighted) -> np.nd
     return np.vecdot(weight * beyond, regained) > chance + 2 * np.sqrt(chance) + 1
 
 
-def _solved(
-    task: TrimmedRows, theta: np.ndarray, cut: np.ndarray, level: float, rough: bool
-) -> Reweighted:
-    """Fisher scoring, with the cut at the `level` point of the model."""
+def _solved(task: TrimmedRows, first: tuple[Any, Any], level: float, rough: bool) -> Reweighted:
+    """Fisher scoring from a `first` θ and cut, with the cut at the `level` point of the model."""
     # In standard errors. A numerical rule makes the steps dear, and is less exact itself.
     precision = 0.09 if rough else 1e-8 if is_normal(task.problem.space.model) else 1e-4
-    members, size = theta.shape
+    members, size = first[0].shape
     zero, vector, matrix = (np.zeros((members, *[size] * axes)) for axes in range(3))
     terms = TaperedSums(zero, vector, vector, matrix, matrix, matrix, np.zeros((members, 3)))
-    found = Reweighted(theta, cut, vector, zero > 0, terms)
+    found = Reweighted(*first, vector, zero > 0, terms)
 
     state = _Scoring(found, vector, matrix, zero + 1, zero, zero == 0)
     for count in range(_MOST_STEPS):

@@ -44,8 +44,9 @@ def doubts(fit: Any, rows: Rows, tail: np.ndarray) -> list[str]:
     if summed and (zeros := weight @ ((y == 0) & (tail == 0)) / weight.sum()) > _OUTSIDE:
         notes.append(f"{zeros:.0%} of the rows are 0, which the fit leaves out. {ZEROS}")
     if summed and not _TOTALS[0] < (ratio := weight @ fit._fitted() / (weight @ y)) < _TOTALS[1]:
+        share = f"{ratio:.0%} of" if 0.01 < ratio < 10 else f"{ratio:.2g} times"
         notes.append(
-            f"The fitted means add up to {ratio:.0%} of the total of y. If the rows that the fit "
+            f"The fitted means add up to {share} the total of y. If the rows that the fit "
             "discounts are real, as large costs may be, do not take totals from it."
         )
     return notes

@@ -9,8 +9,9 @@ import numpy as np
 
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import taken
+from l2ejax.execution.place import working
 from l2ejax.inference import clusters, hypotheses, intervals, wald
-from l2ejax.inference.covariance import Errors
+from l2ejax.inference.covariance import Errors, suits_jackknife
 from l2ejax.inputs.tables import as_numbers, listed
 from l2ejax.models.base import Params
 from l2ejax.results.record import Record, named, named_intervals
@@ -182,7 +183,10 @@ class Uncertainty(Record):
         sums = clusters.cluster_sums(pieces, codes, count)
         own: Any = np.float64(self.source.total), count, *sums
         errors, *own = taken((replace(self.errors, clusters=None), *own), None)
-        return taken(clusters.cluster_errors(errors, space, *own), 0)
+        if sums[1] is not None and suits_jackknife(space, self.source.count):
+            own.append(clusters.alone(solution, self._intact_source.sample(len(codes), 0), codes))
+        with working():
+            return taken(clusters.cluster_errors(errors, space, *own), 0)
 
     def _row_moves(self) -> Iterator[np.ndarray]:
         """Where there is no `bread`: how far each row, with its copies, moves the estimates."""

@@ -10,7 +10,7 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting, Sums
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import taken
-from l2ejax.models.layers import has_own_search, offered
+from l2ejax.models.layers import has_closed_form, has_own_search, offered, refined
 from l2ejax.search.candidates import Candidates, merged, stacked, valid
 from l2ejax.search.descent import sample_means
 from l2ejax.search.guards.diagnosis import (
@@ -169,6 +169,12 @@ def _mended(members: Members, criterion: DPD, alpha: np.ndarray, search: Search)
         refuse_impossible(problem, source, samples, theta, ends)
     if rough or (ends.status == Status.INVALID).any():
         refuse_undefined_slope(problem, source, samples, rough[0].theta if rough else theta)
+    model = problem.space.model
+    coarse = alpha[0] > 0 and not (has_closed_form(model) or model.resolution)
+    if coarse and (ends.status == Status.STALLED).mean() > 0.5:
+        # A rule that misses a narrow mode is too rough for Newton's method to end.
+        finer = replace(problem.space, model=refined(model))
+        return _again(members.with_problem(space=finer), criterion, alpha)
     if samples.count[0] < min(source.count, 8 * search_size(problem)):
         # Rare events may be missing from a small sample.
         return _again(Members.of(problem, source, 8 * search_size(problem)), criterion, alpha)

@@ -8,6 +8,9 @@ from l2ejax.inputs.tables import listed
 from l2ejax.search.default.relaxing import STEPS, WALKED, Relaxation, Relaxed
 from l2ejax.sources.source import Source
 
+_NEXT_TO_NOTHING = 0.01
+"""At this α a row ten deviations out still has over half of its weight."""
+
 
 def account(
     rule: Relaxation,
@@ -20,6 +23,8 @@ def account(
 ) -> tuple[str, ...]:
     """The others are those of one member, without the leading axis."""
     notes = [] if pinned else [_alpha(relaxed)]
+    if not pinned and relaxed.alpha * rule.cautious.excess[0] < _NEXT_TO_NOTHING:
+        notes.append("That is maximum likelihood in effect, which any row not set aside can move.")
     if setting.fences is not None:
         notes.append(_set_aside(rule.samples.rows, setting, means, source))
     elif relaxed.lost.any():
@@ -43,6 +48,8 @@ def _alpha(relaxed: Relaxed) -> str:
             f"{fell}, where the fit is nearer to the rows. Those that a higher alpha gives up "
             "adjoin the rest, so they suggest a wrong model more than outliers."
         )
+    if step >= WALKED:
+        return f"{fell}, as no higher alpha has a fit to most of the rows."
     if step == 0:
         return f"alpha stayed at {first:.3g}: any lower, and the rows it discounts move the fit."
     if step < WALKED - 1:

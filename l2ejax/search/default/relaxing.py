@@ -311,6 +311,7 @@ class Relaxation:
         informative = self._informative * inner
         near = 2 * view.surprise < _REJECTED**2 * self.cautious.excess[:, None, None]
         few = informative.sum(1, keepdims=True) < _MANY * self._weight.sum(1, keepdims=True)
+        few &= not self.problem.space.model.atoms  # the model expects its extra zeros
         founded = usable & (few | (np.vecdot(informative[:, None], near) >= self.problem.fullness))
         return either(founded.any(1), founded, usable)
 
