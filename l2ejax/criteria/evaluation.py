@@ -140,9 +140,31 @@ def _by_kernel(
     common = at.common, shared, tuning, of_start
     terms = over_rows(row_loss, form, common, (at.own, y, weight, of_row), 2)
     terms = terms._replace(**dict.fromkeys(("slopes", "curves")[wanted:]))
+    if rows.width is not None:
+        terms = _with_widths(terms, rows.width[:, None], tuning.alpha[..., None])
     if wanted and model.predicted and curve_of(model):
         return chained(terms, space, design, theta, setting.fixed, rows)
     return terms
+
+
+def _with_widths(terms: RowTerms, width: Arr, alpha: Arr) -> RowTerms:
+    """The chain rule for residuals that were divided by their rows' widths.
+
+    f^α is also multiplied by the width, so that a wide row may pull on the predictor as hard as any
+    other. Weighted least squares would trust the model's mean more, and ordinary ones less.
+    """
+    xp = library(terms, width)
+    factor = xp.where(alpha > 0, width, 1)
+
+    def chain(entries: Any) -> Any:
+        return entries and {at: factor / width ** at.count(0) * v for at, v in entries.items()}
+
+    return terms._replace(
+        loss=factor * terms.loss + (1 - factor) / xp.where(alpha > 0, alpha, 1),
+        mass=factor * terms.mass,
+        slopes=chain(terms.slopes),
+        curves=chain(terms.curves),
+    )
 
 
 def design_of(space: Space) -> LinearDesign:

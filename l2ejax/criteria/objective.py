@@ -53,6 +53,20 @@ class Objective:
         return params | {STRETCHED: 1.0} if self.stretched else params
 
 
+class Widths(NamedTuple):
+    """A spread that follows X, in units of the model's one scale."""
+
+    coef: Any
+    """Its logarithm is linear in a constant and the centred X."""
+    limits: Any
+    """The least and the greatest logarithm."""
+
+    def of(self, rows: Rows) -> Arr:
+        xp = library(self, rows)
+        linear = self.coef[..., :1] + (rows.x @ self.coef[..., 1:, None])[..., 0]
+        return xp.exp(xp.fmin(xp.fmax(linear, self.limits[..., :1]), self.limits[..., 1:]))
+
+
 class Setting(NamedTuple):
     """The part of an objective that may change without compiling."""
 
@@ -63,6 +77,7 @@ class Setting(NamedTuple):
     """For the normalised loss, the power of ∫f^(1+α) that f is divided by. Otherwise 0."""
     fences: Any = None
     """The lowest and highest centred y and x, by column, of a row that counts. None for any."""
+    widths: Widths | None = None
 
     @property
     def base(self) -> Any:
@@ -77,13 +92,22 @@ class Setting(NamedTuple):
         inside = ((low[..., 1:] <= x) & (x <= high[..., 1:])).all(-1)
         return inside & (low[..., 0] <= rows.y) & (rows.y <= high[..., 0])
 
-    def without_idle_fences(self) -> "Setting":
-        idle = self.fences is None or not np.isfinite(self.fences[0]).any()
-        return self._replace(fences=None) if idle else self
+    def simplified(self) -> "Setting":
+        """That of one member, without the fences or widths that only the others of its batch need."""
+        fenced = self.fences is not None and np.isfinite(self.fences[0]).any()
+        unequal = self.widths is not None and self.widths.limits.any()
+        return self._replace(
+            fences=self.fences if fenced else None, widths=self.widths if unequal else None
+        )
 
     def applied(self, rows: Rows) -> tuple[Rows, "Setting"]:
-        """Centred rows with the fences in their weights, and the setting without them."""
-        return rows._replace(weight=rows.weight * self.admits(rows)), self._replace(fences=None)
+        """Centred rows with their widths and the fences in their weights, and the rest of this."""
+        rows = widened(rows, self.widths)._replace(weight=rows.weight * self.admits(rows))
+        return rows, self._replace(fences=None, widths=None)
+
+
+def widened(rows: Rows, widths: Widths | None) -> Rows:
+    return rows if widths is None else rows._replace(width=widths.of(rows))
 
 
 class Sums(NamedTuple):
@@ -114,8 +138,12 @@ class Sums(NamedTuple):
 
 
 def distributions(space: Space, theta: Arr, fixed: Params, rows: Rows) -> Distributions:
-    """The model at θ, with the axes (member, start, coordinate), for each member's rows."""
-    return Distributions.of(space.model, *row_parameters(space, theta, fixed, rows), 2)
+    """The model at θ, with the axes (member, start, coordinate), for each member's rows.
+
+    A row with a `width` has its residual divided by that, so the result holds for its own y alone.
+    """
+    at = Distributions.of(space.model, *row_parameters(space, theta, fixed, rows), 2)
+    return at if rows.width is None else at.towards(rows.y[:, None], 1 - 1 / rows.width[:, None])
 
 
 def row_parameters(space: Space, theta: Arr, fixed: Params, rows: Rows) -> tuple[Params, Params]:

@@ -194,9 +194,8 @@ def divergence_errors(estimate: Estimate) -> Errors:
 def _means(estimate: Estimate, rows: Rows) -> Sums:
     members, point = estimate[:2]
     if members.subsample_is_whole:
-        plain = point.setting._replace(fences=None)
         return taken(
-            sample_means(point.objective, rows, plain, point.theta[:, None], 3), np.s_[:, 0]
+            sample_means(point.objective, rows, point.setting, point.theta[:, None], 3), np.s_[:, 0]
         )
     one = point.take(0)
     return taken(

@@ -55,10 +55,11 @@ def expected(point: Point, rows: Rows) -> Expected:
 def _expected(point: Point, rows: Rows) -> Expected:
     objective, fixed, theta = point.objective, point.fixed, point.theta[:, None]
     space, setting = objective.space, point.setting
-    design, index, at = design_of(space), located(space), distributions(space, theta, fixed, rows)
+    plain = rows._replace(width=None)
+    design, index, at = design_of(space), located(space), distributions(space, theta, fixed, plain)
 
-    def losses(y: np.ndarray, order: int = 1) -> RowTerms:
-        return row_terms(objective, theta, rows, setting, order, np.ones((1, 1, 1)), y)
+    def losses(y: np.ndarray) -> RowTerms:
+        return row_terms(objective, theta, plain, setting, 1, np.ones((1, 1, 1)), y)
 
     def in_theta(terms: np.ndarray) -> np.ndarray:
         terms = np.broadcast_to(terms, (*rows.weight.shape, *terms.shape[2:]))
@@ -70,8 +71,11 @@ def _expected(point: Point, rows: Rows) -> Expected:
     else:
         nodes, mass, _ = model_nodes(at)
     terms = at_nodes(losses, nodes)
-    slopes = at_nodes(partial(scores, space, theta, fixed, rows), nodes).slopes
-    belief = losses(rows.y[:, None], 0).mass[:, 0] / np.vecdot(mass, terms.mass)
+    slopes = at_nodes(partial(scores, space, theta, fixed, plain), nodes).slopes
+    own = row_terms(objective, theta, rows, setting, 0, np.ones((1, 1, 1))).mass[:, 0]
+    if rows.width is not None:  # it divides a row's score, and leaves its gradient as it was
+        own, slopes = own / rows.width, slopes / rows.width[..., None, None]
+    belief = own / np.vecdot(mass, terms.mass)
     belief = np.minimum(belief / _FULL_BELIEF, 1)
     if point.cut is not None:
         belief *= taper(fall(at, rows.y[:, None])[:, 0], point.cut[:, None])

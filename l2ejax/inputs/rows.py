@@ -49,6 +49,8 @@ class Rows(NamedTuple):
     """X under `PREDICTORS`, any `ENDS`, and each parameter that is fixed at one value a row."""
     weight: Any
     """Frequencies. Padding repeats a real row with weight 0."""
+    width: Any = None
+    """Each row's spread over the model's, where the default has found that it follows X."""
 
     @property
     def x(self) -> Any:

@@ -259,6 +259,12 @@ class Distributions(NamedTuple):
         best = linear.guess(y, {name: self._by_row(name) for name in self.common} | self.own)
         return self._replace(own=self.own | {"intercept": best + 0 * self.predictor})
 
+    def towards(self, y: Arr, share: Arr) -> "Distributions":
+        """With that predictor moved by a share of the way."""
+        xp, way = library(self.own, y), self.fitting(y).predictor - self.predictor
+        moved = self.predictor + share * xp.where(xp.isfinite(way), way, 0)
+        return self._replace(own=self.own | {"intercept": moved})
+
     # Which values there are
 
     @property

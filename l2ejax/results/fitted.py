@@ -153,7 +153,7 @@ class BaseFit(Uncertainty, NewRows):
         if self.status == "exact_fit":
             exact = self._mapped(fits_exactly, self._space, self.solution.slack)
             return (piece.astype(float) for piece in exact)
-        return self._over_rows(rowwise.tail_probability)
+        return self._mapped(rowwise.block_tails, self._space, self.solution.setting.widths)
 
     def _fitted(self) -> np.ndarray:
         return self._aligned(self._over_rows(rowwise.mean), np.nan) + self.solution.origin.y

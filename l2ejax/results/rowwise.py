@@ -12,10 +12,12 @@ from l2ejax.criteria.evaluation import row_terms
 from l2ejax.criteria.objective import (
     Objective,
     Setting,
+    Widths,
     as_member,
     by_start,
     distributions,
     on_block,
+    widened,
 )
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr, library, taken
@@ -42,10 +44,6 @@ _BLOCK = 2**16
 def log_density(at: Distributions, y: Arr) -> Arr:
     log_f = at.log_likelihood(y)
     return library(y).where(log_f == log_f, log_f, -np.inf)
-
-
-def tail_probability(at: Distributions, y: Arr) -> Arr:
-    return at.tail_probability(y)
 
 
 def mean(at: Distributions, y: Arr) -> Arr:
@@ -103,6 +101,7 @@ def _draw(model: Model, params: Params, index: Array, halves: Array) -> Array:
 
 def weights(objective: Objective, theta: Arr, rows: Rows, setting: Setting) -> Arr:
     """By member and row, (f/peak)^α on the objective's scale: the factor on the row's score."""
+    rows = widened(rows, setting.widths)
     terms, xp = row_terms(objective, theta, rows, setting, 0), library(rows)
     if objective.stretched:
         below = surprises(objective, theta, rows, setting, terms)
@@ -117,6 +116,19 @@ def block_weights(
 ) -> Arr:
     """The same, as a kernel for `Source.map`."""
     return weights(objective, *as_member(block, theta, origin), Setting(fixed, *tuning))[0]
+
+
+def tails(space: Space, theta: Arr, rows: Rows, fixed: Params) -> Arr:
+    """By member and row, the model's chance of a row with so low a density."""
+    return distributions(space, theta, fixed, rows).tail_probability(rows.y[:, None])[:, 0]
+
+
+def block_tails(
+    space: Space, block: Rows, theta: Arr, fixed: Params, origin: Origin, widths: Widths | None
+) -> Arr:
+    """The same, as a kernel for `Source.map`."""
+    theta, rows = as_member(block, theta, origin)
+    return tails(space, theta, widened(rows, widths), fixed)[0]
 
 
 def on_fitted_rows(
@@ -144,8 +156,7 @@ def members_weights(point: Point, rows: Rows) -> np.ndarray:
 def members_tails(point: Point, rows: Rows) -> np.ndarray:
     """Their tail probabilities."""
     space, rows = point.objective.space, taken(point.origin, np.s_[:, None]).centred(rows)
-    at = distributions(space, point.theta[:, None], point.fixed, rows)
-    return at.tail_probability(rows.y[:, None])[:, 0]
+    return tails(space, point.theta[:, None], widened(rows, point.setting.widths), point.fixed)
 
 
 def on_new_rows(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from l2ejax.criteria.dpd import DPD
-from l2ejax.criteria.objective import Objective, Setting, Sums
+from l2ejax.criteria.objective import Objective, Setting, Sums, widened
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import taken
 from l2ejax.models.layers import has_closed_form, has_own_search, offered, refined
@@ -118,7 +118,8 @@ def are_settled(
         means, curved, _ = secant_hessians(at, best.theta, rows.weight.sum(1))
         settled &= curved & ~far.any((1, 2))
     if (robust := settled & (setting.alpha > 0)).any():
-        settled &= ~(robust & has_lost_levels(problem, members.subsample, best.theta[:, None]))
+        samples = members.subsample._replace(rows=widened(members.subsample.rows, setting.widths))
+        settled &= ~(robust & has_lost_levels(problem, samples, best.theta[:, None]))
     return settled, means
 
 

@@ -117,7 +117,7 @@ def answer_of(estimate: Estimate, criterion: DPD) -> Answer:
     """The record of one member's estimate."""
     members, point, details = estimate.members, estimate.point.take(0), estimate.details
     problem, samples, starts = members.problem, members.samples, int(details.starts[0])
-    setting, best = point.setting.without_idle_fences(), taken(details.best, 0)
+    setting, best = point.setting.simplified(), taken(details.best, 0)
     chosen = (Adaptive if details.relaxed else DPD)(float(setting.alpha), criterion.ranking)
     if details.exact:
         found = exact_answer(problem, chosen, members.source, samples, details.exact, starts)
@@ -127,6 +127,7 @@ def answer_of(estimate: Estimate, criterion: DPD) -> Answer:
         others, notes = details.minima.each()[1:], ()
     else:
         rule = Relaxation(problem, members.subsample, details.cautious, members.total)
+        rule = rule.widened(details.relaxed.widths)
         hits, others = rule.survivors(details.relaxed, details.minima)
         best = best._replace(hits=hits, share=np.float64(1))
         pinned = criterion.alpha or _is_at_cliff(problem, details.means)

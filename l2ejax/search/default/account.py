@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from l2ejax.criteria.objective import Setting, Sums
+from l2ejax.criteria.objective import Setting, Sums, Widths
 from l2ejax.inputs.rows import Rows
 from l2ejax.inputs.tables import listed
 from l2ejax.search.default.relaxing import STEPS, WALKED, Relaxation, Relaxed
@@ -30,6 +30,8 @@ def account(
     elif relaxed.lost.any():
         names = _names(relaxed.lost, source)
         notes.append(f"Rows beyond a gap in {names} disagree with the rest, and are discounted.")
+    if setting.widths is not None:
+        notes.append(_spread(setting.widths, rule.samples.rows, source))
     if (dispersion := rule.cautious.dispersion[0]) > 1:
         notes.append(
             f"The family describes the data badly: the counts vary about {dispersion:,.2g} times "
@@ -64,6 +66,17 @@ def _set_aside(rows: Rows, setting: Setting, means: Sums | None, source: Source)
     names = _names(np.isfinite(setting.fences[0]), source)
     found = f"{count:,.10g} row(s) beyond a gap in {names}"
     return f"{found} disagree with the rest, and have weight 0."
+
+
+def _spread(widths: Widths, rows: Rows, source: Source) -> str:
+    x = rows.x[0, rows.weight[0] > 0]
+    reach = np.abs(widths.coef[1:]) * np.ptp(np.quantile(x, [0.01, 0.99], axis=0), axis=0)
+    names = _names(np.append(False, reach >= reach.max() / 2), source)
+    return (
+        f"The spread follows {names}: some rows vary {np.exp(np.ptp(widths.limits)):,.2g} times as "
+        "much as others. The fit, its errors and `outliers()` allow for that. Prediction intervals "
+        "have one pooled scale, unless `scale_columns` models it."
+    )
 
 
 def _names(chosen: np.ndarray, source: Source) -> str:

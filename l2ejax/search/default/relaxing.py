@@ -1,14 +1,14 @@
 """From the majority's fit at a cautious α to the default's answer, for a batch of samples."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from l2ejax.criteria.adaptive import Adaptive, normaliser
-from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.criteria.objective import Objective, Setting, Widths, widened
 from l2ejax.execution.arrays import either, picked, some, taken
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.layers import core_share
@@ -17,6 +17,7 @@ from l2ejax.search import remote
 from l2ejax.search.candidates import Candidates, merged, same, side_by_side, stacked, valid
 from l2ejax.search.default.cautious import CautiousAlpha, first_alpha
 from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, viewed
+from l2ejax.search.default.widths import may_vary, unequal_widths
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.spikes import without_spikes
 from l2ejax.search.problem import Problem
@@ -36,6 +37,7 @@ _FARTHER = 1.5
 them at little cost in log f, while they carry off its mean."""
 _REJECTED = 4.5
 """Standard deviations. A normal passes it once in 150,000 rows."""
+_EXPLAINED = 2.7
 _NARROWER, _MINORITY = 0.15, 0.45
 """A narrow minimum wins if it leaves so many more of the rows clearly apart, but not this many."""
 _SHARPER = 0.15
@@ -53,6 +55,16 @@ suspect once m·p/n² nears the inverse of the second: 4 rows of 21 cost 3%, and
 _MOST_SPENT = 0.75
 
 
+class Majority(NamedTuple):
+    """The cautious fit of each member, and how it sees the rows."""
+
+    theta: Any
+    z: Any
+    """Their deviations."""
+    seen: View
+    apart: Any
+
+
 class Relaxed(NamedTuple):
     """Every array has a leading member axis."""
 
@@ -67,11 +79,12 @@ class Relaxed(NamedTuple):
     """Whether α fell further than the cautious fit agreed to, as that fit was far from its rows."""
     lost: Any
     """For y and each column of X, whether rows that are remote in that column were given up."""
+    widths: Widths | None
 
     def setting(self, problem: Problem, total: Any) -> Setting:
         """That of the objective which `best` minimises, for rows of this total weight."""
         power = normaliser(self.alpha, spent(problem.space, total))
-        return Setting(problem.fixed, self.alpha, self.best.level, power, self.fences)
+        return Setting(problem.fixed, self.alpha, self.best.level, power, self.fences, self.widths)
 
 
 def spent(space: Space, total: Any) -> Any:
@@ -100,8 +113,33 @@ class Relaxation:
             pinned: The α at which to end, whatever the rule prefers.
             fenced: Whether rows beyond a gap in y or X may be set aside.
         """
-        theta, z, seen, apart = self._majority(pair)
-        fences = self._fences(z, seen.error, fenced)
+        majority = self._majority(pair)
+        fences, rows = self._fences(majority, fenced), self.samples.rows
+        inner = remote.inside(rows, fences and _only(self._of_x, fences))
+        near = rows._replace(weight=rows.weight * inner * self.samples.ordinary)
+        if (widths := unequal_widths(self.problem, near, majority.theta)) is None:
+            return self._relaxed(majority, fences, pinned, None)
+        rule, unequal = self.widened(widths), widths.limits.any(1)
+        majority = rule._for(unequal, Relaxation._again, (majority.theta, widths, inner), majority)
+        # A wide row may lie beyond any gap in y.
+        fences = fences and _only(self._of_x | ~unequal[:, None], fences)
+        return rule._relaxed(majority, fences, pinned, widths)
+
+    def widened(self, widths: Widths | None) -> "Relaxation":
+        return replace(self, samples=self.samples._replace(rows=widened(self.samples.rows, widths)))
+
+    def _again(self, theta: np.ndarray, widths: Widths, inner: np.ndarray) -> Majority:
+        """The cautious fit, now that each row has its width. The quiet rows keep their scale."""
+        space, theta = self.problem.space, theta.copy()
+        theta[:, space.slots[str(space.model.spread)].theta] -= widths.limits[:, :1]
+        found = self._settled(theta, self.cautious.alpha, inner)
+        theta = either(valid(self.problem, found), found.theta, theta)
+        return self._majority(np.stack([theta, theta], 1))
+
+    def _relaxed(
+        self, majority: Majority, fences: Any, pinned: float | None, widths: Widths | None
+    ) -> Relaxed:
+        theta, z, seen, apart = majority
         inner = remote.inside(self.samples.rows, fences)
         judged = self._judged_weight(z, inner)
 
@@ -138,7 +176,7 @@ class Relaxation:
             before = alpha, believed, judged, apart, picked(view, step)
             candidate, fences, lost = self._readmitted(candidate, fences, before)
         found = valid(self.problem, candidate)
-        return Relaxed(candidate, found, alpha, fences, step, step > walked, lost)
+        return Relaxed(candidate, found, alpha, fences, step, step > walked, lost, widths)
 
     def descend(self, theta: np.ndarray, alpha: np.ndarray, inner: Any) -> Candidates:
         """Minimise the normalised loss of the `inner` rows, with an α for each candidate."""
@@ -183,8 +221,7 @@ class Relaxation:
         Rows that are remote in X are tried first, from a fit through them: the others' line is too
         uncertain out there to say whether they lie on it.
         """
-        rows, low = self.samples.rows, fences[0]
-        of_y, none = np.arange(low.shape[1]) == 0, np.zeros(len(low), bool)
+        rows, of_y, none = self.samples.rows, ~self._of_x, np.zeros(len(self.total), bool)
         in_x = (self._weight > 0) & ~remote.inside(rows, _only(~of_y, fences))
         # Far out in X, a row on the line is far out in y too.
         clear = ~(in_x & ~remote.inside(rows, _only(of_y, fences))).any(1, keepdims=True)
@@ -243,6 +280,11 @@ class Relaxation:
     def _weight(self) -> np.ndarray:
         return self.samples.rows.weight
 
+    @property
+    def _of_x(self) -> np.ndarray:
+        """For the fences, which are those of X and not of y."""
+        return np.arange(1 + self.samples.rows.x.shape[-1]) > 0
+
     @cached_property
     def _informative(self) -> np.ndarray:
         """The weights in a search for gaps. The lowest count is no evidence of a narrow fit."""
@@ -261,8 +303,8 @@ class Relaxation:
             z, informative, remote.Groups(True, True), self.problem.fullness - 1, _REJECTED
         )
 
-    def _majority(self, pair: np.ndarray) -> tuple[Any, ...]:
-        """Its θ; and the rows' standardised residuals, their `View`, and which stand apart."""
+    def _majority(self, pair: np.ndarray) -> Majority:
+        """The best minimum, or the narrowest if that leaves a large group clearly apart."""
         view = self._view(pair)
         z = deviations(view.surprise / self.cautious.excess[:, None, None], self.problem.space)
         z = np.where(view.surprise < IMPOSSIBLE, z, IMPOSSIBLE)
@@ -277,7 +319,7 @@ class Relaxation:
         gain = np.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])
         with np.errstate(divide="ignore", invalid="ignore"):
             wins &= gain / kept.sum(1) > np.log((count - best) / (count - narrow)) + _SHARPER
-        return picked((pair, z, view, apart), wins.astype(int))
+        return picked(Majority(pair, z, view, apart), wins.astype(int))
 
     def _top(self, seen: View, apart: np.ndarray) -> np.ndarray:
         """The first α. Few rows keep the search's low, perhaps too low for those that are apart."""
@@ -285,14 +327,20 @@ class Relaxation:
         highest = first_alpha(self.problem.space, np.inf) / self.cautious.excess
         return np.clip(_WEIGHTLESS / nearest, self.cautious.alpha, highest)
 
-    def _fences(self, z: np.ndarray, error: np.ndarray, fenced: bool) -> Any:
+    def _fences(self, majority: Majority, fenced: bool) -> Any:
         if not (fenced and predicts(self.problem.space)):
             return None
-        ends = remote.fences(self.samples.rows, z > _REJECTED, error, self.problem.bases)
+        rows, rejected = self.samples.rows, majority.z > _REJECTED
+        ends = remote.fences(rows, rejected, majority.seen.error, self.problem.bases)
+        if may_vary(self.problem.space):
+            # Good rows among outliers in y, as of a level with a large effect, would be cut short.
+            beyond = remote.inside(rows, _only(self._of_x, ends)) & ~remote.inside(rows, ends)
+            mixed = (beyond & (majority.z < _EXPLAINED)).any(1)
+            mixed &= np.vecdot(rows.weight * beyond, rejected - 0.5) > 0
+            ends = _only(self._of_x | ~mixed[:, None], ends)
         for atom in self.problem.space.model.atoms:  # they stand apart by design
-            at = np.where(np.arange(ends[0].shape[1]) == 0, atom, np.nan)
+            at = np.where(self._of_x, np.nan, atom)
             ends = np.fmin(ends[0], at), np.fmax(ends[1], at)
-        rows = self.samples.rows
         most = remote.has_majority(rows, remote.inside(rows, ends))
         return _only(most[:, None], ends) if most.any() else None
 

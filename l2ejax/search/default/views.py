@@ -100,6 +100,7 @@ def _view(
     log_f = at.log_likelihood(y)
     error = np.zeros_like(log_f)
     if predicts(space) and not space.layout.censored:
-        error += np.fmin(abs(y - at.centre()), IMPOSSIBLE**2)
+        centre = distributions(space, theta, fixed, rows._replace(width=None)).centre()
+        error += np.fmin(abs(y - centre), IMPOSSIBLE**2)
     finite = np.where(log_f > -IMPOSSIBLE, np.minimum(log_f, IMPOSSIBLE), -IMPOSSIBLE)
     return View(finite, surprises(objective, theta, rows, setting, terms), error)
