@@ -12,7 +12,8 @@ _GROSS, _OUTSIDE = 1e-6, 0.01
 """Tail probabilities. Rows under the first are outliers, and say nothing about the family."""
 _MOST_OUTSIDE, _MOST_DISTANCE = 0.05, 0.06
 """Beyond chance: the share of the others under the second, and their distance from uniform."""
-_TOTALS = 0.8, 1.25
+_TOTALS = 0.05, 0.2
+"""The share of y's total by which the means may miss it in silence: if robust, and otherwise."""
 _EXPLAINED = 0.999
 """R² leaves out the rows outside this region. It costs normal errors 1.2% of their variance."""
 
@@ -43,7 +44,8 @@ def doubts(fit: Any, rows: Rows, tail: np.ndarray) -> list[str]:
     notes = _shape(tail, weight, uniform=not (fit.model.discrete or fit.model.atoms or fit.penalty))
     if summed and (zeros := weight @ ((y == 0) & (tail == 0)) / weight.sum()) > _OUTSIDE:
         notes.append(f"{zeros:.0%} of the rows are 0, which the fit leaves out. {ZEROS}")
-    if summed and not _TOTALS[0] < (ratio := weight @ fit._fitted() / (weight @ y)) < _TOTALS[1]:
+    ratio = weight @ fit._fitted() / (weight @ y) if summed else 1
+    if not abs(ratio - 1) < _TOTALS[fit._is_likelihood]:
         share = f"{ratio:.0%} of" if 0.01 < ratio < 10 else f"{ratio:.2g} times"
         notes.append(
             f"The fitted means add up to {share} the total of y. If the rows that the fit "

@@ -11,6 +11,8 @@ from l2ejax.criteria.adaptive import Adaptive, normaliser
 from l2ejax.criteria.objective import Objective, Setting, Widths, widened
 from l2ejax.execution.arrays import either, picked, some, taken
 from l2ejax.models.atoms import at_atoms
+from l2ejax.models.composite.wrapper import innermost
+from l2ejax.models.families.binomial import Binomial
 from l2ejax.models.layers import core_share
 from l2ejax.models.space import Space
 from l2ejax.search import remote
@@ -24,7 +26,7 @@ from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.weighted import weighted_fits
 
-STEPS = np.array([1, 0.6, 0.35, 0.2, 0.07, 0.2, 0.05, 0.005])
+STEPS = np.array([1, 0.6, 0.35, 0.2, 0.07, 0.2, 0.05, 0.001])
 """Multiples of the cautious α."""
 WALKED, _FROM_MAJORITY = 4, 5
 """So many steps are taken for efficiency alone. Those after that many start from the likelihood."""
@@ -38,6 +40,12 @@ them at little cost in log f, while they carry off its mean."""
 _REJECTED = 4.5
 """Standard deviations. A normal passes it once in 150,000 rows."""
 _EXPLAINED = 2.7
+"""Standard deviations, within which a row is plainly one of the fit's own."""
+_MISSED = 0.035
+"""The share of y's total by which a step may miss it more than the likelihood does."""
+_LONG_TAIL = 2.5, 0.25
+"""A tail has at most so many rejected rows for each that lies on the way to them: in a family whose
+mean fixes its variance, and in one whose dispersion has already lengthened it."""
 _NARROWER, _MINORITY = 0.15, 0.45
 """A narrow minimum wins if it leaves so many more of the rows clearly apart, but not this many."""
 _SHARPER = 0.15
@@ -161,6 +169,7 @@ class Relaxation:
         still = np.vecdot(believed[:, None], (view.log_f - first.log_f[:, None]) ** 2) < most
         walked = _walked(usable, still & ((pulls * inner[:, None]).sum(-1) < _MOST_PULL))
         allowed = usable & (np.arange(len(STEPS)) >= walked[:, None])
+        allowed = self._keeping_total(view, judged * ~apart, z, allowed)
         step = self._nearest(view, judged, apart, allowed)
         alpha, candidate = picked((ladder, rungs), step)
         if pinned is not None:
@@ -371,6 +380,18 @@ class Relaxation:
         unit = np.sqrt(2 * self.total) / self._weight.sum(1) / self.cautious.dispersion
         weight = np.expand_dims(self._weight * apart * unit[:, None], tuple(range(1, alpha.ndim)))
         return np.exp(-alpha[..., None] * surprise) * surprise * weight
+
+    def _keeping_total(self, view: View, weight: np.ndarray, z: np.ndarray, allowed: Any) -> Any:
+        """The steps whose means add up to these counts about as well as the likelihood's do."""
+        space = self.problem.space
+        family = innermost(space.model)
+        if not (family.discrete and predicts(space)) or isinstance(family, Binomial):
+            return allowed
+        rejected, outside = (np.vecdot(weight, z > each) for each in (_REJECTED, _EXPLAINED))
+        tail = rejected <= _LONG_TAIL[bool(space.unitless.any())] * (outside - rejected)
+        miss = np.abs(np.vecdot(weight[:, None], view.residual))
+        most = miss[:, -1] + _MISSED * np.vecdot(weight, self.samples.rows.y)
+        return either(tail & allowed[:, -1], allowed & (miss <= most[:, None]), allowed)
 
     def _nearest(self, view: View, judged: np.ndarray, apart: Any, allowed: Any) -> np.ndarray:
         """The first step whose absolute error is about the least.

@@ -29,8 +29,12 @@ class View(NamedTuple):
     log_f: Any
     surprise: Any
     """How far log f is under its peak: z²/2 for a normal."""
-    error: Any
-    """The distance of y from its fitted centre if the model `predicts` it, and otherwise 0."""
+    residual: Any
+    """y less its fitted centre if the model `predicts` it, and otherwise 0."""
+
+    @property
+    def error(self) -> np.ndarray:
+        return np.abs(self.residual)
 
 
 def predicts(space: Space) -> bool:
@@ -98,9 +102,9 @@ def _view(
     at = distributions(space, theta, fixed, rows)
     terms = row_terms(objective, theta, rows, setting, 0)
     log_f = at.log_likelihood(y)
-    error = np.zeros_like(log_f)
+    residual = np.zeros_like(log_f)
     if predicts(space) and not space.layout.censored:
         centre = distributions(space, theta, fixed, rows._replace(width=None)).centre()
-        error += np.fmin(abs(y - centre), IMPOSSIBLE**2)
+        residual += np.fmax(np.fmin(y - centre, IMPOSSIBLE**2), -(IMPOSSIBLE**2))
     finite = np.where(log_f > -IMPOSSIBLE, np.minimum(log_f, IMPOSSIBLE), -IMPOSSIBLE)
-    return View(finite, surprises(objective, theta, rows, setting, terms), error)
+    return View(finite, surprises(objective, theta, rows, setting, terms), residual)
