@@ -42,12 +42,12 @@ class CautiousAlpha(NamedTuple):
 
 
 def first_alpha(space: Space, total: Any) -> Any:
-    """min(0.5, 0.8/√d, n/(8q)): larger values implode in small or high-dimensional samples.
+    """min(0.5, 1.1/√d, n/(8q)): larger values implode in small or high-dimensional samples.
 
     A mixture needs twice the rows, as one component can implode while the others take its rows.
     """
     needed = 8 * space.size * (2 if mixture_of(space.model) else 1)
-    return np.minimum(min(0.5, 0.8 / math.sqrt(space.dimension)), total / needed)
+    return np.minimum(min(0.5, 1.1 / math.sqrt(space.dimension)), total / needed)
 
 
 def cautious_alpha(
