@@ -1,6 +1,6 @@
 """What the default costs on clean data, and what outliers cost it, against the likelihood.
 
-python -m benchmarks.efficiency [--replicates 400] [regression families leverage]
+python -m benchmarks.efficiency [--replicates 400] [regression families leverage spread]
 """
 
 import argparse
@@ -24,6 +24,10 @@ DIRTY = {
     **{f"{share:.0%} shifted by 8": (share, 8, 0) for share in (0.3, 0.4)},
     "10% moved 5 in x and 6 in y": (0.1, 6, 5),
 }
+SPREADS = [
+    *((100, 0.2, 3), (100, 0.2, 30), (300, 1 / 3, 10), (1000, 0.02, 3), (1000, 0.02, 30)),
+    *((100_000, 0.02, 10), (100, 0, 10), (100_000, 0, 10)),
+]
 LMROB = """
 suppressMessages(library(robustbase))
 size <- as.integer(commandArgs(TRUE)[2:4])
@@ -199,9 +203,29 @@ def leverage_costs(name, replicates, n=500):
     return costs
 
 
+def unequal_spread(n, share, ratio, replicates):
+    """The squared error and the coverage, clean and dirty, for the column that the noise follows.
+
+    It marks a level with this share of the rows. With no share it is uniform, and the noise linear.
+    """
+    rng = np.random.default_rng([5, n, ratio])
+    y, x, _ = lines(rng, replicates, n, 4)
+    x[..., 0] = np.arange(n) % round(1 / share) == 0 if share else rng.random((replicates, n))
+    figures = []
+    for bad in (0, n // 10):
+        own = (y + 10 * (np.arange(n) < bad)) * (1 + (ratio - 1) * x[..., 0])
+        fits = l2.fit_many(LINE, own, x)
+        classical = np.linalg.pinv(np.insert(x, 0, 1, axis=-1)[:, bad:]) @ own[:, bad:, None]
+        figures.append(np.mean(fits.params["coef"][:, 0] ** 2) / np.mean(classical[:, 1] ** 2))
+        figures.append(np.mean(fits.conf_int()["coef"][:, 0].prod(-1) < 0))
+    return figures
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["regression", "families", "leverage"])
+    parser.add_argument(
+        "parts", nargs="*", default=["regression", "families", "leverage", "spread"]
+    )
     parser.add_argument("--replicates", type=int, default=400)
     parts, replicates = vars(parser.parse_args()).values()
     if "regression" in parts:
@@ -228,6 +252,13 @@ def main():
         for name, (family, _) in GLMS.items():
             count = replicates // (8 if family in SLOW else 2)
             row(name, *(f"{cost:.2f}" for cost in leverage_costs(name, count)))
+    if "spread" in parts:
+        header("noise", "squared error", "coverage", "with gross errors", "coverage")
+        for n, share, ratio in SPREADS:
+            figures = unequal_spread(n, share, ratio, replicates // (2 if n <= 1000 else 8))
+            where = f"in {share:.0%}" if share else "along x"
+            cells = map(format, figures, (".2f", ".0%") * 2)
+            row(f"{ratio} times {where} of {n:,} rows", *cells)
 
 
 if __name__ == "__main__":

@@ -330,3 +330,21 @@ def test_a_fit_that_is_maximum_likelihood_in_effect_says_so():
     low = np.floor(y / 10) * 10  # two bins hold all other rows, so only that one sets a scale
     fit = l2.fit(l2.Regression(l2.Normal()), l2.Censored(low, low + 10), X)
     assert fit.params["scale"] < 2 or "maximum likelihood" in said(fit)
+
+
+def test_a_cluster_six_deviations_out_in_one_of_six_columns():
+    Y = rng(3).normal(size=(10, 200, 6))
+    Y[:, :40, 0] += 6
+    assert l2.fit_many(l2.MultivariateNormal(), Y).outliers(0.975)[:, :40].mean() > 0.85
+
+
+@pytest.mark.parametrize("wrong", [1, 25])
+def test_bins_far_wider_than_the_noise_resist_gross_errors(wrong):
+    random = rng(0)
+    X = random.normal(size=(500, 2))
+    y = 1 + X @ [1, 2] + random.normal(size=500)
+    y[:wrong] += 1000
+    low = np.floor(y / 10) * 10
+    params = l2.fit(LINE, l2.Censored(low, low + 10), X).params
+    assert params["scale"] < 2
+    assert_allclose(params["coef"] / params["scale"], [1, 2], rtol=0.25)

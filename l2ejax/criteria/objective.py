@@ -93,7 +93,7 @@ class Setting(NamedTuple):
         return inside & (low[..., 0] <= rows.y) & (rows.y <= high[..., 0])
 
     def simplified(self) -> "Setting":
-        """That of one member, without the fences or widths that only the others of its batch need."""
+        """One member's, without the fences or widths that only the others of its batch need."""
         fenced = self.fences is not None and np.isfinite(self.fences[0]).any()
         unequal = self.widths is not None and self.widths.limits.any()
         return self._replace(

@@ -16,7 +16,7 @@ def hellinger_errors(point: Point, rows: Rows, estimate: Smoothed) -> tuple[Erro
 
     Each row is taken out of ĝ exactly, since the root doubles what a linear term gives a lone row.
     """
-    space, (y, _, weight) = point.objective.space, rows
+    space, y, weight = point.objective.space, rows.y, rows.weight
     bandwidth, root = estimate.bandwidth[:, None], estimate.widths * np.sqrt(estimate.density)
     nodes = Rows(estimate.nodes * bandwidth, {}, root)
     objective, setting = Objective(space, affinity=True), point.setting

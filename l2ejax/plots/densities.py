@@ -67,7 +67,7 @@ def _over_histogram(
 ) -> tuple[Shown, Any, np.ndarray, dict[str, Any]]:
     """Draw the data and the fit. Returns also the values of y to draw at, and a style for them."""
     shown = Shown.of(fit, plot, exact=True)
-    y, known, weight = shown.rows
+    y, known, weight, _ = shown.rows
     require(y.ndim == 1, plot, "a univariate y", "`ellipses` or `qq`")
     require(not known, plot, "one density for all rows", "`residual_density`")
     ax, bulk = canvas.axes(ax), y[~shown.outliers]
@@ -109,7 +109,7 @@ def residual_density(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> A
     """
     shown = Shown.of(fit, "residual_density")
     at, rows = shown.copies()
-    (y, known, weight), outliers = rows, shown.outliers[at]
+    (y, known, weight, _), outliers = rows, shown.outliers[at]
     require(y.ndim == 1, "residual_density", "a univariate y", "`qq`")
     model, ax = fit.model, canvas.axes(ax)
     shifted = is_normal(model) and model.location and known.keys() <= {"X", "offset"}
@@ -166,7 +166,7 @@ def ellipses(
         >>> ax = l2.plots.ellipses(fit, level=0.95)
     """
     shown = Shown.of(fit, "ellipses")
-    y, known, _ = shown.rows
+    y, known = shown.rows.y, shown.rows.known
     check_level(level)
     mixture, elliptical = mixture_of(fit.model), _matrix(fit) is not None
     suited = y.ndim == 2 and not known and (elliptical or mixture)

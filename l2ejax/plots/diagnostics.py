@@ -36,7 +36,7 @@ def regression(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
         >>> ax = l2.plots.regression(l2.fit(l2.Regression(l2.Normal()), light, heat))
     """
     shown = Shown.of(fit, "regression", exact=True)
-    y, known, _ = shown.rows
+    y, known = shown.rows.y, shown.rows.known
     require(y.ndim == 1 and known, "regression", "a univariate y with predictors", "`fit.plot()`")
     ax, mean = canvas.axes(ax), rowwise.centre if fit.status == "exact_fit" else rowwise.mean
     if known.keys() != {PREDICTORS} or known[PREDICTORS].shape[1] != 1:
@@ -97,7 +97,7 @@ def qq(fit: BaseFit, ax: Any = None) -> Any:
     shown, ax = Shown.of(fit, "qq"), canvas.axes(ax)
     plain = shown.rows.y.ndim == 1 and not shown.rows.known
     at, rows = (np.arange(len(shown.rows.y)), shown.rows) if plain else shown.copies()
-    y, _, weight = rows
+    y, weight = rows.y, rows.weight
     values = y if plain else standardised(fit, rows)
     order = np.argsort(values)
     probability = (np.cumsum(weight[order]) - weight[order] / 2) / weight.sum()
@@ -135,7 +135,7 @@ def outlier_map(fit: BaseFit, ax: Any = None) -> Any:
         >>> ax = l2.plots.outlier_map(l2.fit(l2.Regression(l2.Normal()), light, heat))
     """
     shown = Shown.of(fit, "outlier_map")
-    y, known, _ = shown.rows
+    y, known = shown.rows.y, shown.rows.known
     require(PREDICTORS in known, "outlier_map", "predictors", "`qq`")
     distance, columns = _distances(known[PREDICTORS])
     if not columns:

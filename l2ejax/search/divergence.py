@@ -3,6 +3,7 @@
 The default searches a sample at a cautious α, relaxes on a larger one, and ends on all rows.
 """
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,10 +85,13 @@ def searched(members: Members, criterion: DPD) -> Searched:
 
 
 def finished(members: Members, criterion: DPD, found: Searched) -> Estimate | None:
-    """Alone, the default halves α until the majority has a fit, or α is 0."""
+    """Alone, the default halves α until the majority has a fit.
+
+    Failing that it takes the search's own fit of the majority, and then the likelihood's.
+    """
     if not (members.alone and criterion.adapts):
         return _checked(members, criterion, found)
-    errors, first = [], found.alpha[0]
+    errors, first, cautious = [], found.alpha[0], found
     for halvings in range(_HALVINGS + 1):
         found = _at(members, criterion, found, found.alpha / 2) if halvings else found
         try:
@@ -97,6 +101,18 @@ def finished(members: Members, criterion: DPD, found: Searched) -> Estimate | No
             continue
         note = f"Most rows had no fit at alpha = {first:.3g}, so the search was at "
         return _noted(estimate, f"{note}{found.alpha[0]:.3g}.") if halvings else estimate
+    if (
+        cautious.cautious
+        and cautious.search
+        and rivals(cautious.cautious, cautious.search.minima)[1]
+    ):
+        with suppress(FitError):
+            estimate = _checked(
+                members, DPD(first, criterion.ranking), cautious._replace(cautious=None)
+            )
+            return _noted(
+                estimate, "The default's own loss has no minimum, so this is the search's."
+            )
     try:
         estimate = minimised(members, DPD(0.0, criterion.ranking))
     except (FitError, InputError):

@@ -31,7 +31,7 @@ def default_bandwidth(rows: Rows) -> np.ndarray:
 
     The rows are sorted. It is 0 for a member whose values are all equal.
     """
-    y, _, weight = rows
+    y, weight = rows.y, rows.weight
     total = weight.sum(1)
 
     def median(values: np.ndarray, weight: np.ndarray) -> np.ndarray:

@@ -167,7 +167,7 @@ def _resampled(rows: Rows, units: _Draws, seed: int, numbers: np.ndarray) -> Bat
             [rng.multinomial(round(total), units.copies / total) for rng in generators]
         )
         return units.taken(rows, copies)
-    y, known, _ = rows.take(np.stack([rng.integers(count, size=count) for rng in generators]))
+    y, known, *_ = rows.take(np.stack([rng.integers(count, size=count) for rng in generators]))
     known = {name: Column.stacked(values) for name, values in known.items()}
     return Batch(Column.stacked(y), known, np.full(len(numbers), count))
 

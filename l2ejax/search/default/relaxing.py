@@ -34,13 +34,14 @@ _STILL = 0.15, 0.6, 1.5
 """A bound max(a·q + b, c) on Σ(Δ log f)² for a step, like that under which remote rows return."""
 _MOST_PULL = 0.5
 """Standard errors, by which the rows that stand apart may bias a fit."""
-_FARTHER = 1.5
+_FARTHER = 1.25
 """Admitting rows may multiply the absolute error of the others by this. A very long tail can cover
 them at little cost in log f, while they carry off its mean."""
 _REJECTED = 4.5
 """Standard deviations. A normal passes it once in 150,000 rows."""
 _EXPLAINED = 2.7
 """Standard deviations, within which a row is plainly one of the fit's own."""
+_INTERPOLATED = 2
 _MISSED = 0.035
 """The share of y's total by which a step may miss it more than the likelihood does."""
 _LONG_TAIL = 2.5, 0.25
@@ -129,9 +130,7 @@ class Relaxation:
             return self._relaxed(majority, fences, pinned, None)
         rule, unequal = self.widened(widths), widths.limits.any(1)
         majority = rule._for(unequal, Relaxation._again, (majority.theta, widths, inner), majority)
-        # A wide row may lie beyond any gap in y.
-        fences = fences and _only(self._of_x | ~unequal[:, None], fences)
-        return rule._relaxed(majority, fences, pinned, widths)
+        return rule._relaxed(majority, rule._fences(majority, fenced), pinned, widths)
 
     def widened(self, widths: Widths | None) -> "Relaxation":
         return replace(self, samples=self.samples._replace(rows=widened(self.samples.rows, widths)))
@@ -161,13 +160,15 @@ class Relaxation:
         view = self._view(rungs.theta)
         usable = self._founded(valid(self.problem, rungs), view, inner)
 
+        unbiased = (self._pulls(view.surprise, ladder, apart) * inner[:, None]).sum(-1) < _MOST_PULL
+        # A search at a lower α is a better last resort than a fit that outliers have moved.
+        usable &= unbiased | usable[:, :WALKED].any(1, keepdims=True)
         first = picked(view, usable.argmax(1))
         believed = self._weight * inner * np.exp(-self.cautious.alpha[:, None] * first.surprise)
         believed /= self.cautious.dispersion[:, None] ** 2
-        pulls = self._pulls(view.surprise, ladder, apart)
         most = max(_STILL[0] * self.problem.space.size + _STILL[1], _STILL[2])
         still = np.vecdot(believed[:, None], (view.log_f - first.log_f[:, None]) ** 2) < most
-        walked = _walked(usable, still & ((pulls * inner[:, None]).sum(-1) < _MOST_PULL))
+        walked = _walked(usable, still & unbiased)
         allowed = usable & (np.arange(len(STEPS)) >= walked[:, None])
         allowed = self._keeping_total(view, judged * ~apart, z, allowed)
         step = self._nearest(view, judged, apart, allowed)
@@ -184,7 +185,7 @@ class Relaxation:
         if fences is not None:
             before = alpha, believed, judged, apart, picked(view, step)
             candidate, fences, lost = self._readmitted(candidate, fences, before)
-        found = valid(self.problem, candidate)
+        found = valid(self.problem, candidate) & (usable.any(1) | (pinned is not None))
         return Relaxed(candidate, found, alpha, fences, step, step > walked, lost, widths)
 
     def descend(self, theta: np.ndarray, alpha: np.ndarray, inner: Any) -> Candidates:
@@ -342,16 +343,21 @@ class Relaxation:
         rows, rejected = self.samples.rows, majority.z > _REJECTED
         ends = remote.fences(rows, rejected, majority.seen.error, self.problem.bases)
         if may_vary(self.problem.space):
-            # Good rows among outliers in y, as of a level with a large effect, would be cut short.
-            beyond = remote.inside(rows, _only(self._of_x, ends)) & ~remote.inside(rows, ends)
-            mixed = (beyond & (majority.z < _EXPLAINED)).any(1)
-            mixed &= np.vecdot(rows.weight * beyond, rejected - 0.5) > 0
-            ends = _only(self._of_x | ~mixed[:, None], ends)
+            ends = _only(self._of_x | ~self._cuts_good_rows(majority.z, ends)[:, None], ends)
         for atom in self.problem.space.model.atoms:  # they stand apart by design
             at = np.where(self._of_x, np.nan, atom)
             ends = np.fmin(ends[0], at), np.fmax(ends[1], at)
         most = remote.has_majority(rows, remote.inside(rows, ends))
         return _only(most[:, None], ends) if most.any() else None
+
+    def _cuts_good_rows(self, z: np.ndarray, fences: Any) -> np.ndarray:
+        """Whether the fence in y cuts through a wide level, or one that reaches the outliers."""
+        rows = self.samples.rows
+        beyond = remote.inside(rows, _only(self._of_x, fences)) & ~remote.inside(rows, fences)
+        good, bad = (np.vecdot(rows.weight * beyond, m) for m in (z < _EXPLAINED, z > _REJECTED))
+        wide = rows.width is not None and (rows.width != 1).any(1)
+        # A flexible mean may pass through a few outliers, and a wide fit may cover them all.
+        return (good > _INTERPOLATED) & (wide | (bad > good))
 
     def _judged_weight(self, z: np.ndarray, inner: np.ndarray) -> np.ndarray:
         """The weights of the rows that a fit should be near: all inner ones but a far cluster.
