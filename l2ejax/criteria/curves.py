@@ -4,6 +4,7 @@ The row kernel differentiates in the mean, as for a linear regression, and so se
 Only the curve's own derivatives are compiled for it.
 """
 
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -18,6 +19,7 @@ from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.kernels import over_rows
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
+from l2ejax.models.declared.rewriting import with_strong_zeros
 from l2ejax.models.distributions import curve_arguments
 from l2ejax.models.layers import curve_of
 from l2ejax.models.space import Space
@@ -26,18 +28,30 @@ _BLOCK = 32
 """A curve may solve an ODE in each row, and then padding is dear."""
 
 
-def chained(
-    terms: RowTerms, space: Space, design: LinearDesign, theta: Arr, fixed: Params, rows: Rows
-) -> RowTerms:
-    """From `Entries` in the kernel's coordinates, whose first are the mean, to the design's."""
-    xp, curve, order = library(terms), curve_of(space.model), 2 if terms.curves else 1
-    free = [name for name in curve.curve_names if name in space.slots]
+def curve_positions(space: Space) -> np.ndarray:
+    """Where the curve's free parameters are in θ."""
+    return space.positions(
+        name for name in curve_of(space.model).curve_names if name in space.slots
+    )
+
+
+def curve_jet(space: Space, theta: Arr, fixed: Params, rows: Rows, order: int) -> Jet:
+    """The mean and its derivatives in those, with the axes (member, start, row, value of y)."""
+    curve, at = curve_of(space.model), curve_positions(space)
+    free = space.slots.keys() & set(curve.curve_names)
     own = Space(curve, space.layout, frozenset(curve.declare(space.layout).keys() - free))
     common, known = curve_arguments(
         curve, *row_parameters(space, theta, fixed, rows), rows.x[:, None]
     )
-    at, static = space.positions(free), (own, (2 if xp is np else order) * bool(free))
-    found = over_rows(_jet, static, (common, theta[..., at]), known, 2, _BLOCK)
+    return over_rows(_jet, (own, order * bool(free)), (common, theta[..., at]), known, 2, _BLOCK)
+
+
+def chained(
+    terms: RowTerms, space: Space, design: LinearDesign, theta: Arr, fixed: Params, rows: Rows
+) -> RowTerms:
+    """From `Entries` in the kernel's coordinates, whose first are the mean, to the design's."""
+    xp, order, at = library(terms), 2 if terms.curves else 1, curve_positions(space)
+    found = curve_jet(space, theta, fixed, rows, 2 if xp is np else order)  # one kernel for both
     outputs = range(found.value.shape[-1])
 
     def where_used(derivative: Arr, output: int) -> Arr:
@@ -77,11 +91,18 @@ def chained(
 
 def _jet(static: tuple[Space, int], common: Any, own: Params) -> Jet:
     """The kernel for one row's mean, as a vector."""
-    (space, order), (params, theta) = static, common
+    space, order = static
     curve: Any = space.model
 
-    def mean(shift: Any) -> Array:
-        moved = space.constrain(tuple(theta[i] + by for i, by in enumerate(shift)))
-        return curve.predictor(params | own | moved).reshape(-1)
+    def derivatives(params: Params, theta: Array, order: int) -> Jet:
+        def mean(shift: Any) -> Array:
+            moved = space.constrain(tuple(theta[i] + by for i, by in enumerate(shift)))
+            return curve.predictor(params | moved).reshape(-1)
 
-    return jet(mean, space.size, order, dear=True)
+        return jet(mean, space.size, order, dear=True)
+
+    at = common[0] | own, common[1]
+    if curve.has_solver(space.layout):
+        return derivatives(*at, order)
+    found = with_strong_zeros(partial(derivatives, order=order), *at)
+    return found._replace(value=derivatives(*at, 0).value)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from l2ejax.inputs.rows import Rows
+from l2ejax.models.layers import curve_of
 from l2ejax.models.support import wrapped
 from l2ejax.search.guards.evidence import ZEROS
 
@@ -14,6 +15,8 @@ _MOST_OUTSIDE, _MOST_DISTANCE = 0.05, 0.06
 """Beyond chance: the share of the others under the second, and their distance from uniform."""
 _TOTALS = 0.05, 0.2
 """The share of y's total by which the means may miss it in silence: if robust, and otherwise."""
+_SHORTEST_RUN, _BY_CHANCE = 3, 0.2
+"""A run of outliers is reported from this length, if so few are expected at the others' rate."""
 _EXPLAINED = 0.999
 """R² leaves out the rows outside this region. It costs normal errors 1.2% of their variance."""
 
@@ -51,7 +54,32 @@ def doubts(fit: Any, rows: Rows, tail: np.ndarray) -> list[str]:
             f"The fitted means add up to {share} the total of y. If the rows that the fit "
             "discounts are real, as large costs may be, do not take totals from it."
         )
+    if curve_of(fit.model) and not fit._is_likelihood:
+        notes += _runs(rows, tail < _OUTSIDE, fit.labels.x)
     return notes
+
+
+def _runs(rows: Rows, outside: np.ndarray, names: Any) -> list[str]:
+    """Outliers fall anywhere. Neighbours in x that a curve misses together suggest a wrong one."""
+    for column, x in enumerate(rows.x.T):
+        values, place = np.unique(x, return_inverse=True)
+        count = np.bincount(place)
+        missed = np.bincount(place, outside) > count / 2
+        run = np.cumsum(~missed)
+        longest = missed & (run == np.bincount(run, missed * count).argmax())
+        size, elsewhere = count @ longest, outside[~longest[place]]
+        by_chance = len(values) * ((elsewhere.sum() + 1) / (len(elsewhere) + 1)) ** size
+        if size >= _SHORTEST_RUN and by_chance < _BY_CHANCE:
+            name, (low, high) = (
+                names[column] if names else f"X[:, {column}]",
+                values[longest][[0, -1]],
+            )
+            return [
+                f"Warning: the curve gives up a run of {size:,} adjacent rows, where {name!r} is from "
+                f"{low:.4g} to {high:.4g}. Unless they share a fault, the curve has the wrong form or "
+                "is at a wrong minimum. Plot it, and try a `start` that passes through them."
+            ]
+    return []
 
 
 def _shape(tail: np.ndarray, weight: np.ndarray, *, uniform: bool) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -86,14 +86,12 @@ class Uncertainty(Record):
             found = self._linear(function)
             return replace(found, estimate=found.estimate.squeeze()[()])
 
-        def of_flat(flat: Any) -> Any:
-            return function(self._complete(self._space.unflatten(flat)))
-
-        value, slopes = wald.linearised(of_flat, self._flat)
+        linearised = self._linearising(function)
+        value, slopes = linearised(self._flat)
         found = self._derived(value, slopes)
         for at in np.flatnonzero(self._space.angles):  # a sine, say, has no turns to ignore
             turn = 2 * np.pi * (np.arange(len(self._flat)) == at)
-            moved = wald.linearised(of_flat, self._flat + turn)[0] - value
+            moved = linearised(self._flat + turn)[0] - value
             linear = np.isclose(np.ravel(moved), slopes @ turn, atol=0)
             found = replace(found, period=found.period * linear)
         return found
@@ -166,6 +164,21 @@ class Uncertainty(Record):
         codes = clusters.cluster_codes(groups, self.labels, self.source.count)
         errors = self._cluster_errors(codes) if self.errors.available else self.errors
         return replace(self, errors=replace(errors, clusters=codes))
+
+    def _of_flat(self, function: Callable[[Params], Any] | str) -> Callable[[Any], Any]:
+        """What `delta` takes, as a function of the flat natural values."""
+        if isinstance(function, str):
+            slopes, less = hypotheses.restrictions(function, self._named, len(self._flat))
+            return lambda flat: (slopes @ flat - less).squeeze()
+        return lambda flat: function(self._complete(self._space.unflatten(flat)))
+
+    def _linearising(self, function: Callable[[Params], Any] | str) -> Callable[[Any], Any]:
+        """The same with its derivatives."""
+        of_flat = self._of_flat(function)
+        if isinstance(function, str):
+            slopes = hypotheses.restrictions(function, self._named, len(self._flat))[0]
+            return lambda flat: (of_flat(flat), slopes)
+        return partial(wald.linearised, of_flat)
 
     def _frame(self, table: np.ndarray, columns: list[str]) -> Any:
         import pandas as pd

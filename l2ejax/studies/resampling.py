@@ -19,7 +19,7 @@ from l2ejax.results import rowwise
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import BOUNDARY, Fits, Outcomes
 from l2ejax.sources.batch import Batch, Column
-from l2ejax.studies.replicates import Bootstrap
+from l2ejax.studies.replicates import Bootstrap, Jackknife
 
 _MOST_ROWS = 10**7
 _MOST_LEFT_OUT = 256
@@ -67,14 +67,15 @@ def bootstrap(
         left_out = np.random.default_rng(seed).permutation(len(units.copies))
         left_out = left_out[: _MOST_LEFT_OUT * regular]
         with progress(replications + len(left_out)) as advance:
-            outcomes, acceleration = resamples.outcomes(replications, advance), None
+            outcomes, jackknife = resamples.outcomes(replications, advance), None
             if regular:
-                jackknife = _Refits(fit, partial(_without, rows, units, left_out))
-                moved = jackknife.outcomes(len(left_out), advance)
-                acceleration = _acceleration(moved, units.copies[left_out], units.copies.sum())
+                without = _Refits(fit, partial(_without, rows, units, left_out))
+                moved, copies = without.outcomes(len(left_out), advance), units.copies[left_out]
+                used = moved.code <= BOUNDARY
+                jackknife = Jackknife(moved.natural[used], copies[used], units.copies.sum())
     space, labels = fit.problem.space, replace(fit.labels, index=None, used=None, dropped=0)
     replicates = Fits(np.arange(replications), space, labels, outcomes, resamples.member)
-    return Bootstrap(fit, method, replicates, acceleration)
+    return Bootstrap(fit, method, replicates, jackknife)
 
 
 def _checked_method(fit: Fit, method: str | None, regular: bool) -> str:
@@ -201,14 +202,3 @@ def _shared(rows: Rows, members: int, **own: Any) -> Batch:
     known = {name: Column.shared(values, members) for name, values in rows.known.items()}
     count = np.full(members, len(rows.weight))
     return replace(Batch(Column.shared(rows.y, members), known, count), **own)
-
-
-def _acceleration(moved: Outcomes, weight: np.ndarray, total: float) -> np.ndarray:
-    """A sixth of the skewness of the estimate, from that of the jackknife's influence values."""
-    used = moved.code <= BOUNDARY
-    share, natural = weight[used] / weight[used].sum(), moved.natural[used]
-    with np.errstate(all="ignore"):
-        influence = (share @ natural - natural) / np.minimum(weight[used], 1)[:, None]
-        influence /= np.abs(influence).max(0, initial=0)
-        skewness = share @ influence**3 / (share @ influence**2) ** 1.5
-    return np.nan_to_num(skewness) / (6 * np.sqrt(total))

@@ -285,8 +285,10 @@ class Regression(Wrapper):
 
     def is_dear(self, layout: Layout) -> bool:
         own = not has_closed_form(self.inner) and self.linked_name != self.inner.location
-        if own or is_dear(self.inner, layout):
-            return True
+        return own or is_dear(self.inner, layout) or self.has_solver(layout)
+
+    def has_solver(self, layout: Layout) -> bool:
+        """Whether `function` runs a solver, such as an ODE's, whose derivatives need rules."""
         params = {name: np.zeros(entry.shape) for name, entry in self.declare(layout).items()}
         row = nested(self.nesting, params), np.zeros(layout.columns or 0)
         return self._function is not None and self._function.needs_rules(*row)

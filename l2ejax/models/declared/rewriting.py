@@ -103,3 +103,26 @@ def _counted(hold: Hold, equation: Any, _: Operation) -> Operation | None:
 
 def _chosen(which: Array, new: Any, old: Array) -> Array:
     return jnp.where(which.reshape(which.shape + (1,) * (old.ndim - which.ndim)), new, old)
+
+
+def with_strong_zeros(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result if 0 times anything, and 0 over anything, were 0.
+
+    In the chain rule that is the limit: (x/a)**n does not move with a where x is 0, and neither does
+    1/(1 + exp(a)) once that overflows. A derivative that is really infinite stays so.
+    """
+    traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    found = core.jaxpr_as_fun(rewritten(traced, _zero_first))(*jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(results), found)
+
+
+def _zero_first(equation: Any, operation: Operation) -> Operation | None:
+    factors = {"mul": 2, "div": 1}.get(equation.primitive.name)
+    if not factors or any(isinstance(atom, core.Literal) and atom.val for atom in equation.invars):
+        return None
+
+    def strong(*values: Array) -> list[Array]:
+        (result,) = operation(*values)
+        return [jnp.where((values[0] == 0) | (values[factors - 1] == 0), 0, result)]
+
+    return strong

@@ -13,7 +13,7 @@ from l2ejax.execution.arrays import either, picked, some, taken
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.composite.wrapper import innermost
 from l2ejax.models.families.binomial import Binomial
-from l2ejax.models.layers import core_share
+from l2ejax.models.layers import core_share, curve_of
 from l2ejax.models.space import Space
 from l2ejax.search import remote
 from l2ejax.search.candidates import Candidates, merged, same, side_by_side, stacked, valid
@@ -342,7 +342,9 @@ class Relaxation:
             return None
         rows, rejected = self.samples.rows, majority.z > _REJECTED
         ends = remote.fences(rows, rejected, majority.seen.error, self.problem.bases)
-        if may_vary(self.problem.space):
+        if curve := curve_of(self.problem.space.model):
+            ends = _only(~self._of_x[None], ends)
+        if curve or may_vary(self.problem.space):
             ends = _only(self._of_x | ~self._cuts_good_rows(majority.z, ends)[:, None], ends)
         for atom in self.problem.space.model.atoms:  # they stand apart by design
             at = np.where(self._of_x, np.nan, atom)

@@ -16,6 +16,7 @@ from l2ejax.search.given import placed
 from l2ejax.search.guards.checks import refuse_unnormalised
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
+from l2ejax.search.starts.curves import curve_starts, has_curve_search
 from l2ejax.search.starts.pilot import pilots
 from l2ejax.search.starts.screening import shortlisted
 from l2ejax.search.starts.subsets import (
@@ -72,6 +73,8 @@ def drawn(problem: Problem, samples: Samples) -> Draws:
         return Draws(own_start(problem, samples))
     if problem.limited and not has_quick_fit(problem.space.model):
         return Draws(standard_pilots(problem, samples)[:, :number])  # a subset would need most rows
+    if number is None and has_curve_search(problem):
+        return Draws(curve_starts(problem, samples))
     return subsets(problem, samples, number, beginnings(problem, samples))
 
 
@@ -91,7 +94,7 @@ def beginnings(problem: Problem, samples: Samples) -> np.ndarray:
     """The θ from which fits to subsets begin in turn. A model's own quick fit ignores them."""
     if has_quick_fit(problem.space.model):
         return np.zeros((len(samples.order), 1, problem.space.size))
-    return pilots(problem, samples)
+    return (curve_starts if has_curve_search(problem) else pilots)(problem, samples)
 
 
 def starts(problem: Problem, samples: Samples, criterion: DPD) -> Starts:

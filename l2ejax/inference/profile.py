@@ -1,0 +1,81 @@
+"""The range of a function over the parameters whose objective is within a margin of its minimum."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import optimize
+
+from l2ejax.criteria.objective import Sums
+
+Linearised = Callable[[np.ndarray], tuple[Any, np.ndarray]]
+"""From a point to a value and its gradient."""
+
+_STAGES = (0.4, 0.7, 0.9, 1.0)
+"""Shares of the root of the margin. Each end starts from the last, so it stays by this minimum."""
+_FARTHEST = 1e4
+"""Half-widths of Wald's interval. An objective that has not risen by then has levelled off."""
+_OUTSIDE = 1e6
+
+
+def rise(sums: Callable[[np.ndarray], Sums], theta: np.ndarray) -> Linearised:
+    """How far the objective is above its value at θ.
+
+    A censored row's gradient is not that of its value, so it is integrated along the way instead.
+    """
+    least = sums(theta)
+
+    def at(moved: np.ndarray) -> tuple[Any, np.ndarray]:
+        here = sums(moved)
+        value = here.value - least.value
+        if here.slip is not None:
+            slope = (least.slip + 4 * sums((theta + moved) / 2).slip + here.slip)[1:] / 6
+            value += slope @ (moved - theta) - (here.slip[0] - least.slip[0])
+        return value, here.gradient
+
+    return at
+
+
+def highest(
+    function: Linearised, objective: Linearised, theta: np.ndarray, root: np.ndarray, margin: float
+) -> float:
+    """The function's greatest value where the objective's `rise` is at most `margin`.
+
+    Args:
+        root: Times its transpose, the inverse of the objective's Hessian at its minimum θ.
+    """
+    basis, (estimate, slope) = root * np.sqrt(2 * margin), function(theta)
+    width = np.linalg.norm(slope @ basis)
+
+    def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
+        """On a scale that is linear nearby, and that an exponential does not swamp."""
+        value, slope = function(theta + basis @ u)
+        gain = (value - estimate) / width
+        return -np.arcsinh(gain), -np.nan_to_num(slope @ basis / width / np.hypot(1, gain))
+
+    def room(u: np.ndarray, share: float) -> float:
+        value = objective(theta + basis @ u)[0] / margin
+        return share**2 - (value if np.isfinite(value) else _OUTSIDE)
+
+    def room_slope(u: np.ndarray, _: float) -> np.ndarray:
+        return -np.nan_to_num(objective(theta + basis @ u)[1] @ basis / margin)
+
+    u = _STAGES[0] / 2 * slope @ basis / width
+    for share in _STAGES:
+        found = optimize.minimize(
+            loss,
+            u,
+            jac=True,
+            method="SLSQP",
+            bounds=[(-_FARTHEST, _FARTHEST)] * len(u),
+            constraints={"type": "ineq", "fun": room, "jac": room_slope, "args": (share,)},
+            options={"ftol": 1e-10 if share == 1 else 1e-4, "maxiter": 100},
+        )
+        if np.isfinite(found.fun) and room(found.x, share) > -1e-2:
+            u = found.x
+        elif share == 1:
+            return np.nan
+    value, slope = function(theta + basis @ u)
+    open_ended = np.abs(u).max() > 0.99 * _FARTHEST or room(u, 1) > 1e-2
+    # A function may have reached a limit of its own, as a positive parameter does at 0.
+    return np.inf if open_ended and slope @ basis @ u > 1e-3 * (value - estimate) else value

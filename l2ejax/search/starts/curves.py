@@ -1,0 +1,239 @@
+"""Starts for a nonlinear mean, from a search by least squares that needs no hint.
+
+A few chains each improve a random guess by drawing its coordinates again, descend by least squares,
+and then by a Cauchy's likelihood. Rounds go on while chains disagree or the residuals have a pattern.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from l2ejax.criteria.curves import curve_positions
+from l2ejax.criteria.objective import row_parameters
+from l2ejax.execution.arrays import either, picked, some, taken
+from l2ejax.execution.stages import directly
+from l2ejax.inputs.rows import Rows, without_ends
+from l2ejax.models.composite.modified import plain
+from l2ejax.models.composite.regression import Regression
+from l2ejax.models.links import LINKS, Linkable
+from l2ejax.models.quick_fits import has_quick_fit, quick_fit
+from l2ejax.search.given import placed
+from l2ejax.search.problem import Problem
+from l2ejax.search.samples import Samples
+from l2ejax.search.starts.guesses import guesses
+from l2ejax.search.starts.separable import Curves, Points, Separable, squares
+
+_MOST_COORDINATES = 16
+"""More are a network's, whose units are all alike."""
+_ROUNDS = (4, 16, 2, 15), *[(12, 32, 3, 40)] * 7
+"""The chains, the guesses of each in a generation, the generations, and the steps of a descent."""
+_KEPT = 3
+_PATIENCE = 3
+"""A pattern that so many rounds have not lessened is the model's own."""
+_ALIKE = 0.01
+"""Nats a row, within which two curves count as one."""
+_PATTERN = 2.0
+"""Standard errors of the correlation of neighbouring residuals."""
+_WINDOW, _SPIKE = 7, 6.0
+"""Hampel's filter: a row is a spike this many median deviations from the median of its window."""
+_EXPLAINED = 4.5
+"""Median residuals, or 3 standard deviations."""
+
+
+class _Found(NamedTuple):
+    """Every array has a leading member axis."""
+
+    robust: Curves
+    """The best few by a Cauchy's likelihood, in order."""
+    plain: Curves
+    """The best by least squares."""
+    idle: Any
+    """The rounds since the best has changed."""
+    going: Any
+
+
+def has_curve_search(problem: Problem) -> bool:
+    """Whether this is a regression on a curve that is cheap, of a family with a quick fit."""
+    model, layout = problem.space.model, problem.space.layout
+    if type(model) is not Regression or not model.function or layout.event or not layout.columns:
+        return False
+    few = 0 < len(curve_positions(problem.space)) <= _MOST_COORDINATES
+    return few and not model.has_solver(layout) and has_quick_fit(_about_curve(model))
+
+
+def curve_starts(problem: Problem, samples: Samples) -> np.ndarray:
+    """A few θ for each member, the best first. They are NaN if no curve tried is defined."""
+    given = placed(
+        problem, samples, np.full((len(samples.order), problem.space.size), np.nan), problem.start
+    )
+    with np.errstate(all="ignore"):
+        cells = samples.rows.weight.shape[1] * 8
+        return directly(partial(_searched, Separable(problem)), samples.rows, given, cells=cells)
+
+
+def _searched(curve: Separable, rows: Rows, given: np.ndarray) -> np.ndarray:
+    points, given = _points(curve, rows), given[:, curve.positions]
+    (members, length), size = rows.weight.shape, len(curve.positions)
+    none = Curves(np.full((members, 1, size), np.nan), np.full((members, 1, length), np.nan))
+    found = _Found(
+        taken(none, np.s_[:, [0] * _KEPT]), none, np.zeros(members), np.ones(members) > 0
+    )
+    for number in range(len(_ROUNDS)):
+        found = some(found.going, partial(_round, curve, number), (points, given, found), found)
+    return _completed(curve, points, _side_by_side(found.robust, found.plain))
+
+
+def _points(curve: Separable, rows: Rows) -> Points:
+    """The rows in order of x, with the curve's value that each suggests and how precisely."""
+    problem, model = curve.problem, curve.problem.space.model
+    assert isinstance(model, Regression)
+    rows = picked(rows, np.lexsort([*np.moveaxis(rows.x, -1, 0)[::-1], rows.weight == 0]))
+    rows = rows._replace(known=without_ends(rows.known))
+    zero, y = np.zeros((1, 1, problem.space.size)), rows.y[:, None]
+    common, own = row_parameters(problem.space, zero, problem.fixed, rows)
+    known = {name: value[:, :, None] for name, value in common.items()} | own
+    predictor, deviation = model.predicted.guess(y, known), np.ones(y.shape)
+    if isinstance(family := plain(model.inner), Linkable):
+        scale = model.scale_values(deviation * 0) if model.scale_columns is not None else {}
+        working = family.working(known | scale | model.linked_values(predictor), y)[1]
+        deviation = deviation * working / LINKS[model.link_name].slope(predictor)
+    target, precision = (predictor - known.get("offset", 0))[:, 0], 1 / deviation[:, 0]
+    usable = np.isfinite(target + precision)
+    target, precision = np.where(usable, target, 0), np.where(usable, precision, 0)
+    points = Points(rows, target, precision, None)
+    rng = np.random.default_rng(problem.seed)
+    probes = guesses(problem.space, curve.positions, points, np.ones(target.shape), 6, rng)
+    probes[:, 0] = 0.7 + rng.random(len(curve.positions))
+    return points._replace(linear=curve.linear(rows, probes))
+
+
+def _round(curve: Separable, number: int, inputs: tuple[Points, np.ndarray, _Found]) -> _Found:
+    (points, given, found), (chains, _, _, steps) = inputs, _ROUNDS[number]
+    weight = _chain_weights(points, chains)
+    begun = _evolved(curve, number, points, weight, given, found.robust)
+
+    each, weight, begun = (
+        taken(points, np.arange(len(given)).repeat(chains)),
+        *jax.tree.map(lambda a: a.reshape(-1, 1, a.shape[-1]), (weight, begun)),
+    )
+    plain = curve.descended(each, begun, weight, steps)
+    robust = curve.descended(each, plain, None, steps // 2)
+    plain, robust = jax.tree.map(lambda a: a.reshape(-1, chains, a.shape[-1]), (plain, robust))
+
+    plain, robust = _side_by_side(found.plain, plain), _side_by_side(found.robust, robust)
+    plain = picked(plain, squares(plain, points.rows.weight[:, None]).argmin(1)[:, None])
+    score = _cauchy_loss(curve, points, robust.residual)
+    best = score.min(1, keepdims=True)
+    agreed = (score < best + _ALIKE).sum(1) > 1
+    idle = (found.idle + 1) * (score[:, 0] < best[:, 0] + _ALIKE)
+    robust = picked(robust, _distinct(score))
+    settled = agreed & ~_has_pattern(curve, points, robust.residual[:, :1])
+    return _Found(robust, plain, idle, ~settled & (idle < _PATIENCE))
+
+
+def _evolved(
+    curve: Separable, number: int, points: Points, weight: Any, given: Any, known: Curves
+) -> Curves:
+    """Each chain's best guess. After the first round, every other chain begins at a `known` curve."""
+    problem, (chains, each, generations, _) = curve.problem, _ROUNDS[number]
+    rng, (members, size) = np.random.default_rng([problem.seed, number]), given.shape
+    typical = np.nanmedian(np.where(weight[:, 0] > 0, points.target, np.nan), 1, keepdims=True)
+    misfit = known.residual[:, 0] if number else (points.target - typical) * points.precision
+    misfit = np.nan_to_num(misfit / np.abs(misfit).max(1, keepdims=True)) ** 2 * (weight[:, 0] > 0)
+    parents = known.theta[:, np.arange(chains) // 2 % _KEPT]
+    parents[:, ::2], best, least = np.nan, None, np.inf
+    for _ in range(generations):
+        drawn = guesses(problem.space, curve.positions, points, misfit + 1e-6, chains * each, rng)
+        # One or two of the coordinates that are searched are drawn again.
+        order = rng.random((chains, each, size)) + points.linear[:, None, None]
+        again = order.argsort().argsort() <= rng.integers(2, size=(chains, each, 1))
+        theta = np.where(again, np.nan, parents[:, :, None])
+        if number == 0:
+            theta[:, 0] = np.where(np.isnan(given[:, None]), theta[:, 0], given[:, None])
+        theta = theta.reshape(members, -1, size)
+        own = weight.repeat(each, 1)
+        tried = curve.projected(points, np.where(np.isnan(theta), drawn, theta), own)
+        loss = squares(tried, own).reshape(members, chains, each)
+        tried, loss = picked(tried, loss.argmin(2) + each * np.arange(chains)), loss.min(2)
+        best, least = either(loss < least, tried, best or tried), np.minimum(loss, least)
+        parents = best.theta
+    assert best is not None
+    return best
+
+
+def _chain_weights(points: Points, chains: int) -> np.ndarray:
+    """Most chains leave out spikes, which a peak is not. Some keep all rows, or leave out an end."""
+    weight, target = points.rows.weight, points.target
+    count, place = np.count_nonzero(weight, 1)[:, None], np.arange(weight.shape[1])
+    first = np.clip(place - _WINDOW // 2, 0, np.maximum(count - _WINDOW, 0))
+    window = picked(target, np.minimum(first[..., None] + np.arange(_WINDOW), count[..., None] - 1))
+    middle = np.median(window, -1)
+    deviation = np.median(np.abs(window - middle[..., None]), -1)
+    smooth = weight * (np.abs(target - middle) <= _SPIKE * deviation + 1e-9 * np.abs(middle))
+    ends = smooth * (place >= count / 4), smooth * (place < 3 * count / 4)
+    kinds = [smooth, smooth, smooth, weight, smooth, smooth, *ends, smooth, smooth, weight, smooth]
+    return np.stack(kinds[:chains], 1)
+
+
+def _cauchy_loss(curve: Separable, points: Points, residual: np.ndarray) -> np.ndarray:
+    """The mean of −log f, up to a constant, for each curve; or ∞."""
+    weight, scale = points.rows.weight[:, None], curve.scale(points, residual)
+    loss = np.vecdot(weight, np.log1p((residual / scale) ** 2) + np.log(scale)) / weight.sum(-1)
+    return np.where(np.isfinite(loss), loss, np.inf)
+
+
+def _distinct(score: np.ndarray) -> np.ndarray:
+    """The best few curves that differ. The best stands in for any that are lacking."""
+    chosen, left = [], score
+    for _ in range(_KEPT):
+        chosen.append(np.where(np.isfinite(left).any(1), left.argmin(1), score.argmin(1)))
+        left = np.where(left < left.min(1, keepdims=True) + _ALIKE, np.inf, left)
+    return np.stack(chosen, 1)
+
+
+def _has_pattern(curve: Separable, points: Points, residual: np.ndarray) -> np.ndarray:
+    real = points.rows.weight > 0
+    count, z = real.sum(1), np.clip(residual / curve.scale(points, residual), -4, 4)[:, 0]
+    z = real * (z - (np.vecdot(real, z) / count)[:, None])
+    return np.vecdot(z[:, 1:], z[:, :-1]) / np.vecdot(z, z) * np.sqrt(count) > _PATTERN
+
+
+def _completed(curve: Separable, points: Points, curves: Curves) -> np.ndarray:
+    """θ, with the family's other parameters fitted to the rows near each curve, or the last's to all."""
+    problem, (members, count, size) = curve.problem, curves.theta.shape
+    space, model = problem.space, problem.space.model
+    assert isinstance(model, Regression)
+    theta = curve.whole(curves.theta)
+    if size == space.size:
+        return theta
+    near = np.abs(curves.residual) <= _EXPLAINED * curve.scale(points, curves.residual)
+    near[:, -1] = True
+    rows = taken(points.rows, np.s_[np.arange(members).repeat(count), None])
+    known = {name: np.asarray(value)[None, None, None] for name, value in problem.fixed.items()}
+    known = {k: v for k, v in (known | rows.known).items() if k not in model.curve_names}
+    mean = curve.at(points.rows, curves.theta)[0].reshape(rows.y.shape)
+    known |= {
+        "offset": known.get("offset", 0) + mean,
+        "coef": np.zeros((1, 1, 1, rows.x.shape[-1])),
+    }
+    others: Any = quick_fit(
+        _about_curve(model), rows.y, rows.weight * near.reshape(rows.y.shape), known
+    )
+    flat = theta.reshape(-1, 1, space.size)
+    found = space.unconstrain(
+        others | {k: v for k, v in space.constrain(flat).items() if k in model.curve_names}
+    )
+    found[..., curve.positions] = flat[..., curve.positions]
+    return found.reshape(theta.shape)
+
+
+def _about_curve(model: Regression) -> Regression:
+    """The regression in which the curve is an offset."""
+    return replace(model, function=None, parameters=None, intercept=False)
+
+
+def _side_by_side(first: Curves, second: Curves) -> Curves:
+    return Curves(*map(np.hstack, zip(first, second, strict=True)))
