@@ -14,11 +14,12 @@ import l2ejax as l2
 
 class Curve(NamedTuple):
     function: Callable
-    """Of (the array library, x, the parameters). A parameter whose name has a capital is positive."""
+    """Of the array library, x and the parameters. Those with a capital letter are positive."""
     x: np.ndarray
     truth: tuple[float, ...]
     units: str
-    """For each parameter: `y`, `x`, `r` for 1/x, `s` for y/x, `l` for log x, or `-` for none."""
+    """A letter for each parameter: `y`, `x`, `-` for none, `r` for 1/x, `s` for y/x, `l` for log x,
+    and `h` for y over x to the power of the last parameter."""
     noise: Any
     """A normal's standard deviation, or "counts" or "gamma"."""
 
@@ -30,6 +31,7 @@ class Curve(NamedTuple):
         """The same experiment as another laboratory would record it. Counts have no other unit."""
         y_unit = 1 if self.noise == "counts" else y_unit
         factors = {"y": y_unit, "x": x_unit, "r": 1 / x_unit, "s": y_unit / x_unit}
+        factors["h"] = y_unit / x_unit ** self.truth[-1] if "h" in self.units else 1
         truth = [
             value + np.log10(x_unit) if kind == "l" else value * factors.get(kind, 1)
             for value, kind in zip(self.truth, self.units, strict=True)
@@ -42,7 +44,7 @@ class Curve(NamedTuple):
             return self.function(np, self.x, *values)
 
     def sample(self, rng, members, share):
-        """y, and which rows are good. A gross error is up to twice the curve's range, or its ratio."""
+        """y, and which rows are good. A gross error is one to two times the curve's range."""
         mean, shape = self.mean(self.truth), (members, len(self.x))
         good = rng.random(shape).argsort(1) >= int(share * shape[1])
         size = rng.uniform(1, 2, shape) * ~good
@@ -168,8 +170,8 @@ CURVES = {
     "narrow peak, counts": Curve(peak, CHANNELS, (30, 300, 823, 1.2), "yyxx", "counts"),
     "two peaks": Curve(two_peaks, CHANNELS, (5, 80, 830, 2, 45, 871, 4), "yyxxyxx", 2),
     "a dip on a slope": Curve(lorentzian, CHANNELS, (-20, 0.1, -30, 862, 1.5), "ysyxx", 0.7),
-    "power law": Curve(power_law, HOURS, (3, 0.7), "y-", 1),
-    "power law, gamma": Curve(power_law, HOURS, (40, -1.3), "y-", "gamma"),
+    "power law": Curve(power_law, HOURS, (3, 0.7), "h-", 1),
+    "power law, gamma": Curve(power_law, HOURS, (40, -1.3), "h-", "gamma"),
     "damped wave": Curve(
         damped_wave, np.linspace(0, 20, 120), (1, 5, 0.15, 2.3, 0.6), "yyrr-", 0.2
     ),

@@ -7,6 +7,7 @@ import argparse
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 from scipy import optimize, special
@@ -28,7 +29,7 @@ str(fit.summary())
 
 
 def classical(curve, y, good):
-    """Maximum likelihood on the good rows, from the truth, as least squares on deviance residuals."""
+    """Maximum likelihood on the good rows, from the truth, by SciPy on the deviance residuals."""
 
     def residuals(values):
         mean = curve.mean(values)
@@ -113,10 +114,8 @@ def speed(seed, members):
 
     def loop():
         with np.errstate(all="ignore"):
-            one = lambda y: optimize.curve_fit(
-                lambda *a: hill(np, *a), x, y, curve.truth, **options
-            )  # noqa: E731
-            return np.array([one(each)[0][2] for each in y])
+            found = (optimize.curve_fit(partial(hill, np), x, a, curve.truth, **options) for a in y)
+            return np.array([values[2] for values, _ in found])
 
     def batch():
         return l2.fit_many(curve.model, y, np.tile(x[:, None], (members, 1, 1))).params["EC"]

@@ -15,7 +15,8 @@ _STAGES = (0.4, 0.7, 0.9, 1.0)
 """Shares of the root of the margin. Each end starts from the last, so it stays by this minimum."""
 _FARTHEST = 1e4
 """Half-widths of Wald's interval. An objective that has not risen by then has levelled off."""
-_OUTSIDE = 1e6
+_OUTSIDE, _SLACK = 1e6, 0.01
+"""In margins: the rise where the objective is not defined, and the error allowed at an end."""
 
 
 def rise(sums: Callable[[np.ndarray], Sums], theta: np.ndarray) -> Linearised:
@@ -55,12 +56,15 @@ def highest(
 
     def room(u: np.ndarray, share: float) -> float:
         value = objective(theta + basis @ u)[0] / margin
+        if value <= 1:
+            inside.append(u.copy())
         return share**2 - (value if np.isfinite(value) else _OUTSIDE)
 
     def room_slope(u: np.ndarray, _: float) -> np.ndarray:
         return -np.nan_to_num(objective(theta + basis @ u)[1] @ basis / margin)
 
     u = _STAGES[0] / 2 * slope @ basis / width
+    inside = [0 * u]
     for share in _STAGES:
         found = optimize.minimize(
             loss,
@@ -71,11 +75,13 @@ def highest(
             constraints={"type": "ineq", "fun": room, "jac": room_slope, "args": (share,)},
             options={"ftol": 1e-10 if share == 1 else 1e-4, "maxiter": 100},
         )
-        if np.isfinite(found.fun) and room(found.x, share) > -1e-2:
-            u = found.x
-        elif share == 1:
-            return np.nan
-    value, slope = function(theta + basis @ u)
-    open_ended = np.abs(u).max() > 0.99 * _FARTHEST or room(u, 1) > 1e-2
-    # A function may have reached a limit of its own, as a positive parameter does at 0.
-    return np.inf if open_ended and slope @ basis @ u > 1e-3 * (value - estimate) else value
+        ended = np.isfinite(found.fun) and room(found.x, share) > -_SLACK
+        u = found.x if ended else min(inside, key=lambda u: np.nan_to_num(loss(u)[0], nan=0))
+    value, further, furthest = (function(theta + basis @ u * times)[0] for times in (1, 3, 9))
+    remote = np.abs(u).max() > 0.99 * _FARTHEST or value - estimate > _FARTHEST * width
+    if not remote and abs(room(u, 1)) < _SLACK:
+        return value
+    # The function may have a limit of its own, as a positive parameter has at 0.
+    if furthest - further <= (further - value) / 2 < np.inf:
+        return max(value, furthest)
+    return np.inf if remote or ended else np.nan

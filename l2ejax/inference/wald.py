@@ -1,6 +1,7 @@
 """Functions of the estimates: their errors by the delta method, and Wald tests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import chdtrc, fdtrc
 
+from l2ejax.compiling import program
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
@@ -87,8 +89,8 @@ class WaldTest:
         )
 
 
-def linearised(function: Callable[[Any], Any], flat: np.ndarray) -> tuple[Any, np.ndarray]:
-    """A function's value at `flat`, and the derivatives of the flattened value."""
+def linearised(function: Callable[[Any], Any], *, compiled: bool = False) -> Callable[[Any], Any]:
+    """From flat parameters to the function's value, and the derivatives of the flattened value."""
 
     def twice(flat: Any) -> tuple[Any, Any]:
         value = function(flat)
@@ -96,15 +98,28 @@ def linearised(function: Callable[[Any], Any], flat: np.ndarray) -> tuple[Any, n
             raise TypeError("The function must return a number, an array or a list, not a dict.")
         return (jnp.asarray(value, float),) * 2
 
+    both = jax.jacfwd(twice, has_aux=True)
+    both = program(both) if compiled else both
+
+    def at(flat: np.ndarray) -> tuple[Any, np.ndarray]:
+        with in_jax():
+            slopes, value = both(flat if compiled else jnp.asarray(flat))
+        return np.array(value)[()], np.array(slopes).reshape(-1, len(flat))
+
+    return at
+
+
+@contextmanager
+def in_jax() -> Iterator[None]:
+    """The context in which to transform a user's function of the parameters."""
     try:
         with working():
-            slopes, value = jax.jacfwd(twice, has_aux=True)(jnp.asarray(flat))
+            yield
     except jax.errors.JAXTypeError as error:
         raise TypeError(
             "JAX cannot differentiate the function. Write it with `jax.numpy`, not `numpy` or "
-            "`math`."
+            "`math`, and with `jnp.where` in place of `if`."
         ) from error
-    return np.array(value)[()], np.array(slopes).reshape(-1, len(flat))
 
 
 def periods(slopes: np.ndarray) -> np.ndarray:

@@ -75,9 +75,9 @@ def _runs(rows: Rows, outside: np.ndarray, names: Any) -> list[str]:
                 values[longest][[0, -1]],
             )
             return [
-                f"Warning: the curve gives up a run of {size:,} adjacent rows, where {name!r} is from "
-                f"{low:.4g} to {high:.4g}. Unless they share a fault, the curve has the wrong form or "
-                "is at a wrong minimum. Plot it, and try a `start` that passes through them."
+                f"Warning: the curve gives up a run of {size:,} adjacent rows, where {name!r} is "
+                f"from {low:.4g} to {high:.4g}. Unless they share a fault, the curve has the wrong "
+                "form or is at a wrong minimum. Plot it, and try a `start` that is nearer to them."
             ]
     return []
 

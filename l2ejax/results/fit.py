@@ -36,7 +36,7 @@ class Fit(BaseFit):
         Examples:
             >>> time = l2.datasets.load("newcomb")["time"]
             >>> l2.fit(l2.Normal(), time).profile("scale").round(1)
-            array([4.2, 6.1])
+            array([4.3, 7.2])
         """
         from l2ejax.results.profiles import profile_ends
 

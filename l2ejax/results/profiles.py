@@ -25,7 +25,7 @@ def profile_ends(fit: BaseFit, function: Callable[[Any], Any] | str, level: floa
             "Use `delta`, or `bootstrap(fit).delta`."
         )
     fit._require_errors("`profile`")
-    derived, linearised = fit.delta(function), fit._linearising(function)
+    derived, linearised = fit.delta(function), fit._linearising(function, often=True)
     variances, solution = np.diag(derived.covariance), fit.solution
     if not (variances > 0).all():
         raise InputError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -172,13 +172,15 @@ class Uncertainty(Record):
             return lambda flat: (slopes @ flat - less).squeeze()
         return lambda flat: function(self._complete(self._space.unflatten(flat)))
 
-    def _linearising(self, function: Callable[[Params], Any] | str) -> Callable[[Any], Any]:
+    def _linearising(
+        self, function: Callable[[Params], Any] | str, *, often: bool = False
+    ) -> Callable[[Any], Any]:
         """The same with its derivatives."""
         of_flat = self._of_flat(function)
         if isinstance(function, str):
             slopes = hypotheses.restrictions(function, self._named, len(self._flat))[0]
             return lambda flat: (of_flat(flat), slopes)
-        return partial(wald.linearised, of_flat)
+        return wald.linearised(of_flat, compiled=often)
 
     def _frame(self, table: np.ndarray, columns: list[str]) -> Any:
         import pandas as pd

@@ -11,8 +11,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from l2ejax.errors import FitError, InputError
-from l2ejax.execution.place import working
-from l2ejax.inference import intervals
+from l2ejax.inference import intervals, wald
 from l2ejax.inference.intervals import moved, unbounded
 from l2ejax.models.base import Params
 from l2ejax.models.space import Space
@@ -113,7 +112,7 @@ class DerivedReplicates:
         if count := np.isnan(self.replicates).reshape(len(self.replicates), -1).any(1).sum():
             raise InputError(
                 f"The function is NaN in {count:,} of the {len(self.replicates):,} replicates, and "
-                "leaving those out would bias the rest. Give it a value there, which may be infinite."
+                "leaving those out would bias the rest. Give it a value there, such as infinity."
             )
         return self.replicates
 
@@ -169,12 +168,12 @@ class Bootstrap:
             >>> time = l2.datasets.load("newcomb")["time"]
             >>> found = l2.bootstrap(l2.fit(l2.Normal(), time), 200)
             >>> found.delta(lambda p: p["loc"] + 2 * p["scale"]).conf_int().round()
-            array([36., 40.])
+            array([36., 44.])
         """
         estimate, of_flat = self.fit.delta(function).estimate, self.fit._of_flat(function)
 
         def each(flats: np.ndarray) -> np.ndarray:
-            with working():
+            with wald.in_jax():
                 return np.array(jax.vmap(lambda flat: jnp.asarray(of_flat(flat), float))(flats))
 
         jackknife = self.jackknife

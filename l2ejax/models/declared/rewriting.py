@@ -108,7 +108,7 @@ def _chosen(which: Array, new: Any, old: Array) -> Array:
 def with_strong_zeros(function: Callable[..., Any], *arguments: Any) -> Any:
     """The function's result if 0 times anything, and 0 over anything, were 0.
 
-    In the chain rule that is the limit: (x/a)**n does not move with a where x is 0, and neither does
+    In the chain rule that is the limit: (x/a)**n does not move with a where x is 0, nor does
     1/(1 + exp(a)) once that overflows. A derivative that is really infinite stays so.
     """
     traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)

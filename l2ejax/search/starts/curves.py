@@ -1,7 +1,7 @@
 """Starts for a nonlinear mean, from a search by least squares that needs no hint.
 
 A few chains each improve a random guess by drawing its coordinates again, descend by least squares,
-and then by a Cauchy's likelihood. Rounds go on while chains disagree or the residuals have a pattern.
+and then by a Cauchy's likelihood. Rounds go on until chains agree and the residuals look random.
 """
 
 from dataclasses import replace
@@ -30,6 +30,11 @@ _MOST_COORDINATES = 16
 """More are a network's, whose units are all alike."""
 _ROUNDS = (4, 16, 2, 15), *[(12, 32, 3, 40)] * 7
 """The chains, the guesses of each in a generation, the generations, and the steps of a descent."""
+_WHOLE, _STRETCH = 6, 0.25
+"""Chains after so many each leave out this share of the rows, which may be a false feature."""
+_LEAST_EFFECT = 0.1
+"""Of doubling a coordinate, in median residuals."""
+_LAST_STEPS = 200
 _KEPT = 3
 _PATIENCE = 3
 """A pattern that so many rounds have not lessened is the model's own."""
@@ -83,7 +88,11 @@ def _searched(curve: Separable, rows: Rows, given: np.ndarray) -> np.ndarray:
     )
     for number in range(len(_ROUNDS)):
         found = some(found.going, partial(_round, curve, number), (points, given, found), found)
-    return _completed(curve, points, _side_by_side(found.robust, found.plain))
+    # Newton's method would crawl along a curved valley that the projection removes.
+    every = points.rows.weight[:, None]
+    plain = curve.projected(points, found.plain.theta, every)
+    plain = curve.descended(points, plain, every, _LAST_STEPS)
+    return _completed(curve, points, _side_by_side(found.robust, plain))
 
 
 def _points(curve: Separable, rows: Rows) -> Points:
@@ -112,8 +121,9 @@ def _points(curve: Separable, rows: Rows) -> Points:
 
 def _round(curve: Separable, number: int, inputs: tuple[Points, np.ndarray, _Found]) -> _Found:
     (points, given, found), (chains, _, _, steps) = inputs, _ROUNDS[number]
-    weight = _chain_weights(points, chains)
-    begun = _evolved(curve, number, points, weight, given, found.robust)
+    rng = np.random.default_rng([curve.problem.seed, number])
+    weight = _chain_weights(points, chains, rng)
+    begun = _evolved(curve, number, rng, points, weight, given, found.robust)
 
     each, weight, begun = (
         taken(points, np.arange(len(given)).repeat(chains)),
@@ -131,15 +141,16 @@ def _round(curve: Separable, number: int, inputs: tuple[Points, np.ndarray, _Fou
     idle = (found.idle + 1) * (score[:, 0] < best[:, 0] + _ALIKE)
     robust = picked(robust, _distinct(score))
     settled = agreed & ~_has_pattern(curve, points, robust.residual[:, :1])
+    settled &= _is_determined(curve, points, taken(robust, np.s_[:, :1]))
     return _Found(robust, plain, idle, ~settled & (idle < _PATIENCE))
 
 
 def _evolved(
-    curve: Separable, number: int, points: Points, weight: Any, given: Any, known: Curves
+    curve: Separable, number: int, rng: Any, points: Points, weight: Any, given: Any, known: Curves
 ) -> Curves:
-    """Each chain's best guess. After the first round, every other chain begins at a `known` curve."""
+    """Each chain's best guess. Every other chain begins at a `known` curve, if there is one."""
     problem, (chains, each, generations, _) = curve.problem, _ROUNDS[number]
-    rng, (members, size) = np.random.default_rng([problem.seed, number]), given.shape
+    members, size = given.shape
     typical = np.nanmedian(np.where(weight[:, 0] > 0, points.target, np.nan), 1, keepdims=True)
     misfit = known.residual[:, 0] if number else (points.target - typical) * points.precision
     misfit = np.nan_to_num(misfit / np.abs(misfit).max(1, keepdims=True)) ** 2 * (weight[:, 0] > 0)
@@ -164,18 +175,29 @@ def _evolved(
     return best
 
 
-def _chain_weights(points: Points, chains: int) -> np.ndarray:
-    """Most chains leave out spikes, which a peak is not. Some keep all rows, or leave out an end."""
+def _chain_weights(points: Points, chains: int, rng: np.random.Generator) -> np.ndarray:
+    """Most chains leave out spikes, which a peak is not. The later ones leave out a stretch too."""
     weight, target = points.rows.weight, points.target
     count, place = np.count_nonzero(weight, 1)[:, None], np.arange(weight.shape[1])
     first = np.clip(place - _WINDOW // 2, 0, np.maximum(count - _WINDOW, 0))
     window = picked(target, np.minimum(first[..., None] + np.arange(_WINDOW), count[..., None] - 1))
     middle = np.median(window, -1)
     deviation = np.median(np.abs(window - middle[..., None]), -1)
-    smooth = weight * (np.abs(target - middle) <= _SPIKE * deviation + 1e-9 * np.abs(middle))
-    ends = smooth * (place >= count / 4), smooth * (place < 3 * count / 4)
-    kinds = [smooth, smooth, smooth, weight, smooth, smooth, *ends, smooth, smooth, weight, smooth]
-    return np.stack(kinds[:chains], 1)
+    smooth = np.abs(target - middle) <= _SPIKE * deviation + 1e-9 * np.abs(middle)
+    chain = np.arange(chains)[:, None]
+    centre = np.clip(
+        (chain - _WHOLE + rng.random()) / max(chains - _WHOLE, 1), _STRETCH / 2, 1 - _STRETCH / 2
+    )
+    outside = np.abs((place + 0.5) / count[..., None] - centre) > _STRETCH / 2
+    return weight[:, None] * (smooth[:, None] | (chain % 4 == 3)) * (outside | (chain < _WHOLE))
+
+
+def _is_determined(curve: Separable, points: Points, best: Curves) -> np.ndarray:
+    """Whether every coordinate matters. One that has run off to a plateau does not."""
+    slopes = curve.at(points.rows, best.theta)[1] * points.precision[:, None, None]
+    effect = np.linalg.norm(slopes, axis=-1) * np.where(curve.logarithms, 1, np.abs(best.theta))
+    matters = effect > _LEAST_EFFECT * curve.scale(points, best.residual)
+    return (matters[:, 0] | points.linear).all(1)
 
 
 def _cauchy_loss(curve: Separable, points: Points, residual: np.ndarray) -> np.ndarray:
@@ -202,7 +224,7 @@ def _has_pattern(curve: Separable, points: Points, residual: np.ndarray) -> np.n
 
 
 def _completed(curve: Separable, points: Points, curves: Curves) -> np.ndarray:
-    """θ, with the family's other parameters fitted to the rows near each curve, or the last's to all."""
+    """θ, with the family's other parameters fitted to the rows near each curve."""
     problem, (members, count, size) = curve.problem, curves.theta.shape
     space, model = problem.space, problem.space.model
     assert isinstance(model, Regression)
@@ -210,7 +232,7 @@ def _completed(curve: Separable, points: Points, curves: Curves) -> np.ndarray:
     if size == space.size:
         return theta
     near = np.abs(curves.residual) <= _EXPLAINED * curve.scale(points, curves.residual)
-    near[:, -1] = True
+    near[:, -1] = True  # it is the fit by least squares
     rows = taken(points.rows, np.s_[np.arange(members).repeat(count), None])
     known = {name: np.asarray(value)[None, None, None] for name, value in problem.fixed.items()}
     known = {k: v for k, v in (known | rows.known).items() if k not in model.curve_names}

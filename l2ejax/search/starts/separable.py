@@ -16,13 +16,13 @@ from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 
 _ABSENT = -200.0
-"""The logarithm at which a positive coefficient adds nothing, and still shows what it multiplies."""
+"""The logarithm at which a positive coefficient adds nothing, yet shows what it multiplies."""
 _LEAST_SHARE = 1e-4
 """Of the residuals' size, that a positive coefficient explains when it would rather be negative."""
 _RIDGE = 1e-13
 _LONGEST_LOG_STEP = 2.0
-_STILL, _MOST_DAMPING = 1e-4, 1e5
-"""The relative gain, and the damping, at which the steps end."""
+_STILL, _DAMPING = 1e-4, (1e-8, 1e5)
+"""The relative gain, and the least and the most damping, at which the steps end."""
 
 
 class Points(NamedTuple):
@@ -143,8 +143,10 @@ class Separable:
         step /= np.maximum(longest / _LONGEST_LOG_STEP, 1)
         trial = self.projected(points, curves.theta + step, weight)
         gain = 1 - squares(trial, weight) / squares(curves, weight)
-        damping = damping * np.where(gain > 0, 1 / 5, 8)
-        going = ~((np.abs(gain) < _STILL) & (damping < 1)) & (damping < _MOST_DAMPING)
+        # In a long valley even slight damping stops the steps, so they end only without it.
+        still = np.abs(gain) < _STILL
+        going = ~(still & (damping < _DAMPING[0])) & (damping < _DAMPING[1])
+        damping = damping * np.select([still & (damping < 1), gain > 0], [1e-5, 1 / 5], 8)
         return _Steps(either(gain > 0, trial, curves), damping, metric, going)
 
 
