@@ -15,6 +15,7 @@ NAMES = (
     "faithful",
     "hbk",
     "lung",
+    "mustard",
     "newcomb",
     "salinity",
     "stackloss",

@@ -176,7 +176,7 @@ class TrimmedEstimator(Estimator[Trimming, _Optima]):
             optimum = optimum.noted(breakdown(problem, keep, source.total), note)
             answer = reported(task, optimum, details.final, details.substitute, source)
             extras |= {
-                "profile": _profile(task, optima),
+                "rank_weights": _rank_weights(task, optima),
                 "taper": details.final and float(details.final.cut[0]),
             }
         return TrimmedFit(
@@ -277,7 +277,7 @@ def _by_divergence(members: Members, start: Params) -> Estimate:
     return minimised(Members.of(replace(members.problem, start=start), members.source), DPD())
 
 
-def _profile(
+def _rank_weights(
     task: TrimmedRows, candidates: TrimmedCandidates
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """The kept rows' losses in order, and the weights of their ranks, unless those are equal."""

@@ -13,6 +13,7 @@ Linearised = Callable[[np.ndarray], tuple[Any, np.ndarray]]
 
 _STAGES = (0.4, 0.7, 0.9, 1.0)
 """Shares of the root of the margin. Each end starts from the last, so it stays by this minimum."""
+_ROUGH = 3e-3
 _FARTHEST = 1e4
 """Half-widths of Wald's interval. An objective that has not risen by then has levelled off."""
 _OUTSIDE, _SLACK = 1e6, 0.01
@@ -38,12 +39,20 @@ def rise(sums: Callable[[np.ndarray], Sums], theta: np.ndarray) -> Linearised:
 
 
 def highest(
-    function: Linearised, objective: Linearised, theta: np.ndarray, root: np.ndarray, margin: float
+    function: Linearised,
+    objective: Linearised,
+    theta: np.ndarray,
+    root: np.ndarray,
+    margin: float,
+    *,
+    exact: bool,
 ) -> float:
     """The function's greatest value where the objective's `rise` is at most `margin`.
 
     Args:
         root: Times its transpose, the inverse of the objective's Hessian at its minimum θ.
+        exact: Whether the objective's gradient is that of its value. If not, the best direction is
+            found only roughly, which costs the end the square of that error.
     """
     basis, (estimate, slope) = root * np.sqrt(2 * margin), function(theta)
     width = np.linalg.norm(slope @ basis)
@@ -64,7 +73,7 @@ def highest(
         return -np.nan_to_num(objective(theta + basis @ u)[1] @ basis / margin)
 
     u = _STAGES[0] / 2 * slope @ basis / width
-    inside = [0 * u]
+    inside, tolerance = [0 * u], 1e-9 if exact else _ROUGH
     for share in _STAGES:
         found = optimize.minimize(
             loss,
@@ -73,10 +82,12 @@ def highest(
             method="SLSQP",
             bounds=[(-_FARTHEST, _FARTHEST)] * len(u),
             constraints={"type": "ineq", "fun": room, "jac": room_slope, "args": (share,)},
-            options={"ftol": 1e-10 if share == 1 else 1e-4, "maxiter": 100},
+            options={"ftol": tolerance if share == 1 else _ROUGH, "maxiter": 100},
         )
         ended = np.isfinite(found.fun) and room(found.x, share) > -_SLACK
         u = found.x if ended else min(inside, key=lambda u: np.nan_to_num(loss(u)[0], nan=0))
+    if abs(left := room(u, 1)) < _SLACK:
+        u = u * (1 - left / (room_slope(u, 1) @ u))
     value, further, furthest = (function(theta + basis @ u * times)[0] for times in (1, 3, 9))
     remote = np.abs(u).max() > 0.99 * _FARTHEST or value - estimate > _FARTHEST * width
     if not remote and abs(room(u, 1)) < _SLACK:

@@ -48,7 +48,10 @@ def regression(fit: BaseFit, ax: Any = None, *, compare: bool = True) -> Any:
 
     x = known[PREDICTORS][:, 0]
     x = x[canvas.scatter(ax, x, y, shown.outliers, shown.names)]
-    grid, blank = np.linspace(x.min(), x.max(), _POINTS), np.zeros(_POINTS)
+    # Half of the points follow the rows, so that a dilution series is smooth on a log axis.
+    shares = np.linspace(0, 1, _POINTS // 2)
+    grid = np.sort(np.append(x.min() + np.ptp(x) * shares, np.quantile(np.unique(x), shares)))
+    blank = np.zeros(len(grid))
     new = {PREDICTORS: grid[:, None]}
     if mixture_of(fit.model):
         for index, line in enumerate(fit._on_new(_component_means, blank, new).T):

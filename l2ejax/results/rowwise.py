@@ -1,6 +1,7 @@
 """What a fitted model says of rows: its own, or new ones. It is array code."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -26,8 +27,9 @@ from l2ejax.inference.truncation import falls, taper
 from l2ejax.inputs.rows import ENDS, OPEN, Rows
 from l2ejax.models import within
 from l2ejax.models.base import Model, Params
+from l2ejax.models.declared.rewriting import with_strong_zeros
 from l2ejax.models.distributions import Distributions
-from l2ejax.models.layers import log_mass
+from l2ejax.models.layers import curve_of, log_mass
 from l2ejax.models.space import Origin, Space
 from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprises
@@ -84,10 +86,13 @@ def cdf(model: Model, params: Params, y: Array) -> Array:
 def mean_and_slopes(model: Model, params: Params, y: Array, zeros: Params) -> tuple[Any, ...]:
     """The mean, its derivatives in the parameters that `zeros` names, and the support's ends."""
 
-    def moved(shift: Params) -> Array:
+    def moved(shift: Params, params: Params) -> Array:
         return model.mean(params | {name: params[name] + shift[name] for name in shift})
 
-    return model.mean(params), jax.jacfwd(moved)(zeros), jnp.array(model.bounds(params), float)
+    slopes: Any = jax.jacfwd(moved)
+    if curve_of(model):
+        slopes = partial(with_strong_zeros, slopes)
+    return model.mean(params), slopes(zeros, params), jnp.array(model.bounds(params), float)
 
 
 def draw(at: Distributions, index: np.ndarray, seed: int) -> np.ndarray:

@@ -29,7 +29,7 @@ class TrimmedFit(Fit):
 
     optimum: Answer
     cut: Cut
-    profile: tuple[np.ndarray, np.ndarray] | None = None
+    rank_weights: tuple[np.ndarray, np.ndarray] | None = None
     """With rank weights: some losses at the optimum, in order, and the weights of their ranks."""
     taper: float | None = None
     """Where the reweighted estimate's weights begin to fall. None for any other estimate."""
@@ -58,8 +58,8 @@ class TrimmedFit(Fit):
             return self._mapped(block_weights, self._space, self.taper)
         if self.status == "exact_fit" or self.solution is not self.optimum:
             return super().iter_weights()
-        profile = self.profile or (np.zeros(1), np.ones(1))
-        return (share * np.interp(loss, *profile) for share, loss in self.raw._kept_shares())
+        ranks = self.rank_weights or (np.zeros(1), np.ones(1))
+        return (share * np.interp(loss, *ranks) for share, loss in self.raw._kept_shares())
 
     def _row_moves(self) -> Iterator[np.ndarray]:
         return self._mapped(block_moves, self._space, self.taper, self.errors.back)

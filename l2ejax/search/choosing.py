@@ -10,7 +10,7 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting, Sums, widened
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import taken
-from l2ejax.models.layers import has_closed_form, has_own_search, offered, refined
+from l2ejax.models.layers import curve_of, has_closed_form, has_own_search, offered, refined
 from l2ejax.search.candidates import Candidates, merged, stacked, valid
 from l2ejax.search.descent import sample_means
 from l2ejax.search.guards.diagnosis import (
@@ -91,6 +91,7 @@ def checked_minima(
     best, ends = taken(search.minima, np.s_[:, 0]), search.ends
     kinked = problem.newton & stuck_at_kink(problem, members.samples, ends)
     doubtful = kinked | (ends.undefined & valid(problem, ends)).any(1)
+    doubtful |= _blocked(problem, ends, best.score).any(1)
     doubtful |= (alpha > 0) & (search.begun.tightest + best.score > _SUSPICIOUS_GAIN)
     setting = Setting(problem.fixed, alpha, best.level, 0 * alpha)
     usual, means = are_settled(
@@ -102,6 +103,12 @@ def checked_minima(
     if kinked[0]:
         return _again(members.with_problem(smooth=False), criterion, alpha)
     return _mended(members, criterion, alpha, search)
+
+
+def _blocked(problem: Problem, ends: Candidates, best: np.ndarray) -> np.ndarray:
+    """The starts of a curve that beat each member's `best` score, and could take no step."""
+    better = np.isfinite(ends.score) & (ends.score < best[:, None])
+    return better & (ends.status == Status.INVALID) & bool(curve_of(problem.space.model))
 
 
 def are_settled(
@@ -163,6 +170,8 @@ def _mended(members: Members, criterion: DPD, alpha: np.ndarray, search: Search)
     theta = found[0].theta if found else ends.theta[0, 0]
     if ends.undefined.all() or (found and ends.undefined[valid(problem, ends)].any()):
         refuse_undefined(problem, source, samples, theta)
+    for better in ends.theta[_blocked(problem, ends, search.minima.score[:, 0])]:
+        refuse_undefined_slope(problem, source, samples, better)
     if found:
         return _minima(members, found, count[0])
 

@@ -9,6 +9,8 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
+
 import l2ejax
 from l2ejax.criteria.dpd import DPD
 from l2ejax.errors import FitError, InputError
@@ -48,6 +50,8 @@ def builder(path: str) -> Callable[..., Any]:
             return partial(_resumed, kind)
         case "Encoder":
             return partial(_encoder, kind)
+        case "TrimmedFit":
+            return partial(_trimmed_fit, kind)
         case "Fits":
             return partial(_fits, kind)
     return kind
@@ -58,6 +62,10 @@ def _resumed(kind: type, /, **attributes: Any) -> Any:
     made: Any = object.__new__(kind)
     vars(made).update(attributes)
     return made
+
+
+def _trimmed_fit(kind: type, profile: Any = None, **values: Any) -> Any:
+    return kind(rank_weights=profile, **values)
 
 
 def _encoder(kind: type, **values: Any) -> Any:
@@ -82,7 +90,19 @@ def _fits(kind: type, member: Any, outcomes: Any, **others: Any) -> Any:
         refit = partial(_by_old_default, member, outcomes)
     else:
         refit = member.fit
-    return kind(member=refit, outcomes=outcomes, **others)
+    return kind(member=partial(_with_stored_errors, refit, outcomes), outcomes=outcomes, **others)
+
+
+def _with_stored_errors(refit: Callable[[int], Any], outcomes: Any, member: int) -> Any:
+    """The release kept a member's standard errors alone. Their correlations are found again."""
+    errors = (fit := refit(member)).errors
+    if errors.factors is None:
+        return fit
+    with np.errstate(all="ignore"):
+        ratio = outcomes.stderr[member] / np.sqrt(np.diag(errors.covariance))
+    ratio, (back, middle) = np.where(np.isfinite(ratio), ratio, 1)[:, None], errors.factors
+    stored = {"covariance": errors.covariance * ratio * ratio.T, "dof": outcomes.dof[member]}
+    return replace(fit, errors=replace(errors, factors=(back * ratio, middle), **stored))
 
 
 def _by_old_default(fitter: Any, outcomes: Any, member: int) -> Any:

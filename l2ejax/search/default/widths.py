@@ -32,8 +32,10 @@ _BOUNDED_STEPS, _REDESCENDING_STEPS, _CENTRING_STEPS = 10, 6, 12
 _ALPHA = 0.5
 _CLIP = 3.7
 """Median residuals, or 2.5 standard deviations, past which the test counts all rows alike."""
-_CAUCHY_SCALE = 0.612
-"""What the bounded estimate gives for a standard normal."""
+_CAUCHY_SCALE, _QUARTILE = 0.612, 0.6745
+"""Of a standard normal."""
+_PRIOR = 1.7
+"""The weight in rows of the spread that stands in, for each coefficient. Its pull is bounded."""
 
 
 class _Design(NamedTuple):
@@ -50,6 +52,11 @@ class _Design(NamedTuple):
         weighted = (columns / size * weight[..., None]).mT
         inverse = np.linalg.pinv(weighted @ (columns / size), 1e-13, hermitian=True)
         return cls(columns, weight, inverse @ weighted / size.mT)
+
+    @property
+    def leverage(self) -> np.ndarray:
+        """That of one copy of each row."""
+        return np.vecdot(self.columns, self.solver.mT) / np.maximum(self.weight, 1)
 
     def coef(self, values: np.ndarray) -> np.ndarray:
         return (self.solver @ values[..., None])[..., 0]
@@ -86,8 +93,7 @@ def unequal_widths(problem: Problem, rows: Rows, theta: np.ndarray) -> Widths | 
 
 def _is_unequal(design: _Design, residual: np.ndarray) -> np.ndarray:
     """A score test, on a bounded function of each residual's size."""
-    columns, weight = design.columns[..., 1:], design.weight
-    leverage = np.vecdot(design.columns, design.solver.mT) / np.maximum(weight, 1)
+    columns, weight, leverage = design.columns[..., 1:], design.weight, design.leverage
     size = np.abs(residual) / np.sqrt(np.maximum(1 - leverage, 1e-6))
     score = np.fmin(size / _median(size, weight * (size > 0)), _CLIP) ** 2 * (1 - leverage)
     score -= _mean(score, weight)
@@ -142,23 +148,30 @@ def _log_spread(design: _Design, residual: np.ndarray) -> np.ndarray:
     """Its coefficients, by Fisher scoring.
 
     An estimate like the median's has one solution. The normalised divergence's then drops outliers.
+    A row says less of its spread the more it decides its own fit. A rather wide one then stands in,
+    so that a level of two rows is not trusted for their being close.
     """
-    size = np.abs(residual)
+    leverage = design.leverage
+    size = np.abs(residual) / np.sqrt(np.maximum(1 - leverage, 1e-6))
+    typical = np.log(_median(size, design.weight * (size > 0)) / _QUARTILE)
     coef = np.zeros(design.solver.shape[:2])
-    coef[:, :1] = np.log(_median(size, design.weight * (size > 0)))
-    for _ in range(_BOUNDED_STEPS):
-        coef += 1.5 * design.coef(_bounded(size / np.exp(design.fitted(coef))))
-    coef[:, 0] -= np.log(_CAUCHY_SCALE)
-    for _ in range(_REDESCENDING_STEPS):
-        squares = np.fmin((size / np.exp(design.fitted(coef))) ** 2, 1e6)
-        score = np.exp(-_ALPHA * squares / 2) * ((1 + _ALPHA) * squares - 1)
-        coef += (1 + _ALPHA) ** 1.5 / 2 * design.coef(score)
+    for score in [_cauchy_score] * _BOUNDED_STEPS + [_divergence_score] * _REDESCENDING_STEPS:
+        excess = design.fitted(coef)
+        squares = np.fmin((size / np.exp(typical + excess)) ** 2, 1e6)
+        centred = excess - _mean(excess, design.weight)
+        pull = _PRIOR * np.tanh(np.sqrt(_mean(centred**2, design.weight)) - centred)
+        coef += design.coef((1 - leverage) * score(squares) + leverage * pull)
+    coef[:, :1] += typical
     return coef
 
 
-def _bounded(ratio: np.ndarray) -> np.ndarray:
-    """The score for the logarithm of a Cauchy's scale, from −1 to 1."""
-    return 1 - 2 / (1 + np.fmin(ratio, 1e100) ** 2)
+def _cauchy_score(squares: np.ndarray) -> np.ndarray:
+    """Like the next, it has mean 0 for a standard normal, and is scaled to be a step."""
+    return 1.5 * (squares - _CAUCHY_SCALE**2) / (squares + _CAUCHY_SCALE**2)
+
+
+def _divergence_score(squares: np.ndarray) -> np.ndarray:
+    return (1 + _ALPHA) ** 1.5 / 2 * np.exp(-_ALPHA * squares / 2) * ((1 + _ALPHA) * squares - 1)
 
 
 def _median(values: np.ndarray, weight: np.ndarray) -> np.ndarray:

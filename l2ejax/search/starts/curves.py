@@ -38,8 +38,8 @@ _LAST_STEPS = 200
 _KEPT = 3
 _PATIENCE = 3
 """A pattern that so many rounds have not lessened is the model's own."""
-_ALIKE = 0.01
-"""Nats a row, within which two curves count as one."""
+_ALIKE, _RIVAL = 0.01, 0.4
+"""Nats a row, within which two curves count as one, and within which the worse is kept."""
 _PATTERN = 2.0
 """Standard errors of the correlation of neighbouring residuals."""
 _WINDOW, _SPIKE = 7, 6.0
@@ -125,10 +125,8 @@ def _round(curve: Separable, number: int, inputs: tuple[Points, np.ndarray, _Fou
     weight = _chain_weights(points, chains, rng)
     begun = _evolved(curve, number, rng, points, weight, given, found.robust)
 
-    each, weight, begun = (
-        taken(points, np.arange(len(given)).repeat(chains)),
-        *jax.tree.map(lambda a: a.reshape(-1, 1, a.shape[-1]), (weight, begun)),
-    )
+    each = taken(points, np.arange(len(given)).repeat(chains))
+    weight, begun = jax.tree.map(lambda a: a.reshape(-1, 1, a.shape[-1]), (weight, begun))
     plain = curve.descended(each, begun, weight, steps)
     robust = curve.descended(each, plain, None, steps // 2)
     plain, robust = jax.tree.map(lambda a: a.reshape(-1, chains, a.shape[-1]), (plain, robust))
@@ -209,7 +207,7 @@ def _cauchy_loss(curve: Separable, points: Points, residual: np.ndarray) -> np.n
 
 def _distinct(score: np.ndarray) -> np.ndarray:
     """The best few curves that differ. The best stands in for any that are lacking."""
-    chosen, left = [], score
+    chosen, left = [], np.where(score < score.min(1, keepdims=True) + _RIVAL, score, np.inf)
     for _ in range(_KEPT):
         chosen.append(np.where(np.isfinite(left).any(1), left.argmin(1), score.argmin(1)))
         left = np.where(left < left.min(1, keepdims=True) + _ALIKE, np.inf, left)
