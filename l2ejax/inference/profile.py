@@ -1,6 +1,7 @@
 """The range of a function over the parameters whose objective is within a margin of its minimum."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ from l2ejax.criteria.objective import Sums
 Linearised = Callable[[np.ndarray], tuple[Any, np.ndarray]]
 """From a point to a value and its gradient."""
 
-_STAGES = (0.4, 0.7, 0.9, 1.0)
-"""Shares of the root of the margin. Each end starts from the last, so it stays by this minimum."""
-_ROUGH = 3e-3
-_FARTHEST = 1e4
-"""Half-widths of Wald's interval. An objective that has not risen by then has levelled off."""
-_OUTSIDE, _SLACK = 1e6, 0.01
-"""In margins: the rise where the objective is not defined, and the error allowed at an end."""
+_TARGETS = 0.5, 0.95, 1.4, 2, 2.8, 4, 6, 9, 14
+"""The asinh of so many half-widths of Wald's interval. An objective that has not risen by the last
+has levelled off. Each point starts from the one before, so the profile stays by this minimum."""
+_STIFFNESS = 10.0
+"""Of the penalty for missing a target. However soft it is, its minimum lies on the profile."""
+_NEAR = 0.005
+_OUTSIDE = 1e6
+"""In margins, the rise where the objective is not defined."""
 
 
 def rise(sums: Callable[[np.ndarray], Sums], theta: np.ndarray) -> Linearised:
@@ -39,60 +41,52 @@ def rise(sums: Callable[[np.ndarray], Sums], theta: np.ndarray) -> Linearised:
 
 
 def highest(
-    function: Linearised,
-    objective: Linearised,
-    theta: np.ndarray,
-    root: np.ndarray,
-    margin: float,
-    *,
-    exact: bool,
+    function: Linearised, objective: Linearised, theta: np.ndarray, root: np.ndarray, margin: float
 ) -> float:
     """The function's greatest value where the objective's `rise` is at most `margin`.
 
     Args:
         root: Times its transpose, the inverse of the objective's Hessian at its minimum θ.
-        exact: Whether the objective's gradient is that of its value. If not, the best direction is
-            found only roughly, which costs the end the square of that error.
     """
     basis, (estimate, slope) = root * np.sqrt(2 * margin), function(theta)
     width = np.linalg.norm(slope @ basis)
+    points, rises = {0.0: np.zeros(basis.shape[1])}, {0.0: 0.0}
 
-    def loss(u: np.ndarray) -> tuple[float, np.ndarray]:
-        """On a scale that is linear nearby, and that an exponential does not swamp."""
-        value, slope = function(theta + basis @ u)
+    def value_at(u: np.ndarray) -> float:
+        return function(theta + basis @ u)[0]
+
+    def penalised(u: np.ndarray, target: float) -> tuple[float, np.ndarray]:
+        (value, slope), (height, gradient) = (f(theta + basis @ u) for f in (function, objective))
         gain = (value - estimate) / width
-        return -np.arcsinh(gain), -np.nan_to_num(slope @ basis / width / np.hypot(1, gain))
+        miss = np.arcsinh(gain) - target
+        total = height / margin / 2 + _STIFFNESS * miss**2 / 2
+        gradient = gradient / margin / 2 + _STIFFNESS * miss * slope / width / np.hypot(1, gain)
+        if not np.isfinite(total + gradient.sum()):
+            return _OUTSIDE * (1 + u @ u), 2 * _OUTSIDE * u
+        return total, gradient @ basis
 
-    def room(u: np.ndarray, share: float) -> float:
-        value = objective(theta + basis @ u)[0] / margin
-        if value <= 1:
-            inside.append(u.copy())
-        return share**2 - (value if np.isfinite(value) else _OUTSIDE)
+    def excess(target: float) -> float:
+        """The root of the profile's rise in margins, less 1."""
+        if target not in rises:
+            start = points[max(each for each in rises if each < target and rises[each] < 1)]
+            options = {"gtol": 1e-4, "maxiter": 500}
+            points[target] = optimize.minimize(
+                penalised, start, (target,), jac=True, options=options
+            ).x
+            rises[target] = max(objective(theta + basis @ points[target])[0] / margin, 0)
+        return np.sqrt(rises[target]) - 1
 
-    def room_slope(u: np.ndarray, _: float) -> np.ndarray:
-        return -np.nan_to_num(objective(theta + basis @ u)[1] @ basis / margin)
-
-    u = _STAGES[0] / 2 * slope @ basis / width
-    inside, tolerance = [0 * u], 1e-9 if exact else _ROUGH
-    for share in _STAGES:
-        found = optimize.minimize(
-            loss,
-            u,
-            jac=True,
-            method="SLSQP",
-            bounds=[(-_FARTHEST, _FARTHEST)] * len(u),
-            constraints={"type": "ineq", "fun": room, "jac": room_slope, "args": (share,)},
-            options={"ftol": tolerance if share == 1 else _ROUGH, "maxiter": 100},
-        )
-        ended = np.isfinite(found.fun) and room(found.x, share) > -_SLACK
-        u = found.x if ended else min(inside, key=lambda u: np.nan_to_num(loss(u)[0], nan=0))
-    if abs(left := room(u, 1)) < _SLACK:
-        u = u * (1 - left / (room_slope(u, 1) @ u))
-    value, further, furthest = (function(theta + basis @ u * times)[0] for times in (1, 3, 9))
-    remote = np.abs(u).max() > 0.99 * _FARTHEST or value - estimate > _FARTHEST * width
-    if not remote and abs(room(u, 1)) < _SLACK:
-        return value
+    for inside, target in pairwise((0.0, *_TARGETS)):
+        if excess(target) < 0:
+            continue
+        end = optimize.brentq(excess, inside, target, xtol=1e-4)
+        if abs(excess(end)) < _NEAR:
+            return estimate + (value_at(points[end]) - estimate) / (1 + excess(end))
+        # The profile has a jump, unless a long step only left its valley.
+        rises = {each: height for each, height in rises.items() if height < 1}
+        last = points[max(rises)]
+        if excess(target) >= 0:
+            return value_at(last)
     # The function may have a limit of its own, as a positive parameter has at 0.
-    if furthest - further <= (further - value) / 2 < np.inf:
-        return max(value, furthest)
-    return np.inf if remote or ended else np.nan
+    value, further, furthest = (value_at(points[target] * k) for k in (1, 3, 9))
+    return max(value, furthest) if furthest - further <= (further - value) / 2 < np.inf else np.inf

@@ -27,7 +27,7 @@ class Fit(BaseFit):
         """A confidence interval (low, high) that follows the objective, and need not be symmetric.
 
         It holds the values that the function takes while the objective stays near its minimum. An
-        end is infinite if the data do not bound it, and NaN if the search for it fails.
+        end is infinite if the data do not bound it.
 
         Args:
             function: One of `names`, or anything else that `delta` takes. For several values, the

@@ -43,15 +43,13 @@ def profile_ends(fit: BaseFit, function: Callable[[Any], Any] | str, level: floa
         slope = slopes[index] @ fit._space.natural_jacobian(moved, *point)
         return sign * np.ravel(value)[index], sign * slope
 
-    exact = solution.smooth and (fit._is_likelihood or not source.layout.censored)
     ends = np.empty((len(variances), 2))
     with working(), np.errstate(all="ignore"):
         rise, root = profile.rise(lambda moved: sums_at(moved.tobytes()), theta), _root(fit)
         for index, variance in enumerate(variances):
             margin = _margin(fit, level, variance / np.sum((one(index, 1, theta)[1] @ root) ** 2))
             ends[index] = [
-                sign
-                * profile.highest(partial(one, index, sign), rise, theta, root, margin, exact=exact)
+                sign * profile.highest(partial(one, index, sign), rise, theta, root, margin)
                 for sign in (-1, 1)
             ]
     return ends.reshape(*np.shape(derived.estimate), 2)

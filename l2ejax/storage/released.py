@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from inspect import Signature, signature
 from pkgutil import resolve_name
 from typing import Any
 
@@ -51,7 +52,7 @@ def builder(path: str) -> Callable[..., Any]:
         case "Encoder":
             return partial(_encoder, kind)
         case "TrimmedFit":
-            return partial(_trimmed_fit, kind)
+            return _renaming(kind, "profile", "rank_weights")
         case "Fits":
             return partial(_fits, kind)
     return kind
@@ -64,8 +65,15 @@ def _resumed(kind: type, /, **attributes: Any) -> Any:
     return made
 
 
-def _trimmed_fit(kind: type, profile: Any = None, **values: Any) -> Any:
-    return kind(rank_weights=profile, **values)
+def _renaming(kind: type, old: str, new: str) -> Callable[..., Any]:
+    """The class, with the signature that it had before one of its values was renamed."""
+
+    def build(**values: Any) -> Any:
+        return kind(**{new if name == old else name: value for name, value in values.items()})
+
+    taken = signature(kind).parameters.values()
+    build.__signature__ = Signature([p.replace(name=old) if p.name == new else p for p in taken])  # type: ignore[attr-defined]
+    return build
 
 
 def _encoder(kind: type, **values: Any) -> Any:

@@ -84,7 +84,7 @@ class DerivedReplicates:
     """At the original fit."""
     replicates: np.ndarray
     """With a leading axis of resamples."""
-    jackknife: Jackknife | None
+    acceleration: np.ndarray | None
 
     @property
     def stderr(self) -> Any:
@@ -99,7 +99,7 @@ class DerivedReplicates:
     def conf_int(self, level: float = 0.95, kind: str | None = None) -> np.ndarray:
         """Confidence intervals as for `Bootstrap`, with a last axis (low, high)."""
         estimate, draws = np.ravel(self.estimate), self._defined.reshape(len(self.replicates), -1)
-        values = _Values(estimate, draws, self.jackknife and self.jackknife.acceleration())
+        values = _Values(estimate, draws, self.acceleration)
         ends = values.interval(level, kind, lambda: 2 * estimate - draws)
         return ends.reshape(*np.shape(self.estimate), 2)
 
@@ -129,13 +129,10 @@ class Bootstrap:
     method: str
     replicates: Fits
     """Every replicate's estimates and status. `replicates[i]` is its `Fit`."""
-    jackknife: Jackknife | None
-    """None if the estimates are not nearly normal."""
-
-    @property
-    def acceleration(self) -> np.ndarray | None:
-        """BCa's constant for each flattened value, or None without a `jackknife`."""
-        return self.jackknife and self.jackknife.acceleration()
+    acceleration: np.ndarray | None
+    """BCa's constant for each flattened value; None if the estimates are not nearly normal."""
+    jackknife: Jackknife | None = None
+    """What gave that. A pickle from release 0.1.0 has none, so for a function the constant is 0."""
 
     @property
     def failures(self) -> int:
@@ -176,11 +173,13 @@ class Bootstrap:
             with wald.in_jax():
                 return np.array(jax.vmap(lambda flat: jnp.asarray(of_flat(flat), float))(flats))
 
-        jackknife = self.jackknife
-        if jackknife is not None:
-            moved = each(self._space.nearest(jackknife.values, self._estimate))
-            jackknife = jackknife._replace(values=moved.reshape(len(moved), -1))
-        return DerivedReplicates(estimate, each(self._draws), jackknife)
+        acceleration = None if self.acceleration is None else np.zeros(np.size(estimate))
+        if self.jackknife:
+            moved = each(self._space.nearest(self.jackknife.values, self._estimate))
+            acceleration = self.jackknife._replace(
+                values=moved.reshape(len(moved), -1)
+            ).acceleration()
+        return DerivedReplicates(estimate, each(self._draws), acceleration)
 
     def to_frame(self, level: float = 0.95, kind: str | None = None) -> Any:
         """A pandas frame with one row for each free value."""

@@ -75,7 +75,7 @@ def bootstrap(
                 jackknife = Jackknife(moved.natural[used], copies[used], units.copies.sum())
     space, labels = fit.problem.space, replace(fit.labels, index=None, used=None, dropped=0)
     replicates = Fits(np.arange(replications), space, labels, outcomes, resamples.member)
-    return Bootstrap(fit, method, replicates, jackknife)
+    return Bootstrap(fit, method, replicates, jackknife and jackknife.acceleration(), jackknife)
 
 
 def _checked_method(fit: Fit, method: str | None, regular: bool) -> str:
