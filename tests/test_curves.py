@@ -29,6 +29,7 @@ def text(fit):
     [
         "Hill, with controls",
         "log-logistic, with controls",
+        "logistic in log dose",
         "narrow peak",
         "decay, counts",
         "two exponentials, gamma",
@@ -69,6 +70,15 @@ def test_the_likelihood_follows_a_long_curved_valley():
         max_nfev=9999,
     )
     assert np.sum(l2.fit(model, y, x, **MLE).residuals ** 2) <= 2 * peer.cost * (1 + 1e-6)
+
+
+def test_a_broken_stick_whose_best_knot_is_at_a_row():
+    stick = CURVES["broken stick"]
+    y = stick.mean((10, 1.5, -0.3, stick.x[14])) + 0.1 * rng(0).normal(size=40)
+    y[14] += 0.3
+    fit = l2.fit(stick.model, y, stick.x, **MLE)
+    assert fit.params["knot"] == pytest.approx(stick.x[14], abs=1e-4)
+    assert 0 < fit.stderr["knot"] < 0.2
 
 
 def test_a_batch_of_curves_equals_its_single_fits():

@@ -9,6 +9,8 @@ from jax.extend import core
 
 from l2ejax.criteria.objective import Sums
 from l2ejax.execution.arrays import either, taken
+from l2ejax.inputs.rows import PREDICTORS, Rows
+from l2ejax.models.layers import curve_of, mixture_of
 from l2ejax.models.space import Space
 from l2ejax.search.candidates import SOUND_SHARE, Candidates, valid
 from l2ejax.search.problem import Problem
@@ -28,19 +30,35 @@ def stuck_at_kink(problem: Problem, samples: Samples, candidates: Candidates) ->
     best = np.where(valid(problem, candidates), candidates.score, np.inf).min(1, keepdims=True)
     stuck &= problem.space.model.spread is None or not problem.space.layout.event  # or collapsing
     stuck = (stuck & (candidates.score < best - 1e-6)).any(1)
-    space = problem.space
-    stuck &= not (space.model.discrete and space.model.constant == "exact")  # its branches agree
-    if stuck.any() and space not in _may_branch:
-        rows = samples.rows.take(0)
-        traced = jax.make_jaxpr(
-            lambda theta, y: space.log_densities(theta, problem.fixed, rows._replace(y=y))
-        )(candidates.theta[0, 0], rows.y)
-        _may_branch[space] = _branches(traced.jaxpr, [1, 2])
-    return stuck & _may_branch.get(space, False)
+    if stuck.any() and problem.space not in _may_branch:
+        _may_branch[problem.space] = _has_kinks(
+            problem, samples.rows.take(0), candidates.theta[0, 0]
+        )
+    return stuck & _may_branch.get(problem.space, False)
+
+
+def _has_kinks(problem: Problem, rows: Rows, theta: np.ndarray) -> bool:
+    """Whether the density branches on θ and y, or a curve on θ and x, as a broken stick does."""
+    space, row = problem.space, rows.take(0).known
+
+    def branches(function: Callable[[Any, Any], Any], data: np.ndarray) -> bool:
+        return _branches(jax.make_jaxpr(function)(theta, data).jaxpr, [1, 2])
+
+    def mean(theta: Any, x: Any) -> Any:
+        return curve.predictor(problem.fixed | space.constrain(theta) | row | {PREDICTORS: x})
+
+    def log_f(theta: Any, y: Any) -> Any:
+        return space.log_densities(theta, problem.fixed, rows._replace(y=y))
+
+    curve = not mixture_of(space.model) and curve_of(space.model)
+    if curve and branches(mean, row[PREDICTORS]):
+        return True
+    agree = space.model.discrete and space.model.constant == "exact"
+    return not agree and branches(log_f, rows.y)
 
 
 def _branches(jaxpr: Any, inputs: list[int]) -> bool:
-    """Whether a branch depends on both θ (bit 1) and y (bit 2)."""
+    """Whether a branch depends on both θ (bit 1) and the data (bit 2)."""
     bits = dict(zip(jaxpr.invars, inputs, strict=True))
     for equation in jaxpr.eqns:
         operands = [0 if isinstance(v, core.Literal) else bits.get(v, 0) for v in equation.invars]

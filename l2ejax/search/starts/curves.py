@@ -24,7 +24,7 @@ from l2ejax.search.given import placed
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.search.starts.guesses import guesses
-from l2ejax.search.starts.separable import Curves, Points, Separable, squares
+from l2ejax.search.starts.separable import Curves, Points, Separable, own_norms, squares
 
 _MOST_COORDINATES = 16
 """More are a network's, whose units are all alike."""
@@ -32,7 +32,7 @@ _ROUNDS = (4, 16, 2, 15), *[(12, 32, 3, 40)] * 7
 """The chains, the guesses of each in a generation, the generations, and the steps of a descent."""
 _WHOLE, _STRETCH = 6, 0.25
 """Chains after so many each leave out this share of the rows, which may be a false feature."""
-_LEAST_EFFECT = 0.1
+_LEAST_EFFECT = 0.3
 """Of doubling a coordinate, in median residuals."""
 _LAST_STEPS = 200
 _KEPT = 3
@@ -191,9 +191,10 @@ def _chain_weights(points: Points, chains: int, rng: np.random.Generator) -> np.
 
 
 def _is_determined(curve: Separable, points: Points, best: Curves) -> np.ndarray:
-    """Whether every coordinate matters. One that has run off to a plateau does not."""
+    """Whether every coordinate matters, even once the others have made up for it."""
     slopes = curve.at(points.rows, best.theta)[1] * points.precision[:, None, None]
-    effect = np.linalg.norm(slopes, axis=-1) * np.where(curve.logarithms, 1, np.abs(best.theta))
+    effect = own_norms(slopes, points.rows.weight[:, None])
+    effect *= np.where(curve.logarithms, 1, np.abs(best.theta))
     matters = effect > _LEAST_EFFECT * curve.scale(points, best.residual)
     return (matters[:, 0] | points.linear).all(1)
 

@@ -8,7 +8,7 @@ from l2ejax.search.quantiles import reaching
 from l2ejax.search.starts.separable import Points
 
 _NEGATIVE = 0.3
-_SHARES = np.array([3, 2, 2, 2, 2, 1, 1, 1, 1, 1]) / 16
+_SHARES = np.array([3, 2, 2, 2, 2, 1, 1, 2, 1, 1]) / 17
 """Of the kinds of value in `guesses`."""
 
 

@@ -156,15 +156,26 @@ def squares(curves: Curves, weight: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(total), total, np.inf)
 
 
+def own_norms(basis: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The norm of the part of each vector of a basis that the others do not span."""
+    correlation, norm = _correlations((basis * weight[..., None, :]) @ basis.mT)
+    return norm / np.sqrt(np.abs(np.diagonal(np.linalg.inv(correlation), axis1=-2, axis2=-1)))
+
+
 def _least_squares(
     basis: np.ndarray, target: np.ndarray, weight: np.ndarray, penalty: Any = 0.0
 ) -> tuple[np.ndarray, np.ndarray]:
     """The coefficients of the basis, whose axis is before the rows', and its norms."""
-    weighted, identity = basis * weight[..., None, :], np.eye(basis.shape[-2])
-    gram = weighted @ basis.mT
-    norm = np.sqrt(np.diagonal(gram, axis1=-2, axis2=-1) + penalty)
+    weighted = basis * weight[..., None, :]
+    correlation, norm = _correlations(weighted @ basis.mT, penalty)
+    norm = np.where(norm > 0, norm, 1)
+    right = np.vecdot(weighted, target[..., None, :]) / norm
+    return np.linalg.solve(correlation, right[..., None])[..., 0] / norm, norm
+
+
+def _correlations(gram: np.ndarray, penalty: Any = 0.0) -> tuple[np.ndarray, np.ndarray]:
+    """The penalised matrix, scaled to a unit diagonal and safe to invert; and the scales."""
+    norm, identity = np.sqrt(np.diagonal(gram, 0, -2, -1) + penalty), np.eye(gram.shape[-1])
     unit = np.where(norm > 0, 1 / norm, 0)
     matrix = gram * unit[..., None] * unit[..., None, :] * (1 - identity) + (1 + _RIDGE) * identity
-    matrix = np.where(np.isfinite(matrix).all((-2, -1), keepdims=True), matrix, identity)
-    right = np.vecdot(weighted, target[..., None, :]) * unit
-    return np.linalg.solve(matrix, right[..., None])[..., 0] * unit, np.where(norm > 0, norm, 1)
+    return np.where(np.isfinite(matrix).all((-2, -1), keepdims=True), matrix, identity), norm
