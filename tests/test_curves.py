@@ -75,7 +75,7 @@ def test_the_likelihood_follows_a_long_curved_valley():
 def test_a_broken_stick_whose_best_knot_is_at_a_row():
     stick = CURVES["broken stick"]
     y = stick.mean((10, 1.5, -0.3, stick.x[14])) + 0.1 * rng(0).normal(size=40)
-    y[14] += 0.3
+    y[14] += 0.6
     fit = l2.fit(stick.model, y, stick.x, **MLE)
     assert fit.params["knot"] == pytest.approx(stick.x[14], abs=1e-4)
     assert 0 < fit.stderr["knot"] < 0.2

@@ -235,7 +235,7 @@ def _relaxed(members: Members, criterion: DPD, first: CautiousAlpha, details: De
         relaxed = rule(pair, pinned, fenced=fenced)
         best, setting = relaxed.best, relaxed.setting(problem, members.total)
         settled, means = are_settled(
-            members, criterion.objective(problem.space), best, setting, sound
+            members, criterion.objective(problem.space), best, setting, sound & relaxed.found
         )
         details = details._replace(best=best, means=means, relaxed=relaxed)
         if settled.all() or not members.alone:

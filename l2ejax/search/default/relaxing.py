@@ -19,10 +19,11 @@ from l2ejax.search import remote
 from l2ejax.search.candidates import Candidates, merged, same, side_by_side, stacked, valid
 from l2ejax.search.default.cautious import CautiousAlpha, first_alpha
 from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, viewed
-from l2ejax.search.default.widths import may_vary, unequal_widths
+from l2ejax.search.default.widths import QUIET, may_vary, unequal_widths
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.spikes import without_spikes
 from l2ejax.search.problem import Problem
+from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples
 from l2ejax.search.weighted import weighted_fits
 
@@ -129,16 +130,18 @@ class Relaxation:
         if (widths := unequal_widths(self.problem, near, majority.theta)) is None:
             return self._relaxed(majority, fences, pinned, None)
         rule, unequal = self.widened(widths), widths.limits.any(1)
-        majority = rule._for(unequal, Relaxation._again, (majority.theta, widths, inner), majority)
+        majority = rule._for(unequal, Relaxation._again, (majority.theta, inner), majority)
         return rule._relaxed(majority, rule._fences(majority, fenced), pinned, widths)
 
     def widened(self, widths: Widths | None) -> "Relaxation":
         return replace(self, samples=self.samples._replace(rows=widened(self.samples.rows, widths)))
 
-    def _again(self, theta: np.ndarray, widths: Widths, inner: np.ndarray) -> Majority:
+    def _again(self, theta: np.ndarray, inner: np.ndarray) -> Majority:
         """The cautious fit, now that each row has its width. The quiet rows keep their scale."""
         space, theta = self.problem.space, theta.copy()
-        theta[:, space.slots[str(space.model.spread)].theta] -= widths.limits[:, :1]
+        weight = self._weight * inner
+        quiet = weighted_quantile(self.samples.rows.width, weight, QUIET * weight.sum(1))
+        theta[:, space.slots[str(space.model.spread)].theta] -= np.log(quiet)[:, None]
         found = self._settled(theta, self.cautious.alpha, inner)
         theta = either(valid(self.problem, found), found.theta, theta)
         return self._majority(np.stack([theta, theta], 1))
@@ -161,8 +164,9 @@ class Relaxation:
         usable = self._founded(valid(self.problem, rungs), view, inner)
 
         unbiased = (self._pulls(view.surprise, ladder, apart) * inner[:, None]).sum(-1) < _MOST_PULL
-        # A search at a lower α is a better last resort than a fit that outliers have moved.
-        usable &= unbiased | usable[:, :WALKED].any(1, keepdims=True)
+        if self.problem.space.layout.censored:
+            # No absolute error shows whether a last resort is nearer to its rows, or to outliers.
+            usable &= unbiased | usable[:, :WALKED].any(1, keepdims=True)
         first = picked(view, usable.argmax(1))
         believed = self._weight * inner * np.exp(-self.cautious.alpha[:, None] * first.surprise)
         believed /= self.cautious.dispersion[:, None] ** 2

@@ -20,10 +20,11 @@ from l2ejax.search.quantiles import weighted_quantile
 
 _FALSE_ALARMS = 0.005
 """The level of each of two tests for an equal spread: in all the columns, and in each."""
-_QUIET = 1 / 3
-"""So large a share of the rows keep the cautious fit's scale. None is judged more narrowly."""
+QUIET, _NARROWEST = 1 / 3, 2.5
+"""The spread at this quantile is about the cautious fit's. No row's is over so many times less,
+since ties may have none."""
 _FEWEST = 8
-"""No row is wider than the widest so many, so that a few outliers cannot vouch for themselves."""
+"""No row passes the widest or narrowest so many, so a few outliers cannot excuse themselves."""
 _LEAST_RATIO = 2.0
 """Of the widest spread to the quiet rows'. One scale serves for less."""
 _MOST_LOPSIDED = 0.6
@@ -114,13 +115,17 @@ def _fitted(inputs: tuple[_Design, np.ndarray]) -> Widths:
     residual = _about_medians(design, residual)
     coef = _log_spread(design, residual)
     log_spread = design.fitted(coef)
-    low = weighted_quantile(log_spread, weight, _QUIET * total)[:, None]
-    high = -weighted_quantile(-log_spread, weight, np.minimum(_FEWEST, total / 2))[:, None]
+    fewest = np.minimum(_FEWEST, QUIET * total)
+    low, quiet = (
+        weighted_quantile(log_spread, weight, a)[:, None] for a in (fewest, QUIET * total)
+    )
+    high = -weighted_quantile(-log_spread, weight, fewest)[:, None]
+    low = np.maximum(low, quiet - np.log(_NARROWEST))
     log_spread = np.clip(log_spread, low, high)
 
-    say = weight * (log_spread - low) * np.minimum((residual / np.exp(log_spread)) ** 2, 1)
-    lopsided = np.abs(_mean(np.sign(residual), say))
-    unequal = (high - low > np.log(_LEAST_RATIO)) & (lopsided < _MOST_LOPSIDED)
+    say = np.maximum(log_spread - quiet, 0) * np.minimum((residual / np.exp(log_spread)) ** 2, 1)
+    lopsided = np.abs(_mean(np.sign(residual), weight * say))
+    unequal = (high - quiet > np.log(_LEAST_RATIO)) & (lopsided < _MOST_LOPSIDED)
     # The model's scale is then the pooled one, as in least squares.
     pooled = high + np.log(_mean(np.exp(2 * (log_spread - high)), weight)) / 2
     coef[:, :1] -= pooled
