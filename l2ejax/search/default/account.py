@@ -5,7 +5,8 @@ import numpy as np
 from l2ejax.criteria.objective import Setting, Sums, Widths
 from l2ejax.inputs.rows import Rows
 from l2ejax.inputs.tables import listed
-from l2ejax.search.default.relaxing import STEPS, WALKED, Relaxation, Relaxed
+from l2ejax.search.default.relaxing import Relaxation, Relaxed
+from l2ejax.search.default.steps import STEPS, WALKED
 from l2ejax.sources.source import Source
 
 _NEXT_TO_NOTHING = 0.01

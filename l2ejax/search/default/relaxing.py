@@ -2,24 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.criteria.adaptive import Adaptive, normaliser
-from l2ejax.criteria.objective import Objective, Setting, Widths, widened
+from l2ejax.criteria.adaptive import normaliser
+from l2ejax.criteria.objective import Setting, Widths, widened
 from l2ejax.execution.arrays import either, picked, some, taken
-from l2ejax.models.atoms import at_atoms
-from l2ejax.models.composite.wrapper import innermost
-from l2ejax.models.families.binomial import Binomial
-from l2ejax.models.layers import core_share, curve_of
-from l2ejax.models.space import Space
 from l2ejax.search import remote
 from l2ejax.search.candidates import Candidates, merged, same, side_by_side, stacked, valid
-from l2ejax.search.default.cautious import CautiousAlpha, first_alpha
-from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, viewed
-from l2ejax.search.default.widths import QUIET, may_vary, unequal_widths
+from l2ejax.search.default.cautious import first_alpha
+from l2ejax.search.default.majority import REJECTED, CautiousSamples, Majority, only
+from l2ejax.search.default.steps import (
+    FROM_MAJORITY,
+    STEPS,
+    WALKED,
+    keeping_total,
+    last_still,
+    nearest,
+    spent,
+)
+from l2ejax.search.default.views import View, predicts
+from l2ejax.search.default.widths import QUIET, unequal_widths
 from l2ejax.search.descent import descend
 from l2ejax.search.guards.spikes import without_spikes
 from l2ejax.search.problem import Problem
@@ -27,10 +31,6 @@ from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples
 from l2ejax.search.weighted import weighted_fits
 
-STEPS = np.array([1, 0.6, 0.35, 0.2, 0.07, 0.2, 0.05, 0.001])
-"""Multiples of the cautious α."""
-WALKED, _FROM_MAJORITY = 4, 5
-"""So many steps are taken for efficiency alone. Those after that many start from the likelihood."""
 _STILL = 0.15, 0.6, 1.5
 """A bound max(a·q + b, c) on Σ(Δ log f)² for a step, like that under which remote rows return."""
 _MOST_PULL = 0.5
@@ -38,41 +38,10 @@ _MOST_PULL = 0.5
 _FARTHER = 1.25
 """Admitting rows may multiply the absolute error of the others by this. A very long tail can cover
 them at little cost in log f, while they carry off its mean."""
-_REJECTED = 4.5
-"""Standard deviations. A normal passes it once in 150,000 rows."""
-_EXPLAINED = 2.7
-"""Standard deviations, within which a row is plainly one of the fit's own."""
-_INTERPOLATED = 2
-_MISSED = 0.035
-"""The share of y's total by which a step may miss it more than the likelihood does."""
-_LONG_TAIL = 2.5, 0.25
-"""A tail has at most so many rejected rows for each that lies on the way to them: in a family whose
-mean fixes its variance, and in one whose dispersion has already lengthened it."""
-_NARROWER, _MINORITY = 0.15, 0.45
-"""A narrow minimum wins if it leaves so many more of the rows clearly apart, but not this many."""
-_SHARPER = 0.15
-"""And if its rows gain this many nats more than they would by merely cutting the others off, as an
-edge through the middle of one group does."""
 _MANY = 0.25
 """So large a share of the rows, among nothing but zeros, is the data and not their outliers."""
 _WEIGHTLESS = 8.0
 """α times a surprise, at which a row's weight is too small to draw a fit towards it."""
-_NEARER = 0.02
-"""A lower α must bring the fit this much nearer to its rows."""
-_DOUBTED, _CROWDED = 3.3, 11.5
-"""A surprise outside a normal's 99% region. Giving up m such rows of n with p coefficients is
-suspect once m·p/n² nears the inverse of the second: 4 rows of 21 cost 3%, and 6 cost 15%."""
-_MOST_SPENT = 0.75
-
-
-class Majority(NamedTuple):
-    """The cautious fit of each member, and how it sees the rows."""
-
-    theta: Any
-    z: Any
-    """Their deviations."""
-    seen: View
-    apart: Any
 
 
 class Relaxed(NamedTuple):
@@ -97,24 +66,9 @@ class Relaxed(NamedTuple):
         return Setting(problem.fixed, self.alpha, self.best.level, power, self.fences, self.widths)
 
 
-def spent(space: Space, total: Any) -> Any:
-    """The share of the rows that coefficients use up, at the expense of a fitted scale."""
-    free = sum(
-        slot.theta.stop - slot.theta.start
-        for slot in space.slots.values()
-        if slot.parameter.constraint.event_dim < 2 and not space.unitless[slot.theta].any()
-    )
-    return np.minimum(free / space.dimension / total, _MOST_SPENT) * (not space.model.discrete)
-
-
 @dataclass(frozen=True)
-class Relaxation:
-    """The rule, applied to samples that stand for `total` rows each."""
-
-    problem: Problem
-    samples: Samples
-    cautious: CautiousAlpha
-    total: np.ndarray
+class Relaxation(CautiousSamples):
+    """The rule."""
 
     def __call__(self, pair: np.ndarray, pinned: float | None, *, fenced: bool = True) -> Relaxed:
         """Relax from each member's best and narrowest minima, of shape (members, 2, q).
@@ -125,7 +79,7 @@ class Relaxation:
         """
         majority = self._majority(pair)
         fences, rows = self._fences(majority, fenced), self.samples.rows
-        inner = remote.inside(rows, fences and _only(self._of_x, fences))
+        inner = remote.inside(rows, fences and only(self._of_x, fences))
         near = rows._replace(weight=rows.weight * inner * self.samples.ordinary)
         if (widths := unequal_widths(self.problem, near, majority.theta)) is None:
             return self._relaxed(majority, fences, pinned, None)
@@ -158,7 +112,7 @@ class Relaxation:
         if predicts(self.problem.space):
             whole = judged[:, None], theta[:, None]
             likeliest = weighted_fits(*self._where, *whole, first=True)[0]
-            starts = np.where(np.arange(len(STEPS))[:, None] < _FROM_MAJORITY, starts, likeliest)
+            starts = np.where(np.arange(len(STEPS))[:, None] < FROM_MAJORITY, starts, likeliest)
         rungs = self.descend(starts, ladder, inner)
         view = self._view(rungs.theta)
         usable = self._founded(valid(self.problem, rungs), view, inner)
@@ -172,10 +126,13 @@ class Relaxation:
         believed /= self.cautious.dispersion[:, None] ** 2
         most = max(_STILL[0] * self.problem.space.size + _STILL[1], _STILL[2])
         still = np.vecdot(believed[:, None], (view.log_f - first.log_f[:, None]) ** 2) < most
-        walked = _walked(usable, still & unbiased)
+        walked = last_still(usable, still & unbiased)
         allowed = usable & (np.arange(len(STEPS)) >= walked[:, None])
-        allowed = self._keeping_total(view, judged * ~apart, z, allowed)
-        step = self._nearest(view, judged, apart, allowed)
+        allowed = keeping_total(
+            self.problem.space, self.samples.rows, view, judged * ~apart, z, allowed
+        )
+        share = spent(self.problem.space, self.total)[:, None]
+        step = nearest(share, self.samples.rows, view, judged, apart, allowed)
         alpha, candidate = picked((ladder, rungs), step)
         if pinned is not None:
             closest = np.where(usable, np.abs(np.log(ladder / pinned)), np.inf).argmin(1)
@@ -236,10 +193,10 @@ class Relaxation:
         uncertain out there to say whether they lie on it.
         """
         rows, of_y, none = self.samples.rows, ~self._of_x, np.zeros(len(self.total), bool)
-        in_x = (self._weight > 0) & ~remote.inside(rows, _only(~of_y, fences))
+        in_x = (self._weight > 0) & ~remote.inside(rows, only(~of_y, fences))
         # Far out in X, a row on the line is far out in y too.
-        clear = ~(in_x & ~remote.inside(rows, _only(of_y, fences))).any(1, keepdims=True)
-        wider = _only(of_y & clear, fences)
+        clear = ~(in_x & ~remote.inside(rows, only(of_y, fences))).any(1, keepdims=True)
+        wider = only(of_y & clear, fences)
         inputs = candidate, in_x, remote.inside(rows, wider), remote.inside(rows, fences), *before
         candidate, back = self._for(in_x.any(1), Relaxation._through, inputs, (candidate, none))
         fences = either(back, wider, fences)
@@ -253,7 +210,7 @@ class Relaxation:
             outer.any(1) & harmless, Relaxation._admitted, inputs, (candidate, none)
         )
         kept = outer.any(1) & ~back
-        return candidate, _only(kept[:, None], fences) if kept.any() else None, lost
+        return candidate, only(kept[:, None], fences) if kept.any() else None, lost
 
     def _through(
         self, candidate: Candidates, in_x: Any, rows: Any, inner: Any, *before: Any
@@ -264,7 +221,7 @@ class Relaxation:
         first = weighted_fits(*self._where, weight, candidate.theta[:, None], first=True)[0][:, 0]
         every, agree = self._admitted(candidate, first, rows, alpha, believed, judged)
         surprise = self._view(every.theta[:, None]).surprise[:, 0]
-        far = rows & ~inner & (2 * surprise > _REJECTED**2 * self.cautious.excess[:, None])
+        far = rows & ~inner & (2 * surprise > REJECTED**2 * self.cautious.excess[:, None])
         agree &= 2 * np.vecdot(self._weight, far & in_x) < np.vecdot(self._weight, in_x)
         agree &= self._pulls(surprise, alpha, far).sum(1) < _MOST_PULL
         return either(agree, every, candidate), agree
@@ -286,99 +243,18 @@ class Relaxation:
     def _where(self) -> tuple[Problem, Samples]:
         return self.problem, self.samples
 
-    @property
-    def _objective(self) -> Objective:
-        return Adaptive().objective(self.problem.space)
-
-    @property
-    def _weight(self) -> np.ndarray:
-        return self.samples.rows.weight
-
-    @property
-    def _of_x(self) -> np.ndarray:
-        """For the fences, which are those of X and not of y."""
-        return np.arange(1 + self.samples.rows.x.shape[-1]) > 0
-
-    @cached_property
-    def _informative(self) -> np.ndarray:
-        """The weights in a search for gaps. The lowest count is no evidence of a narrow fit."""
-        y, space = self.samples.rows.y, self.problem.space
-        weight = self._weight * ~at_atoms(space.model, y) if space.model.atoms else self._weight
-        if not space.model.discrete or space.layout.event:
-            return weight
-        return weight * (y > y.min(1, keepdims=True))
-
-    def _view(self, theta: np.ndarray) -> View:
-        return viewed(self.problem, self._objective, self.samples, theta, self.cautious.alpha)
-
-    def _edges(self, z: np.ndarray, informative: np.ndarray) -> remote.Groups:
-        informative = informative * (z < IMPOSSIBLE)
-        return remote.edges(
-            z, informative, remote.Groups(True, True), self.problem.fullness - 1, _REJECTED
-        )
-
-    def _majority(self, pair: np.ndarray) -> Majority:
-        """The best minimum, or the narrowest if that leaves a large group clearly apart."""
-        view = self._view(pair)
-        z = deviations(view.surprise / self.cautious.excess[:, None, None], self.problem.space)
-        z = np.where(view.surprise < IMPOSSIBLE, z, IMPOSSIBLE)
-        apart = z > self._edges(z, self._informative[:, None]).loose
-        apart |= remote.past_valley(z, self._informative[:, None] * (z < IMPOSSIBLE), _REJECTED)
-        possible = self._weight * (z < IMPOSSIBLE).any(1)
-        (best, narrow), count = np.einsum("mln,mn->lm", apart, possible), possible.sum(1)
-        # To a mixture, a group that stands apart is a component.
-        most = min(_MINORITY, 1 - core_share(self.problem.space.model))
-        wins = (best + _NARROWER * count < narrow) & (narrow <= most * count)
-        kept = possible * ~apart[:, 1]
-        gain = np.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])
-        with np.errstate(divide="ignore", invalid="ignore"):
-            wins &= gain / kept.sum(1) > np.log((count - best) / (count - narrow)) + _SHARPER
-        return picked(Majority(pair, z, view, apart), wins.astype(int))
-
     def _top(self, seen: View, apart: np.ndarray) -> np.ndarray:
         """The first α. Few rows keep the search's low, perhaps too low for those that are apart."""
-        nearest = seen.surprise.min(1, where=apart & (self._weight > 0), initial=np.inf)
+        closest = seen.surprise.min(1, where=apart & (self._weight > 0), initial=np.inf)
         highest = first_alpha(self.problem.space, np.inf) / self.cautious.excess
-        return np.clip(_WEIGHTLESS / nearest, self.cautious.alpha, highest)
-
-    def _fences(self, majority: Majority, fenced: bool) -> Any:
-        if not (fenced and predicts(self.problem.space)):
-            return None
-        rows, rejected = self.samples.rows, majority.z > _REJECTED
-        ends = remote.fences(rows, rejected, majority.seen.error, self.problem.bases)
-        if curve := curve_of(self.problem.space.model):
-            ends = _only(~self._of_x[None], ends)
-        if curve or may_vary(self.problem.space):
-            ends = _only(self._of_x | ~self._cuts_good_rows(majority.z, ends)[:, None], ends)
-        for atom in self.problem.space.model.atoms:  # they stand apart by design
-            at = np.where(self._of_x, np.nan, atom)
-            ends = np.fmin(ends[0], at), np.fmax(ends[1], at)
-        most = remote.has_majority(rows, remote.inside(rows, ends))
-        return _only(most[:, None], ends) if most.any() else None
-
-    def _cuts_good_rows(self, z: np.ndarray, fences: Any) -> np.ndarray:
-        """Whether the fence in y cuts through a wide level, or one that reaches the outliers."""
-        rows = self.samples.rows
-        beyond = remote.inside(rows, _only(self._of_x, fences)) & ~remote.inside(rows, fences)
-        good, bad = (np.vecdot(rows.weight * beyond, m) for m in (z < _EXPLAINED, z > _REJECTED))
-        wide = rows.width is not None and (rows.width != 1).any(1)
-        # A flexible mean may pass through a few outliers, and a wide fit may cover them all.
-        return (good > _INTERPOLATED) & (wide | (bad > good))
-
-    def _judged_weight(self, z: np.ndarray, inner: np.ndarray) -> np.ndarray:
-        """The weights of the rows that a fit should be near: all inner ones but a far cluster.
-
-        Rows far beyond the cluster stay, as do a spline's, which can give up a whole region.
-        """
-        edge = np.inf if self.problem.bases else self._edges(z, self._informative * inner).cluster
-        return self._weight * inner * ((z < edge) | (z > 4 * edge))
+        return np.clip(_WEIGHTLESS / closest, self.cautious.alpha, highest)
 
     def _founded(self, usable: np.ndarray, view: View, inner: np.ndarray) -> np.ndarray:
         """Less the steps that fit the zeros alone, and pass through a few of many other counts."""
         if not self.problem.space.model.discrete:
             return usable
         informative = self._informative * inner
-        near = 2 * view.surprise < _REJECTED**2 * self.cautious.excess[:, None, None]
+        near = 2 * view.surprise < REJECTED**2 * self.cautious.excess[:, None, None]
         few = informative.sum(1, keepdims=True) < _MANY * self._weight.sum(1, keepdims=True)
         few &= not self.problem.space.model.atoms  # the model expects its extra zeros
         founded = usable & (few | (np.vecdot(informative[:, None], near) >= self.problem.fullness))
@@ -392,40 +268,3 @@ class Relaxation:
         unit = np.sqrt(2 * self.total) / self._weight.sum(1) / self.cautious.dispersion
         weight = np.expand_dims(self._weight * apart * unit[:, None], tuple(range(1, alpha.ndim)))
         return np.exp(-alpha[..., None] * surprise) * surprise * weight
-
-    def _keeping_total(self, view: View, weight: np.ndarray, z: np.ndarray, allowed: Any) -> Any:
-        """The steps whose means add up to these counts about as well as the likelihood's do."""
-        space = self.problem.space
-        family = innermost(space.model)
-        if not (family.discrete and predicts(space)) or isinstance(family, Binomial):
-            return allowed
-        rejected, outside = (np.vecdot(weight, z > each) for each in (_REJECTED, _EXPLAINED))
-        tail = rejected <= _LONG_TAIL[bool(space.unitless.any())] * (outside - rejected)
-        miss = np.abs(np.vecdot(weight[:, None], view.residual))
-        most = miss[:, -1] + _MISSED * np.vecdot(weight, self.samples.rows.y)
-        return either(tail & allowed[:, -1], allowed & (miss <= most[:, None]), allowed)
-
-    def _nearest(self, view: View, judged: np.ndarray, apart: Any, allowed: Any) -> np.ndarray:
-        """The first step whose absolute error is about the least.
-
-        With few rows a coefficient, a cautious fit flatters itself by passing through some and
-        giving up the others, so it pays for its α and for each row that it gives up.
-        """
-        share = spent(self.problem.space, self.total)[:, None]
-        doubted = np.vecdot((judged * ~apart)[:, None], view.surprise > _DOUBTED)
-        handicap = (_CROWDED * share * doubted / self._weight.sum(1, keepdims=True)) ** 4
-        handicap += 2 * share**2 * np.maximum(STEPS - STEPS[WALKED - 1], 0)
-        error = np.where(allowed, np.vecdot(judged[:, None], view.error) * (1 + handicap), np.inf)
-        return (error <= (1 + _NEARER) * error.min(1, keepdims=True)).argmax(1)
-
-
-def _only(chosen: np.ndarray, fences: Any) -> Any:
-    """The fences of these members and columns, and none for the others."""
-    return np.where(chosen, fences[0], -np.inf), np.where(chosen, fences[1], np.inf)
-
-
-def _walked(usable: np.ndarray, still: np.ndarray) -> np.ndarray:
-    """The last step before the fit leaves the first usable one."""
-    step = np.arange(len(STEPS))
-    onward = still & (step < WALKED) | ~usable | (step <= usable.argmax(1)[:, None])
-    return np.where(usable & ((~onward).cumsum(1) == 0), step, 0).max(1)

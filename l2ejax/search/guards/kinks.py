@@ -50,7 +50,7 @@ def _has_kinks(problem: Problem, rows: Rows, theta: np.ndarray) -> bool:
     def log_f(theta: Any, y: Any) -> Any:
         return space.log_densities(theta, problem.fixed, rows._replace(y=y))
 
-    curve = not mixture_of(space.model) and curve_of(space.model)
+    curve: Any = not mixture_of(space.model) and curve_of(space.model)
     if curve and branches(mean, row[PREDICTORS]):
         return True
     agree = space.model.discrete and space.model.constant == "exact"

@@ -15,7 +15,7 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.search import remote
 from l2ejax.search.default.cautious import TOLERATED, first_alpha
-from l2ejax.search.default.relaxing import STEPS, WALKED
+from l2ejax.search.default.steps import STEPS, WALKED
 from l2ejax.search.default.views import IMPOSSIBLE, deviations
 from l2ejax.search.penalised.columns import Design, ScaledColumns
 from l2ejax.search.penalised.descent import rise

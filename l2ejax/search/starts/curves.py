@@ -14,7 +14,7 @@ import numpy as np
 from l2ejax.criteria.curves import curve_positions
 from l2ejax.criteria.objective import row_parameters
 from l2ejax.execution.arrays import either, picked, some, taken
-from l2ejax.execution.stages import directly
+from l2ejax.execution.stages import compiles_stages, directly
 from l2ejax.inputs.rows import Rows, without_ends
 from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.regression import Regression
@@ -74,9 +74,10 @@ def curve_starts(problem: Problem, samples: Samples) -> np.ndarray:
     given = placed(
         problem, samples, np.full((len(samples.order), problem.space.size), np.nan), problem.start
     )
+    curve = Separable(problem, order=1 if compiles_stages() else 2)
     with np.errstate(all="ignore"):
         cells = samples.rows.weight.shape[1] * 8
-        return directly(partial(_searched, Separable(problem)), samples.rows, given, cells=cells)
+        return directly(partial(_searched, curve), samples.rows, given, cells=cells)
 
 
 def _searched(curve: Separable, rows: Rows, given: np.ndarray) -> np.ndarray:
