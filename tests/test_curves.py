@@ -81,6 +81,14 @@ def test_a_broken_stick_whose_best_knot_is_at_a_row():
     assert 0 < fit.stderr["knot"] < 0.2
 
 
+def test_rows_far_in_x_lose_if_the_others_contradict_them():
+    x = rng(0).uniform(1, 10, (10, 50))
+    y = 2 * x**0.8 + rng(1).normal(size=x.shape)
+    x[:, :5] += 80
+    fits = l2.fit_many(CURVES["power law"].model, y, x[..., None])
+    assert_allclose(fits.params["power"], 0.8, atol=0.2)
+
+
 def test_a_batch_of_curves_equals_its_single_fits():
     y = HILL.sample(rng(0), 3, 0.1)[0]
     y[1, 20:] = np.nan

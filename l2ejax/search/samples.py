@@ -10,7 +10,7 @@ from l2ejax.execution.stages import compiles_stages
 from l2ejax.inputs.collinearity import dependent_columns
 from l2ejax.inputs.rows import OPEN, PREDICTORS, Rows, bucket
 from l2ejax.models.atoms import at_atoms
-from l2ejax.models.layers import core_share, curve_of, embedding
+from l2ejax.models.layers import core_share, embedding
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import reaching, weighted_quantile
@@ -105,8 +105,7 @@ def prepare(space: Space, rows: Rows) -> Samples:
     x = rows.x
 
     middle, deviation = bulk(x, rows.weight)
-    # A row that is far in x may lie on a curve's plateau, where it has no leverage.
-    reach = fences(x, rows.weight, middle, deviation * (not curve_of(space.model)))
+    reach = fences(x, rows.weight, middle, deviation)
     move_y, move_x = space.model.movable(space.fixed, space.layout)
     y_origin = np.zeros((members, *space.layout.event))
     if move_y and space.layout.event:

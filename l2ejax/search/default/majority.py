@@ -105,7 +105,9 @@ class CautiousSamples:
         rows, rejected = self.samples.rows, majority.z > REJECTED
         ends = remote.fences(rows, rejected, majority.seen.error, self.problem.bases)
         if curve := curve_of(self.problem.space.model):
-            ends = only(~self._of_x[None], ends)
+            # The other rows may not determine a curve that passes through the remote ones.
+            beyond = rows.weight * ~remote.inside(rows, only(self._of_x, ends))
+            ends = only(~self._of_x | (np.vecdot(beyond, rejected - 0.5) > 0)[:, None], ends)
         if curve or may_vary(self.problem.space):
             ends = only(self._of_x | ~self._cuts_good_rows(majority.z, ends)[:, None], ends)
         for atom in self.problem.space.model.atoms:  # they stand apart by design

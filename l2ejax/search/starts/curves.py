@@ -35,6 +35,8 @@ _WHOLE, _STRETCH = 6, 0.25
 _LEAST_EFFECT = 0.3
 """Of doubling a coordinate, in median residuals."""
 _LAST_STEPS = 200
+_CONTRADICTED = 4.0
+"""Nats, beyond a half for each coordinate. Under 1% of clean dilution series gain more."""
 _KEPT = 3
 _PATIENCE = 3
 """A pattern that so many rounds have not lessened is the model's own."""
@@ -77,11 +79,13 @@ def curve_starts(problem: Problem, samples: Samples) -> np.ndarray:
     curve = Separable(problem, order=1 if compiles_stages() else 2)
     with np.errstate(all="ignore"):
         cells = samples.rows.weight.shape[1] * 8
-        return directly(partial(_searched, curve), samples.rows, given, cells=cells)
+        return directly(
+            partial(_searched, curve), samples.rows, samples.ordinary, given, cells=cells
+        )
 
 
-def _searched(curve: Separable, rows: Rows, given: np.ndarray) -> np.ndarray:
-    points, given = _points(curve, rows), given[:, curve.positions]
+def _searched(curve: Separable, rows: Rows, ordinary: np.ndarray, given: np.ndarray) -> np.ndarray:
+    points, given = _points(curve, rows, ordinary), given[:, curve.positions]
     (members, length), size = rows.weight.shape, len(curve.positions)
     none = Curves(np.full((members, 1, size), np.nan), np.full((members, 1, length), np.nan))
     found = _Found(
@@ -93,14 +97,32 @@ def _searched(curve: Separable, rows: Rows, given: np.ndarray) -> np.ndarray:
     every = points.rows.weight[:, None]
     plain = curve.projected(points, found.plain.theta, every)
     plain = curve.descended(points, plain, every, _LAST_STEPS)
-    return _completed(curve, points, _side_by_side(found.robust, plain))
+    remote = ((every[:, 0] > 0) & ~points.ordinary).any(1)
+    robust = some(remote, partial(_doubting_remote, curve), (points, found.robust), found.robust)
+    return _completed(curve, points, _side_by_side(robust, plain))
 
 
-def _points(curve: Separable, rows: Rows) -> Points:
+def _doubting_remote(curve: Separable, inputs: tuple[Points, Curves]) -> Curves:
+    """The curves, led by one for the rows with an ordinary x if those contradict the best.
+
+    Otherwise none is offered, since rows that are far in x may be all that shows a plateau.
+    """
+    points, curves = inputs
+    weight, best = points.rows.weight * points.ordinary, taken(curves, np.s_[:, :1])
+    near, steps = points._replace(rows=points.rows._replace(weight=weight)), _ROUNDS[0][-1]
+    own = curve.descended(near, best, _smooth(points)[:, None] * weight[:, None], steps)
+    own = curve.descended(near, own, None, steps // 2)
+    gain = np.subtract(*_cauchy_loss(curve, near, _side_by_side(best, own).residual).T)
+    contradicted = gain * weight.sum(1) > len(curve.positions) / 2 + _CONTRADICTED
+    return either(contradicted, _side_by_side(own, taken(curves, np.s_[:, :-1])), curves)
+
+
+def _points(curve: Separable, rows: Rows, ordinary: np.ndarray) -> Points:
     """The rows in order of x, with the curve's value that each suggests and how precisely."""
     problem, model = curve.problem, curve.problem.space.model
     assert isinstance(model, Regression)
-    rows = picked(rows, np.lexsort([*np.moveaxis(rows.x, -1, 0)[::-1], rows.weight == 0]))
+    order = np.lexsort([*np.moveaxis(rows.x, -1, 0)[::-1], rows.weight == 0])
+    rows, ordinary = picked((rows, ordinary), order)
     rows = rows._replace(known=without_ends(rows.known))
     zero, y = np.zeros((1, 1, problem.space.size)), rows.y[:, None]
     common, own = row_parameters(problem.space, zero, problem.fixed, rows)
@@ -113,7 +135,7 @@ def _points(curve: Separable, rows: Rows) -> Points:
     target, precision = (predictor - known.get("offset", 0))[:, 0], 1 / deviation[:, 0]
     usable = np.isfinite(target + precision)
     target, precision = np.where(usable, target, 0), np.where(usable, precision, 0)
-    points = Points(rows, target, precision, None)
+    points = Points(rows, target, precision, ordinary, None)
     rng = np.random.default_rng(problem.seed)
     probes = guesses(problem.space, curve.positions, points, np.ones(target.shape), 6, rng)
     probes[:, 0] = 0.7 + rng.random(len(curve.positions))
@@ -175,20 +197,22 @@ def _evolved(
 
 
 def _chain_weights(points: Points, chains: int, rng: np.random.Generator) -> np.ndarray:
-    """Most chains leave out spikes, which a peak is not. The later ones leave out a stretch too."""
-    weight, target = points.rows.weight, points.target
-    count, place = np.count_nonzero(weight, 1)[:, None], np.arange(weight.shape[1])
-    first = np.clip(place - _WINDOW // 2, 0, np.maximum(count - _WINDOW, 0))
+    """Most chains leave out spikes. The later ones leave out a stretch too."""
+    weight, chain = points.rows.weight[:, None], np.arange(chains)[:, None]
+    place = (np.arange(weight.shape[2]) + 0.5) / np.count_nonzero(weight, 2, keepdims=True)
+    centre = (chain - _WHOLE + rng.random()) / max(chains - _WHOLE, 1)
+    outside = np.abs(place - np.clip(centre, _STRETCH / 2, 1 - _STRETCH / 2)) > _STRETCH / 2
+    return weight * (_smooth(points)[:, None] | (chain % 4 == 3)) * (outside | (chain < _WHOLE))
+
+
+def _smooth(points: Points) -> np.ndarray:
+    """False for a spike among its neighbours in x, which the rows of a peak are not."""
+    target, count = points.target, np.count_nonzero(points.rows.weight, 1, keepdims=True)
+    first = np.clip(np.arange(target.shape[1]) - _WINDOW // 2, 0, np.maximum(count - _WINDOW, 0))
     window = picked(target, np.minimum(first[..., None] + np.arange(_WINDOW), count[..., None] - 1))
     middle = np.median(window, -1)
     deviation = np.median(np.abs(window - middle[..., None]), -1)
-    smooth = np.abs(target - middle) <= _SPIKE * deviation + 1e-9 * np.abs(middle)
-    chain = np.arange(chains)[:, None]
-    centre = np.clip(
-        (chain - _WHOLE + rng.random()) / max(chains - _WHOLE, 1), _STRETCH / 2, 1 - _STRETCH / 2
-    )
-    outside = np.abs((place + 0.5) / count[..., None] - centre) > _STRETCH / 2
-    return weight[:, None] * (smooth[:, None] | (chain % 4 == 3)) * (outside | (chain < _WHOLE))
+    return np.abs(target - middle) <= _SPIKE * deviation + 1e-9 * np.abs(middle)
 
 
 def _is_determined(curve: Separable, points: Points, best: Curves) -> np.ndarray:

@@ -33,6 +33,8 @@ class Points(NamedTuple):
     """The value of the curve that each row suggests."""
     precision: Any
     """One over its standard deviation, up to a factor. Frequencies are in `rows`."""
+    ordinary: Any
+    """As in `Samples`."""
     linear: Any
     """With the axes (member, coordinate): whether it is solved for."""
 
