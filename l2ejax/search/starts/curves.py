@@ -147,6 +147,7 @@ def _round(curve: Separable, number: int, inputs: tuple[Points, np.ndarray, _Fou
     rng = np.random.default_rng([curve.problem.seed, number])
     weight = _chain_weights(points, chains, rng)
     begun = _evolved(curve, number, rng, points, weight, given, found.robust)
+    begun = _within_a_turn(curve, points, begun, weight)
 
     each = taken(points, np.arange(len(given)).repeat(chains))
     weight, begun = jax.tree.map(lambda a: a.reshape(-1, 1, a.shape[-1]), (weight, begun))
@@ -194,6 +195,18 @@ def _evolved(
         parents = best.theta
     assert best is not None
     return best
+
+
+def _within_a_turn(curve: Separable, points: Points, curves: Curves, weight: np.ndarray) -> Curves:
+    """With whole turns taken off any coordinate that is a phase, since each costs it digits."""
+    for at in np.flatnonzero(~curve.logarithms & ~points.linear.all(0)):
+        theta = curves.theta.copy()
+        if (turned := np.abs(theta[..., at]) > np.pi).any():
+            theta[..., at] = np.angle(np.exp(1j * theta[..., at]))
+            trial = curve.projected(points, theta, weight)
+            same = np.abs(squares(trial, weight) / squares(curves, weight) - 1) < _ALIKE
+            curves = either(turned & same, trial, curves)
+    return curves
 
 
 def _chain_weights(points: Points, chains: int, rng: np.random.Generator) -> np.ndarray:
