@@ -2,22 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from formulaic.parser.types import Factor
 from formulaic.utils.context import capture_context
+from scipy.linalg import block_diag
 
 from l2ejax.errors import InputError, SeparationError
+from l2ejax.fitting.grouped import fit_groups
 from l2ejax.fitting.single import BASES, fit
 from l2ejax.formulas.cells import cell, discrete, joined
-from l2ejax.formulas.design import Encoder
+from l2ejax.formulas.design import Encoder, with_constant
+from l2ejax.formulas.groups import GroupTerm, labels_of, refuse_mistakes, split
 from l2ejax.formulas.matrix import names_in
 from l2ejax.formulas.scope import Scope, bare
 from l2ejax.formulas.terms import CENSORINGS, lookup, parse, written
 from l2ejax.formulas.variables import Frame, kind
 from l2ejax.inputs.checks import Request
+from l2ejax.inputs.groups import Groups
 from l2ejax.inputs.rows import Layout
 from l2ejax.inputs.scan import MEND_OR_DROP, no_rows
 from l2ejax.inputs.tables import as_numbers
@@ -50,13 +55,15 @@ def fit_formula(
         formula: Such as `"price ~ np.log(carat) + cut"`. `offset(...)` is a term whose
             coefficient is 1, and `successes + failures ~ ...` gives grouped binomial data.
             `Surv(time, event) ~ ...` and `Censored(low, high) ~ ...` give a censored y.
+            `y ~ x | firm + year` absorbs effects, and `(1 + t | id)` is a random one.
         frame: A pandas, polars or pyarrow table, or a dict of columns.
         family: The distribution of the response. `None` is `Normal()`.
         link: As in `Regression`.
         offset: Added to the linear predictor: a column's name, or values.
         trials: The binomial totals: a column's name, or values.
         sample_weight: Frequencies: a column's name, or one value a row.
-        groups: Clusters, for cluster-robust errors: a column's name, or one label a row.
+        groups: Clusters, for cluster-robust errors: a column's name, a list of two, or one
+            label a row.
         fixed: As in `fit`, except that text names a column.
         missing: `"drop"` leaves out the rows that lack a value in any column that is used.
         context: The variables that the formula may use. `None` gives it the caller's.
@@ -76,17 +83,25 @@ def fit_formula(
         raise TypeError(f"`family` must be an instance such as `l2ejax.Gamma()`, not {family!r}.")
     table = Frame.open(frame, "frame")
     fixed = _merged(fixed or {}, offset=offset, trials=trials)
-    roles = [value for value in (*fixed.values(), sample_weight, groups) if isinstance(value, str)]
-    terms = parse(formula, list(table.columns), roles)
+    clusters = _cluster_names(groups, table)
+    roles = [value for value in (*fixed.values(), sample_weight) if isinstance(value, str)]
+    plain, grouping = split(formula, list(table.columns))
+    roles += [*clusters, *(name for term in grouping for name in term.columns)]
+    terms = parse(plain, list(table.columns), roles)._replace(text=formula)
 
     sums = {name: (lookup(value),) for name, value in fixed.items() if isinstance(value, str)}
     if terms.offsets:
         if "offset" in fixed and "offset" not in sums:
             raise InputError("The offset is given both in `formula` and as values. Give it once.")
         sums["offset"] = (*sums.get("offset", ()), *terms.offsets)
-    encoder = Encoder(terms, sums, missing)
-    factors = [*terms.response, *encoder.factors]
-    encoder.resolve(factors, table, (capture_context(1) or {}) if context is None else context)
+    parts = [tuple(Encoder(part, {}, missing) for part in term.parts) for term in grouping]
+    encoder = Encoder(terms, sums, missing, groups=tuple(zip(grouping, parts, strict=True)))
+    factors, random = [*terms.response, *encoder.factors], list(chain(*parts))
+    context = (capture_context(1) or {}) if context is None else context
+    encoder.resolve(factors, table, context)
+    for part in random:
+        part.resolve(part.factors, table, context)
+        roles += part.columns(part.factors)
 
     # Rows are left out before encoding, so that they bring no categories and move no knots.
     keep = np.ones(table.count, dtype=bool)
@@ -110,9 +125,11 @@ def fit_formula(
             for name in used
         }
         raise no_rows("`frame`", lacking)
-    if isinstance(groups, str):
-        groups = pd.factorize(table[groups])[0]
+    if clusters:
+        groups = np.column_stack([pd.factorize(table[name])[0] for name in clusters])
 
+    for part in random:
+        keep = part.learn(part.factors, table, keep).keep
     scope = encoder.learn(factors, table, keep)
     y, y_names = _response(terms.response, encoder, scope)
     paired = y.shape[1] == 2 and not terms.censoring
@@ -130,13 +147,49 @@ def fit_formula(
 
     options |= {"sample_weight": sample_weight, "groups": groups, "missing": missing}
     try:
-        result = fit(Regression(family, link, terms.intercept), response, X, fixed=fixed, **options)
+        if grouping:
+            model = Regression(family, link, terms.intercept and all(parts))
+            found = [_groups(*each, table, scope.keep) for each in encoder.groups]
+            result = fit_groups(model, response, X, found, fixed=fixed, **options)
+        else:
+            model = Regression(family, link, terms.intercept)
+            result = fit(model, response, X, fixed=fixed, **options)
     except SeparationError as error:
         raise _in_levels(error, encoder, scope, y[:, 0], y_names[0]) from None
     labels = replace(result.labels, index=table.index, intercept="Intercept")
     if terms.censoring:
         labels = replace(labels, y=(y_names[0],))
     return replace(result, labels=labels, encoder=encoder)
+
+
+def _cluster_names(groups: Any, table: Frame) -> list[str]:
+    """The columns that `groups` names, if it is not the labels themselves."""
+    if isinstance(groups, list | tuple) and not table.has_rows_of(groups):
+        return list(groups) if all(isinstance(name, str) for name in groups) else []
+    return [groups] if isinstance(groups, str) else []
+
+
+def _groups(term: GroupTerm, parts: tuple[Encoder, ...], table: Frame, keep: np.ndarray) -> Groups:
+    """A grouping term at the rows `keep`."""
+    codes, levels = labels_of(term, table, keep)
+    refuse_mistakes(term, levels)
+    if not parts:
+        return Groups(term.name, codes, levels, ("Intercept",), np.ones((len(codes), 1)), None)
+    scopes = [part.scope(table, part.columns(part.factors), keep) for part in parts]
+    blocks = [with_constant(p, p.predictors(s)[keep]) for p, s in zip(parts, scopes, strict=True)]
+    names = [name for part in parts for name in ["Intercept"] * part.terms.intercept + part.names]
+    values = np.hstack(blocks)
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise InputError(
+            f"`{term.name}` has two random effects for {twice[0]!r}. For a slope alone, write "
+            f"`(0 + x | {term.name})`."
+        )
+    for row, column in np.argwhere(~np.isfinite(values))[:1]:
+        raise InputError(
+            f"{names[column]!r} is not finite at row {np.flatnonzero(keep)[row]}. {MEND_OR_DROP}"
+        )
+    covaries = block_diag(*(np.ones((block.shape[1],) * 2, bool) for block in blocks))
+    return Groups(term.name, codes, levels, tuple(names), values, covaries)
 
 
 def _merged(fixed: Mapping[str, Any], **shorthands: Any) -> dict[str, Any]:

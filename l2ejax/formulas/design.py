@@ -17,12 +17,14 @@ from scipy.special import exp10
 from l2ejax.errors import InputError
 from l2ejax.formulas import levels
 from l2ejax.formulas.cells import Gaps, find_gaps
+from l2ejax.formulas.groups import GroupTerm, positions
 from l2ejax.formulas.matrix import Values, built, is_categorical, names_in, specified
 from l2ejax.formulas.names import quoted
 from l2ejax.formulas.scope import Scope, bare, mapped, parts
 from l2ejax.formulas.terms import Terms, mentioned, written
 from l2ejax.formulas.variables import Frame, kind, plain
 from l2ejax.inputs.arrays import not_numbers
+from l2ejax.inputs.groups import Effects, Places
 from l2ejax.inputs.tables import as_numbers, listed
 
 _NUMERIC = ("number", "integer", "boolean")
@@ -52,6 +54,8 @@ class Encoder:
     """The columns and the levels of each category."""
     gaps: Gaps | None = None
     """The columns that empty cells remove."""
+    groups: tuple[tuple[GroupTerm, tuple["Encoder", ...]], ...] = ()
+    """The grouping terms, each with an encoder for each of its `parts`."""
 
     def __call__(
         self, frame: Any, given: Collection[str] = ()
@@ -74,6 +78,20 @@ class Encoder:
         scope = self.scope(new, names, keep)
         fixed = {name: self.numbers(factors, scope).sum(axis=1) for name, factors in sums.items()}
         return self.predictors(scope), fixed
+
+    def places(self, frame: Any, effects: Effects, *, typical: bool) -> list[Places]:
+        """The groups of a new frame's rows. If they are to be `typical`, it needs no labels."""
+        new, found = Frame.open(frame, "X"), []
+        every = np.ones(new.count, dtype=bool)
+        for (term, parts), fitted in zip(self.groups, effects.terms, strict=True):
+            codes, keep = np.full(new.count, -1), every
+            if not typical:
+                remedy = "Fill in or remove such rows." if self.missing == "raise" else None
+                keep = new.complete(term.columns, every, remedy)
+                codes[keep] = positions(term, new, keep, fitted.levels)
+            columns = [with_constant(part, part(frame)[0]) for part in parts] or [every[:, None]]
+            found.append(Places(codes, np.where(keep[:, None], np.hstack(columns), np.nan)))
+        return found
 
     @property
     def factors(self) -> list[Factor]:
@@ -249,3 +267,8 @@ class Encoder:
         elif seen := self.spec.encoder_state[factor.expr][1].get("categories"):
             levels.require_seen(code, bare(value), seen, rows)
         return value
+
+
+def with_constant(encoder: Encoder, predictors: np.ndarray) -> np.ndarray:
+    """The predictors, after a column of ones if the encoder's terms have an intercept."""
+    return np.hstack([np.ones((len(predictors), int(encoder.terms.intercept))), predictors])

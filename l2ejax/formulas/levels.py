@@ -24,8 +24,13 @@ def refuse_mistakes(code: str, values: pd.Series) -> None:
                 f"{listed(levels[:3].tolist())}. Convert it to numbers, or write `C({code})` "
                 "to make each value a category."
             )
+    refuse_respellings(code, levels.tolist())
+
+
+def refuse_respellings(code: str, levels: list[Any]) -> None:
+    """Raise for one label in two spellings."""
     spellings: dict[str, Any] = {}
-    for level in filter(lambda level: isinstance(level, str), levels.tolist()):
+    for level in filter(lambda level: isinstance(level, str), levels):
         if (other := spellings.setdefault(_folded(level), level)) != level:
             escaped = "" if (other + level).isascii() else f" ({other!a} and {level!a})"
             raise InputError(
@@ -75,5 +80,7 @@ def _require(
 
 def _folded(level: str) -> str:
     """Without case, spaces and invisible marks, in one Unicode form."""
+    if level.isascii():
+        return "".join(level.lower().split())
     letters = normalize("NFKC", normalize("NFKC", level).casefold())
     return "".join(c for c in letters if not c.isspace() and category(c) != "Cf")

@@ -126,7 +126,8 @@ def _sides(formula: str, columns: Sequence[str], dot: Sequence[str]) -> list[lis
     sides: list[Any] = [getattr(parsed, side, None) for side in ("lhs", "rhs")]
     if not (all(isinstance(side, SimpleFormula) for side in sides) and sides[0]):
         raise InputError(
-            f'`formula` must have the form "response ~ predictors", with no "|", not {formula!r}.'
+            f'`formula` must have the form "response ~ predictors", not {formula!r}. A random '
+            "effect is a term of its own, as in `y ~ x + (1 | id)`."
         )
     tree: Any = DefaultFormulaParser().get_ast(text, context=dict(context))
     if any(node.operator.symbol != "+" for node in _operations(tree.args[0])):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import narwhals as nw
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -31,6 +32,42 @@ from l2ejax.search.members import Point
 from l2ejax.search.problem import Answer
 
 _JACKKNIFE_NUMBERS = 2**24  # rows × q²
+
+
+def cluster_ways(groups: Any, labels: Labels, count: int) -> np.ndarray:
+    """`cluster_codes` along the last axis, for each of the one or two columns of `groups`."""
+    frame = nw.from_native(groups, pass_through=True)
+    if isinstance(frame, nw.DataFrame):
+        columns = [column.to_native() for column in frame.iter_columns()]
+    else:
+        columns = list(groups.T) if getattr(groups, "ndim", 1) == 2 else [groups]
+    if len(columns) not in (1, 2):
+        raise InputError(f"`groups` has {len(columns)} columns, but takes one label a row, or two.")
+    return np.array([cluster_codes(column, labels, count) for column in columns])
+
+
+def crossed(ways: np.ndarray) -> np.ndarray:
+    """The number of each row's cell, which is its cluster in every way."""
+    if len(ways) == 1:
+        return ways[0]
+    return np.unique(np.ravel_multi_index(tuple(ways), ways.max(1) + 1), return_inverse=True)[1]
+
+
+def two_way_meat(pulls: np.ndarray, cells: np.ndarray, ways: np.ndarray) -> np.ndarray:
+    """From the cells' pulls: those of each way's clusters, less what both count, and not negative.
+
+    This is the estimate of Cameron, Gelbach and Miller (2011).
+    """
+    owners = np.zeros((2, len(pulls)), int)
+    owners[:, cells] = ways
+    sums = [cluster_sums([pulls], own, own.max() + 1) for own in owners]
+    both = sum(each.T @ each for each in sums)
+    unit = np.sqrt(both.diagonal() + 1e-300)[:, None]
+    sizes, axes = np.linalg.eigh(both / unit / unit.T)
+    root = unit * axes * np.sqrt(np.maximum(sizes, 1e-14))
+    twice = np.linalg.solve(root, pulls.T)
+    values, vectors = np.linalg.eigh(np.eye(len(root)) - twice @ twice.T)
+    return (root @ vectors * np.maximum(values, 0)) @ (root @ vectors).T
 
 
 def cluster_codes(groups: Any, labels: Labels, count: int) -> np.ndarray:
@@ -118,6 +155,9 @@ def cluster_errors(
     pulls: Any,
     hessians: Any,
     refit: Any = None,
+    *,
+    meat: Any = None,
+    spent: int = 0,
 ) -> Errors:
     """A batch's `errors` over `count` clusters each, whose sums have zeros in any spare places.
 
@@ -125,12 +165,16 @@ def cluster_errors(
         pulls: Each cluster's gradient; or, for errors with no `bread`, its move of the estimates.
         hessians: Each cluster's, for a one-step jackknife. None gives a sandwich.
         refit: For a small sample, the first arguments of `refitted`.
+        meat: A sandwich's, if it is not that of the `pulls`.
+        spent: The degrees of freedom that absorbed effects take.
     """
     total, clusters = total[:, None, None], count[:, None, None]
     back = np.eye(pulls.shape[2]) + 0 * total if errors.bread is None else errors.bread / total
     if hessians is None:
-        meat, method = pulls.mT @ pulls, "sandwich"
-        middle = meat * clusters / (clusters - 1) * (total - 1) / degrees_of_freedom(space, total)
+        method = "sandwich" if meat is None else "two-way sandwich"
+        meat = pulls.mT @ pulls if meat is None else meat
+        middle = meat * clusters / (clusters - 1) * (total - 1)
+        middle /= degrees_of_freedom(space, total - spent)
     else:
         real = np.arange(pulls.shape[1]) < count[:, None]
         root, pulls, moves = _left_out(space, back.any(1), pulls, hessians, refit)

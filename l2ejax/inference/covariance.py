@@ -60,6 +60,19 @@ class Errors:
     """H⁻¹/n, under maximum likelihood."""
     unclustered: np.ndarray | None = None
     """B as it was before any clusters."""
+    shares: tuple[np.ndarray, np.ndarray] | None = None
+    """With random effects: the model's M and the part of it that each grouping gives, and the
+    degrees of freedom of the rows and of each grouping."""
+
+    def freedom(self, slopes: np.ndarray) -> np.ndarray:
+        """The degrees of freedom of values with these derivatives, by Satterthwaite's rule."""
+        if self.shares is None:
+            return np.full(len(slopes), self.dof, float)
+        left, (parts, freedoms) = slopes @ self.back, self.shares
+        variances = ((left @ parts) * left).sum(-1)
+        shares = np.clip(variances[1:] / np.maximum(variances[0], 1e-300), 0, 1)
+        shares = np.vstack([np.maximum(1 - shares.sum(0), 0), shares])
+        return np.maximum(1 / (1 / freedoms @ shares**2), 1)
 
     @property
     def back(self) -> Any:

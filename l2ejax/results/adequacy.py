@@ -43,8 +43,9 @@ def doubts(fit: Any, rows: Rows, tail: np.ndarray) -> list[str]:
     if fit.source.layout.censored:  # neither the tail probabilities nor the total are known
         return [f"{np.average(np.less(*rows.ends), weights=weight):.0%} of the rows are censored."]
     summed = fit._space.layout.event == () and y.min() >= 0 and y.any()
-    # A penalised fit is nearer to its own rows than its scale, from held-out ones, would say.
-    notes = _shape(tail, weight, uniform=not (fit.model.discrete or fit.model.atoms or fit.penalty))
+    # With a penalty or effects, a fit is nearer to its own rows than its scale would say.
+    flattered = fit.penalty or fit.solution.effects
+    notes = _shape(tail, weight, uniform=not (fit.model.discrete or fit.model.atoms or flattered))
     if summed and (zeros := weight @ ((y == 0) & (tail == 0)) / weight.sum()) > _OUTSIDE:
         notes.append(f"{zeros:.0%} of the rows are 0, which the fit leaves out. {ZEROS}")
     ratio = weight @ fit._fitted() / (weight @ y) if summed else 1

@@ -170,6 +170,8 @@ def _log_densities(fits: Sequence[Fit]) -> tuple[np.ndarray, np.ndarray]:
             raise InputError(
                 f"The fits are to different rows: fits 0 and {number} differ in `sample_weight`."
             )
+        if effects := fit.solution.effects:  # each row bears a share of the random effects' cost
+            log_f = log_f + effects.log_likelihood / weight.sum()
         found.append(log_f)
     return weight, np.array(found)
 

@@ -17,6 +17,7 @@ from l2ejax.inference import intervals
 from l2ejax.inference.covariance import degrees_of_freedom
 from l2ejax.inputs.censored import unpacked
 from l2ejax.inputs.checks import new_predictors, new_response
+from l2ejax.inputs.groups import Places
 from l2ejax.inputs.rows import PREDICTORS, without_ends
 from l2ejax.inputs.tables import as_numbers, read
 from l2ejax.models.base import Params
@@ -48,6 +49,7 @@ class NewRows(Record):
         fixed: Mapping[str, Any] | None = None,
         interval: str | None = None,
         level: float = 0.95,
+        effects: bool = True,
     ) -> Any:
         """The mean of y at each row of X or, without X, at the rows that were fitted.
 
@@ -57,17 +59,22 @@ class NewRows(Record):
             interval: `"confidence"` adds an interval for the mean, and `"prediction"` one for a
                 new y that follows the model. The result is then a tuple `(mean, low, high)`.
             level: The interval's probability.
+            effects: Whether a row has the effects of its groups, or those of a typical group.
         """
         if interval not in (None, "confidence", "prediction"):
             raise InputError(f"`interval` must be 'confidence' or 'prediction', not {interval!r}.")
         own = self._own_known(X, fixed)
-        known = own or self._known(X, fixed, for_mean=interval != "prediction")
+        places = self._places(X, effects=effects)
+        known = own or self._known(X, fixed, for_mean=interval != "prediction", places=places)
+        if own and places and not effects:
+            sums = map(self._effects("effects").of_rows, (places, self._own_places))
+            known = own | {"offset": own["offset"] + next(sums) - next(sums)}
         blank = np.zeros(max(map(len, known.values()), default=1))
         if interval is None:
             mean = rowwise.centre if self.status == "exact_fit" else rowwise.mean
             found = self._on_new(mean, blank, known)
         else:
-            found = self._with_interval(blank, known, level, interval == "prediction")
+            found = self._with_interval(blank, known, level, interval == "prediction", places)
         if self.model.circular:
             found = jax.tree.map(wrapped, found)
         if own:
@@ -171,7 +178,7 @@ class NewRows(Record):
         return _unless_missing(found, values.ravel(), known).reshape(values.shape)[()]
 
     def _with_interval(
-        self, blank: np.ndarray, known: Params, level: float, new_row: bool
+        self, blank: np.ndarray, known: Params, level: float, new_row: bool, places: Any = None
     ) -> Prediction:
         space, errors = self._space, self.errors
         self._require_errors("An interval")
@@ -180,9 +187,18 @@ class NewRows(Record):
                 "A vector y has no prediction interval. Use `sample` or `log_density`."
             )
         zeros = {name: np.zeros(slot.parameter.shape) for name, slot in space.slots.items()}
-        mean, slopes, bounds = self._on_new(rowwise.mean_and_slopes, blank, known, zeros)
-        slopes = np.hstack([slopes[name].reshape(mean.size, -1) for name in space.slots])
-        error = np.sqrt(np.abs(errors.propagated(slopes, diagonal=True))).reshape(mean.shape)
+        zeros |= {"offset": np.zeros(())} if places else {}
+        mean, named, bounds = self._on_new(rowwise.mean_and_slopes, blank, known, zeros)
+        slopes, variance = (
+            np.hstack([named[name].reshape(mean.size, -1) for name in space.slots]),
+            0,
+        )
+        if places:
+            following, variance = self._effects("effects").doubt(places, new_groups=new_row)
+            slopes[:, : following.shape[1]] -= named["offset"][:, None] * following
+            variance = variance * named["offset"] ** 2
+        variance += np.abs(errors.propagated(slopes, diagonal=True))
+        error = np.sqrt(variance).reshape(mean.shape)
         margin = intervals.critical_value(level, errors.dof) * error
         low, high = bounds.swapaxes(0, 1).reshape(2, len(mean), *[-1] * (mean.ndim - 1))
         if not new_row:
@@ -191,7 +207,7 @@ class NewRows(Record):
 
         # These probabilities allow for an estimated spread, and give a normal y Student's interval.
         dof, reach = degrees_of_freedom(space, self.source.total), np.array([-1.0, 1.0])
-        if space.size > self._linear_size and not self.penalty:  # whose spread is held-out
+        if space.size > self._linear_size and not (self.penalty or places):  # theirs need none
             reach *= intervals.critical_value(level, dof) * np.sqrt(self.source.total / dof)
         else:
             reach *= intervals.critical_value(level, np.inf)
@@ -206,7 +222,23 @@ class NewRows(Record):
         with working():
             return without_ends(self._intact_source.sample(most or self.source.count, seed).known)
 
-    def _known(self, X: Any, fixed: Mapping[str, Any] | None, *, for_mean: bool = False) -> Params:
+    @property
+    def _own_places(self) -> list[Places]:
+        raise InputError("This fit holds no rows. Pass a frame of new ones.")
+
+    def _places(self, X: Any, *, effects: bool = True) -> list[Places] | None:
+        """The groups of new rows, or of the fitted ones; or without `effects`, typical groups."""
+        if self.solution.effects is None:
+            return None
+        if X is not None:
+            return self.encoder.places(X, self.solution.effects, typical=not effects)
+        return [
+            own if effects else own._replace(codes=0 * own.codes - 1) for own in self._own_places
+        ]
+
+    def _known(
+        self, X: Any, fixed: Mapping[str, Any] | None, *, for_mean: bool = False, places: Any = None
+    ) -> Params:
         """The per-row values of new rows."""
         known: Params = {}
         if self.encoder is not None and X is not None:
@@ -219,6 +251,8 @@ class NewRows(Record):
         if X is not None or self._space.layout.columns is not None:
             known[PREDICTORS] = new_predictors(X, self._space.layout, self.labels)
             count = len(known[PREDICTORS])
+        if (effects := self.solution.effects) and ("offset" in known or "offset" not in self.given):
+            known["offset"] = known.get("offset", 0) + effects.of_rows(places or self._places(X))
         for name in set(self.source.per_row) - set(known):
             if (
                 for_mean

@@ -15,6 +15,7 @@ from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference.covariance import Errors
 from l2ejax.inputs.arrays import LARGE
+from l2ejax.inputs.groups import Effects
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
@@ -79,6 +80,41 @@ class Record:
         return self.solution.shrinkage.freedom if self.solution.shrinkage else self._linear_size
 
     @property
+    def effects(self) -> dict[str, Any]:
+        """For each grouping term of the formula, a pandas frame with a row for each level.
+
+        It has a column for each effect; then `(rows)`; and `(weight)`, which is near 0 for a level
+        whose effect, or most of whose rows, the fit does not believe.
+        """
+        import pandas as pd
+
+        return _ByTerm(
+            (
+                term.name,
+                pd.DataFrame(term.estimates, term.levels, list(term.columns), copy=True).assign(
+                    **{"(rows)": _whole(term.rows), "(weight)": term.weight}
+                ),
+            )
+            for term in self._effects("effects").terms
+        )
+
+    @property
+    def effect_covariance(self) -> dict[str, Any]:
+        """For each random term, the covariance matrix of a level's effects, as a pandas frame."""
+        import pandas as pd
+
+        return _ByTerm(
+            (term.name, pd.DataFrame(term.covariance, *[list(term.columns)] * 2, copy=True))
+            for term in self._effects("effect_covariance").terms
+            if term.covariance is not None
+        )
+
+    def _effects(self, subject: str) -> Effects:
+        if self.solution.effects is None:
+            raise AttributeError(f"Only a fit whose formula has a `|` has `{subject}`.")
+        return self.solution.effects
+
+    @property
     def params(self) -> dict[str, Any]:
         """The estimates and the fixed values, in the data's own units."""
         return self._complete(jax.tree.map(_copied, self.solution.minima[0].params))
@@ -123,7 +159,8 @@ class Record:
     @property
     def _size(self) -> float:
         """The effective number of free parameters."""
-        return self._space.size - self._linear_size + self.effective_df
+        effects = self.solution.effects.size if self.solution.effects else 0
+        return self._space.size - self._linear_size + self.effective_df + effects
 
     @property
     def _linear_size(self) -> int:
@@ -190,6 +227,20 @@ class Record:
             if piece is None:
                 return
             yield piece
+
+
+class _ByTerm(dict):
+    """`a:b` is also `b:a`, as lme4 names it."""
+
+    def __missing__(self, name: Any) -> Any:
+        for known in self:
+            if sorted(known.split(":")) == sorted(str(name).split(":")):
+                return self[known]
+        raise KeyError(f"There is no such term as {name!r}. The fit has {list(self)}.")
+
+
+def _whole(counts: np.ndarray) -> np.ndarray:
+    return counts if (counts % 1).any() else counts.astype(int)
 
 
 def packed(space: Space, params: Params) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Iterator
 from html import escape
 
 import numpy as np
@@ -68,6 +69,27 @@ def _shrinkage(fit: BaseFit) -> dict[str, str]:
     return {"Penalty": f"{found.penalty.describe()}{how}", "Size": size}
 
 
+def _groups(fit: BaseFit) -> dict[str, str]:
+    found: dict[str, list[str]] = {}
+    for term in fit.solution.effects.terms if fit.solution.effects else ():
+        key = "Absorbed" if term.covariance is None else "Random"
+        found.setdefault(key, []).append(f"{term.name}, {len(term.levels):,} levels")
+    return {key: "; ".join(terms) for key, terms in found.items()}
+
+
+def _spreads(fit: BaseFit) -> Iterator[list[str]]:
+    """Rows of the table for the random effects."""
+    for term in fit.solution.effects.terms if fit.solution.effects else ():
+        if (covariance := term.covariance) is None:
+            continue
+        deviations = np.sqrt(covariance.diagonal())
+        for name, deviation in zip(term.columns, deviations, strict=True):
+            yield [f"sd({name} | {term.name})", f"{deviation:.4g}"]
+        for i, j in zip(*np.nonzero(np.triu(covariance, 1)), strict=True):
+            correlation = covariance[i, j] / deviations[i] / deviations[j]
+            yield [f"cor({term.columns[i]}, {term.columns[j]} | {term.name})", f"{correlation:.3f}"]
+
+
 def _text(facts: dict[str, str], table: list[list[str]], notes: list[str]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     body = [
@@ -111,12 +133,15 @@ def _facts(fit: BaseFit) -> dict[str, str]:
         key = "R²" if fit._is_likelihood else "Robust R²"
         explained[key] = textwrap.shorten(", ".join(f"{v:z.4f}" for v in np.ravel(rsquared)), 76)
     errors = fit.errors.method
-    if np.isfinite(fit.errors.dof):
+    if fit.errors.shares:
+        errors += ", t quantiles by Satterthwaite's rule"
+    elif np.isfinite(fit.errors.dof):
         errors += f", t({fit.errors.dof:,.0f}) quantiles"
     minima = fit.solution.minima
     search = f"{minima[0].hits} of {fit.solution.starts} starts agreed"
     if len(minima) > 1:
         search += f"; {len(minima)} distinct minima"
+    searched = fit.converged and not (fit.penalty or fit.solution.effects)
     response = {"Response": textwrap.shorten(", ".join(fit.labels.y), 76)} if fit.labels.y else {}
     return {
         "Model": repr(fit.model),
@@ -124,7 +149,8 @@ def _facts(fit: BaseFit) -> dict[str, str]:
         "Criterion": f"{fit.criterion.describe()}; objective {fit.objective:.6g}",
         **_shrinkage(fit),
         "Rows": rows,
-        "Status": f"{fit.status}; {search}" if fit.converged and not fit.penalty else fit.status,
+        **_groups(fit),
+        "Status": f"{fit.status}; {search}" if searched else fit.status,
         "Errors": errors,
         **explained,
     }
@@ -143,6 +169,7 @@ def _table(fit: BaseFit, shown: dict[int, str], brief: list[str], level: float) 
     for name, slot in fit._space.slots.items():
         if name not in brief:
             table.append([name, " × ".join(map(str, slot.parameter.shape)) + " values"])
+    table += _spreads(fit)
     for name, value in fit.given.items():
         table.append([name, f"{value:.6g}" if np.ndim(value) == 0 else "given", "fixed"])
     table = [cells + [""] * (len(table[0]) - len(cells)) for cells in table]

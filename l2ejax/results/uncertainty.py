@@ -159,11 +159,12 @@ class Uncertainty(Record):
         """The same fit, with errors that allow for any dependence within clusters of rows.
 
         Args:
-            groups: A label of any type for each row of the input.
+            groups: A label of any type for each row of the input; or a frame of two such columns,
+                for rows that are dependent if they share either label.
         """
-        codes = clusters.cluster_codes(groups, self.labels, self.source.count)
-        errors = self._cluster_errors(codes) if self.errors.available else self.errors
-        return replace(self, errors=replace(errors, clusters=codes))
+        ways = clusters.cluster_ways(groups, self.labels, self.source.count)
+        errors = self._cluster_errors(ways) if self.errors.available else self.errors
+        return replace(self, errors=replace(errors, clusters=ways[0] if len(ways) == 1 else ways))
 
     def _of_flat(self, function: Callable[[Params], Any] | str) -> Callable[[Any], Any]:
         """What `delta` takes, as a function of the flat natural values."""
@@ -187,21 +188,29 @@ class Uncertainty(Record):
 
         return pd.DataFrame(table, pd.Index(self.names, name="parameter"), columns)
 
-    def _cluster_errors(self, codes: np.ndarray) -> Errors:
-        space, solution, count = self._space, self.solution, codes.max() + 1
+    def _cluster_errors(self, ways: np.ndarray) -> Errors:
+        space, solution, codes = self._space, self.solution, clusters.crossed(ways)
+        count, spent, meat = ways.max(1).min() + 1, self._spent(ways), None
         if self.errors.bread is None:
             pieces: Any = ((moves, None) for moves in self._row_moves())
         else:
-            order = clusters.derivative_order(space, count, len(codes), smooth=solution.smooth)
+            smooth = solution.smooth and len(ways) == 1  # two ways have no jackknife
+            order = clusters.derivative_order(space, count, len(codes), smooth=smooth)
             static = solution.objective, int(order)
             pieces = self._mapped(clusters.block_derivatives, static, solution.setting[1:])
-        sums = clusters.cluster_sums(pieces, codes, count)
+        sums = clusters.cluster_sums(pieces, codes, codes.max() + 1)
         own: Any = np.float64(self.source.total), count, *sums
         errors, *own = taken((replace(self.errors, clusters=None), *own), None)
+        if len(ways) > 1:
+            meat = clusters.two_way_meat(sums[0], codes, ways)[None]
         if sums[1] is not None and suits_jackknife(space, self.source.count):
             own.append(clusters.alone(solution, self._intact_source.sample(len(codes), 0), codes))
         with working():
-            return taken(clusters.cluster_errors(errors, space, *own), 0)
+            return taken(clusters.cluster_errors(errors, space, *own, meat=meat, spent=spent), 0)
+
+    def _spent(self, ways: np.ndarray) -> int:
+        """The degrees of freedom that these clusters lose to effects."""
+        return 0
 
     def _row_moves(self) -> Iterator[np.ndarray]:
         """Where there is no `bread`: how far each row, with its copies, moves the estimates."""
@@ -212,7 +221,7 @@ class Uncertainty(Record):
         covariance = self.errors.propagated(np.where(self._at_limit, 0, slopes))
         period = wald.periods(slopes[:, self._space.angles])
         covariance = covariance * known * known[:, None]
-        return wald.Derived(estimate, covariance, float(self.errors.dof), period)
+        return wald.Derived(estimate, covariance, float(self.errors.freedom(slopes).min()), period)
 
     def _linear(self, hypothesis: Any) -> wald.Derived:
         """The left sides of a linear hypothesis, less any right sides that its text gives."""
@@ -283,13 +292,18 @@ class Uncertainty(Record):
         return np.where(self._at_limit, np.nan, np.sqrt(np.abs(np.diag(self.errors.covariance))))
 
     @cached_property
+    def _flat_freedom(self) -> Any:
+        errors = self.errors
+        return errors.dof if errors.shares is None else errors.freedom(np.eye(len(self._flat)))
+
+    @cached_property
     def _flat_test(self) -> tuple[np.ndarray, np.ndarray]:
         with np.errstate(divide="ignore", invalid="ignore"):
             statistic = self._flat / self._flat_stderr
-        return statistic, intervals.p_value(statistic, self.errors.dof)
+        return statistic, intervals.p_value(statistic, self._flat_freedom)
 
     def _flat_interval(self, level: float) -> np.ndarray:
-        margin = intervals.critical_value(level, self.errors.dof) * self._flat_stderr
+        margin = intervals.critical_value(level, self._flat_freedom) * self._flat_stderr
         return intervals.around(self._space, self._flat, margin)
 
     def _table(self, level: float) -> np.ndarray:

@@ -86,6 +86,11 @@ def _checked_method(fit: Fit, method: str | None, regular: bool) -> str:
             "A bootstrap repeats a penalty's bias, so its intervals would not be valid. "
             "With `Ridge`, use `fit.conf_int()`, which allows for that bias."
         )
+    if fit.solution.effects or np.ndim(fit.errors.clusters) > 1:
+        raise InputError(
+            "A bootstrap cannot take absorbed or random effects, or clusters in two ways. "
+            "Use `fit.conf_int()`, with `groups` if the rows of a group may be alike in other ways."
+        )
     if not fit.converged:
         raise InputError(f"`fit` has the status {fit.status!r}, so there is no error to estimate.")
     if fit.source.count > _MOST_ROWS:

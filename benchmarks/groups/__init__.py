@@ -1,0 +1,1 @@
+"""Absorbed and random effects."""

@@ -1,0 +1,90 @@
+"""The errors of a grouped regression.
+
+An estimate's error has a part from the rows' own noise, which is a sandwich that allows for their
+leverage, and a part from the random effects, which is the model's.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from l2ejax.designs.groups import inverses
+from l2ejax.inference.covariance import Errors, inverted
+from l2ejax.search.grouped.procedure import Found
+from l2ejax.search.grouped.scoring import Scoring
+from l2ejax.search.grouped.system import System
+
+
+def grouped_errors(
+    scoring: Scoring, found: Found, jacobian: np.ndarray
+) -> tuple[Errors, np.ndarray]:
+    """Also how far each row moves the estimates, for clusters that hold whole groups.
+
+    Args:
+        jacobian: From the coefficients and φ to the natural parameters.
+    """
+    last, width = found.last, scoring.x.shape[1]
+    expected, equations, scores = last.expected, last.system.equations, last.observed.scores
+    size, belief = len(last.point.phi), found.beliefs.rows * (last.observed.log_f > -np.inf)
+    weight, information = scoring.frequency * belief, equations.weight
+
+    # φ acts partly as more columns of X. The rest of its score is unrelated to that of η.
+    follows = np.broadcast_to(expected.follows, (size, len(weight)))
+    system = System(equations, np.column_stack([scoring.x, follows.T]))
+    leverage = np.minimum(
+        equations.variances[0] * information / np.maximum(scoring.frequency, 1), 1
+    )
+    of_coef = last.system.variances * information / np.maximum(scoring.frequency, 1)
+    left, score = np.maximum(1 - leverage, 1e-6), scores[0] - expected.bias[0]
+    rest = scores[1:] - expected.bias[1:] * left - follows * score
+    rest -= expected.growth[1:] * expected.information * equations.variances[0] * belief / 2
+    own = (expected.shared * weight * left).sum(1).reshape(size, size)
+    own -= (follows * information * left) @ follows.T
+    hessian = system.information + block_diag(np.zeros((width, width)), own)
+    inverse = inverted(hessian, ~jacobian.any(0))
+
+    spare = weight @ (left - of_coef)
+    dispersion = weight @ score**2 / (information @ (left - of_coef))
+    gradients = system.within * score[:, None]
+    gradients[:, width:] += rest.T
+    meat = gradients.T @ (gradients * (weight * belief / left)[:, None])
+    # A row that fixes a coefficient has no residual, so the model's variance stands in.
+    middle = meat + system.squares(information * of_coef / left * dispersion) + system.between
+    # The effects of random groups cost φ as much as absorbed ones would, since Σ is estimated.
+    freedom = np.clip(
+        weight.sum() - width - sum(each.size for each in scoring.groupings), spare / 4, spare
+    )
+    inflation = np.append(np.ones(width), np.full(size, np.sqrt(spare / freedom)))
+    back = jacobian @ inverse
+    errors = Errors.of(
+        back,
+        middle * inflation * inflation[:, None],
+        meat + system.between,
+        max(freedom, 1),
+        "sandwich for the rows" + " and the model's for the groups" * scoring.random,
+        outside=scoring.frequency @ (last.observed.log_f == -np.inf),
+        model=None if found.robust else back @ jacobian.T,
+    )
+    if not scoring.random:
+        return errors, (gradients * weight[:, None]) @ back.T
+    for grouping, following in zip(scoring.groupings, system.following, strict=True):
+        gradients += grouping.scattered(following) * (score * grouping.random)[:, None]
+    return _with_shares(errors, system, found, inverse), (gradients * weight[:, None]) @ back.T
+
+
+def _with_shares(errors: Errors, system: System, found: Found, inverse: np.ndarray) -> Errors:
+    """What rests on the differences between groups has only as many degrees of freedom as they."""
+    shares, freedoms = [system.information], [errors.dof]
+    shares[0] = np.linalg.pinv(inverse, hermitian=True)
+    for at, levels in enumerate(found.last.levels):
+        if levels is not None:
+            prior, noise = system.equations.precisions[at], levels.noise
+            noise = noise + 1e-6 * noise.mean(0)
+            following = system.following[at]
+            whole = (prior + prior @ inverses(noise) @ prior) @ following
+            shares.append(np.tensordot(following, whole, ([0, 1], [0, 1])))
+            spent = np.minimum(np.linalg.eigvals(inverse @ shares[-1]).real, 1).sum()
+            freedoms.append(max(found.level_weights[at].sum() - spent / noise.shape[1], 1))
+    errors = replace(errors, shares=(np.array(shares), np.array(freedoms)))
+    return replace(errors, dof=errors.freedom(np.eye(len(errors.covariance))).min())

@@ -1,0 +1,88 @@
+"""The groups that rows belong to, and the effects that a fit has given them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_LIMIT = 40.0
+"""It stands for the infinite effect of a group whose counts are all at one end of their range."""
+
+
+class Groups(NamedTuple):
+    """One term of a formula, at some rows."""
+
+    name: str
+    codes: np.ndarray
+    """Each row's position in `levels`."""
+    levels: Any
+    """A pandas index."""
+    columns: tuple[str, ...]
+    values: np.ndarray
+    """What a row's effects multiply."""
+    covaries: np.ndarray | None
+    """Which pairs of a level's random effects have a covariance. None for absorbed effects."""
+
+
+class Places(NamedTuple):
+    """The same for rows that a fit is applied to. A code of −1 is a typical group."""
+
+    codes: np.ndarray
+    values: np.ndarray
+
+
+class TermEffects(NamedTuple):
+    """One term's, by level."""
+
+    name: str
+    levels: Any
+    columns: tuple[str, ...]
+    estimates: np.ndarray
+    rows: np.ndarray
+    weight: np.ndarray
+    covariance: np.ndarray | None
+    """Of random effects."""
+    variance: np.ndarray
+    """Of each level's estimates, given all else."""
+    following: np.ndarray
+    """How far they fall when the intercept, if there is one, or a coefficient rises by 1."""
+
+
+class Effects(NamedTuple):
+    """All of a fit's."""
+
+    terms: tuple[TermEffects, ...]
+    typical: float
+    typical_following: np.ndarray
+    """The sum of a typical row's absorbed effects, and of their `following`."""
+    log_likelihood: float
+    """What integrating the random effects out adds to that of the rows, given the effects."""
+    size: int
+    """The number of absorbed effects that are free, and of variances and covariances."""
+
+    def of_rows(self, places: Sequence[Places]) -> np.ndarray:
+        """The sum of each row's effects."""
+        found = self._summed(places, [each.estimates for each in self.terms], self.typical)
+        return found[:, 0]
+
+    def doubt(self, places: Sequence[Places], *, new_groups: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The `following` of that sum, and its variance given the coefficients.
+
+        Args:
+            new_groups: Whether a row in no known group has a random effect, and not one of 0.
+        """
+        variance = 0.0
+        for term, (codes, values) in zip(self.terms, places, strict=True):
+            unknown = term.covariance if new_groups and term.covariance is not None else 0
+            own = np.where(codes[:, None, None] < 0, unknown, term.variance[codes])
+            variance += np.einsum("ni,nij,nj->n", values, own, values)
+        following = [each.following for each in self.terms]
+        return self._summed(places, following, self.typical_following), np.asarray(variance)
+
+    def _summed(self, places: Sequence[Places], arrays: list[np.ndarray], typical: Any) -> Any:
+        total, untold = 0.0, False
+        for term, array, (codes, values) in zip(self.terms, arrays, places, strict=True):
+            array = np.nan_to_num(np.atleast_3d(array), posinf=_LIMIT, neginf=-_LIMIT)
+            total += np.einsum("ni,nij->nj", values * (codes >= 0)[:, None], array[codes])
+            untold |= term.covariance is None and codes < 0
+        return total + np.multiply.outer(untold, np.atleast_1d(typical))

@@ -1,0 +1,50 @@
+"""The record of a fit with absorbed or random effects."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from l2ejax.errors import InputError
+from l2ejax.inputs.groups import Places
+from l2ejax.results.fit import Fit
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class GroupedFit(Fit):
+    """A `Fit` with `effects`. Its source's offset has them added."""
+
+    places: list[Places]
+    believed: np.ndarray
+    moves: np.ndarray
+    """For each row of the source: its groups, its weight, and how far it moves the estimates."""
+
+    def iter_weights(self) -> Iterator[np.ndarray]:
+        """Each row's weight, from how far it is from what the others predict."""
+        whole = len(self.believed) == self.source.count  # a plot may hold only a sample
+        return iter([self.believed]) if whole else super().iter_weights()
+
+    @property
+    def _own_places(self) -> list[Places]:
+        return self.places
+
+    def _row_moves(self) -> Iterator[np.ndarray]:
+        yield self.moves
+
+    def _spent(self, ways: np.ndarray) -> int:
+        """The absorbed levels that cut across clusters. A random group may not."""
+        effects: Any = self.solution.effects
+        spent = 0
+        for term, (codes, _) in zip(effects.terms, self.places, strict=True):
+            cluster = np.zeros((len(ways), len(term.levels)), int)
+            cluster[:, codes] = ways
+            if (cluster[:, codes] == ways).all(1).any():
+                continue
+            if term.covariance is not None:
+                raise InputError(
+                    f"The clusters of `groups` cut across the groups of `{term.name}`, whose rows "
+                    "share a random effect. Give clusters that hold whole groups."
+                )
+            spent += np.isfinite(term.estimates).sum() - 1
+        return spent

@@ -1,0 +1,150 @@
+"""What can leave a grouped regression without an answer, and its cause."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from l2ejax.designs.groups import Equations
+from l2ejax.errors import FitError, InputError, SeparationError
+from l2ejax.inputs.collinearity import dependent_columns
+from l2ejax.inputs.groups import Groups
+from l2ejax.inputs.labels import Labels
+from l2ejax.search.grouped.coordinates import Coordinates
+from l2ejax.search.grouped.procedure import Found
+from l2ejax.search.grouped.scoring import Scoring
+from l2ejax.search.grouped.system import System
+
+FEWEST_TRIALS = 8
+"""With so many in a mean group, the corrected slopes of a binary regression are within about 3%."""
+_ABSORBED = 1e-13
+"""The share of a column's sum of squares that is left, if the effects absorb it."""
+_EXACT, _SEPARATED = 25.0, 1e6
+"""A fall in a log scale, and a variance of a standard coefficient, that mean no finite fit."""
+
+
+def telling_rows(groups: list[Groups], ends: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Without the absorbed levels whose counts are all at one end; and those levels' signs."""
+    telling, limits = np.ones(len(ends[0]), bool), [np.zeros(len(each.levels)) for each in groups]
+    absorbed = [pair for pair in zip(groups, limits, strict=True) if pair[0].covaries is None]
+    count = np.inf if np.any(ends) else 0
+    while count > (count := telling.sum()):  # leaving some out can leave others so
+        for each, limit in absorbed:
+            above, below = (np.bincount(each.codes, telling & ~end, len(limit)) > 0 for end in ends)
+            limit += 1.0 * above - below
+            telling &= (above & below)[each.codes]
+    if not telling.any():
+        raise InputError("y is the same in all rows of each absorbed group, which leaves no slope.")
+    return telling, limits
+
+
+def require_estimable(
+    scoring: Scoring, coordinates: Coordinates, names: Sequence[str], has_scale: bool
+) -> None:
+    """Raise for effects or columns that the rows cannot tell apart."""
+    x, groupings, total = scoring.x, scoring.groupings, scoring.frequency.sum()
+    binary = scoring.family.discrete and scoring.family.y.max() <= 1
+    for each in groupings:
+        if each.random and each.count < 2:
+            raise InputError(f"`{each.name}` has one level. A random effect needs several.")
+        if total <= each.size and (has_scale or binary or not each.random):
+            rows = "one row" if each.width == 1 else f"no more rows than its {each.width} effects"
+            raise InputError(
+                f"`{each.name}` has {rows} in every group, so its effects cannot be told from the "
+                "noise. Group by a column whose labels repeat, or drop the term."
+            )
+    for first, second in combinations(groupings, 2):
+        first, second = sorted((first, second), key=lambda each: each.random)
+        one_each = np.zeros(first.count, int)
+        one_each[first.codes] = second.codes
+        within = (
+            second.random and second.width == 1 and (one_each[first.codes] == second.codes).all()
+        )
+        alike = first.count == second.count and first.width == 1
+        if within and (alike or not first.random) and np.array_equal(first.values, second.values):
+            raise InputError(
+                f"The effects of `{first.name}` leave nothing for those of `{second.name}`, whose "
+                "groups they make up. Drop one of the two."
+            )
+
+    absorbed = [each for each in groupings if not each.random]
+    spent = x.shape[1] + sum(each.count - 1 for each in absorbed) + bool(absorbed)
+    if len(absorbed) < 2 and total < spent + has_scale:
+        raise InputError(f"There are {total:,.10g} usable rows, and {spent:,} effects and slopes.")
+    columns, weight = x[:, coordinates.constant :], 1 / (1 + np.einsum("ij,ij->i", x, x))
+    whole = x.T @ (weight[:, None] * x)
+    unit = np.sqrt(whole.diagonal())[:, None] + 1e-300
+    if (np.linalg.eigvalsh(whole / unit / unit.T) < 1e-10).any():
+        centred = coordinates.constant or bool(absorbed)
+        dependent_columns(columns, names, constant=centred, argument="formula")
+    if absorbed:
+        nothing = [np.zeros((each.count, 1, 1)) for each in absorbed]
+        system = System(Equations(absorbed, weight, nothing), x)
+        _require_variation(system.squares(weight), whole.diagonal(), names, absorbed)
+
+
+def _require_variation(left: np.ndarray, whole: np.ndarray, names: Any, absorbed: Any) -> None:
+    """Raise for the first column that the effects and the earlier columns explain."""
+    left = left / np.sqrt(whole) / np.sqrt(whole)[:, None]
+    alone, factors = left.diagonal().copy(), " and ".join(f"`{each.name}`" for each in absorbed)
+    for at, name in enumerate(names):
+        if left[at, at] < _ABSORBED:
+            how = "" if alone[at] < _ABSORBED else ", apart from the columns before it"
+            raise InputError(
+                f"The effects of {factors} absorb {name!r}: it does not vary within their "
+                f"groups{how}. Drop it, or use a random effect, as in `(1 | {absorbed[0].name})`."
+            )
+        left = left - np.outer(left[at], left[at] / left[at, at])
+
+
+def require_enough_trials(scoring: Scoring, phi: np.ndarray) -> None:
+    """Raise where the absorbed effects of binary rows would bias the slopes past mending."""
+    trials = scoring.frequency @ scoring.family.bounds(phi)[1]
+    for each in scoring.groupings:
+        if not each.random and trials < FEWEST_TRIALS * each.count:
+            raise InputError(
+                f"The groups of `{each.name}` have {trials / each.count:.1f} binary trials on "
+                f"average. With fewer than {FEWEST_TRIALS}, absorbed effects bias the slopes away "
+                f"from 0, by up to twice. Use a random effect, `(1 | {each.name})`."
+            )
+
+
+def require_finite(
+    scoring: Scoring, found: Found, first: np.ndarray, coordinates: Coordinates, labels: Labels
+) -> None:
+    """Raise if the search ran off. `first` is the φ that it began at."""
+    last, family = found.last, scoring.family
+    lost = (last.observed.log_f == -np.inf) & (found.weights > 0)
+    if lost.any():
+        raise FitError(
+            f"{lost.sum():,} row(s) are outside the support of {family.objective.space.model!r}, "
+            "so their likelihood is 0. Mend them, or use the default criterion."
+        )
+    if (
+        not family.discrete
+        and (np.abs(last.point.phi - first) > _EXACT).any()
+        and not found.converged
+    ):
+        raise FitError(_NO_NOISE)
+    variances = last.system.inverse.diagonal()[coordinates.constant :]
+    if family.discrete and (variances > _SEPARATED).any():
+        name = (labels.x or ())[variances.argmax()]
+        raise SeparationError.of(f"The coefficient of {name!r} runs off: drop it.", None, False)
+
+
+_NO_NOISE = (
+    "The effects and the predictors fit most rows exactly, so there is no scale to estimate."
+)
+
+
+@contextmanager
+def explaining(scoring: Scoring) -> Iterator[None]:
+    try:
+        yield
+    except np.linalg.LinAlgError:
+        cause = _NO_NOISE
+        if scoring.family.discrete:
+            cause = "A predictor may separate the outcomes, as a level does whose counts are all 0."
+        raise FitError(f"The equations for the effects became singular. {cause}") from None

@@ -1,0 +1,109 @@
+"""A grouped regression's columns as the search takes them, free of units and of far origins."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from l2ejax.designs.groups import Grouping
+from l2ejax.errors import InputError
+from l2ejax.inputs.groups import Groups
+from l2ejax.inputs.rows import Rows
+from l2ejax.search.grouped.scoring import Point
+from l2ejax.search.grouped.weights import median
+from l2ejax.search.quantiles import weighted_quantile
+
+_BULK = 100.0
+"""Rows within this many medians of a column's size set the units of its random effects."""
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinates:
+    """Each list has an entry for each grouping, the largest first."""
+
+    x: np.ndarray
+    """With a first column of ones if `constant`."""
+    constant: bool
+    centre: np.ndarray
+    scale: np.ndarray
+    groupings: list[Grouping]
+    order: list[int]
+    """The positions in the formula."""
+    present: list[np.ndarray]
+    """The levels that have rows here."""
+    back: list[np.ndarray]
+    """From a level's effects to those of the formula's own columns."""
+
+    @classmethod
+    def of(
+        cls, rows: Rows, groups: list[Groups], used: np.ndarray, *, constant: bool
+    ) -> "Coordinates":
+        """For `rows`, which are those that are `used` of the ones that the `groups` describe."""
+        columns, weight = np.array(rows.x.T, order="C"), rows.weight
+        centre = np.zeros(len(columns))
+        if constant or any(each.covaries is None for each in groups):
+            centre = weighted_quantile(columns, weight, weight.sum() / 2)
+        columns -= centre[:, None]
+        scale = np.array([_size(column, weight) for column in columns])
+        x = np.ones((len(weight), constant + len(columns)))
+        x[:, int(constant) :] = (columns / scale[:, None]).T
+
+        found = [_grouping(each, used, weight) for each in groups]
+        order = sorted(range(len(found)), key=lambda at: -found[at][0].size)
+        groupings, present, back = map(list, zip(*(found[at] for at in order), strict=True))
+        return cls(x, constant, centre, scale, groupings, order, present, back)
+
+    @property
+    def absorbed(self) -> list[int]:
+        """Which groupings are, in the formula's order."""
+        every = np.argsort(self.order).tolist()
+        return [at for at in every if not self.groupings[at].random]
+
+    @property
+    def to_natural(self) -> np.ndarray:
+        """From the coefficients of `x` to the intercept, if any, and those of the user's X."""
+        found = np.diag(np.append(np.ones(int(self.constant)), 1 / self.scale))
+        found[: self.constant, self.constant :] = -self.centre / self.scale
+        return found
+
+    def natural(
+        self, point: Point, following: list[np.ndarray]
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The effects, and how they follow each natural coefficient.
+
+        The first absorbed factor has the constant, and the first level of any other is 0.
+        """
+        own = np.diag(np.append(np.ones(int(self.constant)), self.scale))
+        own[: self.constant, self.constant :] = self.centre
+        both = [
+            back @ np.concatenate([effects[..., None], each @ own], -1)
+            for back, effects, each in zip(self.back, point.effects, following, strict=True)
+        ]
+        for at in self.absorbed[1:]:
+            both[self.absorbed[0]] += both[at][0]
+            both[at] = both[at] - both[at][0]
+        for at in self.absorbed[:1]:
+            both[at] += np.append(-self.centre @ (point.coef / self.scale), self.centre)
+        return [each[..., 0] for each in both], [each[..., 1:] for each in both]
+
+
+def _size(column: np.ndarray, weight: np.ndarray) -> float:
+    return median(np.abs(column), weight, 0.0)
+
+
+def _grouping(groups: Groups, used: np.ndarray, weight: np.ndarray) -> tuple[Grouping, ...]:
+    """With orthonormal columns in each set of effects that covary; its levels; and the way back."""
+    codes, values = groups.codes[used], groups.values[used]
+    has_rows = np.bincount(codes, minlength=len(groups.levels)) > 0
+    back = np.eye(values.shape[1])
+    if groups.covaries is not None and not (values == 1).all():
+        sizes = np.array([_size(column, weight) for column in values.T])
+        bulk = (np.abs(values) < _BULK * sizes).all(1) * weight
+        unit = values / sizes * np.sqrt(bulk / bulk.sum())[:, None]
+        for own in np.unique(groups.covaries, axis=0):
+            root = np.linalg.qr(unit[:, own], "r")
+            if len(root) < own.sum() or np.abs(root.diagonal()).min() < 1e-9:
+                raise InputError(f"The random effects of `{groups.name}` have collinear columns.")
+            back[np.ix_(own, own)] = np.linalg.inv(root) / sizes[own, None]
+    codes, count = (has_rows.cumsum() - 1)[codes], int(has_rows.sum())
+    grouping = Grouping(groups.name, codes, count, values @ back, groups.covaries)
+    return grouping, np.flatnonzero(has_rows), back

@@ -1,0 +1,50 @@
+"""The rows of a grouped regression that are far out in X, or in what the effects leave of it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from l2ejax.search import remote
+from l2ejax.search.grouped.weights import distances
+
+_NEAR, _FAR = 3.0, 5.0
+"""Robust deviations of a column. Within the first a row has its whole say in the start."""
+_FINE = 200
+"""Distances are pooled in so many steps for each factor of e, so that none need be sorted."""
+
+
+class Leverage(NamedTuple):
+    say: np.ndarray
+    """Each row's weight in the start."""
+    apart: np.ndarray
+    """Whether it is remote."""
+
+    @classmethod
+    def of(cls, x: np.ndarray, raw: np.ndarray, columns: Any, frequency: np.ndarray) -> "Leverage":
+        """In these `columns`, whose centre is 0. A row that is 0 in `raw` shows no spread."""
+        furthest, apart = np.full(len(x), _NEAR), np.zeros(len(x), bool)
+        for column in columns:
+            weight = frequency * (raw[:, column] != 0)
+            distance = distances(np.abs(x[:, column]), weight)
+            furthest, apart = np.maximum(furthest, distance), apart | is_remote(distance, weight)
+        return cls((_NEAR / furthest) ** 4, apart)
+
+    def joined(self, other: "Leverage") -> "Leverage":
+        return Leverage(np.minimum(self.say, other.say), self.apart | other.apart)
+
+
+def measured(x: np.ndarray) -> np.ndarray:
+    """The columns with more than two values. A rare dummy is not far out."""
+    return np.flatnonzero(((x > x.min(0)) & (x < x.max(0))).any(0))
+
+
+def is_remote(distance: np.ndarray, frequency: np.ndarray) -> Any:
+    """Which rows lie beyond a gap or a valley."""
+    if distance.max() < _FAR:
+        return False
+    step = (_FINE * np.log1p(distance)).astype(int)
+    weight = np.bincount(step, frequency)
+    filled, found = np.flatnonzero(weight), np.zeros(len(weight), bool)
+    pooled = np.expm1((filled + 0.5) / _FINE), weight[filled]
+    found[filled] = remote.beyond_gap(*pooled) | remote.past_valley(*pooled, _FAR)
+    return found[step]

@@ -1,0 +1,213 @@
+"""From a fit that ignores the groups to the default's, or to maximum likelihood.
+
+The default starts from Huber's estimate, which is convex, with little say for rows that are far out
+in X. It then judges each row by the others of its groups, and each random effect by the other
+levels. Last it holds those weights, so that the end is that of a weighted likelihood.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from l2ejax.designs.groups import Grouping
+from l2ejax.search import remote
+from l2ejax.search.grouped.family import Expected, Observed
+from l2ejax.search.grouped.leverage import Leverage, is_remote, measured
+from l2ejax.search.grouped.scoring import Beliefs, Point, Round, Scoring
+from l2ejax.search.grouped.weights import LARGEST, Taper, as_normal, huber
+
+MOST_ROUNDS = 300
+_START_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 40, 15, 4
+_FASTEST = 1.8
+_OUTSIDERS = 0.3
+"""The say in the start of a row that is remote from all of the others. In its own group it then
+needs a majority of over three to one."""
+_FLOOR = 1e-6
+"""The most weight that a rejected row or level keeps."""
+_SETTLED = 0.01, 1e-5
+"""For each row: the start's squared step in typical residuals, and the squared change in weight."""
+_TOLERANCES = 1e-9, 1e-13
+"""For each row, the square of the last step in standard errors: by default, and otherwise."""
+
+
+class Found(NamedTuple):
+    last: Round
+    beliefs: Beliefs
+    weights: np.ndarray
+    level_weights: list[np.ndarray]
+    """As they are reported, with zeros."""
+    converged: bool
+    robust: bool
+
+
+def likelihood(scoring: Scoring, point: Point) -> Found:
+    beliefs = Beliefs(np.ones(len(point.eta)), [np.ones(each.count) for each in scoring.groupings])
+    last, converged = _converged(scoring, point, beliefs, _TOLERANCES[1])
+    return Found(last, beliefs, *beliefs[:2], converged, robust=False)
+
+
+def default(scoring: Scoring, point: Point) -> Found:
+    judge, point, beliefs = _started(scoring, point)
+    found, returning = judge(point, beliefs, admitted=False)
+    if returning.any():
+        last, beliefs = found.last, found.beliefs
+        wider = beliefs._replace(rows=np.maximum(beliefs.rows, returning))
+        every = judge(last.point, wider, admitted=True)[0]
+        root = np.linalg.cholesky(last.system.information / beliefs.taper.dispersion)
+        change = (every.last.point.coef - last.point.coef) @ root
+        found = every if remote.may_return(np.ones(len(root)), change, len(root)) else found
+    last, converged = _converged(scoring, found.last.point, found.beliefs, _TOLERANCES[0])
+    return found._replace(last=last, converged=converged)
+
+
+@dataclass(frozen=True)
+class _Judge:
+    """The rounds in which the weights change."""
+
+    scoring: Scoring
+    floor: np.ndarray
+    """Each row's least weight."""
+    apart: np.ndarray
+    """Which rows are remote in X."""
+
+    def __call__(self, point: Point, beliefs: Beliefs, *, admitted: bool) -> tuple[Found, Any]:
+        """Also the weights that the remote rows would have. They have them if `admitted`."""
+        scoring, total = self.scoring, self.scoring.frequency.sum()
+        weights, allowed = [beliefs.rows, *beliefs.levels], admitted | ~self.apart
+        for number in range(_JUDGED_ROUNDS):
+            last, before = scoring(point, beliefs), weights
+            rows, taper = self._rows(_squares(scoring, last, point, beliefs))
+            levels = map(_levels, last.levels, point.covariances, point.effects)
+            weights, floors = map(list, zip((rows * allowed, self.floor), *levels, strict=True))
+            if number >= _FREE_ROUNDS:
+                weights = list(map(_damped, before, weights))
+            own, *held = map(np.maximum, weights, floors)
+            held = [
+                each * self._hold(g, own, allowed)
+                for g, each in zip(scoring.groupings, held, strict=True)
+            ]
+            beliefs, last = Beliefs(own, held, taper), scoring.with_covariances(last, held)
+            point, steady = last.point, last.change @ last.change < _SETTLED[0] * total
+            changes = (np.mean(each**2) for each in map(np.subtract, before, weights))
+            if steady and max(changes) < _SETTLED[1]:
+                break
+        return Found(last, beliefs, weights[0], weights[1:], False, True), rows * self.apart
+
+    def _hold(self, grouping: Grouping, weights: np.ndarray, allowed: np.ndarray) -> Any:
+        """A level that has lost all of its rows is let go, as they may agree on a wild effect."""
+        if not grouping.random:
+            return 1
+        frequency = self.scoring.frequency
+        kept, rows = grouping.totals(frequency * weights), grouping.totals(frequency * allowed)
+        return np.where((kept < 0.01) & (rows > grouping.width + 1), 1e-3 * kept, 1)
+
+    @cached_property
+    def _telling(self) -> Any:
+        """The counts that differ from the commonest."""
+        if not self.scoring.family.discrete:
+            return True
+        which = np.unique(self.scoring.family.y, return_inverse=True)[1]
+        return which != np.bincount(which, self.scoring.frequency).argmax()
+
+    def _rows(self, squares: np.ndarray) -> tuple[np.ndarray, Taper]:
+        """Their weights, under a taper that is fitted to those that are not remote."""
+        scoring, family = self.scoring, self.scoring.family
+        counted, squares = (
+            scoring.frequency * ~(np.isnan(squares) | self.apart),
+            np.nan_to_num(squares),
+        )
+        known_scale = family.discrete or family.objective.space.size == 1
+        taper = Taper.fitted(squares, counted, self._telling, counts=known_scale)
+        if not known_scale:
+            spent = scoring.x.shape[1] + sum(
+                each.size for each in scoring.groupings if not each.random
+            )
+            taper = taper.allowing_for(counted.sum() - spent)
+        caught_up = taper._replace(dispersion=max(taper.dispersion, 1))  # as φ soon will have
+        return taper(squares), caught_up
+
+
+def _converged(
+    scoring: Scoring, point: Point, beliefs: Beliefs, tolerance: float
+) -> tuple[Round, bool]:
+    """The pace follows Aitken's rule, which damps a swing and hastens a crawl."""
+    pace, before = 1.0, None
+    for _ in range(MOST_ROUNDS):
+        last = scoring.with_covariances(scoring(point, beliefs, pace), beliefs.levels, pace)
+        point, change = last.point, last.change
+        if last.moved + change @ change < tolerance * scoring.frequency.sum():
+            return last, True
+        if before is not None and (turn := before - change).any():
+            pace = np.clip(pace * (before @ turn) / (turn @ turn), pace / 3, _FASTEST)
+        before = change
+    return last, False
+
+
+def _started(scoring: Scoring, point: Point) -> tuple[_Judge, Point, Beliefs]:
+    """Huber's estimate."""
+    family, frequency, columns = scoring.family, scoring.frequency, measured(scoring.x)
+    expected = family.expected(point.eta, point.phi, Taper(), frequency > 0)
+    weights, distance = _huber(scoring, family.observed(point.eta, point.phi), expected)
+    floor, say = _FLOOR * weights**2, np.where(is_remote(distance, frequency), _OUTSIDERS, 1)
+    leverage = Leverage.of(scoring.x, scoring.x, columns, frequency)
+    levels = [np.ones(each.count) for each in scoring.groupings]
+    for number in range(_START_ROUNDS):
+        last = scoring(point, Beliefs(weights * say * leverage.say, levels, bounded=True))
+        if not number:
+            within = Leverage.of(last.system.within, scoring.x, columns, frequency)
+            leverage = leverage.joined(within)
+        point, (weights, distance) = last.point, _huber(scoring, last.observed, last.expected)
+        levels = [huber(np.linalg.norm(b, axis=1), np.ones(len(b)))[0] for b in point.effects]
+        typical = np.mean((weights * last.observed.scores[0]) ** 2 / last.expected.information)
+        if number and last.moved < _SETTLED[0] * typical * frequency.sum():
+            break
+    spreads = [
+        b.T @ (b * each[:, None] ** 2) / (each @ each) + 1e-8 * first
+        for b, each, first in zip(point.effects, levels, point.covariances, strict=True)
+    ]
+    spreads = [
+        each * g.covaries if g.random else np.eye(1)
+        for g, each in zip(scoring.groupings, spreads, strict=True)
+    ]
+    judge = _Judge(scoring, np.maximum(floor * leverage.say, 1e-250), leverage.apart)
+    beliefs = Beliefs(weights * say * leverage.say, levels, bounded=True)
+    return judge, point._replace(covariances=spreads), beliefs
+
+
+def _huber(scoring: Scoring, observed: Observed, expected: Expected) -> tuple[np.ndarray, ...]:
+    """From Pearson's residuals. A count of one is never far out, however rare it is."""
+    discrete = scoring.family.discrete
+    sizes = np.abs(observed.scores[0]) / np.sqrt(expected.information + discrete)
+    sizes = np.where(observed.log_f > -np.inf, sizes, np.inf)
+    return huber(sizes, scoring.frequency, float(discrete))
+
+
+def _squares(scoring: Scoring, last: Round, point: Point, beliefs: Beliefs) -> np.ndarray:
+    """Each row's squared deviation from what the others predict; NaN if there are none."""
+    family, expected, frequency = scoring.family, last.expected, scoring.frequency
+    scores = frequency * beliefs.rows * (last.observed.scores[0] - expected.bias[0])
+    share = 1 / np.maximum(frequency, 1)
+    shift, spread = last.system.held_out(scores, last.point.effects, *beliefs[:2], share)
+    eta = last.point.eta + shift
+    if not family.level:
+        expected = family.expected(eta, point.phi, beliefs.taper, beliefs.rows > 0.01)
+    surprise = np.clip(expected.peak - family.observed(eta, point.phi, 0).log_f, 0, LARGEST)
+    squares = 2 * surprise / (1 + expected.information * spread)
+    return np.where(np.isinf(spread) & (surprise < LARGEST) | family.at_atom, np.nan, squares)
+
+
+def _levels(levels: Any, covariance: np.ndarray, effects: np.ndarray) -> tuple[Any, Any]:
+    """The weights of a grouping's levels, and the least that each is to have."""
+    if levels is None:
+        return np.ones((2, len(effects)))
+    squares, size = levels.squares(covariance), len(covariance)
+    normal = as_normal(squares, size, len(squares) - 2)
+    taper = Taper.fitted(normal, np.ones(len(normal)), counts=True)
+    return taper(normal), _FLOOR / (1 + squares)
+
+
+def _damped(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """In a group of three, rows can take turns at being rejected. So in time they return slowly."""
+    return np.where(new > old + 0.1, (old + new) / 2, new)

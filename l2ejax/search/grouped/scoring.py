@@ -1,0 +1,230 @@
+"""One round of Fisher scoring for a weighted likelihood with effects.
+
+The effects are integrated out by Laplace's method, which adds −½ log det M to the log likelihood at
+their modes. That is exact for a normal. Absorbed effects have a flat prior, so that the scales
+allow for them.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from l2ejax.designs.groups import Equations, Grouping, scattered
+from l2ejax.search.grouped.family import Expected, Family, Observed
+from l2ejax.search.grouped.system import Step, System
+from l2ejax.search.grouped.variances import Levels, Update, updated
+from l2ejax.search.grouped.weights import Taper
+
+_LONGEST = 3.0
+"""Under a link, a longer step in a row's predictor is damped."""
+_HALVINGS = 30
+
+
+class Point(NamedTuple):
+    """The estimates. Each list has an entry for each grouping."""
+
+    coef: np.ndarray
+    effects: list[np.ndarray]
+    phi: np.ndarray
+    covariances: list[np.ndarray]
+    """Those of absorbed effects are not used."""
+    eta: np.ndarray
+
+
+class Beliefs(NamedTuple):
+    """The weights of the rows and of the levels. None is quite 0, so that every effect is defined."""
+
+    rows: np.ndarray
+    levels: list[np.ndarray]
+    taper: Taper = Taper()
+    bounded: bool = False
+    """Whether they are Huber's, as for a start."""
+
+
+class Round(NamedTuple):
+    """Where a round ended, and what it learnt on the way."""
+
+    point: Point
+    system: System
+    expected: Expected
+    observed: Observed
+    """At the new predictors, before φ moved."""
+    levels: list[Any]
+    updates: list[Any]
+    """For random effects, their `Levels` and an `Update`; and otherwise None."""
+    moved: float
+    """The square of the predictors' step, in standard errors."""
+    change: np.ndarray
+    """The steps of φ and then of the covariances, in theirs."""
+    running: np.ndarray
+    """The sign in which each of φ took the longest step allowed, or 0."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scoring:
+    """The rows of a grouped regression."""
+
+    family: Family
+    x: np.ndarray
+    groupings: list[Grouping]
+    frequency: np.ndarray
+    restricted: bool
+    """Whether the variances allow for the coefficients too, as under REML."""
+    curvature: Any = None
+    """μ″/μ′ as a function of η, to take from the slopes the bias that absorbed effects give them."""
+
+    @cached_property
+    def random(self) -> bool:
+        return any(each.random for each in self.groupings)
+
+    def system(self, weight: np.ndarray, point: Point, beliefs: Beliefs) -> System:
+        parts = zip(self.groupings, point.covariances, beliefs.levels, strict=True)
+        precisions = [b[:, None, None] * each.random * np.linalg.inv(c) for each, c, b in parts]
+        return System(Equations(self.groupings, weight, precisions), self.x)
+
+    def __call__(self, point: Point, beliefs: Beliefs, pace: float = 1.0) -> Round:
+        """`pace` multiplies the steps of φ and of the covariances."""
+        trusted = beliefs.rows * (self.frequency > 0) > 0.01 * beliefs.rows.max()
+        expected = self.family.expected(point.eta, point.phi, beliefs.taper, trusted)
+        before = self.family.observed(point.eta, point.phi)
+        weight = self.frequency * beliefs.rows * (before.log_f > -np.inf)
+        information = np.maximum(weight * expected.information, 1e-200)
+        system, scores = (
+            self.system(information, point, beliefs),
+            before.scores[0] - expected.bias[0],
+        )
+
+        lean = None if beliefs.bounded else self._lean(system, expected, point.eta)
+        pull = np.zeros(len(point.coef)) if lean is None else lean @ system.within
+        step = system.step(weight * scores, point.effects, pull)
+        along = self._predictors(step)
+        if far := self.family.linked and np.abs(along[trusted]).max() > _LONGEST:
+            damped = np.maximum(information, np.abs(weight * scores) / _LONGEST)
+            step = self.system(damped, point, beliefs).step(weight * scores, point.effects, pull)
+            along = self._predictors(step)
+        tilt = pull @ step.coef - (weight * expected.bias[0]) @ along
+        moved, after = self._searched(point, system, weight, before, step, along, tilt)
+        distance = information @ (moved.eta - point.eta) ** 2
+
+        skew = [np.zeros_like(each) for each in point.effects]
+        if lean is not None and self.random:
+            sides = [each.gathered(lean[:, None]) for each in self.groupings]
+            skew = [each[..., 0] for each in system.equations.solve(sides)]
+        phi, change, running = self._shared(system, expected, after, beliefs, skew, point.phi, pace)
+        levels = self.levels(system, moved.effects, skew)
+        moved = moved._replace(phi=phi)
+        found = Round(moved, system, expected, after, levels, [], distance, change, running)
+        return found._replace(moved=np.inf) if far else found
+
+    def levels(self, system: System, effects: Any, skew: Any) -> list[Levels | None]:
+        found: list[Levels | None] = []
+        for at, grouping in enumerate(self.groupings):
+            if not grouping.random:
+                found.append(None)
+                continue
+            variance, following = system.equations.variances[1][at], system.following[at]
+            if self.restricted:
+                variance = variance + np.tensordot(following, system.inverse, 1) @ following.mT
+            found.append(
+                Levels.of(effects[at], skew[at], variance, system.equations.precisions[at])
+            )
+        return found
+
+    def with_covariances(self, last: Round, weights: list[np.ndarray], pace: float = 1.0) -> Round:
+        """The rest of a round, which may have weighed the levels anew."""
+        parts = zip(self.groupings, last.levels, last.point.covariances, weights, strict=True)
+        updates: list[Update | None] = [
+            levels and updated(levels, covariance, weight, grouping.covaries, pace)
+            for grouping, levels, covariance, weight in parts
+        ]
+        pairs = zip(updates, last.point.covariances, strict=True)
+        point = last.point._replace(covariances=[u.covariance if u else old for u, old in pairs])
+        change = np.concatenate([last.change, *(each.change for each in updates if each)])
+        return last._replace(point=point, updates=updates, change=change)
+
+    def integrated(self, last: Round, beliefs: Beliefs) -> float:
+        """What integrating the random effects out adds to the log likelihood at their modes."""
+        equations, found = last.system.equations, 0.0
+        random = [at for at, each in enumerate(self.groupings) if each.random]
+        for at in random:
+            prior, effects = equations.precisions[at], last.point.effects[at]
+            # A wild level costs as much as a parameter does in BIC.
+            belief = np.maximum(beliefs.levels[at], 1 / self.frequency.sum()) / beliefs.levels[at]
+            found += np.linalg.slogdet(prior * belief[:, None, None])[1].sum()
+            found -= np.vdot(effects, prior @ effects[..., None])
+        if 0 < len(random) < len(self.groupings):
+            parts = ([each[at] for at in random] for each in (self.groupings, equations.precisions))
+            equations = Equations(next(parts), equations.weight, next(parts))
+        return (found - equations.log_determinant) / 2 if random else 0.0
+
+    def leverages(self, system: System) -> np.ndarray:
+        """Of all of a row's copies together."""
+        variances = system.equations.variances[0] + (system.variances if self.restricted else 0)
+        return variances * system.equations.weight
+
+    def _predictors(self, step: Step) -> np.ndarray:
+        return self.x @ step.coef + scattered(self.groupings, step.effects)
+
+    def _lean(self, system: System, expected: Expected, eta: np.ndarray) -> np.ndarray | None:
+        """The derivative of Laplace's term in each predictor, or the correction of the slopes."""
+        if self.family.level or not (self.random or self.curvature):
+            return None
+        slope = -expected.growth[0] if self.random else self.curvature(eta)
+        return system.equations.variances[0] * system.equations.weight * slope / 2
+
+    def _searched(
+        self,
+        point: Point,
+        system: System,
+        weight: np.ndarray,
+        before: Observed,
+        step: Step,
+        along: np.ndarray,
+        tilt: float,
+    ) -> tuple[Point, Observed]:
+        """The longest of the step and its halves that gains. `tilt` is the gain of its linear terms."""
+        parts = list(zip(system.equations.precisions, point.effects, step.effects, strict=True))
+        used = weight > 0
+        slack = 1e-13 * weight @ np.abs(before.log_f, where=used, out=np.zeros(len(used)))
+        for length in 0.5 ** np.arange(_HALVINGS):
+            eta = point.eta + length * along
+            after = self.family.observed(eta, point.phi, 1 if self.family.level else 2)
+            rise = np.subtract(after.log_f, before.log_f, where=used, out=np.zeros(len(used)))
+            cost = sum(np.vdot(d, p @ (b + length * d / 2)[..., None]) for p, b, d in parts)
+            if weight @ rise + length * (tilt - cost) >= -slack:
+                effects = [b + length * d for _, b, d in parts]
+                coef = point.coef + length * step.coef
+                return point._replace(coef=coef, effects=effects, eta=eta), after
+        return point, before
+
+    def _shared(
+        self,
+        system: System,
+        expected: Expected,
+        seen: Observed,
+        beliefs: Beliefs,
+        skew: list[np.ndarray],
+        phi: np.ndarray,
+        pace: float,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A step of φ, in which no coordinate moves by more than 1, or its like in other units."""
+        if not (size := len(phi)):
+            return phi, phi, phi
+        weight = self.frequency * beliefs.rows * (seen.log_f > -np.inf)
+        if beliefs.bounded:  # Huber's second proposal, with no allowance for the effects
+            weight, leverages = weight * beliefs.rows, np.zeros(1)
+        else:
+            leverages = self.leverages(system)
+        left = np.maximum(weight - leverages, 0)
+        score = seen.scores[1:] @ weight - (expected.growth[1:] * leverages).sum(1) / 2
+        score -= (expected.bias[1:] * left).sum(1)
+        if seen.cross is not None and self.random:
+            score += seen.cross @ (weight * scattered(self.groupings, skew))
+        information = (expected.shared * left).sum(1).reshape(size, size)
+        unit = np.sqrt(information.diagonal() + 1e-300)
+        step = np.linalg.pinv(information / unit / unit[:, None]) @ (score / unit) / unit
+        longest = np.where(self.family.objective.space.unitless[1:], 1, np.sqrt(left.sum()) / unit)
+        running, step = np.sign(step) * (abs(step) > longest), np.clip(step, -longest, longest)
+        return phi + pace * step, np.sign(step) * np.sqrt(np.abs(step * score)), running

@@ -1,0 +1,122 @@
+"""The weighted normal equations for the coefficients and the effects together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from l2ejax.designs.groups import Equations, scattered
+
+_ALONE = 1e-7
+"""A row with a leverage so near to 1 has no others to be judged by."""
+
+
+class Step(NamedTuple):
+    coef: np.ndarray
+    effects: list[np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class System:
+    """The effects are partialled out of X, which leaves a small dense matrix H."""
+
+    equations: Equations
+    x: np.ndarray
+
+    @cached_property
+    def following(self) -> list[np.ndarray]:
+        """The effects that each column of X would have, if it were y."""
+        weighted = self.equations.weight[:, None] * self.x
+        return self.equations.solve([each.gathered(weighted) for each in self.equations.groupings])
+
+    @cached_property
+    def within(self) -> np.ndarray:
+        """X less those."""
+        return self.x - scattered(self.equations.groupings, self.following)
+
+    @cached_property
+    def between(self) -> np.ndarray:
+        """The part of H that the random effects give."""
+        return self.across(self.equations.precisions)
+
+    @cached_property
+    def information(self) -> np.ndarray:
+        return self.squares(self.equations.weight) + self.between
+
+    @cached_property
+    def inverse(self) -> np.ndarray:
+        root = linalg.cholesky(self.information, check_finite=False)
+        return linalg.cho_solve((root, False), np.eye(len(root)), check_finite=False)
+
+    @cached_property
+    def variances(self) -> np.ndarray:
+        """What the coefficients add to the variance of each row's predictor."""
+        return self.quadratic(self.inverse)
+
+    def squares(self, weight: np.ndarray) -> np.ndarray:
+        return self.within.T @ (weight[:, None] * self.within)
+
+    def quadratic(self, matrix: np.ndarray) -> np.ndarray:
+        return np.einsum("ij,ij->i", self.within @ matrix, self.within)
+
+    def across(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
+        """Σ AᵀBA over the levels of every grouping, with A from `following`."""
+        pairs = zip(self.following, matrices, strict=True)
+        return sum(np.tensordot(each, matrix @ each, ([0, 1], [0, 1])) for each, matrix in pairs)
+
+    def gradients(self, scores: np.ndarray, effects: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """In the effects, of the log likelihood and their own log density."""
+        parts = zip(self.equations.groupings, self.equations.precisions, effects, strict=True)
+        return [each.gathered(scores[:, None]) - prior @ b[..., None] for each, prior, b in parts]
+
+    def step(self, scores: np.ndarray, effects: Sequence[np.ndarray], pull: np.ndarray) -> Step:
+        """Fisher's, where the coefficients feel a further `pull`."""
+        gradients = self.gradients(scores, effects)
+        parts = zip(self.following, self.equations.precisions, effects, strict=True)
+        held = sum(np.tensordot((prior @ b[..., None])[..., 0], a, 2) for a, prior, b in parts)
+        coef = self.inverse @ (scores @ self.within + held + pull)
+        pairs = zip(self.equations.solve(gradients), self.following, strict=True)
+        return Step(coef, [own[..., 0] - following @ coef for own, following in pairs])
+
+    def held_out(
+        self,
+        scores: np.ndarray,
+        effects: Sequence[np.ndarray],
+        belief: np.ndarray,
+        level_beliefs: Sequence[np.ndarray],
+        share: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """How each row's predictor would move without it, and its variance then.
+
+        The groupings are taken one at a time. The variance is a sandwich, so that it does not grow
+        where the other rows are little believed. It is infinite for a row that has no others.
+
+        Args:
+            scores: Times the rows' weights.
+            belief: The factor on each row's frequency, and `level_beliefs` on each precision.
+            share: Of each row's frequency, that one copy is.
+        """
+        equations, weight = self.equations, self.equations.weight
+        own, squared = weight * share, weight * belief
+        priors = [p * b[:, None, None] for p, b in zip(equations.precisions, level_beliefs)]
+        meat = self.squares(squared) + self.across(priors)
+        shift, spread = np.zeros((2, len(weight)))
+        for at, gradient in enumerate(self.gradients(scores, effects)):
+            grouping, inverse = equations.groupings[at], equations.own_inverses[at]
+            reach = grouping.quadratic(inverse)
+            variance = grouping.quadratic(
+                inverse @ (grouping.blocks(squared) + priors[at]) @ inverse
+            )
+            if not at:
+                reach += self.variances
+                variance += self.quadratic(self.inverse @ meat @ self.inverse)
+            left = 1 - own * reach
+            alone = left < _ALONE
+            left[alone] = 1
+            shift += (grouping.scattered(inverse @ gradient)[:, 0] - reach * share * scores) / left
+            spread += np.maximum(variance - reach**2 * own * belief, 0) / left**2
+            spread[alone] = np.inf
+        return shift, spread
