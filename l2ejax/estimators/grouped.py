@@ -32,7 +32,7 @@ from l2ejax.search.problem import Answer, Minimum, Problem
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.source import Source
 
-_POOLED_ROWS = 512
+_POOLED_ROWS, _POOLED_STARTS = 256, 4
 _FIRST_VARIANCES = 10.0, 4.0
 """Of random effects at the start: over that of all the rows, or under a link."""
 WILD = 0.5
@@ -81,7 +81,7 @@ def _pooled(problem: Problem, space: Space, rows: Rows, robust: bool) -> tuple[f
     """An intercept and φ for a sample of the rows, without their groups or their columns."""
     rows = rows._replace(known=rows.known | {PREDICTORS: rows.x[:, :0]})
     rows = MemorySource(rows, space.layout, Labels()).miniature(_POOLED_ROWS, problem.seed)
-    problem = replace(problem, space=space)
+    problem = replace(problem, space=space, restarts=_POOLED_STARTS)
     members = Members.of(problem, MemorySource(rows, space.layout, Labels()))
 
     def answer(criterion: DPD) -> Answer:

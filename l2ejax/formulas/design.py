@@ -83,13 +83,13 @@ class Encoder:
         """The groups of a new frame's rows. If they are to be `typical`, it needs no labels."""
         new, found = Frame.open(frame, "X"), []
         every = np.ones(new.count, dtype=bool)
-        for (term, parts), fitted in zip(self.groups, effects.terms, strict=True):
+        for (term, encoders), fitted in zip(self.groups, effects.terms, strict=True):
             codes, keep = np.full(new.count, -1), every
             if not typical:
                 remedy = "Fill in or remove such rows." if self.missing == "raise" else None
                 keep = new.complete(term.columns, every, remedy)
                 codes[keep] = positions(term, new, keep, fitted.levels)
-            columns = [with_constant(part, part(frame)[0]) for part in parts] or [every[:, None]]
+            columns = [with_constant(each, each(frame)[0]) for each in encoders] or [every[:, None]]
             found.append(Places(codes, np.where(keep[:, None], np.hstack(columns), np.nan)))
         return found
 

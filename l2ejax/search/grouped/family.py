@@ -15,7 +15,7 @@ from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.search.grouped.weights import Taper
 
-_SPACING, _REACH = 0.25, 25.0
+_SPACING, _REACH = 1 / 3, 20.0
 """Under a link, expectations are tabulated at these steps of η, so far from its median."""
 _POINTS, _LEVELS = 48, 12
 """Without one, at so many values of η. And at so many of each value that is fixed row by row."""
@@ -53,6 +53,7 @@ class Expected(NamedTuple):
 class _Nodes(NamedTuple):
     """Values of y that stand for each distribution of a table, along the last axis."""
 
+    grid: np.ndarray
     mass: np.ndarray
     scores: np.ndarray
     squares: np.ndarray
@@ -160,7 +161,10 @@ class Family:
             return np.linspace(low, high + 1e-3 * (abs(high) + (high == 0)), _POINTS)
         middle = np.median(eta[trusted])
         low, high = np.clip([eta.min(), eta.max()], middle - _REACH, middle + _REACH)
-        return np.arange(np.floor(low) - 1, np.ceil(high) + 1 + _SPACING, _SPACING)
+        for grid, *_ in self._last.values():
+            if grid[0] <= low and high <= grid[-1] < grid[0] + high - low + 8:
+                return grid
+        return np.arange(np.floor(low) - 2, np.ceil(high) + 2, _SPACING)
 
     @cached_property
     def _levels(self) -> Params:
@@ -197,12 +201,12 @@ class Family:
         nearby = np.reshape(
             [at_nodes(phi + _STEP * e)[3] for e in np.eye(len(phi))], (-1, len(eta))
         )
-        return _Nodes(mass, scores, squares, peak, np.log(nearby / information) / _STEP)
+        return _Nodes(grid, mass, scores, squares, peak, np.log(nearby / information) / _STEP)
 
 
 def _table(nodes: _Nodes, taper: Taper, shape: tuple[int, ...]) -> np.ndarray:
     """The fields of `Expected` along the last axis, with log W, and room for its slope in η."""
-    mass, scores, squares, peak, growth = nodes
+    _, mass, scores, squares, peak, growth = nodes
     weight, products = taper(squares), np.vecdot(mass * scores[:, None], scores)
     columns = [
         np.log(products[0, 0]),

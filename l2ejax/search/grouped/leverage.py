@@ -29,6 +29,12 @@ class Leverage(NamedTuple):
             furthest, apart = np.maximum(furthest, distance), apart | is_remote(distance, weight)
         return cls((_NEAR / furthest) ** 4, apart)
 
+    def with_counts(self, information: np.ndarray, frequency: np.ndarray) -> "Leverage":
+        """A large count decides more than a small one, as a row that is far out in X does."""
+        distance = distances(np.sqrt(information + 1), frequency)
+        say = (_NEAR / np.maximum(distance, _NEAR)) ** 2
+        return Leverage(self.say * say, self.apart | is_remote(distance, frequency))
+
     def joined(self, other: "Leverage") -> "Leverage":
         return Leverage(np.minimum(self.say, other.say), self.apart | other.apart)
 

@@ -20,6 +20,8 @@ from l2ejax.search.grouped.weights import LARGEST, Taper, as_normal, huber
 
 MOST_ROUNDS = 300
 _START_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 40, 15, 4
+_BELIEVED = 0.6
+"""About the mean weight of a row under a cautious fit, which the rule for remote rows assumes."""
 _FASTEST = 1.8
 _OUTSIDERS = 0.3
 """The say in the start of a row that is remote from all of the others. In its own group it then
@@ -51,13 +53,13 @@ def likelihood(scoring: Scoring, point: Point) -> Found:
 def default(scoring: Scoring, point: Point) -> Found:
     judge, point, beliefs = _started(scoring, point)
     found, returning = judge(point, beliefs, admitted=False)
-    if returning.any():
+    if 2 * scoring.frequency @ returning > scoring.frequency @ judge.apart:
         last, beliefs = found.last, found.beliefs
         wider = beliefs._replace(rows=np.maximum(beliefs.rows, returning))
         every = judge(last.point, wider, admitted=True)[0]
         root = np.linalg.cholesky(last.system.information / beliefs.taper.dispersion)
         change = (every.last.point.coef - last.point.coef) @ root
-        found = every if remote.may_return(np.ones(len(root)), change, len(root)) else found
+        found = every if remote.may_return(_BELIEVED + 0 * change, change, len(root)) else found
     last, converged = _converged(scoring, found.last.point, found.beliefs, _TOLERANCES[0])
     return found._replace(last=last, converged=converged)
 
@@ -80,7 +82,9 @@ class _Judge:
             last, before = scoring(point, beliefs), weights
             rows, taper = self._rows(_squares(scoring, last, point, beliefs))
             levels = map(_levels, last.levels, point.covariances, point.effects)
-            weights, floors = map(list, zip((rows * allowed, self.floor), *levels, strict=True))
+            weights, floors = map(
+                list, zip((rows * allowed, self.floor * (rows + 0.01)), *levels, strict=True)
+            )
             if number >= _FREE_ROUNDS:
                 weights = list(map(_damped, before, weights))
             own, *held = map(np.maximum, weights, floors)
@@ -151,29 +155,32 @@ def _started(scoring: Scoring, point: Point) -> tuple[_Judge, Point, Beliefs]:
     expected = family.expected(point.eta, point.phi, Taper(), frequency > 0)
     weights, distance = _huber(scoring, family.observed(point.eta, point.phi), expected)
     floor, say = _FLOOR * weights**2, np.where(is_remote(distance, frequency), _OUTSIDERS, 1)
-    leverage = Leverage.of(scoring.x, scoring.x, columns, frequency)
+    leverage = of_x = Leverage.of(scoring.x, scoring.x, columns, frequency)
     levels = [np.ones(each.count) for each in scoring.groupings]
     for number in range(_START_ROUNDS):
         last = scoring(point, Beliefs(weights * say * leverage.say, levels, bounded=True))
         if not number:
-            within = Leverage.of(last.system.within, scoring.x, columns, frequency)
-            leverage = leverage.joined(within)
+            of_x = of_x.joined(Leverage.of(last.system.within, scoring.x, columns, frequency))
+        leverage = (
+            of_x.with_counts(last.expected.information, frequency) if family.discrete else of_x
+        )
         point, (weights, distance) = last.point, _huber(scoring, last.observed, last.expected)
         levels = [huber(np.linalg.norm(b, axis=1), np.ones(len(b)))[0] for b in point.effects]
         typical = np.mean((weights * last.observed.scores[0]) ** 2 / last.expected.information)
         if number and last.moved < _SETTLED[0] * typical * frequency.sum():
             break
-    spreads = [
-        b.T @ (b * each[:, None] ** 2) / (each @ each) + 1e-8 * first
-        for b, each, first in zip(point.effects, levels, point.covariances, strict=True)
-    ]
-    spreads = [
-        each * g.covaries if g.random else np.eye(1)
-        for g, each in zip(scoring.groupings, spreads, strict=True)
-    ]
+    spreads = list(map(_spread, scoring.groupings, point.effects, levels, point.covariances))
     judge = _Judge(scoring, np.maximum(floor * leverage.say, 1e-250), leverage.apart)
     beliefs = Beliefs(weights * say * leverage.say, levels, bounded=True)
     return judge, point._replace(covariances=spreads), beliefs
+
+
+def _spread(grouping: Grouping, effects: np.ndarray, weights: np.ndarray, first: Any) -> Any:
+    """The covariance of effects that are hardly shrunk, and so rather too large."""
+    if not grouping.random:
+        return first
+    found = effects.T @ (effects * weights[:, None] ** 2) / (weights @ weights)
+    return found * grouping.covaries + 1e-8 * first
 
 
 def _huber(scoring: Scoring, observed: Observed, expected: Expected) -> tuple[np.ndarray, ...]:
@@ -190,12 +197,13 @@ def _squares(scoring: Scoring, last: Round, point: Point, beliefs: Beliefs) -> n
     scores = frequency * beliefs.rows * (last.observed.scores[0] - expected.bias[0])
     share = 1 / np.maximum(frequency, 1)
     shift, spread = last.system.held_out(scores, last.point.effects, *beliefs[:2], share)
-    eta = last.point.eta + shift
+    eta = last.point.eta + np.nan_to_num(shift)
     if not family.level:
         expected = family.expected(eta, point.phi, beliefs.taper, beliefs.rows > 0.01)
     surprise = np.clip(expected.peak - family.observed(eta, point.phi, 0).log_f, 0, LARGEST)
     squares = 2 * surprise / (1 + expected.information * spread)
-    return np.where(np.isinf(spread) & (surprise < LARGEST) | family.at_atom, np.nan, squares)
+    squares[np.isinf(spread) | family.at_atom] = np.nan
+    return np.where(np.isnan(shift) | (surprise == LARGEST), LARGEST, squares)
 
 
 def _levels(levels: Any, covariance: np.ndarray, effects: np.ndarray) -> tuple[Any, Any]:

@@ -90,7 +90,10 @@ class Scoring:
         expected = self.family.expected(point.eta, point.phi, beliefs.taper, trusted)
         before = self.family.observed(point.eta, point.phi)
         weight = self.frequency * beliefs.rows * (before.log_f > -np.inf)
-        information = np.maximum(weight * expected.information, 1e-200)
+        information = np.maximum(weight * expected.information, 1e-280)
+        if self.family.linked:  # the search along a step cannot see a level that has only these
+            damped = np.maximum(information, np.abs(weight * before.scores[0]) / _LONGEST)
+            information = np.where(trusted, information, damped)
         system, scores = (
             self.system(information, point, beliefs),
             before.scores[0] - expected.bias[0],
@@ -101,7 +104,6 @@ class Scoring:
         step = system.step(weight * scores, point.effects, pull)
         along = self._predictors(step)
         if far := self.family.linked and np.abs(along[trusted]).max() > _LONGEST:
-            damped = np.maximum(information, np.abs(weight * scores) / _LONGEST)
             step = self.system(damped, point, beliefs).step(weight * scores, point.effects, pull)
             along = self._predictors(step)
         tilt = pull @ step.coef - (weight * expected.bias[0]) @ along
@@ -216,7 +218,7 @@ class Scoring:
         if beliefs.bounded:  # Huber's second proposal, with no allowance for the effects
             weight, leverages = weight * beliefs.rows, np.zeros(1)
         else:
-            leverages = self.leverages(system)
+            leverages = self.leverages(system) * beliefs.rows
         left = np.maximum(weight - leverages, 0)
         score = seen.scores[1:] @ weight - (expected.growth[1:] * leverages).sum(1) / 2
         score -= (expected.bias[1:] * left).sum(1)

@@ -93,6 +93,7 @@ class System:
 
         The groupings are taken one at a time. The variance is a sandwich, so that it does not grow
         where the other rows are little believed. It is infinite for a row that has no others.
+        The move is NaN for the one believed row of a larger group, which the rest contradict.
 
         Args:
             scores: Times the rows' weights.
@@ -101,7 +102,8 @@ class System:
         """
         equations, weight = self.equations, self.equations.weight
         own, squared = weight * share, weight * belief
-        priors = [p * b[:, None, None] for p, b in zip(equations.precisions, level_beliefs)]
+        pairs = zip(equations.precisions, level_beliefs, strict=True)
+        priors = [prior * each[:, None, None] for prior, each in pairs]
         meat = self.squares(squared) + self.across(priors)
         shift, spread = np.zeros((2, len(weight)))
         for at, gradient in enumerate(self.gradients(scores, effects)):
@@ -110,6 +112,8 @@ class System:
             variance = grouping.quadratic(
                 inverse @ (grouping.blocks(squared) + priors[at]) @ inverse
             )
+            deserted = (1 - own * reach < _ALONE) & (grouping.totals(1 / share) > 2)[grouping.codes]
+            shift[deserted] = np.nan
             if not at:
                 reach += self.variances
                 variance += self.quadratic(self.inverse @ meat @ self.inverse)
