@@ -27,7 +27,14 @@ from l2ejax.criteria.objective import (
     distributions,
     row_parameters,
 )
-from l2ejax.criteria.row_kernel import Form, RowTerms, Tuning, row_integral, row_loss
+from l2ejax.criteria.row_kernel import (
+    Form,
+    RowTerms,
+    Tuning,
+    row_integral,
+    row_log_density,
+    row_loss,
+)
 from l2ejax.criteria.totals import one_row, shared_integral, summed_in_blocks
 from l2ejax.designs.components import ComponentDesign
 from l2ejax.designs.linear import LinearDesign
@@ -189,6 +196,17 @@ def scores(space: Space, theta: Arr, fixed: Params, rows: Rows, y: Arr = None) -
     weight = None if y is None else np.ones((1, 1, 1))
     terms = row_terms(objective, theta, exact, Setting(fixed, 0.0, 0.0), 1, weight, y)
     return terms._replace(slopes=-terms.slopes, curves=None)
+
+
+def log_density_jets(
+    objective: Objective, theta: Arr, rows: Rows, fixed: Params, order: int
+) -> Arr:
+    """The stacked `Jet` of each exact row's log f. It costs a third of `row_terms`."""
+    design = _linear_design(objective.space)
+    at = _on_scale(objective, distributions(objective.space, theta, fixed, rows))
+    at, tuning = at.with_nodes_for_constant(), _tuning(objective, Setting(fixed, 0.0, 0.0))
+    values = (at.common, theta[..., design.held], tuning), (at.own, rows.y[:, None])
+    return over_rows(row_log_density, Form(design.coordinates, order), *values, 2)
 
 
 _linear_design = lru_cache(maxsize=256)(LinearDesign.of)

@@ -144,6 +144,18 @@ def row_loss(form: Form, common: Any, row: Any) -> RowTerms:
     return terms._replace(curves={pair: curve(*pair) for pair in entries})
 
 
+def row_log_density(form: Form, common: Any, row: Any) -> Array:
+    """The kernel for the stacked jet of a row's log f alone."""
+    (params, theta, tuning), (own, y), coordinates = common, row, form.coordinates
+    model = coordinates.shared.model
+
+    def log_density(shift: Sequence[Array]) -> Array:
+        return on_scale(model, coordinates.moved(params | own, theta, shift), y, tuning)
+
+    dear = model.constant == "numerical"
+    return jet(log_density, coordinates.size, form.order, dear=dear).stacked()
+
+
 def row_integral(form: Form, common: Any, own: Params) -> Array:
     """The kernel for the stacked jet of a row's log ∫f^(1+α)."""
     (params, theta, alpha), coordinates = common, form.coordinates

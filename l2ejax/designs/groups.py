@@ -6,8 +6,9 @@ effects is a block diagonal of M, and is eliminated first. That leaves a Schur c
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate
+from operator import iadd
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ MOST_INVERTED = 2500
 """A larger S is solved by conjugate gradients, and its block diagonal stands for it in traces."""
 _RIDGE = 1e-9
 """Two absorbed factors share a constant, which leaves S singular. This changes only the steps."""
-_NUMBERS = 2**23
+_NUMBERS = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +76,7 @@ class Grouping:
 
 def scattered(groupings: Sequence[Grouping], effects: Sequence[np.ndarray]) -> np.ndarray:
     """The sum of each row's effects."""
-    first, *rest = map(Grouping.scattered, groupings, effects)
-    return sum(rest, first)
+    return reduce(iadd, map(Grouping.scattered, groupings, effects))
 
 
 def inverses(blocks: np.ndarray) -> np.ndarray:
@@ -99,24 +99,27 @@ class Equations:
 
     def solve(self, sides: Sequence[np.ndarray]) -> list[np.ndarray]:
         """M⁻¹ times arrays with the axes (level, effect, column), one for each grouping."""
-        first = (self._first_inverse @ sides[0]).reshape(self.groupings[0].size, -1)
         if len(sides) == 1:
-            return [first.reshape(sides[0].shape)]
-        rest = np.vstack([each.reshape(len(each) * each.shape[1], -1) for each in sides[1:]])
-        rest = self._solve_rest(rest - self._cross.T @ first)
-        parts = first - self._eliminated @ rest, *(rest[place] for place in self._places)
-        return [part.reshape(side.shape) for part, side in zip(parts, sides, strict=True)]
+            return [self.own_inverses[0] @ sides[0]]
+        first, *others = (self._half.mT @ sides[0], *sides[1:])
+        rest = np.vstack([each.reshape(len(each) * each.shape[1], -1) for each in others])
+        rest = self._solve_rest(rest - self._cross.T @ first.reshape(self._cross.shape[0], -1))
+        first = self._half @ (first - (self._cross @ rest).reshape(first.shape))
+        return [
+            first,
+            *(rest[at].reshape(b.shape) for at, b in zip(self._places, others, strict=True)),
+        ]
 
     @cached_property
     def variances(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """zᵀM⁻¹z for each row, and the diagonal blocks of M⁻¹."""
         first, *others = self.groupings
         if not others:
-            return first.quadratic(self._first_inverse), [self._first_inverse]
-        inverse, own = self._rest_inverse, self._first_inverse.copy()
+            return first.quadratic(self.own_inverses[0]), self.own_inverses
+        inverse, halved = self._rest_inverse, first.scattered(self._half)
         index = self._rest.indices.reshape(len(first.codes), -1).T
         values = self._rest.data.reshape(len(first.codes), -1).T
-        by_row = np.zeros(len(first.codes))
+        by_row, own = np.zeros(len(first.codes)), np.empty_like(self._half)
         for at, (left, of_left) in enumerate(zip(index, values, strict=True)):
             by_row += of_left**2 * inverse.diagonal()[left]
             for right, of_right in zip(index[:at], values[:at], strict=True):
@@ -124,17 +127,18 @@ class Equations:
 
         step = max(_NUMBERS // (first.width * inverse.shape[0]), 1) if self._dense else first.count
         for start in range(0, first.count, step):
-            part = self._eliminated[start * first.width : (start + step) * first.width]
-            joint = part @ inverse  # the covariance of the first effects with the rest, negated
-            own[start : start + step] += _diagonal_blocks(joint, part, first.width)
+            part = self._cross[start * first.width : (start + step) * first.width]
+            joint = part @ inverse
+            own[start : start + step] = _diagonal_blocks(joint, part, first.width)
             rows: Any = slice(None)
             if step < first.count:
                 rows = np.flatnonzero(first.codes // step == start // step)
-            for effect, of_first in enumerate(first.values[rows].T):
+            for effect, of_first in enumerate(halved[rows].T):
                 level = (first.codes[rows] - start) * first.width + effect
                 for column, of_rest in zip(index[:, rows], values[:, rows], strict=True):
                     by_row[rows] -= 2 * of_first * of_rest * joint[level, column]
 
+        own = self.own_inverses[0] + self._half @ own @ self._half.mT
         blocks = [own]
         for grouping, place in zip(others, self._places, strict=True):
             at = np.arange(place.start, place.stop).reshape(grouping.count, -1, 1)
@@ -144,7 +148,7 @@ class Equations:
 
     @property
     def log_determinant(self) -> float:
-        found = -np.linalg.slogdet(self._first_inverse)[1].sum()
+        found = -np.linalg.slogdet(self.own_inverses[0])[1].sum()
         if len(self.groupings) == 1:
             return found
         if self._dense:
@@ -156,9 +160,11 @@ class Equations:
         """The inverse of each diagonal block of M."""
         return [inverses(each) for each in map(np.add, self.blocks, self.precisions)]
 
-    @property
-    def _first_inverse(self) -> np.ndarray:
-        return self.own_inverses[0]
+    @cached_property
+    def _half(self) -> np.ndarray:
+        """L, where LLᵀ is the first of those."""
+        first = self.own_inverses[0]
+        return np.sqrt(first) if first.shape[-1] == 1 else np.linalg.cholesky(first)
 
     @cached_property
     def _places(self) -> list[slice]:
@@ -173,19 +179,16 @@ class Equations:
 
     @cached_property
     def _cross(self) -> Any:
-        """The block of M between the first grouping and the rest. It is dense if that is quicker."""
+        """Lᵀ times the block of M between the first grouping and the rest; dense if it is small."""
         first, rest = self.groupings[0], self._rest
         rows = first.matrix.indices.reshape(len(self.weight), -1, 1)
         columns = rest.indices.reshape(len(rows), 1, -1)
-        values = (self.weight[:, None] * first.values)[..., None] * rest.data.reshape(columns.shape)
+        values = self.weight[:, None] * first.scattered(self._half)
+        values = values[..., None] * rest.data.reshape(columns.shape)
         index = tuple(each.ravel() for each in np.broadcast_arrays(rows, columns))
         cross = sparse.coo_array((values.ravel(), index), (first.size, rest.shape[1]))
         small = first.size * rest.shape[1] <= 8 * values.size and rest.shape[1] <= MOST_INVERTED
         return cross.toarray() if small else cross.tocsr()
-
-    @cached_property
-    def _eliminated(self) -> Any:
-        return _block_diagonal([self._first_inverse]) @ self._cross
 
     @cached_property
     def _own_blocks(self) -> list[np.ndarray]:
@@ -211,16 +214,16 @@ class Equations:
 
     @cached_property
     def _root(self) -> np.ndarray:
-        complement = self._corner - self._cross.T @ self._eliminated
-        complement = complement.toarray() if sparse.issparse(complement) else complement
-        return linalg.cholesky(complement, check_finite=False)
+        lost = self._cross.T @ self._cross
+        complement = self._corner.toarray() - (lost.toarray() if sparse.issparse(lost) else lost)
+        return linalg.cholesky(complement, overwrite_a=True, check_finite=False)
 
     @cached_property
     def _rest_blocks(self) -> list[np.ndarray]:
         """The diagonal blocks of S."""
-        left, right = (sparse.csr_array(each.T) for each in (self._cross, self._eliminated))
+        cross = sparse.csr_array(self._cross.T)
         return [
-            own - _diagonal_blocks(left[place], right[place], own.shape[1])
+            own - _diagonal_blocks(cross[place], cross[place], own.shape[1])
             for own, place in zip(self._own_blocks, self._places, strict=True)
         ]
 
@@ -236,7 +239,7 @@ class Equations:
             return linalg.cho_solve((self._root, False), sides, check_finite=False)
 
         def times(vector: np.ndarray) -> np.ndarray:
-            return self._corner @ vector - self._cross.T @ (self._eliminated @ vector)
+            return self._corner @ vector - self._cross.T @ (self._cross @ vector)
 
         complement, found = LinearOperator(self._corner.shape, times), np.empty(sides.shape)
         for at, side in enumerate(sides.T):

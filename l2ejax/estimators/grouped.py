@@ -171,7 +171,7 @@ class _Ending:
         family, point = self.scoring.family, self.found.last.point
         natural = replace(family, objective=replace(family.objective, stretched=False))
         weight = self.scoring.frequency * self.found.weights
-        return weight[weight > 0] @ natural.observed(point.eta, point.phi, 0).log_f[weight > 0]
+        return weight[weight > 0] @ natural.observed(point.eta, point.phi).log_f[weight > 0]
 
     def _effects(self, frequency: np.ndarray) -> Effects:
         coordinates, last = self.coordinates, self.found.last

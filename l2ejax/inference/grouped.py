@@ -70,14 +70,17 @@ def grouped_errors(
         return errors, (gradients * weight[:, None]) @ back.T
     for grouping, following in zip(scoring.groupings, system.following, strict=True):
         gradients += grouping.scattered(following) * (score * grouping.random)[:, None]
-    return _with_shares(errors, system, found, inverse), (gradients * weight[:, None]) @ back.T
+    return _with_shares(errors, scoring, system, found, inverse), (
+        gradients * weight[:, None]
+    ) @ back.T
 
 
-def _with_shares(errors: Errors, system: System, found: Found, inverse: np.ndarray) -> Errors:
+def _with_shares(
+    errors: Errors, scoring: Scoring, system: System, found: Found, inverse: np.ndarray
+) -> Errors:
     """What rests on the differences between groups has only as many degrees of freedom as they."""
-    shares, freedoms = [system.information], [errors.dof]
-    shares[0] = np.linalg.pinv(inverse, hermitian=True)
-    for at, levels in enumerate(found.last.levels):
+    shares, freedoms = [inverted(inverse, inverse.diagonal() == 0)], [errors.dof]
+    for at, levels in enumerate(scoring.levels(found.last)):
         if levels is not None:
             prior, noise = system.equations.precisions[at], levels.noise
             noise = noise + 1e-6 * noise.mean(0)

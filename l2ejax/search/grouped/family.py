@@ -1,7 +1,7 @@
 """What a family says of rows, given each one's predictor η and the parameters φ that they share."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,8 +9,9 @@ import numpy as np
 from scipy.interpolate import CubicSpline, RegularGridInterpolator
 from scipy.special import softmax
 
-from l2ejax.criteria.evaluation import row_terms
-from l2ejax.criteria.objective import Objective, Setting, distributions
+from l2ejax.criteria.evaluation import log_density_jets
+from l2ejax.criteria.objective import Objective, distributions
+from l2ejax.execution.threads import overlapped
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
 from l2ejax.search.grouped.weights import Taper
@@ -19,7 +20,7 @@ _SPACING, _REACH = 1 / 3, 20.0
 """Under a link, expectations are tabulated at these steps of η, so far from its median."""
 _POINTS, _LEVELS = 48, 12
 """Without one, at so many values of η. And at so many of each value that is fixed row by row."""
-_STEP = 1e-4
+_STEP, _PIECE = 1e-4, 2**16
 
 
 class Observed(NamedTuple):
@@ -30,7 +31,7 @@ class Observed(NamedTuple):
     scores: np.ndarray
     """By coordinate."""
     cross: Any
-    """The derivatives of η's score in φ, if they were asked for."""
+    """The derivatives of η's score in φ, if W depends on η."""
 
 
 class Expected(NamedTuple):
@@ -92,8 +93,8 @@ class Family:
     def at_atom(self) -> np.ndarray:
         return np.isin(self.y, self.objective.space.model.atoms)
 
-    def observed(self, eta: np.ndarray, phi: np.ndarray, order: int = 1) -> Observed:
-        return self._observed(self.y, self.known, eta, phi, order)
+    def observed(self, eta: np.ndarray, phi: np.ndarray) -> Observed:
+        return self._observed(self.y, self.known, eta, phi)
 
     def bounds(self, phi: np.ndarray) -> list[np.ndarray]:
         """The ends of each row's range."""
@@ -137,17 +138,21 @@ class Family:
         names = [space.model.spread] if self.level and space.model.spread in space.slots else []
         return np.isin(np.arange(1, space.size), space.positions(names))
 
-    def _observed(self, y: Any, known: Params, eta: Any, phi: np.ndarray, order: int) -> Observed:
-        setting = Setting(self.fixed, 0.0, 0.0)
-        terms = row_terms(self.objective, *_point(y, known, eta, phi), setting, order)
-        log_f = np.where(np.isfinite(terms.log_f[0, 0]), terms.log_f[0, 0], -np.inf)
-        if not order:
-            return Observed(log_f, log_f[:0], None)
-        scores = -terms.slopes[0, 0].T
-        cross = np.nan_to_num(-terms.curves[0, 0, :, 0, 1:].T) if order > 1 else None
-        if not (finite := np.isfinite(scores.sum(0))).all():
-            log_f, scores = np.where(finite, log_f, -np.inf), np.where(finite, scores, 0)
-        return Observed(log_f, scores, cross)
+    def _observed(self, y: Any, known: Params, eta: Any, phi: np.ndarray) -> Observed:
+        """In pieces, which stay in the cache."""
+        size, order = 1 + len(phi), 1 + (len(phi) > 0 and not self.level)
+        found = np.empty((1 + size * order, len(y)))
+
+        def fill(rows: slice) -> None:
+            point = _point(y[rows], {name: v[rows] for name, v in known.items()}, eta[rows], phi)
+            own = found[:, rows]
+            own[:] = log_density_jets(self.objective, *point, self.fixed, order)[0, 0].T[: len(own)]
+            if not (finite := np.isfinite(own.sum(0))).all():
+                own[:, ~finite], own[0, ~finite] = 0, -np.inf
+
+        pieces = range(0, len(y), _PIECE)
+        list(overlapped([partial(fill, slice(start, start + _PIECE)) for start in pieces]))
+        return Observed(found[0], found[1 : 1 + size], found[2 + size :] if order > 1 else None)
 
     def _distributions(self, known: Params, eta: np.ndarray, phi: np.ndarray) -> Any:
         theta, rows = _point(eta, known, eta, phi)
@@ -190,7 +195,7 @@ class Family:
             log_f = self._distributions(known, eta, phi).log_density_at(y[None, None])[0, 0]
             mass = softmax(np.nan_to_num(log_f + log_weight, nan=-np.inf, posinf=-np.inf), -1)
             each = {name: value.repeat(y.shape[1]) for name, value in known.items()}
-            seen = self._observed(y.ravel(), each, eta.repeat(y.shape[1]), phi, 1)
+            seen = self._observed(y.ravel(), each, eta.repeat(y.shape[1]), phi)
             scores = np.where(mass > 1e-200, seen.scores.reshape(-1, *y.shape), 0)
             return mass, seen.log_f.reshape(y.shape), scores, np.vecdot(mass * scores[0], scores[0])
 

@@ -30,8 +30,8 @@ _FLOOR = 1e-6
 """The most weight that a rejected row or level keeps."""
 _SETTLED = 0.01, 1e-5
 """For each row: the start's squared step in typical residuals, and the squared change in weight."""
-_TOLERANCES = 1e-9, 1e-13
-"""For each row, the square of the last step in standard errors: by default, and otherwise."""
+_TOLERANCES = (1e-9, 1e-4), (1e-13, 0.0)
+"""A bound a·n + b on the last step's square, in standard errors: by default, and otherwise."""
 
 
 class Found(NamedTuple):
@@ -81,7 +81,7 @@ class _Judge:
         for number in range(_JUDGED_ROUNDS):
             last, before = scoring(point, beliefs), weights
             rows, taper = self._rows(_squares(scoring, last, point, beliefs))
-            levels = map(_levels, last.levels, point.covariances, point.effects)
+            levels = map(_levels, scoring.levels(last), point.covariances, point.effects)
             weights, floors = map(
                 list, zip((rows * allowed, self.floor * (rows + 0.01)), *levels, strict=True)
             )
@@ -134,14 +134,14 @@ class _Judge:
 
 
 def _converged(
-    scoring: Scoring, point: Point, beliefs: Beliefs, tolerance: float
+    scoring: Scoring, point: Point, beliefs: Beliefs, tolerance: tuple[float, float]
 ) -> tuple[Round, bool]:
     """The pace follows Aitken's rule, which damps a swing and hastens a crawl."""
     pace, before = 1.0, None
     for _ in range(MOST_ROUNDS):
         last = scoring.with_covariances(scoring(point, beliefs, pace), beliefs.levels, pace)
         point, change = last.point, last.change
-        if last.moved + change @ change < tolerance * scoring.frequency.sum():
+        if last.moved + change @ change < np.polyval(tolerance, scoring.frequency.sum()):
             return last, True
         if before is not None and (turn := before - change).any():
             pace = np.clip(pace * (before @ turn) / (turn @ turn), pace / 3, _FASTEST)
@@ -200,7 +200,7 @@ def _squares(scoring: Scoring, last: Round, point: Point, beliefs: Beliefs) -> n
     eta = last.point.eta + np.nan_to_num(shift)
     if not family.level:
         expected = family.expected(eta, point.phi, beliefs.taper, beliefs.rows > 0.01)
-    surprise = np.clip(expected.peak - family.observed(eta, point.phi, 0).log_f, 0, LARGEST)
+    surprise = np.clip(expected.peak - family.observed(eta, point.phi).log_f, 0, LARGEST)
     squares = 2 * surprise / (1 + expected.information * spread)
     squares[np.isinf(spread) | family.at_atom] = np.nan
     return np.where(np.isnan(shift) | (surprise == LARGEST), LARGEST, squares)

@@ -51,9 +51,10 @@ class Round(NamedTuple):
     expected: Expected
     observed: Observed
     """At the new predictors, before φ moved."""
-    levels: list[Any]
+    skew: list[np.ndarray]
+    """How far each effect's mean is from its mode."""
     updates: list[Any]
-    """For random effects, their `Levels` and an `Update`; and otherwise None."""
+    """For each grouping, the `Update` of its covariance, or None if it is absorbed."""
     moved: float
     """The square of the predictors' step, in standard errors."""
     change: np.ndarray
@@ -115,12 +116,13 @@ class Scoring:
             sides = [each.gathered(lean[:, None]) for each in self.groupings]
             skew = [each[..., 0] for each in system.equations.solve(sides)]
         phi, change, running = self._shared(system, expected, after, beliefs, skew, point.phi, pace)
-        levels = self.levels(system, moved.effects, skew)
         moved = moved._replace(phi=phi)
-        found = Round(moved, system, expected, after, levels, [], distance, change, running)
+        found = Round(moved, system, expected, after, skew, [], distance, change, running)
         return found._replace(moved=np.inf) if far else found
 
-    def levels(self, system: System, effects: Any, skew: Any) -> list[Levels | None]:
+    def levels(self, last: Round) -> list[Levels | None]:
+        """For each grouping that is random."""
+        system, effects, skew = last.system, last.point.effects, last.skew
         found: list[Levels | None] = []
         for at, grouping in enumerate(self.groupings):
             if not grouping.random:
@@ -136,7 +138,7 @@ class Scoring:
 
     def with_covariances(self, last: Round, weights: list[np.ndarray], pace: float = 1.0) -> Round:
         """The rest of a round, which may have weighed the levels anew."""
-        parts = zip(self.groupings, last.levels, last.point.covariances, weights, strict=True)
+        parts = zip(self.groupings, self.levels(last), last.point.covariances, weights, strict=True)
         updates: list[Update | None] = [
             levels and updated(levels, covariance, weight, grouping.covaries, pace)
             for grouping, levels, covariance, weight in parts
@@ -192,7 +194,7 @@ class Scoring:
         slack = 1e-13 * weight @ np.abs(before.log_f, where=used, out=np.zeros(len(used)))
         for length in 0.5 ** np.arange(_HALVINGS):
             eta = point.eta + length * along
-            after = self.family.observed(eta, point.phi, 1 if self.family.level else 2)
+            after = self.family.observed(eta, point.phi)
             rise = np.subtract(after.log_f, before.log_f, where=used, out=np.zeros(len(used)))
             cost = sum(np.vdot(d, p @ (b + length * d / 2)[..., None]) for p, b, d in parts)
             if weight @ rise + length * (tilt - cost) >= -slack:

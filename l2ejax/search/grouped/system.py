@@ -35,7 +35,8 @@ class System:
     @cached_property
     def within(self) -> np.ndarray:
         """X less those."""
-        return self.x - scattered(self.equations.groupings, self.following)
+        found = scattered(self.equations.groupings, self.following)
+        return np.subtract(self.x, found, found)
 
     @cached_property
     def between(self) -> np.ndarray:
