@@ -195,3 +195,16 @@ def stored(folder):
     new = {"x": [1.5, 2.5], "g": ["b", "c"], "k": [True, False], "t 0": [1, 2]}
     fit.save(Path(folder, "adaptive.fit"))
     Path(folder, "adaptive.json").write_text(json.dumps({"new": new, **report(fit, new)}) + "\n")
+
+
+def grouped(folder):
+    """The same for version 2, which added effects."""
+    rng, (g, k) = np.random.default_rng(5), np.divmod(np.arange(120), 10)
+    x = rng.uniform(1, 3, 120)
+    y = x * (1 + rng.normal(size=12)[g]) + rng.normal(size=12)[g] + k % 3 + rng.normal(0, 0.3, 120)
+    frame = {"y": y + 30 * (np.arange(120) == 5), "x": x, "k": np.array(list("abc"))[k % 3]}
+    frame |= {"site": g // 4, "plot": g % 4}
+    fit = l2.fit_formula("y ~ x + (1 + center(x) | site:plot) | k", frame)
+    new = {"x": [1.5, 2.5], "k": ["b", "c"], "site": [0, 7], "plot": [3, 1]}
+    fit.save(Path(folder, "grouped.fit"))
+    Path(folder, "grouped.json").write_text(json.dumps({"new": new, **report(fit, new)}) + "\n")

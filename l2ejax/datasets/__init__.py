@@ -13,11 +13,13 @@ NAMES = (
     "coleman",
     "engel",
     "faithful",
+    "grunfeld",
     "hbk",
     "lung",
     "mustard",
     "newcomb",
     "salinity",
+    "sleep",
     "stackloss",
     "stars",
 )

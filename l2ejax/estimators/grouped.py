@@ -1,5 +1,6 @@
 """The procedure for a regression with absorbed or random effects."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,13 +10,16 @@ import numpy as np
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD, MLE
 from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.errors import FitError
 from l2ejax.estimators.divergence import DivergenceEstimator
-from l2ejax.inference.grouped import grouped_errors
-from l2ejax.inputs.groups import Effects, Groups, Places, TermEffects
+from l2ejax.inference.grouped import grouped_errors, level_variances
+from l2ejax.inputs.groups import WILD, Effects, Groups, Places, TermEffects
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.inputs.tables import listed
 from l2ejax.models.base import Params
+from l2ejax.models.composite.regression import Regression
+from l2ejax.models.layers import mixture_of
 from l2ejax.models.links import LINKS
 from l2ejax.models.space import Origin, Space
 from l2ejax.results.grouped import GroupedFit
@@ -35,8 +39,15 @@ from l2ejax.sources.source import Source
 _POOLED_ROWS, _POOLED_STARTS = 256, 4
 _FIRST_VARIANCES = 10.0, 4.0
 """Of random effects at the start: over that of all the rows, or under a link."""
-WILD = 0.5
-"""A row or a level with less weight is reported."""
+
+
+def can_group(space: Space) -> bool:
+    """Whether this is a linear regression of an exact scalar y, with one free predictor."""
+    model = space.model
+    if not isinstance(model, Regression) or model.function or model.scale_columns is not None:
+        return False
+    unsuited = space.layout.event or space.layout.censored or space.fixed & {"coef", "intercept"}
+    return not (unsuited or mixture_of(model))
 
 
 def fit_grouped(
@@ -78,19 +89,21 @@ def _bare(space: Space) -> Objective:
 
 
 def _pooled(problem: Problem, space: Space, rows: Rows, robust: bool) -> tuple[float, np.ndarray]:
-    """An intercept and φ for a sample of the rows, without their groups or their columns."""
-    rows = rows._replace(known=rows.known | {PREDICTORS: rows.x[:, :0]})
-    rows = MemorySource(rows, space.layout, Labels()).miniature(_POOLED_ROWS, problem.seed)
+    """An intercept and φ for the rows, without their groups or their columns."""
     problem = replace(problem, space=space, restarts=_POOLED_STARTS)
-    members = Members.of(problem, MemorySource(rows, space.layout, Labels()))
 
-    def answer(criterion: DPD) -> Answer:
+    def answer(rows: Rows, criterion: DPD) -> Answer:
+        members = Members.of(problem, MemorySource(rows, space.layout, Labels()))
         estimator = DivergenceEstimator(problem, criterion)
-        return answer_of(estimator.finish(members, estimator.search(members)), criterion)
+        estimate: Any = estimator.finish(members, estimator.search(members))
+        return answer_of(estimate, criterion)
 
-    found = answer(Adaptive() if robust else MLE())
-    if found.status == "exact_fit":  # most of y are tied
-        found = answer(MLE())
+    rows, found = rows._replace(known=rows.known | {PREDICTORS: rows.x[:, :0]}), None
+    with suppress(FitError):
+        sample = MemorySource(rows, space.layout, Labels()).miniature(_POOLED_ROWS, problem.seed)
+        found = answer(sample, Adaptive() if robust else MLE())
+    if found is None or found.status == "exact_fit":  # events are rare, or most of y are tied
+        found = answer(rows, MLE())
     return natural_values(problem, found.origin, found.theta)[0], found.theta[1:]
 
 
@@ -151,7 +164,7 @@ class _Ending:
             theta,
             origin,
             (Minimum(params, -likelihood / source.total, 1, source.count),),
-            1,
+            0,
             "stopped" if not self.found.converged else "boundary" if limited else "converged",
             drift,
             notes=self._notes(effects, weights),
@@ -197,7 +210,7 @@ class _Ending:
                     np.bincount(groups.codes, frequency, len(groups.levels)),
                     spread(own * self.found.level_weights[at], 1.0),
                     update and back @ update.reported @ back.T,
-                    spread(back @ last.system.equations.own_inverses[at] @ back.T, 0.0),
+                    spread(back @ level_variances(self.found, at) @ back.T, 0.0),
                     spread(following[at], 0.0),
                 )
             )

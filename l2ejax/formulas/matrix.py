@@ -16,9 +16,8 @@ from formulaic.parser.types import Factor, Term
 from l2ejax.errors import InputError
 from l2ejax.formulas.scope import NOT_LEARNT, bare, parts
 from l2ejax.formulas.terms import Terms, is_literal, is_lookup, lookup
+from l2ejax.inputs.arrays import MOST_NUMBERS
 
-MOST_NUMBERS = 250_000_000
-"""The matrix is dense. This many take 2 GB, and about three times that while it is built."""
 MOST_COLUMNS = 10_000
 """Coding a factor and testing for collinearity each take a square matrix of this side."""
 
@@ -91,7 +90,7 @@ def _require_room(terms: list[Term], values: Values, count: int) -> None:
     if width > MOST_COLUMNS or width * count > MOST_NUMBERS:
         widest = [name for name in values if name in max(columns, key=columns.__getitem__)]
         many = [f"`{name}` has {levels[name]:,} levels" for name in widest if name in levels]
-        cause = f"{' and '.join(many)}: merge rare levels, or drop the term" if many else ""
+        cause = f"{' and '.join(many)}: merge rare levels, or absorb it after a `|`" if many else ""
         raise InputError(
             f"The design would have {count:,} rows and {width:,} columns "
             f"({8e-9 * width * count:,.1f} GB). The limits are {MOST_NUMBERS:,} numbers and "

@@ -15,6 +15,9 @@ from l2ejax.search.grouped.procedure import Found
 from l2ejax.search.grouped.scoring import Scoring
 from l2ejax.search.grouped.system import System
 
+_PRIOR_ROWS = 10
+"""All levels' dispersion counts as so many rows of each one's own."""
+
 
 def grouped_errors(
     scoring: Scoring, found: Found, jacobian: np.ndarray
@@ -91,3 +94,17 @@ def _with_shares(
             freedoms.append(max(found.level_weights[at].sum() - spent / noise.shape[1], 1))
     errors = replace(errors, shares=(np.array(shares), np.array(freedoms)))
     return replace(errors, dof=errors.freedom(np.eye(len(errors.covariance))).min())
+
+
+def level_variances(found: Found, at: int) -> np.ndarray:
+    """Of one grouping's effects, given all else. An absorbed level's own residuals have a say."""
+    equations = found.last.system.equations
+    grouping, model = equations.groupings[at], equations.own_inverses[at]
+    if grouping.random:
+        return model
+    weight, information = equations.weight / found.last.expected.information, 1 / model.ravel()
+    seen, rows = map(grouping.totals, (weight * found.last.observed.scores[0] ** 2, weight))
+    freedom = np.maximum(rows - 1, 0)
+    ratios = seen * rows / information * (freedom > 0)
+    pooled = ratios.sum() / freedom.sum()
+    return model * ((ratios + _PRIOR_ROWS * pooled) / (freedom + _PRIOR_ROWS))[:, None, None]

@@ -1,5 +1,6 @@
 """Values without labels as arrays of numbers, and the errors for those that are none."""
 
+import math
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 
 from l2ejax.errors import InputError
 
+MOST_NUMBERS = 250_000_000
+"""Of an X that is made dense. They take 2 GB, and about three times that while it is built."""
 LARGE = 32 * 2**20
 """Arrays of more bytes than this are used where they lie. Smaller ones are copied."""
 
@@ -64,7 +67,12 @@ def stacked(columns: list[np.ndarray], count: int) -> np.ndarray:
 
 def _array(value: Any, subject: str) -> np.ndarray:
     if hasattr(value, "toarray"):
-        raise TypeError(f"{subject} is sparse. Pass a dense array, from its `toarray()`.")
+        if math.prod(value.shape) > MOST_NUMBERS:
+            raise InputError(
+                f"{subject} is sparse, with shape {value.shape}, and the limit is {MOST_NUMBERS:,} "
+                "numbers, zeros included. To fit a factor of any size, absorb it: `y ~ x | firm`."
+            )
+        return value.toarray()
     try:
         return np.asarray(value)
     except jax.errors.TracerArrayConversionError:

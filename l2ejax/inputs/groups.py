@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+WILD = 0.5
+"""A row or a level with less weight is reported."""
 _LIMIT = 40.0
 """It stands for the infinite effect of a group whose counts are all at one end of their range."""
 

@@ -8,6 +8,7 @@ from typing import Any
 from l2ejax.models.layers import can_sample, mixture_of
 from l2ejax.plots.densities import components, density, ellipses, residual_density
 from l2ejax.plots.diagnostics import outlier_map, qq, regression, weights
+from l2ejax.plots.groups import effects
 from l2ejax.plots.methods import influence, path, strengths, study
 from l2ejax.plots.survival import survival
 from l2ejax.results.fitted import BaseFit
@@ -15,6 +16,7 @@ from l2ejax.results.fitted import BaseFit
 __all__ = [
     "components",
     "density",
+    "effects",
     "ellipses",
     "influence",
     "outlier_map",
@@ -39,6 +41,8 @@ def overview(fit: BaseFit, ax: Any = None) -> Any:
     """
     event, columns, censored = fit.problem.space.layout
     per_row = fit.source.per_row
+    if fit.solution.effects:
+        return effects(fit, ax=ax)
     if censored:
         return survival(fit, ax)
     if event and fit.status == "exact_fit":

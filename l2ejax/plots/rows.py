@@ -66,6 +66,8 @@ class Shown:
         criterion, alpha = self.fit.criterion, self.fit.criterion.power
         if criterion.tuning != "alpha":
             return type(criterion).__name__
+        if not (alpha or self.fit._is_likelihood):
+            return "robust fit"
         return {0.0: "maximum likelihood", 1.0: "L2E"}.get(alpha, f"robust fit, α = {alpha:.2g}")
 
     def y_name(self, column: int = 0) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -48,3 +48,21 @@ class GroupedFit(Fit):
                 )
             spent += np.isfinite(term.estimates).sum() - 1
         return spent
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FactorFit(GroupedFit):
+    """One whose effects have been written out as coefficients, so that it has no `effects`."""
+
+    jacobian: np.ndarray
+    """From the parameters that `moves` is in to this fit's."""
+
+    def profile(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError("`profile` cannot take a factor of so many levels. Use `conf_int`.")
+
+    def _row_moves(self) -> Iterator[np.ndarray]:
+        pieces = np.array_split(self.moves, len(self.moves) * len(self.jacobian) // 2**22 + 1)
+        return (piece @ self.jacobian.T for piece in pieces)
+
+    def _spent(self, ways: np.ndarray) -> int:
+        return 0

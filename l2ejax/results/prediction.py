@@ -241,6 +241,7 @@ class NewRows(Record):
     ) -> Params:
         """The per-row values of new rows."""
         known: Params = {}
+        places = places or (X is not None and self._places(X))
         if self.encoder is not None and X is not None:
             X, known = self.encoder(X, fixed or ())
         layout, given = self._space.layout, known | dict(fixed or {})
@@ -252,7 +253,7 @@ class NewRows(Record):
             known[PREDICTORS] = new_predictors(X, self._space.layout, self.labels)
             count = len(known[PREDICTORS])
         if (effects := self.solution.effects) and ("offset" in known or "offset" not in self.given):
-            known["offset"] = known.get("offset", 0) + effects.of_rows(places or self._places(X))
+            known["offset"] = known.get("offset", 0) + effects.of_rows(places)
         for name in set(self.source.per_row) - set(known):
             if (
                 for_mean

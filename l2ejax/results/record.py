@@ -154,7 +154,10 @@ class Record:
 
     @property
     def _is_likelihood(self) -> bool:
-        return not (self.criterion.power or self.criterion.compares_rows)
+        criterion = self.criterion
+        return not (
+            criterion.power or criterion.compares_rows or getattr(criterion, "adapts", False)
+        )
 
     @property
     def _size(self) -> float:

@@ -141,7 +141,7 @@ def _facts(fit: BaseFit) -> dict[str, str]:
     search = f"{minima[0].hits} of {fit.solution.starts} starts agreed"
     if len(minima) > 1:
         search += f"; {len(minima)} distinct minima"
-    searched = fit.converged and not (fit.penalty or fit.solution.effects)
+    searched = fit.converged and fit.solution.starts and not fit.penalty
     response = {"Response": textwrap.shorten(", ".join(fit.labels.y), 76)} if fit.labels.y else {}
     return {
         "Model": repr(fit.model),

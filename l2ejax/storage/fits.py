@@ -23,6 +23,7 @@ from l2ejax.results.fit import Fit
 from l2ejax.search.problem import Answer, Minimum, Problem
 from l2ejax.sources.source import Source
 from l2ejax.storage import archive, catalogue, own_models, pickles
+from l2ejax.storage.effects import built_effects
 from l2ejax.storage.writing import FORMAT, VERSION
 
 
@@ -98,7 +99,7 @@ def load(
         raise InputError(f"`model` is {model!r}, but {str(path)!r} is a fit of {stored!r}.")
     variables = formula and formulas.variables(formula, context or {})
     with _intact(path), working():
-        encoder = formula and formulas.built_encoder(formula, variables)
+        encoder = formula and formulas.built_encoder(formula, iter(variables))
         fit = _restored(document, stored, layout, encoder)
         fit.summary()  # it reads nearly every entry, so a fault shows now and not later
     return fit
@@ -141,7 +142,7 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
                 raise InputError(f"`{name}` must have shape {slot.parameter.shape}")
     shared = {name: v for name, v in document["working"].items() if name not in space.slots}
     criterion, zero = catalogue.built_criterion(document["criterion"]), np.float64(0)
-    shrinkage = document.get("shrinkage")
+    shrinkage, effects = map(document.get, ("shrinkage", "effects"))
     # θ and the origin serve only kernels over the fitted rows.
     solution = Answer(
         criterion=criterion,
@@ -154,6 +155,7 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
         status=document["status"],
         notes=tuple(document["notes"]),
         shrinkage=shrinkage and catalogue.built_shrinkage(shrinkage),
+        effects=effects and built_effects(effects),
     )
     return RestoredFit(
         Problem(space, shared, {}, None, 0, model.smooth),
@@ -179,7 +181,7 @@ def _errors(entry: dict[str, Any], space: Space, outside: float) -> Errors:
         raise InputError(f"the covariance must have shape {unknown.shape}")
     factors = entry["factors"] and tuple(entry["factors"])
     errors = Errors(covariance, sandwich, entry["dof"], entry["method"], outside, factors=factors)
-    return replace(errors, model=entry.get("model"))
+    return replace(errors, model=entry.get("model"), shares=entry.get("shares"))
 
 
 def _no_rows(*_: Any, **__: Any) -> Any:

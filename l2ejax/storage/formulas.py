@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,6 +17,7 @@ from formulaic.parser.types import Factor, Term
 from l2ejax.errors import InputError
 from l2ejax.formulas.cells import Gaps
 from l2ejax.formulas.design import Encoder, _Module
+from l2ejax.formulas.groups import GroupTerm
 from l2ejax.formulas.names import quoted, syntax, unmasked
 from l2ejax.formulas.terms import Terms, lookup, mentioned
 from l2ejax.storage import vetting
@@ -70,6 +72,10 @@ def formula_entry(encoder: Encoder) -> dict[str, Any]:
             for term, products, names in spec.structure
         ],
         "empty_cells": gaps and gaps._asdict(),
+        "groups": [
+            {"columns": list(term.columns), "parts": list(map(formula_entry, parts))}
+            for term, parts in encoder.groups
+        ],
     }
 
 
@@ -82,21 +88,33 @@ def untrusted_part(entry: dict[str, Any]) -> str | None:
         (data if "value" in variable else functions).add(name)
     factors = _code(_unlearnt(entry).factors)
     found = (vetting.unknown_part(factor.expr, data, functions) for factor in factors)
-    return next(filter(None, found), None)
+    return next(filter(None, chain(found, map(untrusted_part, _parts(entry)))), None)
 
 
-def variables(entry: dict[str, Any], context: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of the formula's variables. This imports, so `untrusted_part` comes first."""
-    return {name: _value(name, each, context) for name, each in entry["variables"].items()}
+def variables(entry: dict[str, Any], context: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those of the formula and of each of its parts. It imports, so `untrusted_part` comes first."""
+    every = [part["variables"] for part in (entry, *_parts(entry))]
+    return [{name: _value(name, each, context) for name, each in own.items()} for own in every]
 
 
-def built_encoder(entry: dict[str, Any], values: dict[str, Any]) -> Encoder:
+def built_encoder(entry: dict[str, Any], values: Iterator[dict[str, Any]]) -> Encoder:
+    """`values` runs through its `variables`."""
+    own, groups = next(values), []
+    for term in entry.get("groups", ()):
+        parts = tuple(built_encoder(part, values) for part in term["parts"])
+        groups.append((GroupTerm(tuple(term["columns"]), (), tuple(p.terms for p in parts)), parts))
     state: dict[Any, Any] = {_key(code): value for code, value in entry["transforms"].items()}
     state |= {("summary", _key(code)): value for code, value in entry["summaries"].items()}
     for name, declared in entry["categories"].items():
         state["categories", name] = declared["levels"], declared["ordered"]
     gaps = entry["empty_cells"] and Gaps(**entry["empty_cells"])
-    return replace(_unlearnt(entry), variables=values, state=state, spec=_spec(entry), gaps=gaps)
+    learnt = {"state": state, "spec": _spec(entry), "gaps": gaps, "groups": tuple(groups)}
+    return replace(_unlearnt(entry), variables=own, **learnt)
+
+
+def _parts(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    """The formulas of its random effects."""
+    return [part for term in entry.get("groups", ()) for part in term["parts"]]
 
 
 # Terms and the design

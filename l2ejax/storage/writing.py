@@ -7,8 +7,9 @@ from typing import Any
 import l2ejax
 from l2ejax.results.fitted import BaseFit
 from l2ejax.storage import archive, catalogue, own_models
+from l2ejax.storage.effects import effects_entry
 
-FORMAT, VERSION = "l2ejax fit", 1
+FORMAT, VERSION = "l2ejax fit", 2
 """Raise the version with any change that an older reader would misread, and add its fixtures."""
 
 
@@ -22,14 +23,16 @@ def _document(fit: BaseFit) -> dict[str, Any]:
     if model is None:
         own = getattr(fit, "signature", None) or own_models.signature(fit)
     (outliers, rsquared), shrinkage = fit._statistics, fit.solution.shrinkage
+    effects = fit.solution.effects
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if effects else 1,  # the earliest that can hold this fit
         "l2ejax": l2ejax.__version__,
         "model": model,
         "own_model": own,
         "criterion": catalogue.criterion_entry(fit.criterion),
         "shrinkage": shrinkage and catalogue.shrinkage_entry(shrinkage),
+        "effects": effects and effects_entry(effects),
         "status": fit.status,
         "starts": fit.solution.starts,
         "notes": fit._notes,
@@ -45,6 +48,7 @@ def _document(fit: BaseFit) -> dict[str, Any]:
             "covariance": errors.covariance if errors.available else None,
             "sandwich": errors.sandwich if errors.available else None,
             "model": errors.model,
+            "shares": errors.shares and list(errors.shares),
             "factors": list(errors.factors) if errors.available and errors.factors else None,
         },
         "rows": {

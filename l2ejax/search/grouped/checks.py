@@ -21,8 +21,12 @@ FEWEST_TRIALS = 8
 """With so many in a mean group, the corrected slopes of a binary regression are within about 3%."""
 _ABSORBED = 1e-13
 """The share of a column's sum of squares that is left, if the effects absorb it."""
-_EXACT, _SEPARATED = 25.0, 1e6
-"""A fall in a log scale, and a variance of a standard coefficient, that mean no finite fit."""
+_EXACT, _SEPARATED = 50.0, 1e6
+"""A rise in log W, and a variance of a standard coefficient, that mean no finite fit."""
+
+
+class FewTrialsError(InputError):
+    """Absorbed effects would bias the slopes."""
 
 
 def telling_rows(groups: list[Groups], ends: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -104,7 +108,7 @@ def require_enough_trials(scoring: Scoring, phi: np.ndarray) -> None:
     trials = scoring.frequency @ scoring.family.bounds(phi)[1]
     for each in scoring.groupings:
         if not each.random and trials < FEWEST_TRIALS * each.count:
-            raise InputError(
+            raise FewTrialsError(
                 f"The groups of `{each.name}` have {trials / each.count:.1f} binary trials on "
                 f"average. With fewer than {FEWEST_TRIALS}, absorbed effects bias the slopes away "
                 f"from 0, by up to twice. Use a random effect, `(1 | {each.name})`."
@@ -122,11 +126,7 @@ def require_finite(
             f"{lost.sum():,} row(s) are outside the support of {family.objective.space.model!r}, "
             "so their likelihood is 0. Mend them, or use the default criterion."
         )
-    if (
-        not family.discrete
-        and (np.abs(last.point.phi - first) > _EXACT).any()
-        and not found.converged
-    ):
+    if not family.discrete and ((last.point.phi - first) @ last.expected.growth[1:] > _EXACT).any():
         raise FitError(_NO_NOISE)
     variances = last.system.inverse.diagonal()[coordinates.constant :]
     if family.discrete and (variances > _SEPARATED).any():

@@ -16,7 +16,7 @@ from l2ejax.search import remote
 from l2ejax.search.grouped.family import Expected, Observed
 from l2ejax.search.grouped.leverage import Leverage, is_remote, measured
 from l2ejax.search.grouped.scoring import Beliefs, Point, Round, Scoring
-from l2ejax.search.grouped.weights import LARGEST, Taper, as_normal, huber
+from l2ejax.search.grouped.weights import CUT, LARGEST, Taper, as_normal, huber
 
 MOST_ROUNDS = 300
 _START_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 40, 15, 4
@@ -129,6 +129,8 @@ class _Judge:
                 each.size for each in scoring.groupings if not each.random
             )
             taper = taper.allowing_for(counted.sum() - spent)
+        if family.level:  # under a link, a long tail is part of the mean
+            taper = taper._replace(corner=CUT)
         caught_up = taper._replace(dispersion=max(taper.dispersion, 1))  # as φ soon will have
         return taper(squares), caught_up
 

@@ -22,6 +22,8 @@ class Taper(NamedTuple):
     dispersion: float = 1.0
     """The typical square."""
     cut: float = np.inf
+    corner: float = np.inf
+    """Beyond so many deviations a row pulls no harder, even if it is within the cut."""
 
     @classmethod
     def fitted(
@@ -52,8 +54,9 @@ class Taper(NamedTuple):
         return self._replace(dispersion=self.dispersion * (quantile / CUT) ** 2)
 
     def __call__(self, squares: np.ndarray) -> np.ndarray:
-        way = np.clip((np.sqrt(squares / self.dispersion) / self.cut - 1) / (_END - 1), 0, 1)
-        return 1 - way**2 * (3 - 2 * way)
+        z = np.sqrt(squares / self.dispersion)
+        way = np.clip((z / self.cut - 1) / (_END - 1), 0, 1)
+        return (1 - way**2 * (3 - 2 * way)) / np.maximum(z / self.corner, 1)
 
 
 def huber(sizes: np.ndarray, weight: np.ndarray, least: float = 0.0) -> tuple[np.ndarray, ...]:

@@ -1,0 +1,458 @@
+"""Absorbed and random effects against lme4 2.0.6, fixest 0.14.2, dummies and dense algebra."""
+
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+from numpyro.distributions import constraints
+from scipy import sparse, stats
+
+import l2ejax as l2
+from l2ejax.designs import groups as design
+
+DATA = Path(__file__).parent / "data"
+SLEEP, GRUNFELD = (pd.DataFrame(l2.datasets.load(name)) for name in ("sleep", "grunfeld"))
+FATALITIES = pd.read_csv(DATA / "fatalities.csv")
+POISSON = {"family": l2.Poisson()}
+
+
+def mle(formula, frame, **options):
+    return l2.fit_formula(formula, frame, criterion=l2.MLE(), **options)
+
+
+def panel(seed=0, count=60, size=6, spread=1.0):
+    rng = np.random.default_rng(seed)
+    g, t = np.divmod(np.arange(count * size), size)
+    x = rng.normal(size=len(g)) + rng.normal(size=count)[g]
+    y = 2 * x + spread * rng.normal(size=count)[g] + rng.normal(size=len(g))
+    return pd.DataFrame({"y": y, "x": x, "g": g, "t": t})
+
+
+LME4 = {
+    "slopes": (
+        ("Reaction ~ Days + (Days | Subject)", SLEEP, {}),
+        ([251.405105, 10.467286, 654.941072**0.5], [6.632276, 1.502237], 1763.939344),
+        {"Subject": [[565.51521, 11.055373], [11.055373, 32.682186]]},
+    ),
+    "independent": (
+        ("Reaction ~ Days + (Days || Subject)", SLEEP, {}),
+        ([251.405105, 10.467286, 653.116013**0.5], [6.707674, 1.519315], 1762.003255),
+        {"Subject": [[584.25013, 0], [0, 33.63314]]},
+    ),
+    "crossed": (
+        ("diameter ~ (1 | plate) + (1 | sample)", pd.read_csv(DATA / "penicillin.csv"), {}),
+        ([22.972222, 0.302425**0.5], [0.744596], 340.188349),
+        {"plate": 0.714992, "sample": 3.135189},
+    ),
+    "nested": (
+        ("strength ~ 1 + (1 | batch/cask)", pd.read_csv(DATA / "pastes.csv"), {}),
+        ([60.053333, 0.678**0.5], [0.642135], 255.994466),
+        {"batch": 1.199156, "cask:batch": 8.433667},
+    ),
+    "binomial": (
+        (
+            "incidence ~ C(period) + (1 | herd)",
+            pd.read_csv(DATA / "cbpp.csv"),
+            {"family": l2.Binomial(), "trials": "size"},
+        ),
+        ([-1.398532, -0.992316, -1.128664, -1.580316], [0.2325, 0.3066, 0.3266, 0.4274], 194.05256),
+        {"herd": 0.412511},
+    ),
+    "poisson": (
+        ("fatal ~ beertax + offset(np.log(pop)) + (1 | state) + (1 | year)", FATALITIES, POISSON),
+        ([-8.385021, -0.286509], None, 4547.62722),
+        {"state": 0.114053, "year": 0.00027236},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LME4)
+def test_maximum_likelihood_matches_lme4(name):
+    (formula, frame, options), (estimates, errors, aic), covariances = LME4[name]
+    fit = mle(formula, frame, **options)
+    assert fit.status == "converged"
+    assert_allclose(fit.estimates, estimates, rtol=2e-4)
+    for term, expected in covariances.items():
+        assert_allclose(fit.effect_covariance[term], expected, rtol=1e-3)
+    assert_allclose(l2.compare(fit).to_frame()["aic"], aic, atol=2e-3)
+    if errors:  # glmer differentiates its objective twice, where we take the expected information
+        ours = np.sqrt(fit.covariance("model").diagonal())[: len(errors)]
+        assert_allclose(ours, errors, rtol=0.04 if options else 1e-4)
+
+
+def test_effects_match_ranef():
+    effects = mle("Reaction ~ Days + (Days | Subject)", SLEEP).effects["Subject"]
+    assert list(effects) == ["Intercept", "Days", "(rows)", "(weight)"]
+    expected = [[2.815682, 9.075534, 10, 1], [-40.048485, -8.644067, 10, 1]]
+    assert_allclose(effects.loc[[308, 309]], expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("formula", "frame", "options", "coef", "one_way", "two_way", "effects"),
+    [
+        (
+            "inv ~ value + capital | firm + year",
+            GRUNFELD,
+            {},
+            [0.117715855, 0.357916273],
+            [0.01082443, 0.04784840],
+            [0.01126579, 0.04519128],
+            [[-86.90023, 120.15401], [0, -19.197405]],
+        ),
+        (
+            "fatal ~ beertax + unemp | state + year",
+            FATALITIES,
+            POISSON,
+            [-0.27394247, -0.04159653],
+            [0.16906087, 0.00675259],
+            [0.15030036, 0.00777976],
+            [[7.820785, 6.951158], [0, -0.03012945]],
+        ),
+    ],
+)
+def test_maximum_likelihood_matches_fixest(
+    formula, frame, options, coef, one_way, two_way, effects
+):
+    ways = formula.partition("| ")[2].split(" + ")
+    fit = mle(formula, frame, groups=ways[0], **options)
+    assert "Intercept" not in fit.names
+    assert_allclose(fit.params["coef"], coef, rtol=1e-6)
+    assert_allclose(fit.params.get("scale", 51.7245247), 51.7245247, rtol=1e-5)
+    assert_allclose(fit.stderr["coef"], one_way, rtol=0.01)
+    assert_allclose(mle(formula, frame, groups=ways, **options).stderr["coef"], two_way, rtol=0.02)
+    assert_allclose([fit.effects[way]["Intercept"].iloc[:2] for way in ways], effects, rtol=1e-5)
+
+
+def test_two_way_clusters_of_a_plain_fit_match_fixest():
+    line, ways = l2.Regression(l2.Normal()), GRUNFELD[["firm", "year"]]
+    fit = l2.fit(
+        line, GRUNFELD.inv, GRUNFELD[["value", "capital"]], criterion=l2.MLE(), groups=ways
+    )
+    assert_allclose(fit.to_frame().stderr[:3], [19.505608, 0.01635175, 0.07847391], rtol=0.01)
+    with pytest.raises(l2.InputError, match="two ways"):
+        l2.bootstrap(fit)
+
+
+@pytest.mark.parametrize("most_inverted", [2500, 0])
+def test_three_absorbed_factors_equal_their_dummies(most_inverted, monkeypatch):
+    monkeypatch.setattr(design, "MOST_INVERTED", most_inverted)
+    frame = panel().sample(frac=0.8, random_state=0)
+    frame["k"] = np.random.default_rng(1).choice(list("abcde"), len(frame))
+    fit, peer = mle("y ~ x | t + g + k", frame), smf.ols("y ~ x + C(t) + C(g) + k", frame).fit()
+    assert_allclose(fit.params["coef"], peer.params["x"], rtol=1e-7)
+    assert_allclose(fit.predict(frame), peer.fittedvalues, atol=1e-6)
+    assert_allclose(fit.params["scale"], peer.scale**0.5, rtol=1e-5 if most_inverted else 0.01)
+    if most_inverted:
+        assert_allclose(fit.stderr["coef"], peer.HC2_se["x"], rtol=0.01)
+
+
+@pytest.mark.parametrize("numbers", [2**22, 40])
+def test_the_equations_equal_their_dense_form(numbers, monkeypatch):
+    monkeypatch.setattr(design, "_NUMBERS", numbers)
+    rng, shapes = np.random.default_rng(0), [(30, 2), (4, 3), (5, 1)]
+    groupings = [
+        design.Grouping("", rng.integers(g, size=90), g, rng.normal(size=(90, q)), np.ones((q, q)))
+        for g, q in shapes
+    ]
+    priors = [rng.uniform(1, 2, (g, 1, 1)) * (np.eye(q) + 0.3) for g, q in shapes]
+    equations = design.Equations(groupings, weight := rng.uniform(size=90), priors)
+    z = np.hstack([each.matrix.toarray() for each in groupings])
+    whole = z.T * weight @ z + sparse.block_diag([b for each in priors for b in each]).toarray()
+    inverse, (by_row, blocks) = np.linalg.inv(whole), equations.variances
+    assert_allclose(by_row, np.diag(z @ inverse @ z.T))
+    diagonal = sparse.block_diag([block for each in blocks for block in each]).toarray()
+    assert_allclose(diagonal, inverse * (diagonal != 0))
+    assert_allclose(equations.log_determinant, np.linalg.slogdet(whole)[1])
+    solved = equations.solve([each.gathered(weight[:, None]) for each in groupings])
+    assert_allclose(np.concatenate(solved, None), inverse @ z.T @ weight)
+
+
+def test_a_balanced_design_has_the_intervals_of_its_analysis_of_variance():
+    frame = panel(count=8, size=20, spread=3).assign(treated=lambda d: d.g % 2)
+    frame["y"] -= 2 * frame.x
+    fit = l2.fit_formula("y ~ treated + t + (1 | g)", frame)
+    means = smf.ols("y ~ treated", frame.groupby("g").mean()).fit()
+    assert_allclose(fit.conf_int()["coef"][0], means.conf_int().loc["treated"], atol=0.04)
+    within = smf.ols("y ~ t + C(g)", frame).fit(cov_type="HC2", use_t=True)
+    assert_allclose(
+        np.ptp(fit.conf_int()["coef"][1]), np.ptp(within.conf_int().loc["t"]), rtol=0.03
+    )
+
+
+# The default
+
+
+@pytest.mark.parametrize("formula", ["y ~ x | g", "y ~ x + (1 | g)"])
+@pytest.mark.parametrize("size", [2, 3, 10])
+@pytest.mark.parametrize("fault", ["y", "x", "groups in x"])
+def test_gross_errors_leave_the_classical_fit_to_the_good_rows(formula, size, fault):
+    frame = panel(size, 600 // size, size)
+    rng = np.random.default_rng(1)
+    bad = frame.g % 10 == 0 if "groups" in fault else rng.random(600) < 0.1
+    dirty = frame.assign(**{fault[-1]: frame[fault[-1]] + bad * rng.uniform(15, 40, 600)})
+    fit, good = l2.fit_formula(formula, dirty), mle(formula, frame[~bad])
+    assert abs(fit.params["coef"] - good.params["coef"]) < 0.6 * good.stderr["coef"]
+    assert_allclose(fit.params["scale"], good.params["scale"], rtol=0.04)
+    assert_allclose(fit.stderr["coef"], good.stderr["coef"], rtol=0.12)
+    assert np.mean(fit.weights[bad] < 0.01) > 0.9
+
+
+def test_wild_groups_are_reported_and_keep_their_own_effects():
+    frame = panel()
+    wild = frame.g.isin([3, 17, 40])
+    fit = l2.fit_formula("y ~ x + (1 | g)", frame.assign(y=frame.y + 25 * wild))
+    effects, good = fit.effects["g"], mle("y ~ x + (1 | g)", frame[~wild])
+    assert effects.index[effects["(weight)"] < 0.5].tolist() == [3, 17, 40]
+    assert_allclose(effects.Intercept[[3, 17, 40]], 25, atol=3)
+    assert_allclose(fit.effect_covariance["g"], good.effect_covariance["g"], rtol=0.1)
+    assert fit.weights[wild].min() > 0.9
+    assert "3 level(s) of `g` are wild" in fit.summary()
+    assert fit.plot().texts
+
+
+def test_a_group_of_mostly_gross_errors_follows_its_ordinary_row():
+    frame = panel(size=3, count=100)
+    bad = frame.index.isin([0, 1, 50, 100, 151, 200, 250])
+    fit = l2.fit_formula("y ~ x | g", frame.assign(y=frame.y + 200 * bad))
+    assert abs(fit.predict()[2] - frame.y[2]) < 1
+
+
+def test_a_clean_top_dose_counts():
+    frame, rng = (
+        panel().assign(x=lambda d: np.array([0, 1, 2, 3, 5, 100])[d.t]),
+        np.random.default_rng(0),
+    )
+    samples = [frame.assign(y=frame.x + frame.g % 3 + rng.normal(size=360)) for _ in range(20)]
+    assert sum(l2.fit_formula("y ~ x | g", each).weights.mean() < 0.95 for each in samples) <= 1
+
+
+def own_gumbel(params, y):
+    z = (y - params["mode"]) / params["width"]
+    return -z - jnp.exp(-z) - jnp.log(params["width"])
+
+
+FAMILIES = {
+    "gamma": (l2.Gamma(), lambda r, eta: r.gamma(4, np.exp(eta) / 4), {"shape": 4}),
+    "weibull": (l2.Weibull(), lambda r, eta: np.exp(eta) * r.weibull(2, len(eta)), {"shape": 2}),
+    "poisson": (l2.Poisson(), lambda r, eta: r.poisson(np.exp(eta)), {}),
+    "negative binomial": (
+        l2.NegativeBinomial(),
+        lambda r, eta: r.negative_binomial(5, 5 / (5 + np.exp(eta))),
+        {},
+    ),
+    "laplace": (l2.Laplace(), lambda r, eta: r.laplace(eta, 0.3), {}),
+    "student": (l2.StudentT(), lambda r, eta: eta + 0.3 * r.standard_t(5, len(eta)), {}),
+    "own": (
+        l2.Density(own_gumbel, {"mode": constraints.real, "width": constraints.positive}),
+        lambda r, eta: r.gumbel(eta, 0.3),
+        {"width": 0.3},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_other_families_recover_the_truth(name):
+    (family, draw, shared), frame, rng = (
+        FAMILIES[name],
+        panel(count=80, size=8),
+        np.random.default_rng(2),
+    )
+    y = draw(rng, 2 + 0.3 * frame.x.to_numpy() + rng.normal(0, 0.5, 80)[frame.g])
+    frame["y"] = np.where(rng.random(640) < 0.05, 1000 * np.abs(y).max(), y)
+    for formula in "y ~ x | g", "y ~ x + (1 | g)":
+        fit = l2.fit_formula(formula, frame, family=family)
+        assert fit.converged
+        assert abs(fit.params["coef"] - 0.3) < 3 * fit.stderr["coef"] < 0.12
+        for parameter, truth in shared.items():
+            assert abs(fit.params[parameter] - truth) < 3 * fit.stderr[parameter] < 0.3 * truth
+    assert_allclose(np.sqrt(fit.effect_covariance["g"]), 0.5, rtol=0.25)
+
+
+def test_extra_zeros_take_random_effects_but_no_bar():
+    frame, rng, family = (
+        panel(count=80, size=8),
+        np.random.default_rng(3),
+        l2.ZeroInflated(l2.Poisson()),
+    )
+    mean = np.exp(1.5 + 0.3 * frame.x + rng.normal(0, 0.5, 80)[frame.g])
+    frame["y"] = rng.poisson(mean) * (rng.random(640) > 0.3)
+    fit = l2.fit_formula("y ~ x + (1 | g)", frame, family=family)
+    assert (abs(fit.estimates - [1.5, 0.3, 0.3]) < 3 * fit.to_frame().stderr).all()
+    with pytest.raises(l2.InputError, match="pscl"):
+        l2.fit_formula("y ~ x | g", frame, family=family)
+
+
+def test_binary_slopes_are_corrected_or_refused():
+    frame, options = panel(count=1500, size=8), {"family": l2.Binomial()}
+    frame["y"] = 1 * (np.random.default_rng(4).logistic(size=len(frame)) < frame.x)
+    fit = l2.fit_formula("y ~ x | g", frame, **options)
+    assert mle("y ~ x | g", frame, **options).params["coef"] > 1.12 * fit.params["coef"]
+    assert abs(fit.params["coef"] - 1) < 2 * fit.stderr["coef"] < 0.07
+    with pytest.raises(l2.InputError, match=r"\(1 \| g\)"):
+        l2.fit_formula("y ~ x | g", frame[frame.t < 3], **options)
+
+
+def test_rare_events_are_no_outliers():
+    frame = panel(count=100, size=300)
+    frame["y"] = 1 * (np.random.default_rng(5).logistic(size=len(frame)) < 0.3 * frame.x - 7)
+    fit = l2.fit_formula("y ~ x + (1 | g)", frame, family=l2.Binomial())
+    assert fit.weights[frame.y == 1].mean() > 0.9
+
+
+@pytest.mark.parametrize("formula", ["y ~ x | g + t", "y ~ x + (x | g)"])
+def test_units_order_and_copies_change_nothing(formula):
+    frame = panel(6, count=30).assign(y=lambda d: d.y + 20 * (d.index % 17 == 0) + d.x * (d.g % 3))
+    fit = l2.fit_formula(formula, frame)
+    other = frame.assign(y=1e7 * frame.y, x=1e-5 * frame.x, g="no. " + frame.g.astype(str))[::-1]
+    moved = l2.fit_formula(formula, other)
+    assert_allclose(moved.predict()[::-1] / 1e7, fit.predict(), atol=1e-4)
+    assert_allclose(moved.stderr["coef"] / 1e12, fit.stderr["coef"], rtol=1e-4)
+    copies = 1 + frame.index % 3
+    weighted = l2.fit_formula(formula, frame, sample_weight=copies)
+    repeated = l2.fit_formula(formula, frame.loc[frame.index.repeat(copies)])
+    assert_allclose(weighted.to_frame().iloc[:, :2], repeated.to_frame().iloc[:, :2], rtol=1e-3)
+
+
+# A factor of many levels
+
+
+def test_many_dummies_are_absorbed_and_written_out():
+    frame = panel(count=200, size=8)
+    bad = frame.index % 16 == 0
+    fit = l2.fit_formula("y ~ x + C(g)", frame.assign(y=frame.y + 30 * bad))
+    peer = smf.ols("y ~ x + C(g)", frame[~bad]).fit()
+    table = fit.to_frame().loc[peer.params.index]
+    assert np.median(abs(table.estimate - peer.params) / peer.bse) < 0.05
+    assert_allclose(np.median(table.stderr / peer.bse), 1, atol=0.15)
+    assert_allclose(fit.predict(frame[:5]), fit.predict()[:5])
+    clustered = fit.clustered(frame.g).to_frame().stderr / fit.to_frame().stderr
+    assert clustered.between(0.75, 1.3).all()
+
+    X = sparse.hstack([sparse.eye_array(200).tocsr()[frame.g], frame[["x"]].to_numpy()])
+    same = l2.fit(l2.Regression(l2.Normal(), intercept=False), frame.y + 30 * bad, X)
+    assert_allclose(same.predict(X), fit.predict(), atol=1e-6)
+    with pytest.raises(l2.InputError, match="absorb"):
+        l2.fit(same.model, np.ones(10**5), sparse.eye_array(10**5))
+
+
+# After the fit
+
+
+def test_predictions_for_known_new_and_typical_groups():
+    fit = l2.fit_formula("Reaction ~ Days + (Days | Subject)", SLEEP)
+    new = {"Days": [2, 2], "Subject": [309, 1]}
+    typical = fit.params["intercept"] + 2 * fit.params["coef"][0]
+    own = fit.effects["Subject"].loc[309].iloc[:2] @ [1, 2]
+    assert_allclose(fit.predict(new), [typical + own, typical])
+    assert_allclose(fit.predict({"Days": [2]}, effects=False), typical)
+    assert_allclose(fit.predict(effects=False)[2], typical)
+    assert_allclose(fit.predict(SLEEP), SLEEP.Reaction - fit.residuals)
+    _, low, high = fit.predict(new, interval="prediction")
+    spread = [1, 2] @ fit.effect_covariance["Subject"] @ [1, 2] + fit.params["scale"] ** 2
+    assert_allclose(high[1] - low[1], 2 * 1.96 * np.sqrt(spread), rtol=0.1)
+    expected = stats.norm.logpdf(250, [typical + own, typical], fit.params["scale"])
+    assert_allclose(fit.log_density([250, 250], new), expected)
+
+
+def test_an_absorbed_prediction_has_the_error_of_its_group():
+    frame = panel().assign(x=lambda d: d.x + 1000)
+    fit, peer = mle("y ~ x | g", frame), smf.ols("y ~ x + C(g)", frame).fit()
+    _, low, high = fit.predict(frame, interval="confidence")
+    assert_allclose(
+        np.mean((high - low) / np.ptp(peer.get_prediction().conf_int(), 1)), 1, atol=0.02
+    )
+    with pytest.raises(l2.InputError, match=r"`g` at row 1 .* unseen.*effects=False"):
+        fit.predict({"x": [0, 0], "g": [1, 99]})
+    middle = fit.effects["g"].Intercept.median() + 1000 * fit.params["coef"]
+    assert_allclose(fit.predict({"x": [1000]}, effects=False), middle, atol=0.05)
+
+
+def test_compare_and_anova():
+    formulas = "y ~ x", "y ~ x + (1 | g)", "y ~ x + (x | g)", "y ~ x | g"
+    frame = panel().assign(y=lambda d: d.y + 30 * (d.index % 20 == 0))
+    fits = [l2.fit_formula(formula, frame) for formula in formulas]
+    assert l2.compare(*fits).best is fits[1]
+    assert_allclose(fits[1].anova().fvalue, fits[1].to_frame().t["x"] ** 2)
+    assert_allclose(fits[1].anova().pvalue, fits[1].pvalues["coef"])
+
+
+def test_a_saved_fit_holds_its_effects(tmp_path):
+    frame = panel().assign(day=lambda d: pd.Timestamp("2020-01-01") + pd.to_timedelta(d.t, "D"))
+    frame["g"] = pd.Categorical("<b>" + frame.g.astype(str))
+    fit = l2.fit_formula("y ~ x + (1 | g) + (0 + center(x) | g) | day", frame)
+    fit.save(tmp_path / "fit")
+    again = l2.load(tmp_path / "fit")
+    assert again.summary() == fit.summary()
+    for term in "g", "day":
+        pd.testing.assert_frame_equal(
+            again.effects[term], fit.effects[term], check_index_type=False
+        )
+    assert_allclose(*(each.predict(frame, interval="prediction") for each in (fit, again)))
+
+
+def test_groups_that_tell_nothing_are_counted():
+    frame = panel(count=20).assign(y=lambda d: np.random.default_rng(0).poisson(3, 120) * (d.g > 1))
+    frame.loc[119, "g"] = 77
+    frame.loc[119, "y"] = 4
+    fit = l2.fit_formula("y ~ x | g", frame, **POISSON)
+    summary = " ".join(fit.summary().split())
+    assert "2 level(s) of `g`, in 12 rows, tell nothing" in summary
+    assert "1 level(s) of `g` are singletons" in summary
+    assert_allclose(fit.predict()[:12], 0, atol=1e-12)
+    rest = l2.fit_formula("y ~ x | g", frame[12:119], **POISSON)
+    assert_allclose(fit.estimates, rest.estimates, atol=1e-3)
+
+
+def test_a_variance_of_zero_is_a_boundary():
+    frame = panel(spread=0)
+    frame["y"] -= (frame.y - 2 * frame.x).groupby(frame.g).transform("mean")
+    fit = mle("y ~ x + (1 | g)", frame)
+    assert (fit.status, fit.effect_covariance["g"].iloc[0, 0]) == ("boundary", 0)
+    assert_allclose(fit.estimates[:2], smf.ols("y ~ x", frame).fit().params, atol=1e-5)
+
+
+def test_missing_labels_are_named_or_dropped():
+    frame = panel().assign(g=lambda d: d.g.mask(d.index == 7))
+    with pytest.raises(l2.InputError, match=r"row 7.*'g'|'g'.*row 7"):
+        l2.fit_formula("y ~ x + (1 | g)", frame)
+    fit = l2.fit_formula("y ~ x + (1 | g)", frame, missing="drop")
+    assert_allclose(fit.estimates, l2.fit_formula("y ~ x + (1 | g)", frame.dropna()).estimates)
+    assert np.flatnonzero(np.isnan(fit.predict(frame))).tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "cause"),
+    [
+        ("y ~ x + I(g**2) | g", {}, r"`g` absorb 'I\(g \*\* 2\)'"),
+        ("y ~ x + I(g + t) | g + t", {}, "`g` and `t` absorb"),
+        ("y ~ x + I(2 * x) + (1 | g)", {}, "collinear"),
+        ("y ~ t | x", {}, "`x` is continuous"),
+        ("y ~ x + (1 | row)", {}, "one row in every group"),
+        ("y ~ x + (1 | one)", {}, "one level"),
+        ("y ~ x + (1 | g) | g", {}, "both absorbed and random"),
+        ("y ~ x + (1 | half) | g", {}, "leave nothing"),
+        ("y ~ x + (1 | g) + (x | g)", {}, "two random effects"),
+        ("y ~ x | h", {}, "'h' is not that"),
+        ("y ~ x | g | t", {}, "more than one"),
+        ("y ~ x * (1 | g)", {}, "term of its own|cannot be parsed"),
+        ("y ~ x | g", {"criterion": l2.Trimmed()}, "default criterion or `MLE"),
+        ("y ~ x | g", {"criterion": l2.L2E()}, "default criterion or `MLE"),
+        ("y ~ x | g", {"penalty": l2.Lasso()}, "no `penalty`"),
+        ("y + t ~ x | g", {"family": l2.MultivariateNormal()}, "several columns"),
+        ("Surv(y, t > 0) ~ x | g", {}, "censored"),
+        ("y ~ x + (1 | g)", {"groups": "t"}, "cut across"),
+    ],
+)
+def test_bad_input_gets_its_cause(formula, options, cause):
+    frame = panel().assign(row=lambda d: d.index, one=1, half=lambda d: d.g // 2)
+    with pytest.raises(l2.InputError, match=cause):
+        l2.fit_formula(formula, frame, **options)
+
+
+def test_rows_without_noise_get_their_cause():
+    with pytest.raises(l2.FitError, match="exactly"):
+        l2.fit_formula("y ~ x | g", panel().assign(y=lambda d: 2 * d.x + d.g))
