@@ -6,6 +6,7 @@ nav:
   - Fitting:
       - criteria.md
       - models.md
+      - groups.md
       - curves.md
       - own-density.md
       - censoring.md

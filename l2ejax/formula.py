@@ -12,7 +12,6 @@ from formulaic.utils.context import capture_context
 from scipy.linalg import block_diag
 
 from l2ejax.errors import InputError, SeparationError
-from l2ejax.fitting.grouped import fit_groups
 from l2ejax.fitting.single import BASES, fit
 from l2ejax.formulas.cells import cell, discrete, joined
 from l2ejax.formulas.design import Encoder, with_constant
@@ -22,7 +21,7 @@ from l2ejax.formulas.scope import Scope, bare
 from l2ejax.formulas.terms import CENSORINGS, lookup, parse, written
 from l2ejax.formulas.variables import Frame, kind
 from l2ejax.inputs.checks import Request
-from l2ejax.inputs.groups import Groups
+from l2ejax.inputs.groups import TermRows
 from l2ejax.inputs.rows import Layout
 from l2ejax.inputs.scan import MEND_OR_DROP, no_rows
 from l2ejax.inputs.tables import as_numbers
@@ -148,6 +147,8 @@ def fit_formula(
     options |= {"sample_weight": sample_weight, "groups": groups, "missing": missing}
     try:
         if grouping:
+            from l2ejax.fitting.grouped import fit_groups  # its libraries are slow to import
+
             model = Regression(family, link, terms.intercept and all(parts))
             found = [_groups(*each, table, scope.keep) for each in encoder.groups]
             result = fit_groups(model, response, X, found, fixed=fixed, **options)
@@ -169,12 +170,14 @@ def _cluster_names(groups: Any, table: Frame) -> list[str]:
     return [groups] if isinstance(groups, str) else []
 
 
-def _groups(term: GroupTerm, parts: tuple[Encoder, ...], table: Frame, keep: np.ndarray) -> Groups:
+def _groups(
+    term: GroupTerm, parts: tuple[Encoder, ...], table: Frame, keep: np.ndarray
+) -> TermRows:
     """A grouping term at the rows `keep`."""
     codes, levels = labels_of(term, table, keep)
     refuse_mistakes(term, levels)
     if not parts:
-        return Groups(term.name, codes, levels, ("Intercept",), np.ones((len(codes), 1)), None)
+        return TermRows(term.name, codes, levels, ("Intercept",), np.ones((len(codes), 1)), None)
     scopes = [part.scope(table, part.columns(part.factors), keep) for part in parts]
     blocks = [with_constant(p, p.predictors(s)[keep]) for p, s in zip(parts, scopes, strict=True)]
     names = [name for part in parts for name in ["Intercept"] * part.terms.intercept + part.names]
@@ -189,7 +192,7 @@ def _groups(term: GroupTerm, parts: tuple[Encoder, ...], table: Frame, keep: np.
             f"{names[column]!r} is not finite at row {np.flatnonzero(keep)[row]}. {MEND_OR_DROP}"
         )
     covaries = block_diag(*(np.ones((block.shape[1],) * 2, bool) for block in blocks))
-    return Groups(term.name, codes, levels, tuple(names), values, covaries)
+    return TermRows(term.name, codes, levels, tuple(names), values, covaries)
 
 
 def _merged(fixed: Mapping[str, Any], **shorthands: Any) -> dict[str, Any]:

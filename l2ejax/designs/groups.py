@@ -141,8 +141,8 @@ class Equations:
         own = self.own_inverses[0] + self._half @ own @ self._half.mT
         blocks = [own]
         for grouping, place in zip(others, self._places, strict=True):
-            at = np.arange(place.start, place.stop).reshape(grouping.count, -1, 1)
-            left, right = np.broadcast_arrays(at, at.mT)
+            every = np.arange(place.start, place.stop).reshape(grouping.count, -1, 1)
+            left, right = np.broadcast_arrays(every, every.mT)
             blocks.append(inverse[left.ravel(), right.ravel()].reshape(left.shape))
         return by_row + first.quadratic(own), blocks
 

@@ -12,10 +12,10 @@ from scipy.linalg import block_diag
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective
-from l2ejax.errors import FitError, InputError
+from l2ejax.errors import FitError, InputError, SeparationError
 from l2ejax.estimators.grouped import can_group, fit_grouped
 from l2ejax.inference.covariance import Errors
-from l2ejax.inputs.groups import Groups
+from l2ejax.inputs.groups import TermRows
 from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
@@ -35,7 +35,7 @@ class _Factor(NamedTuple):
 
 
 def fit_factor(problem: Problem, source: Source, criterion: Criterion, given: Params) -> Any:
-    """The fit; or None if X has no such factor, or the fit meets a rare case such as a scale of 0."""
+    """The fit; or None if X has no such factor, or in a rare case such as a scale of 0."""
     space: Any = problem.space
     plain = problem.restarts is None and not (problem.start or problem.solver or source.devices)
     default = isinstance(criterion, DPD) and criterion.alpha is None
@@ -45,7 +45,7 @@ def fit_factor(problem: Problem, source: Source, criterion: Criterion, given: Pa
         return None
     try:
         inner = _absorbed(problem, source, criterion, factor)
-    except FewTrialsError:
+    except (FewTrialsError, SeparationError):
         raise
     except (FitError, InputError):
         return None
@@ -92,7 +92,7 @@ def _absorbed(
         names[factor.columns[0]].partition("[")[0] if source.labels.x else "X",
         pd.RangeIndex(factor.codes.max() + 1),
     )
-    groups = Groups(name, factor.codes, levels, ("Intercept",), np.ones((source.count, 1)), None)
+    groups = TermRows(name, factor.codes, levels, ("Intercept",), np.ones((source.count, 1)), None)
     problem = replace(problem, space=space, fixed=fixed)
     return fit_grouped(problem, MemorySource(rows, layout, labels), criterion, {}, [groups])
 

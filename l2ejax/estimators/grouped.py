@@ -10,10 +10,10 @@ import numpy as np
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD, MLE
 from l2ejax.criteria.objective import Objective, Setting
-from l2ejax.errors import FitError
+from l2ejax.errors import FitError, InputError
 from l2ejax.estimators.divergence import DivergenceEstimator
 from l2ejax.inference.grouped import grouped_errors, level_variances
-from l2ejax.inputs.groups import WILD, Effects, Groups, Places, TermEffects
+from l2ejax.inputs.groups import WILD, Effects, Places, TermEffects, TermRows
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.inputs.tables import listed
@@ -26,17 +26,20 @@ from l2ejax.results.grouped import GroupedFit
 from l2ejax.search.divergence import answer_of
 from l2ejax.search.given import natural_values
 from l2ejax.search.grouped import checks, procedure
-from l2ejax.search.grouped.coordinates import Coordinates
-from l2ejax.search.grouped.family import Family
-from l2ejax.search.grouped.procedure import Found
-from l2ejax.search.grouped.scoring import Point, Scoring
+from l2ejax.search.grouped.coordinates import Standardised
+from l2ejax.search.grouped.family import Conditional
+from l2ejax.search.grouped.procedure import Weighed
+from l2ejax.search.grouped.scoring import Estimates, Scoring
 from l2ejax.search.grouped.weights import Taper
+from l2ejax.search.guards.evidence import Evidence
 from l2ejax.search.members import Members
 from l2ejax.search.problem import Answer, Minimum, Problem
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.source import Source
 
 _POOLED_ROWS, _POOLED_STARTS = 256, 4
+_DOUBTFUL = 4.0
+"""A standard coefficient of counts with more variance may be running off."""
 _FIRST_VARIANCES = 10.0, 4.0
 """Of random effects at the start: over that of all the rows, or under a link."""
 
@@ -51,20 +54,20 @@ def can_group(space: Space) -> bool:
 
 
 def fit_grouped(
-    problem: Problem, source: Source, criterion: DPD, given: Params, groups: list[Groups]
+    problem: Problem, source: Source, criterion: DPD, given: Params, groups: list[TermRows]
 ) -> GroupedFit:
     """The `groups` are at the source's rows, and the problem has an offset for each."""
     rows, robust = source.sample(source.count, 0), criterion.alpha != 0
     objective = _bare(problem.space)
-    level, phi = _pooled(problem, objective.space, rows, robust)
+    level, phi = _pooled(problem, objective.space, rows, source.labels, robust)
     fixed = {name: value for name, value in rows.fixed.items() if name != "offset"}
-    whole = Family(objective, problem.fixed, rows.y, fixed)
+    whole = Conditional(objective, problem.fixed, rows.y, fixed)
     ends = whole.ends(phi)
     telling, limits = checks.telling_rows(groups, ends)
     own = rows if telling.all() else rows.take(telling)
     family = replace(whole, y=own.y, known={name: own.known[name] for name in fixed})
 
-    coordinates = Coordinates.of(own, groups, telling, constant=bool(problem.space.intercept))
+    coordinates = Standardised.of(own, groups, telling, constant=bool(problem.space.intercept))
     scoring = Scoring(family, coordinates.x, coordinates.groupings, own.weight, restricted=robust)
     scoring = replace(scoring, restricted=robust or not scoring.random)
     checks.require_estimable(scoring, coordinates, source.labels.x or (), bool(len(phi)))
@@ -74,8 +77,11 @@ def fit_grouped(
         scoring = replace(scoring, curvature=partial(_curvature, model.link_name))
 
     search = procedure.default if robust else procedure.likelihood
-    with np.errstate(all="ignore"), checks.explaining(scoring):
+    with np.errstate(all="ignore"), checks.explaining(scoring, source.labels.align(ends.T, True)):
         found = search(scoring, _first_point(scoring, coordinates, own, level, phi))
+        doubtful = ends.any() and (found.last.system.inverse.diagonal() > _DOUBTFUL).any()
+        if doubtful and (error := Evidence(problem, source).separation()):
+            raise error
         checks.require_finite(scoring, found, phi, coordinates, source.labels)
         ending = _Ending(problem, scoring, coordinates, found, groups, telling, limits)
         return ending.fit(source, rows, given, Adaptive() if robust else criterion)
@@ -88,28 +94,30 @@ def _bare(space: Space) -> Objective:
     return Objective(space, integral=False, stretched=Adaptive().objective(space).stretched)
 
 
-def _pooled(problem: Problem, space: Space, rows: Rows, robust: bool) -> tuple[float, np.ndarray]:
+def _pooled(
+    problem: Problem, space: Space, rows: Rows, labels: Labels, robust: bool
+) -> tuple[float, np.ndarray]:
     """An intercept and φ for the rows, without their groups or their columns."""
     problem = replace(problem, space=space, restarts=_POOLED_STARTS)
 
-    def answer(rows: Rows, criterion: DPD) -> Answer:
-        members = Members.of(problem, MemorySource(rows, space.layout, Labels()))
+    def answer(rows: Rows, labels: Labels, criterion: DPD) -> Answer:
+        members = Members.of(problem, MemorySource(rows, space.layout, labels))
         estimator = DivergenceEstimator(problem, criterion)
         estimate: Any = estimator.finish(members, estimator.search(members))
         return answer_of(estimate, criterion)
 
     rows, found = rows._replace(known=rows.known | {PREDICTORS: rows.x[:, :0]}), None
-    with suppress(FitError):
+    with suppress(FitError, InputError):
         sample = MemorySource(rows, space.layout, Labels()).miniature(_POOLED_ROWS, problem.seed)
-        found = answer(sample, Adaptive() if robust else MLE())
+        found = answer(sample, Labels(), Adaptive() if robust else MLE())
     if found is None or found.status == "exact_fit":  # events are rare, or most of y are tied
-        found = answer(rows, MLE())
+        found = answer(rows, replace(labels, x=()), MLE())
     return natural_values(problem, found.origin, found.theta)[0], found.theta[1:]
 
 
 def _first_point(
-    scoring: Scoring, coordinates: Coordinates, rows: Rows, level: float, phi: np.ndarray
-) -> Point:
+    scoring: Scoring, coordinates: Standardised, rows: Rows, level: float, phi: np.ndarray
+) -> Estimates:
     coef, groupings = np.zeros(scoring.x.shape[1]), scoring.groupings
     effects = [np.zeros((each.count, each.width)) for each in groupings]
     if coordinates.absorbed:
@@ -120,7 +128,7 @@ def _first_point(
     variance = _FIRST_VARIANCES[scoring.family.linked]
     if not scoring.family.linked:
         variance /= np.median(scoring.family.expected(eta, phi, Taper(), eta == eta).information)
-    return Point(coef, effects, phi, [variance * np.eye(each.width) for each in groupings], eta)
+    return Estimates(coef, effects, phi, [variance * np.eye(each.width) for each in groupings], eta)
 
 
 def _curvature(link: str, eta: np.ndarray) -> np.ndarray:
@@ -135,9 +143,9 @@ class _Ending:
 
     problem: Problem
     scoring: Scoring
-    coordinates: Coordinates
-    found: Found
-    groups: list[Groups]
+    coordinates: Standardised
+    found: Weighed
+    groups: list[TermRows]
     telling: np.ndarray
     """Which of the source's rows were searched."""
     limits: list[np.ndarray]
@@ -265,5 +273,5 @@ def _spread(present: np.ndarray, count: int, values: np.ndarray, fill: float) ->
     return every
 
 
-def _parameters(groups: Groups) -> int:
+def _parameters(groups: TermRows) -> int:
     return len(groups.levels) - 1 if groups.covaries is None else np.triu(groups.covaries).sum()

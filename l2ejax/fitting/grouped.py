@@ -12,7 +12,7 @@ from l2ejax.execution.place import working
 from l2ejax.execution.threads import one_blas_thread
 from l2ejax.fitting.options import checked_criterion, problem_for, request
 from l2ejax.fitting.ranges import require_fittable
-from l2ejax.inputs.groups import Groups
+from l2ejax.inputs.groups import TermRows
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.composite.wrapper import wrappers
 from l2ejax.models.composite.zero_inflated import ZeroInflated
@@ -27,7 +27,7 @@ def fit_groups(
     model: Regression,
     y: Any,
     X: Any,
-    terms: list[Groups],
+    terms: list[TermRows],
     *,
     fixed: Mapping[str, Any],
     sample_weight: Any,
@@ -49,13 +49,14 @@ def fit_groups(
             raise InputError(f"Absorbed and random effects cannot take {what}.")
         problem, given = problem_for(model, source.layout, own, None, None, seed)
         require_fittable(problem, source, criterion)
+        given |= {} if np.ndim(offset) else {"offset": np.float64(offset)}
         given = {name: value for name, value in given.items() if name in fixed}
         result = fit_grouped(problem, source, criterion, given, terms)
     return result if groups is None else result.clustered(groups)
 
 
 def _refuse_unsuited(
-    model: Regression, terms: list[Groups], criterion: Any, fixed: Any, others: dict[str, Any]
+    model: Regression, terms: list[TermRows], criterion: Any, fixed: Any, others: dict[str, Any]
 ) -> None:
     for name in others.keys() - {"penalty", "start", "restarts", "devices", "solver"}:
         raise TypeError(f"`fit_formula` has no option `{name}`.")

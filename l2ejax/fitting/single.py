@@ -14,7 +14,6 @@ from l2ejax.criteria.trimmed import Trimming
 from l2ejax.errors import ExactFitWarning, FitError
 from l2ejax.estimators.base import Estimator
 from l2ejax.estimators.divergence import DivergenceEstimator
-from l2ejax.estimators.factor import fit_factor
 from l2ejax.estimators.hellinger import HellingerEstimator
 from l2ejax.estimators.penalised import fit_penalised
 from l2ejax.estimators.trimmed import TrimmedEstimator
@@ -113,8 +112,11 @@ def fit_source(problem: Problem, source: Source, criterion: Criterion, given: Pa
         require_fittable(problem, source, criterion)
         if problem.penalty:
             return fit_penalised(problem, source, criterion, given)
-        if result := fit_factor(problem, source, criterion, given):
-            return result
+        if problem.limited:
+            from l2ejax.estimators.factor import fit_factor  # its libraries are slow to import
+
+            if result := fit_factor(problem, source, criterion, given):
+                return result
         estimator = estimator_for(problem, criterion)
         result = estimator.fit(Members.of(problem, source, estimator.size(source)), given)
         # A level that lies wholly on an atom leaves the objective flat, so no descent fails.

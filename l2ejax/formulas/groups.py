@@ -1,4 +1,4 @@
-"""The grouping terms of a formula: `| firm + year` for absorbed effects, `(1 + t | id)` for random."""
+"""A formula's grouping terms: `| firm + year` for absorbed effects, `(1 + t | id)` for random."""
 
 import re
 from collections.abc import Sequence
@@ -103,19 +103,22 @@ def _merged(terms: list[GroupTerm]) -> list[GroupTerm]:
 
 def labels_of(term: GroupTerm, frame: Frame, keep: np.ndarray) -> tuple[np.ndarray, pd.Index]:
     """The position of each row of `keep` among the term's levels, and those levels, in order."""
-    codes, distinct = np.zeros(keep.sum(), np.int64), []
-    for name in term.columns:
-        values = frame.rows(name, keep)
-        if not isinstance(values, pd.Series):
-            raise InputError(f"After `|`, `{name}` must have one label a row.")
-        own, found = pd.factorize(values, sort=True)
-        found = pd.Index(np.asarray(found) if kind(values) == "category" else found, name=name)
-        codes, combined = (
-            pd.factorize(codes * len(found) + own, sort=True) if distinct else (own, 0)
-        )
-        earlier = [each.take(combined // len(found)) for each in distinct]
-        distinct = [*earlier, found.take(combined % len(found)) if earlier else found]
-    return codes, pd.MultiIndex.from_arrays(distinct) if len(distinct) > 1 else distinct[0]
+    (codes, first), *more = (_factorised(name, frame.rows(name, keep)) for name in term.columns)
+    distinct = [first]
+    for own, found in more:
+        codes, pairs = pd.factorize(codes * len(found) + own, sort=True)
+        earlier, last = np.divmod(pairs, len(found))
+        distinct = [*(each.take(earlier) for each in distinct), found.take(last)]
+    return codes, pd.MultiIndex.from_arrays(distinct) if more else first
+
+
+def _factorised(name: str, values: Any) -> tuple[np.ndarray, pd.Index]:
+    if not isinstance(values, pd.Series):
+        raise InputError(f"After `|`, `{name}` must have one label a row.")
+    codes, found = pd.factorize(values, sort=True)
+    found = pd.Index(np.asarray(found) if kind(values) == "category" else found, name=name)
+    whole = found.dtype.kind == "f" and ((found % 1 == 0) & (abs(found) < 2**53)).all()
+    return codes, found.astype(np.int64) if whole else found
 
 
 def positions(term: GroupTerm, frame: Frame, keep: np.ndarray, known: pd.Index) -> np.ndarray:
@@ -126,8 +129,8 @@ def positions(term: GroupTerm, frame: Frame, keep: np.ndarray, known: pd.Index) 
         row = np.flatnonzero(keep)[codes.argmin()]
         label = [frame[name].iloc[[row]].tolist()[0] for name in term.columns]
         raise InputError(
-            f"`{term.name}` at row {row} is a group unseen in the fit: {listed(label)}. An absorbed "
-            "effect is known only for a fitted group. For a typical one, pass effects=False."
+            f"`{term.name}` at row {row} is a group unseen in the fit: {listed(label)}. Only "
+            "a fitted group has an absorbed effect. For a typical one, pass effects=False."
         )
     return codes
 

@@ -61,7 +61,7 @@ def two_way_meat(pulls: np.ndarray, cells: np.ndarray, ways: np.ndarray) -> np.n
     owners = np.zeros((2, len(pulls)), int)
     owners[:, cells] = ways
     sums = [cluster_sums([pulls], own, own.max() + 1) for own in owners]
-    both = sum(each.T @ each for each in sums)
+    both = sums[0].T @ sums[0] + sums[1].T @ sums[1]
     unit = np.sqrt(both.diagonal() + 1e-300)[:, None]
     sizes, axes = np.linalg.eigh(both / unit / unit.T)
     root = unit * axes * np.sqrt(np.maximum(sizes, 1e-14))

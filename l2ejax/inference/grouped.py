@@ -11,7 +11,7 @@ from scipy.linalg import block_diag
 
 from l2ejax.designs.groups import inverses
 from l2ejax.inference.covariance import Errors, inverted
-from l2ejax.search.grouped.procedure import Found
+from l2ejax.search.grouped.procedure import Weighed
 from l2ejax.search.grouped.scoring import Scoring
 from l2ejax.search.grouped.system import System
 
@@ -20,7 +20,7 @@ _PRIOR_ROWS = 10
 
 
 def grouped_errors(
-    scoring: Scoring, found: Found, jacobian: np.ndarray
+    scoring: Scoring, found: Weighed, jacobian: np.ndarray
 ) -> tuple[Errors, np.ndarray]:
     """Also how far each row moves the estimates, for clusters that hold whole groups.
 
@@ -45,7 +45,7 @@ def grouped_errors(
     own = (expected.shared * weight * left).sum(1).reshape(size, size)
     own -= (follows * information * left) @ follows.T
     hessian = system.information + block_diag(np.zeros((width, width)), own)
-    inverse = inverted(hessian, ~jacobian.any(0))
+    inverse = inverted(hessian, np.abs(jacobian).sum(0) == 0)
 
     spare = weight @ (left - of_coef)
     dispersion = weight @ score**2 / (information @ (left - of_coef))
@@ -79,7 +79,7 @@ def grouped_errors(
 
 
 def _with_shares(
-    errors: Errors, scoring: Scoring, system: System, found: Found, inverse: np.ndarray
+    errors: Errors, scoring: Scoring, system: System, found: Weighed, inverse: np.ndarray
 ) -> Errors:
     """What rests on the differences between groups has only as many degrees of freedom as they."""
     shares, freedoms = [inverted(inverse, inverse.diagonal() == 0)], [errors.dof]
@@ -96,7 +96,7 @@ def _with_shares(
     return replace(errors, dof=errors.freedom(np.eye(len(errors.covariance))).min())
 
 
-def level_variances(found: Found, at: int) -> np.ndarray:
+def level_variances(found: Weighed, at: int) -> np.ndarray:
     """Of one grouping's effects, given all else. An absorbed level's own residuals have a say."""
     equations = found.last.system.equations
     grouping, model = equations.groupings[at], equations.own_inverses[at]

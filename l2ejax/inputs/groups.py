@@ -11,7 +11,7 @@ _LIMIT = 40.0
 """It stands for the infinite effect of a group whose counts are all at one end of their range."""
 
 
-class Groups(NamedTuple):
+class TermRows(NamedTuple):
     """One term of a formula, at some rows."""
 
     name: str
@@ -82,7 +82,7 @@ class Effects(NamedTuple):
         return self._summed(places, following, self.typical_following), np.asarray(variance)
 
     def _summed(self, places: Sequence[Places], arrays: list[np.ndarray], typical: Any) -> Any:
-        total, untold = 0.0, False
+        total, untold = 0.0, np.zeros(len(places[0].codes), bool)
         for term, array, (codes, values) in zip(self.terms, arrays, places, strict=True):
             array = np.nan_to_num(np.atleast_3d(array), posinf=_LIMIT, neginf=-_LIMIT)
             total += np.einsum("ni,nij->nj", values * (codes >= 0)[:, None], array[codes])

@@ -189,10 +189,8 @@ class NewRows(Record):
         zeros = {name: np.zeros(slot.parameter.shape) for name, slot in space.slots.items()}
         zeros |= {"offset": np.zeros(())} if places else {}
         mean, named, bounds = self._on_new(rowwise.mean_and_slopes, blank, known, zeros)
-        slopes, variance = (
-            np.hstack([named[name].reshape(mean.size, -1) for name in space.slots]),
-            0,
-        )
+        slopes = np.hstack([named[name].reshape(mean.size, -1) for name in space.slots])
+        variance = np.zeros(mean.size)
         if places:
             following, variance = self._effects("effects").doubt(places, new_groups=new_row)
             slopes[:, : following.shape[1]] -= named["offset"][:, None] * following
@@ -252,8 +250,9 @@ class NewRows(Record):
         if X is not None or self._space.layout.columns is not None:
             known[PREDICTORS] = new_predictors(X, self._space.layout, self.labels)
             count = len(known[PREDICTORS])
-        if (effects := self.solution.effects) and ("offset" in known or "offset" not in self.given):
-            known["offset"] = known.get("offset", 0) + effects.of_rows(places)
+        offset = self.given.get("offset", 0.0)
+        if places and ("offset" in known or not np.ndim(offset)):
+            known["offset"] = known.get("offset", offset) + self._effects("effects").of_rows(places)
         for name in set(self.source.per_row) - set(known):
             if (
                 for_mean

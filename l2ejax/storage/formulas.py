@@ -92,7 +92,7 @@ def untrusted_part(entry: dict[str, Any]) -> str | None:
 
 
 def variables(entry: dict[str, Any], context: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those of the formula and of each of its parts. It imports, so `untrusted_part` comes first."""
+    """Those of the formula and of each part. It imports, so `untrusted_part` comes first."""
     every = [part["variables"] for part in (entry, *_parts(entry))]
     return [{name: _value(name, each, context) for name, each in own.items()} for own in every]
 

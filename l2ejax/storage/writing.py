@@ -41,7 +41,7 @@ def _document(fit: BaseFit) -> dict[str, Any]:
             for each in fit.solution.minima
         ],
         "working": fit._working_params,
-        "fixed": {name: None if name in source.per_row else v for name, v in fit.given.items()},
+        "fixed": {k: None if k in source.per_row and v.ndim else v for k, v in fit.given.items()},
         "errors": {
             "method": errors.method,
             "dof": float(errors.dof),

@@ -86,7 +86,7 @@ def _checked_method(fit: Fit, method: str | None, regular: bool) -> str:
             "A bootstrap repeats a penalty's bias, so its intervals would not be valid. "
             "With `Ridge`, use `fit.conf_int()`, which allows for that bias."
         )
-    if fit.solution.effects or np.ndim(fit.errors.clusters) > 1:
+    if fit.solution.effects or getattr(fit.errors.clusters, "ndim", 1) > 1:
         raise InputError(
             "A bootstrap cannot take absorbed or random effects, or clusters in two ways. "
             "Use `fit.conf_int()`, with `groups` if the rows of a group may be alike in other ways."

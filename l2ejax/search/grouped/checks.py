@@ -10,10 +10,10 @@ import numpy as np
 from l2ejax.designs.groups import Equations
 from l2ejax.errors import FitError, InputError, SeparationError
 from l2ejax.inputs.collinearity import dependent_columns
-from l2ejax.inputs.groups import Groups
+from l2ejax.inputs.groups import TermRows
 from l2ejax.inputs.labels import Labels
-from l2ejax.search.grouped.coordinates import Coordinates
-from l2ejax.search.grouped.procedure import Found
+from l2ejax.search.grouped.coordinates import Standardised
+from l2ejax.search.grouped.procedure import Weighed
 from l2ejax.search.grouped.scoring import Scoring
 from l2ejax.search.grouped.system import System
 
@@ -21,15 +21,15 @@ FEWEST_TRIALS = 8
 """With so many in a mean group, the corrected slopes of a binary regression are within about 3%."""
 _ABSORBED = 1e-13
 """The share of a column's sum of squares that is left, if the effects absorb it."""
-_EXACT, _SEPARATED = 50.0, 1e6
-"""A rise in log W, and a variance of a standard coefficient, that mean no finite fit."""
+_EXACT, _RUNNING = 50.0, 0.1
+"""A rise in log W, and a last step in a standard coefficient, that mean no finite fit."""
 
 
 class FewTrialsError(InputError):
     """Absorbed effects would bias the slopes."""
 
 
-def telling_rows(groups: list[Groups], ends: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+def telling_rows(groups: list[TermRows], ends: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Without the absorbed levels whose counts are all at one end; and those levels' signs."""
     telling, limits = np.ones(len(ends[0]), bool), [np.zeros(len(each.levels)) for each in groups]
     absorbed = [pair for pair in zip(groups, limits, strict=True) if pair[0].covaries is None]
@@ -45,7 +45,7 @@ def telling_rows(groups: list[Groups], ends: np.ndarray) -> tuple[np.ndarray, li
 
 
 def require_estimable(
-    scoring: Scoring, coordinates: Coordinates, names: Sequence[str], has_scale: bool
+    scoring: Scoring, coordinates: Standardised, names: Sequence[str], has_scale: bool
 ) -> None:
     """Raise for effects or columns that the rows cannot tell apart."""
     x, groupings, total = scoring.x, scoring.groupings, scoring.frequency.sum()
@@ -116,7 +116,7 @@ def require_enough_trials(scoring: Scoring, phi: np.ndarray) -> None:
 
 
 def require_finite(
-    scoring: Scoring, found: Found, first: np.ndarray, coordinates: Coordinates, labels: Labels
+    scoring: Scoring, found: Weighed, first: np.ndarray, coordinates: Standardised, labels: Labels
 ) -> None:
     """Raise if the search ran off. `first` is the φ that it began at."""
     last, family = found.last, scoring.family
@@ -128,9 +128,9 @@ def require_finite(
         )
     if not family.discrete and ((last.point.phi - first) @ last.expected.growth[1:] > _EXACT).any():
         raise FitError(_NO_NOISE)
-    variances = last.system.inverse.diagonal()[coordinates.constant :]
-    if family.discrete and (variances > _SEPARATED).any():
-        name = (labels.x or ())[variances.argmax()]
+    stride = np.abs(last.stride[coordinates.constant :])
+    if family.discrete and family.linked and (stride > _RUNNING).any():
+        name = (labels.x or ())[stride.argmax()]
         raise SeparationError.of(f"The coefficient of {name!r} runs off: drop it.", None, False)
 
 
@@ -140,11 +140,14 @@ _NO_NOISE = (
 
 
 @contextmanager
-def explaining(scoring: Scoring) -> Iterator[None]:
+def explaining(scoring: Scoring, ends: np.ndarray) -> Iterator[None]:
+    """`ends` are those of the input's rows, as `SeparationError` has them."""
     try:
         yield
+    except SeparationError as error:
+        error.ends = ends
+        raise
     except np.linalg.LinAlgError:
-        cause = _NO_NOISE
         if scoring.family.discrete:
-            cause = "A predictor may separate the outcomes, as a level does whose counts are all 0."
-        raise FitError(f"The equations for the effects became singular. {cause}") from None
+            raise SeparationError.of("Drop the predictor that does.", ends, False) from None
+        raise FitError(f"The equations for the effects became singular. {_NO_NOISE}") from None

@@ -1,23 +1,26 @@
 """A grouped regression's columns as the search takes them, free of units and of far origins."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from l2ejax.designs.groups import Grouping
 from l2ejax.errors import InputError
-from l2ejax.inputs.groups import Groups
+from l2ejax.inputs.groups import TermRows
 from l2ejax.inputs.rows import Rows
-from l2ejax.search.grouped.scoring import Point
+from l2ejax.search.grouped.scoring import Estimates
 from l2ejax.search.grouped.weights import median
 from l2ejax.search.quantiles import weighted_quantile
 
+_FARTHEST = 1e45
+"""A row that is further out is as remote as any, and its products would overflow."""
 _BULK = 100.0
 """Rows within this many medians of a column's size set the units of its random effects."""
 
 
 @dataclass(frozen=True, eq=False)
-class Coordinates:
+class Standardised:
     """Each list has an entry for each grouping, the largest first."""
 
     x: np.ndarray
@@ -35,8 +38,8 @@ class Coordinates:
 
     @classmethod
     def of(
-        cls, rows: Rows, groups: list[Groups], used: np.ndarray, *, constant: bool
-    ) -> "Coordinates":
+        cls, rows: Rows, groups: list[TermRows], used: np.ndarray, *, constant: bool
+    ) -> "Standardised":
         """For `rows`, which are those that are `used` of the ones that the `groups` describe."""
         columns, weight = np.array(rows.x.T, order="C"), rows.weight
         centre = np.zeros(len(columns))
@@ -45,7 +48,7 @@ class Coordinates:
         columns -= centre[:, None]
         scale = np.array([_size(column, weight) for column in columns])
         x = np.ones((len(weight), constant + len(columns)))
-        x[:, int(constant) :] = (columns / scale[:, None]).T
+        x[:, int(constant) :] = np.clip(columns / scale[:, None], -_FARTHEST, _FARTHEST).T
 
         found = [_grouping(each, used, weight) for each in groups]
         order = sorted(range(len(found)), key=lambda at: -found[at][0].size)
@@ -66,7 +69,7 @@ class Coordinates:
         return found
 
     def natural(
-        self, point: Point, following: list[np.ndarray]
+        self, point: Estimates, following: list[np.ndarray]
     ) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The effects, and how they follow each natural coefficient.
 
@@ -90,7 +93,7 @@ def _size(column: np.ndarray, weight: np.ndarray) -> float:
     return median(np.abs(column), weight, 0.0)
 
 
-def _grouping(groups: Groups, used: np.ndarray, weight: np.ndarray) -> tuple[Grouping, ...]:
+def _grouping(groups: TermRows, used: np.ndarray, weight: np.ndarray) -> tuple[Grouping, Any, Any]:
     """With orthonormal columns in each set of effects that covary; its levels; and the way back."""
     codes, values = groups.codes[used], groups.values[used]
     has_rows = np.bincount(codes, minlength=len(groups.levels)) > 0
@@ -100,10 +103,12 @@ def _grouping(groups: Groups, used: np.ndarray, weight: np.ndarray) -> tuple[Gro
         bulk = (np.abs(values) < _BULK * sizes).all(1) * weight
         unit = values / sizes * np.sqrt(bulk / bulk.sum())[:, None]
         for own in np.unique(groups.covaries, axis=0):
-            root = np.linalg.qr(unit[:, own], "r")
+            root = np.linalg.qr(unit[:, own]).R
             if len(root) < own.sum() or np.abs(root.diagonal()).min() < 1e-9:
                 raise InputError(f"The random effects of `{groups.name}` have collinear columns.")
             back[np.ix_(own, own)] = np.linalg.inv(root) / sizes[own, None]
     codes, count = (has_rows.cumsum() - 1)[codes], int(has_rows.sum())
-    grouping = Grouping(groups.name, codes, count, values @ back, groups.covaries)
+    grouping = Grouping(
+        groups.name, codes, count, np.clip(values @ back, -_FARTHEST, _FARTHEST), groups.covaries
+    )
     return grouping, np.flatnonzero(has_rows), back

@@ -34,7 +34,7 @@ class Observed(NamedTuple):
     """The derivatives of η's score in φ, if W depends on η."""
 
 
-class Expected(NamedTuple):
+class Expectations(NamedTuple):
     """The same, under the model. The rows' axis has length 1 if η is only a location."""
 
     information: np.ndarray
@@ -65,7 +65,7 @@ class _Nodes(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Family:
+class Conditional:
     """The objective is the likelihood of a regression with no columns, and with η as its offset."""
 
     objective: Objective
@@ -107,7 +107,7 @@ class Family:
 
     def expected(
         self, eta: np.ndarray, phi: np.ndarray, taper: Taper, trusted: np.ndarray
-    ) -> Expected:
+    ) -> Expectations:
         """From a table over η and the fixed values, since each entry is an integral over y."""
         grid, stretch = self._grid(eta, trusted), phi * self._scales
         key = grid.tobytes(), (phi - stretch).tobytes()
@@ -117,7 +117,7 @@ class Family:
         table = _table(self._last[key], taper, (len(grid), *map(len, self._levels.values())))
         axes, places = self._fixed_axes
         if len(grid) > 1:
-            spline, fine = CubicSpline(grid, table), np.linspace(*grid[[0, -1]], 16 * len(grid))
+            spline, fine = CubicSpline(grid, table), np.linspace(grid[0], grid[-1], 16 * len(grid))
             table = spline(fine)
             table[..., 2] = spline(fine, 1)[..., 0]
             axes, places = [fine, *axes], [np.clip(eta, *grid[[0, -1]]), *places]
@@ -129,7 +129,7 @@ class Family:
         log_unit = -stretch @ growth[1:] / 2
         bias[0] /= np.exp(log_unit)
         information, peak = np.exp(table[0] - 2 * log_unit), table[1] - log_unit
-        return Expected(information, peak, growth, bias, follows * np.exp(log_unit), shared)
+        return Expectations(information, peak, growth, bias, follows * np.exp(log_unit), shared)
 
     @cached_property
     def _scales(self) -> np.ndarray:
@@ -210,7 +210,7 @@ class Family:
 
 
 def _table(nodes: _Nodes, taper: Taper, shape: tuple[int, ...]) -> np.ndarray:
-    """The fields of `Expected` along the last axis, with log W, and room for its slope in η."""
+    """The fields of `Expectations` along the last axis, with log W, and room for its slope in η."""
     _, mass, scores, squares, peak, growth = nodes
     weight, products = taper(squares), np.vecdot(mass * scores[:, None], scores)
     columns = [

@@ -9,6 +9,10 @@ from l2ejax.search.grouped.weights import distances
 
 _NEAR, _FAR = 3.0, 5.0
 """Robust deviations of a column. Within the first a row has its whole say in the start."""
+_SHOULDER = 1.3
+"""A valley begins so much further out than it would among residuals, which are nearer to normal."""
+_FEW_VALUES = 40
+"""Among so few distinct values a gap is no clearer for their being repeated."""
 _FINE = 200
 """Distances are pooled in so many steps for each factor of e, so that none need be sorted."""
 
@@ -27,7 +31,7 @@ class Leverage(NamedTuple):
             weight = frequency * (raw[:, column] != 0)
             distance = distances(np.abs(x[:, column]), weight)
             furthest, apart = np.maximum(furthest, distance), apart | is_remote(distance, weight)
-        return cls((_NEAR / furthest) ** 4, apart)
+        return cls(np.maximum((_NEAR / furthest) ** 4, 1e-250), apart)
 
     def with_counts(self, information: np.ndarray, frequency: np.ndarray) -> "Leverage":
         """A large count decides more than a small one, as a row that is far out in X does."""
@@ -51,6 +55,9 @@ def is_remote(distance: np.ndarray, frequency: np.ndarray) -> Any:
     step = (_FINE * np.log1p(distance)).astype(int)
     weight = np.bincount(step, frequency)
     filled, found = np.flatnonzero(weight), np.zeros(len(weight), bool)
-    pooled = np.expm1((filled + 0.5) / _FINE), weight[filled]
-    found[filled] = remote.beyond_gap(*pooled) | remote.past_valley(*pooled, _FAR)
+    middle, weight = np.expm1((filled + 0.5) / _FINE), weight[filled]
+    if len(filled) <= _FEW_VALUES:  # as for a column that describes the groups
+        weight = weight * min(len(filled) / weight.sum(), 1)
+    valley = remote.past_valley(middle / _SHOULDER, weight, _FAR)
+    found[filled] = remote.beyond_gap(middle, weight) | valley
     return found[step]

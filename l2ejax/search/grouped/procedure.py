@@ -13,13 +13,16 @@ import numpy as np
 
 from l2ejax.designs.groups import Grouping
 from l2ejax.search import remote
-from l2ejax.search.grouped.family import Expected, Observed
+from l2ejax.search.grouped.family import Expectations, Observed
 from l2ejax.search.grouped.leverage import Leverage, is_remote, measured
-from l2ejax.search.grouped.scoring import Beliefs, Point, Round, Scoring
+from l2ejax.search.grouped.scoring import Beliefs, Estimates, Round, Scoring
 from l2ejax.search.grouped.weights import CUT, LARGEST, Taper, as_normal, huber
+from l2ejax.search.quantiles import weighted_quantile
 
 MOST_ROUNDS = 300
 _START_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 40, 15, 4
+_MOSTLY = 0.75
+"""Remote rows are tried only if the others predict this share of them."""
 _BELIEVED = 0.6
 """About the mean weight of a row under a cautious fit, which the rule for remote rows assumes."""
 _FASTEST = 1.8
@@ -34,7 +37,7 @@ _TOLERANCES = (1e-9, 1e-4), (1e-13, 0.0)
 """A bound a·n + b on the last step's square, in standard errors: by default, and otherwise."""
 
 
-class Found(NamedTuple):
+class Weighed(NamedTuple):
     last: Round
     beliefs: Beliefs
     weights: np.ndarray
@@ -44,16 +47,16 @@ class Found(NamedTuple):
     robust: bool
 
 
-def likelihood(scoring: Scoring, point: Point) -> Found:
+def likelihood(scoring: Scoring, point: Estimates) -> Weighed:
     beliefs = Beliefs(np.ones(len(point.eta)), [np.ones(each.count) for each in scoring.groupings])
     last, converged = _converged(scoring, point, beliefs, _TOLERANCES[1])
-    return Found(last, beliefs, *beliefs[:2], converged, robust=False)
+    return Weighed(last, beliefs, *beliefs[:2], converged, robust=False)
 
 
-def default(scoring: Scoring, point: Point) -> Found:
+def default(scoring: Scoring, point: Estimates) -> Weighed:
     judge, point, beliefs = _started(scoring, point)
     found, returning = judge(point, beliefs, admitted=False)
-    if 2 * scoring.frequency @ returning > scoring.frequency @ judge.apart:
+    if scoring.frequency @ returning > _MOSTLY * scoring.frequency @ judge.apart:
         last, beliefs = found.last, found.beliefs
         wider = beliefs._replace(rows=np.maximum(beliefs.rows, returning))
         every = judge(last.point, wider, admitted=True)[0]
@@ -74,7 +77,9 @@ class _Judge:
     apart: np.ndarray
     """Which rows are remote in X."""
 
-    def __call__(self, point: Point, beliefs: Beliefs, *, admitted: bool) -> tuple[Found, Any]:
+    def __call__(
+        self, point: Estimates, beliefs: Beliefs, *, admitted: bool
+    ) -> tuple[Weighed, Any]:
         """Also the weights that the remote rows would have. They have them if `admitted`."""
         scoring, total = self.scoring, self.scoring.frequency.sum()
         weights, allowed = [beliefs.rows, *beliefs.levels], admitted | ~self.apart
@@ -97,7 +102,7 @@ class _Judge:
             changes = (np.mean(each**2) for each in map(np.subtract, before, weights))
             if steady and max(changes) < _SETTLED[1]:
                 break
-        return Found(last, beliefs, weights[0], weights[1:], False, True), rows * self.apart
+        return Weighed(last, beliefs, weights[0], weights[1:], False, True), rows * self.apart
 
     def _hold(self, grouping: Grouping, weights: np.ndarray, allowed: np.ndarray) -> Any:
         """A level that has lost all of its rows is let go, as they may agree on a wild effect."""
@@ -108,12 +113,10 @@ class _Judge:
         return np.where((kept < 0.01) & (rows > grouping.width + 1), 1e-3 * kept, 1)
 
     @cached_property
-    def _telling(self) -> Any:
-        """The counts that differ from the commonest."""
-        if not self.scoring.family.discrete:
-            return True
-        which = np.unique(self.scoring.family.y, return_inverse=True)[1]
-        return which != np.bincount(which, self.scoring.frequency).argmax()
+    def _telling(self) -> np.ndarray:
+        """The rows whose y is not the median, which most may share."""
+        y, frequency = self.scoring.family.y, self.scoring.frequency
+        return y != weighted_quantile(y, frequency, frequency.sum() / 2)
 
     def _rows(self, squares: np.ndarray) -> tuple[np.ndarray, Taper]:
         """Their weights, under a taper that is fitted to those that are not remote."""
@@ -136,7 +139,7 @@ class _Judge:
 
 
 def _converged(
-    scoring: Scoring, point: Point, beliefs: Beliefs, tolerance: tuple[float, float]
+    scoring: Scoring, point: Estimates, beliefs: Beliefs, tolerance: tuple[float, float]
 ) -> tuple[Round, bool]:
     """The pace follows Aitken's rule, which damps a swing and hastens a crawl."""
     pace, before = 1.0, None
@@ -151,7 +154,7 @@ def _converged(
     return last, False
 
 
-def _started(scoring: Scoring, point: Point) -> tuple[_Judge, Point, Beliefs]:
+def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Beliefs]:
     """Huber's estimate."""
     family, frequency, columns = scoring.family, scoring.frequency, measured(scoring.x)
     expected = family.expected(point.eta, point.phi, Taper(), frequency > 0)
@@ -185,7 +188,7 @@ def _spread(grouping: Grouping, effects: np.ndarray, weights: np.ndarray, first:
     return found * grouping.covaries + 1e-8 * first
 
 
-def _huber(scoring: Scoring, observed: Observed, expected: Expected) -> tuple[np.ndarray, ...]:
+def _huber(scoring: Scoring, observed: Observed, expected: Expectations) -> tuple[np.ndarray, ...]:
     """From Pearson's residuals. A count of one is never far out, however rare it is."""
     discrete = scoring.family.discrete
     sizes = np.abs(observed.scores[0]) / np.sqrt(expected.information + discrete)
@@ -193,7 +196,7 @@ def _huber(scoring: Scoring, observed: Observed, expected: Expected) -> tuple[np
     return huber(sizes, scoring.frequency, float(discrete))
 
 
-def _squares(scoring: Scoring, last: Round, point: Point, beliefs: Beliefs) -> np.ndarray:
+def _squares(scoring: Scoring, last: Round, point: Estimates, beliefs: Beliefs) -> np.ndarray:
     """Each row's squared deviation from what the others predict; NaN if there are none."""
     family, expected, frequency = scoring.family, last.expected, scoring.frequency
     scores = frequency * beliefs.rows * (last.observed.scores[0] - expected.bias[0])
@@ -211,7 +214,7 @@ def _squares(scoring: Scoring, last: Round, point: Point, beliefs: Beliefs) -> n
 def _levels(levels: Any, covariance: np.ndarray, effects: np.ndarray) -> tuple[Any, Any]:
     """The weights of a grouping's levels, and the least that each is to have."""
     if levels is None:
-        return np.ones((2, len(effects)))
+        return np.ones(len(effects)), 1.0
     squares, size = levels.squares(covariance), len(covariance)
     normal = as_normal(squares, size, len(squares) - 2)
     taper = Taper.fitted(normal, np.ones(len(normal)), counts=True)

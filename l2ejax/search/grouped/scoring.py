@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.designs.groups import Equations, Grouping, scattered
-from l2ejax.search.grouped.family import Expected, Family, Observed
-from l2ejax.search.grouped.system import Step, System
+from l2ejax.search.grouped.family import Conditional, Expectations, Observed
+from l2ejax.search.grouped.system import Move, System
 from l2ejax.search.grouped.variances import Levels, Update, updated
 from l2ejax.search.grouped.weights import Taper
 
@@ -22,7 +22,7 @@ _LONGEST = 3.0
 _HALVINGS = 30
 
 
-class Point(NamedTuple):
+class Estimates(NamedTuple):
     """The estimates. Each list has an entry for each grouping."""
 
     coef: np.ndarray
@@ -34,7 +34,7 @@ class Point(NamedTuple):
 
 
 class Beliefs(NamedTuple):
-    """The weights of the rows and of the levels. None is quite 0, so that every effect is defined."""
+    """The weights of the rows and of the levels. None is quite 0, so each effect is defined."""
 
     rows: np.ndarray
     levels: list[np.ndarray]
@@ -46,15 +46,17 @@ class Beliefs(NamedTuple):
 class Round(NamedTuple):
     """Where a round ended, and what it learnt on the way."""
 
-    point: Point
+    point: Estimates
     system: System
-    expected: Expected
+    expected: Expectations
     observed: Observed
     """At the new predictors, before φ moved."""
     skew: list[np.ndarray]
     """How far each effect's mean is from its mode."""
     updates: list[Any]
     """For each grouping, the `Update` of its covariance, or None if it is absorbed."""
+    stride: np.ndarray
+    """The coefficients' step."""
     moved: float
     """The square of the predictors' step, in standard errors."""
     change: np.ndarray
@@ -67,25 +69,25 @@ class Round(NamedTuple):
 class Scoring:
     """The rows of a grouped regression."""
 
-    family: Family
+    family: Conditional
     x: np.ndarray
     groupings: list[Grouping]
     frequency: np.ndarray
     restricted: bool
     """Whether the variances allow for the coefficients too, as under REML."""
     curvature: Any = None
-    """μ″/μ′ as a function of η, to take from the slopes the bias that absorbed effects give them."""
+    """μ″/μ′ as a function of η, to rid the slopes of the bias that absorbed effects give them."""
 
     @cached_property
     def random(self) -> bool:
         return any(each.random for each in self.groupings)
 
-    def system(self, weight: np.ndarray, point: Point, beliefs: Beliefs) -> System:
+    def system(self, weight: np.ndarray, point: Estimates, beliefs: Beliefs) -> System:
         parts = zip(self.groupings, point.covariances, beliefs.levels, strict=True)
         precisions = [b[:, None, None] * each.random * np.linalg.inv(c) for each, c, b in parts]
         return System(Equations(self.groupings, weight, precisions), self.x)
 
-    def __call__(self, point: Point, beliefs: Beliefs, pace: float = 1.0) -> Round:
+    def __call__(self, point: Estimates, beliefs: Beliefs, pace: float = 1.0) -> Round:
         """`pace` multiplies the steps of φ and of the covariances."""
         trusted = beliefs.rows * (self.frequency > 0) > 0.01 * beliefs.rows.max()
         expected = self.family.expected(point.eta, point.phi, beliefs.taper, trusted)
@@ -117,7 +119,9 @@ class Scoring:
             skew = [each[..., 0] for each in system.equations.solve(sides)]
         phi, change, running = self._shared(system, expected, after, beliefs, skew, point.phi, pace)
         moved = moved._replace(phi=phi)
-        found = Round(moved, system, expected, after, skew, [], distance, change, running)
+        found = Round(
+            moved, system, expected, after, skew, [], step.coef, distance, change, running
+        )
         return found._replace(moved=np.inf) if far else found
 
     def levels(self, last: Round) -> list[Levels | None]:
@@ -138,7 +142,9 @@ class Scoring:
 
     def with_covariances(self, last: Round, weights: list[np.ndarray], pace: float = 1.0) -> Round:
         """The rest of a round, which may have weighed the levels anew."""
-        parts = zip(self.groupings, self.levels(last), last.point.covariances, weights, strict=True)
+        parts: Any = zip(
+            self.groupings, self.levels(last), last.point.covariances, weights, strict=True
+        )
         updates: list[Update | None] = [
             levels and updated(levels, covariance, weight, grouping.covaries, pace)
             for grouping, levels, covariance, weight in parts
@@ -159,8 +165,10 @@ class Scoring:
             found += np.linalg.slogdet(prior * belief[:, None, None])[1].sum()
             found -= np.vdot(effects, prior @ effects[..., None])
         if 0 < len(random) < len(self.groupings):
-            parts = ([each[at] for at in random] for each in (self.groupings, equations.precisions))
-            equations = Equations(next(parts), equations.weight, next(parts))
+            precisions = [equations.precisions[at] for at in random]
+            equations = Equations(
+                [self.groupings[at] for at in random], equations.weight, precisions
+            )
         return (found - equations.log_determinant) / 2 if random else 0.0
 
     def leverages(self, system: System) -> np.ndarray:
@@ -168,10 +176,10 @@ class Scoring:
         variances = system.equations.variances[0] + (system.variances if self.restricted else 0)
         return variances * system.equations.weight
 
-    def _predictors(self, step: Step) -> np.ndarray:
+    def _predictors(self, step: Move) -> np.ndarray:
         return self.x @ step.coef + scattered(self.groupings, step.effects)
 
-    def _lean(self, system: System, expected: Expected, eta: np.ndarray) -> np.ndarray | None:
+    def _lean(self, system: System, expected: Expectations, eta: np.ndarray) -> np.ndarray | None:
         """The derivative of Laplace's term in each predictor, or the correction of the slopes."""
         if self.family.level or not (self.random or self.curvature):
             return None
@@ -180,15 +188,15 @@ class Scoring:
 
     def _searched(
         self,
-        point: Point,
+        point: Estimates,
         system: System,
         weight: np.ndarray,
         before: Observed,
-        step: Step,
+        step: Move,
         along: np.ndarray,
         tilt: float,
-    ) -> tuple[Point, Observed]:
-        """The longest of the step and its halves that gains. `tilt` is the gain of its linear terms."""
+    ) -> tuple[Estimates, Observed]:
+        """The longest of the step and its halves that gains. Linear terms gain `tilt` by it all."""
         parts = list(zip(system.equations.precisions, point.effects, step.effects, strict=True))
         used = weight > 0
         slack = 1e-13 * weight @ np.abs(before.log_f, where=used, out=np.zeros(len(used)))
@@ -206,7 +214,7 @@ class Scoring:
     def _shared(
         self,
         system: System,
-        expected: Expected,
+        expected: Expectations,
         seen: Observed,
         beliefs: Beliefs,
         skew: list[np.ndarray],
@@ -228,7 +236,15 @@ class Scoring:
             score += seen.cross @ (weight * scattered(self.groupings, skew))
         information = (expected.shared * left).sum(1).reshape(size, size)
         unit = np.sqrt(information.diagonal() + 1e-300)
-        step = np.linalg.pinv(information / unit / unit[:, None]) @ (score / unit) / unit
         longest = np.where(self.family.objective.space.unitless[1:], 1, np.sqrt(left.sum()) / unit)
-        running, step = np.sign(step) * (abs(step) > longest), np.clip(step, -longest, longest)
+        step = _solved(information, score)
+        running = np.sign(score) * (np.abs(score) > longest * unit**2)
+        if (np.abs(step) > longest).any():
+            step = _solved(information + np.diag(np.abs(score) / longest), score)
+            step /= max(np.abs(step / longest).max(), 1)
         return phi + pace * step, np.sign(step) * np.sqrt(np.abs(step * score)), running
+
+
+def _solved(information: np.ndarray, score: np.ndarray) -> np.ndarray:
+    unit = np.sqrt(information.diagonal() + 1e-300)
+    return np.linalg.pinv(information / unit / unit[:, None]) @ (score / unit) / unit

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -14,7 +14,7 @@ _ALONE = 1e-7
 """A row with a leverage so near to 1 has no others to be judged by."""
 
 
-class Step(NamedTuple):
+class Move(NamedTuple):
     coef: np.ndarray
     effects: list[np.ndarray]
 
@@ -63,7 +63,7 @@ class System:
     def quadratic(self, matrix: np.ndarray) -> np.ndarray:
         return np.einsum("ij,ij->i", self.within @ matrix, self.within)
 
-    def across(self, matrices: Sequence[np.ndarray]) -> np.ndarray:
+    def across(self, matrices: Sequence[np.ndarray]) -> Any:
         """Σ AᵀBA over the levels of every grouping, with A from `following`."""
         pairs = zip(self.following, matrices, strict=True)
         return sum(np.tensordot(each, matrix @ each, ([0, 1], [0, 1])) for each, matrix in pairs)
@@ -73,14 +73,14 @@ class System:
         parts = zip(self.equations.groupings, self.equations.precisions, effects, strict=True)
         return [each.gathered(scores[:, None]) - prior @ b[..., None] for each, prior, b in parts]
 
-    def step(self, scores: np.ndarray, effects: Sequence[np.ndarray], pull: np.ndarray) -> Step:
+    def step(self, scores: np.ndarray, effects: Sequence[np.ndarray], pull: np.ndarray) -> Move:
         """Fisher's, where the coefficients feel a further `pull`."""
         gradients = self.gradients(scores, effects)
         parts = zip(self.following, self.equations.precisions, effects, strict=True)
         held = sum(np.tensordot((prior @ b[..., None])[..., 0], a, 2) for a, prior, b in parts)
         coef = self.inverse @ (scores @ self.within + held + pull)
         pairs = zip(self.equations.solve(gradients), self.following, strict=True)
-        return Step(coef, [own[..., 0] - following @ coef for own, following in pairs])
+        return Move(coef, [own[..., 0] - following @ coef for own, following in pairs])
 
     def held_out(
         self,

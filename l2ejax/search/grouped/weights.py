@@ -12,6 +12,7 @@ CUT, _END = 3.0, 1.5
 LARGEST = 1e200
 _HUBER = 1.345
 _LONG_TAIL, _MOST_REJECTED = 0.005, 0.4
+_STEPS = 60
 _FARTHEST_COUNT = 7.0
 """Counts that are nearly all alike may have no ordinary rows nearer than this, but some by then."""
 
@@ -32,24 +33,21 @@ class Taper(NamedTuple):
         """Cut at the first place where few rows are, so that a long tail is kept whole.
 
         Args:
-            telling: Which rows differ from the commonest y. Rare events are not outliers.
+            telling: Which rows differ from a y that most may share. Rare events are no outliers.
             counts: Whether the squares have a known scale, which they may only exceed.
         """
         dispersion = max(_dispersion(squares, weight), float(counts))
         far = np.flatnonzero(squares > CUT**2 * dispersion)
         step = np.log(squares[far] / dispersion / CUT**2) / (2 * np.log(_END))
-        within = np.bincount(np.fmin(step, 60).astype(int), weight[far], 62)
-        total, beyond, step = np.sum(weight * telling), within[::-1].cumsum()[::-1], 0
-        while step < 60:
-            tail = within[step] > max(_LONG_TAIL * total, 2) and within[step + 1] < within[step]
-            many = beyond[step] > _MOST_REJECTED * total
-            if not (tail or (many and (not counts or CUT * _END**step < _FARTHEST_COUNT))):
-                break
-            step += 1
-        return cls(dispersion, CUT * _END**step)
+        within = np.bincount(np.fmin(step, _STEPS).astype(int), weight[far], _STEPS + 3)
+        total, cuts = np.sum(weight * telling), CUT * _END ** np.arange(len(within))
+        many = within[::-1].cumsum()[::-1] > _MOST_REJECTED * total
+        first = np.argmin(many & (cuts < (_FARTHEST_COUNT if counts else cuts[-2])))
+        tail = (within[:-1] > max(_LONG_TAIL * total, 2)) & (np.diff(within) < 0)
+        return cls(dispersion * _END ** (2 * first), cuts[np.argmin(tail[first:])])
 
     def allowing_for(self, freedom: float) -> "Taper":
-        """For a dispersion that so few degrees of freedom have estimated, half as well as they could."""
+        """For a robust dispersion, which gets half the good of so many degrees of freedom."""
         quantile = special.stdtrit(max(freedom / 2, 1), special.ndtr(CUT))
         return self._replace(dispersion=self.dispersion * (quantile / CUT) ** 2)
 
@@ -67,7 +65,7 @@ def huber(sizes: np.ndarray, weight: np.ndarray, least: float = 0.0) -> tuple[np
 
 def distances(sizes: np.ndarray, weight: np.ndarray, least: float = 0.0) -> np.ndarray:
     """Absolute values over their robust deviation, or over `least`."""
-    return np.fmin(sizes / max(median(sizes, weight, 1e-10) / 0.6745, least), LARGEST**0.25)
+    return np.fmin(sizes / max(median(sizes, weight, 1e-10) / 0.6745, least), LARGEST)
 
 
 def median(squares: np.ndarray, weight: np.ndarray, rounding: float = 1e-20) -> float:
