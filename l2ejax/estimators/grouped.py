@@ -83,7 +83,7 @@ def fit_grouped(
         if doubtful and (error := Evidence(problem, source).separation()):
             raise error
         checks.require_finite(scoring, found, phi, coordinates, source.labels)
-        ending = _Ending(problem, scoring, coordinates, found, groups, telling, limits)
+        ending = _Reporting(problem, scoring, coordinates, found, groups, telling, limits)
         return ending.fit(source, rows, given, Adaptive() if robust else criterion)
 
 
@@ -138,7 +138,7 @@ def _curvature(link: str, eta: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class _Ending:
+class _Reporting:
     """From where the search ended to a `Fit`, in the data's own units."""
 
     problem: Problem
