@@ -47,6 +47,7 @@ class _Robust(BaseEstimator):
             criterion=self.criterion if self.alpha is None else l2.DPD(self.alpha),
             penalty=penalty,
             sample_weight=sample_weight,
+            weight_kind="frequency",
             restarts=self.restarts,
             seed=self._seed(),
         )

@@ -1,15 +1,16 @@
 """Penalties on a regression's `coef`: the lasso, ridge and the elastic net."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
 from l2ejax.errors import InputError
-from l2ejax.inputs.tables import as_numbers
+from l2ejax.inputs.tables import as_numbers, listed
 
 _ROUNDING = 1e-8
 """Of a matrix's largest entry: less asymmetry, or a less negative eigenvalue, is rounding."""
@@ -20,8 +21,10 @@ class Penalty:
     """strength·Σ(r·|b| + (1 − r)·b²/2), over the coefficients b of standardised columns."""
 
     strength: float | None = None
+    multipliers: Any = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "multipliers", _multipliers(self.multipliers))
         if self.strength is None:
             return
         strength = _number(self.strength, "strength")
@@ -39,7 +42,30 @@ class Penalty:
 
     def describe(self) -> str:
         """One line for the summary, once the strength is known."""
-        return repr(replace(self, strength=float(f"{self.strength:.4g}")))
+        shown = repr(replace(self, strength=float(f"{self.strength:.4g}")))
+        return shown + " with multipliers" * (self.multipliers is not None)
+
+    def by_column(self, count: int, named: Mapping[str, Sequence[int]]) -> Self:
+        """With one multiplier for each of so many columns, given the columns of each name."""
+        if (given := self.multipliers) is None:
+            return self
+        if isinstance(given[0], tuple):
+            found = np.ones(count)
+            for name, value in given:
+                if name not in named:
+                    known = f"They are {listed(list(named))}." if named else "`X` has no names."
+                    raise InputError(
+                        f"`multipliers` has {name!r}, which is no column or term. {known}"
+                    )
+                found[list(named[name])] = value
+            given = tuple(found.tolist())
+        if len(given) != count:
+            raise InputError(
+                f"There are {len(given)} `multipliers`, but `X` has {count} column(s)."
+            )
+        if not any(given):
+            raise InputError("All `multipliers` are 0, which is no penalty. Leave `penalty` out.")
+        return replace(self, multipliers=given)
 
     def form(self, columns: int) -> np.ndarray | None:
         """The quadratic form in `coef` that takes the place of Σb², if there is one."""
@@ -53,6 +79,8 @@ class Lasso(Penalty):
     Args:
         strength: None chooses it by cross-validation, and `fit.penalty` holds the choice.
             0 gives the ordinary fit, with no penalty.
+        multipliers: A multiple of the strength for each column of X; or a dict of them by column
+            or term, where any other has 1. They are used as given, and 0 is no penalty.
 
     Examples:
         >>> *columns, loss = l2.datasets.load("stackloss").values()
@@ -73,6 +101,7 @@ class ElasticNet(Penalty):
 
     Args:
         strength: As for `Lasso`.
+        multipliers: As for `Lasso`.
         l1_ratio: From 0, which is `Ridge`, to 1, which is `Lasso`.
 
     Examples:
@@ -104,6 +133,7 @@ class Ridge(Penalty):
 
     Args:
         strength: As for `Lasso`.
+        multipliers: As for `Lasso`.
         matrix: A positive semi-definite M with a row for each column of X. The penalty is then
             strength·bᵀMb/2, and the columns are not standardised.
 
@@ -124,6 +154,8 @@ class Ridge(Penalty):
         super().__post_init__()
         if self.matrix is not None:
             object.__setattr__(self, "matrix", _semidefinite(self.matrix))
+            if self.multipliers is not None:
+                raise InputError("Give `matrix` or `multipliers`: a matrix can hold the multiples.")
 
     def form(self, columns: int) -> np.ndarray | None:
         if self.matrix is not None and len(self.matrix) != columns:
@@ -135,7 +167,10 @@ class Ridge(Penalty):
         return self.matrix
 
     def __eq__(self, other: object) -> bool:
-        same = isinstance(other, Ridge) and self.strength == other.strength
+        same = isinstance(other, Ridge) and (self.strength, self.multipliers) == (
+            other.strength,
+            other.multipliers,
+        )
         return same and np.array_equal(self.matrix, other.matrix)  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
@@ -151,6 +186,21 @@ def _number(value: Any, argument: str) -> float:
     if array.ndim or array.dtype == bool or not isinstance(array.item(), Real):
         raise TypeError(f"`{argument}` must be one number, not {value!r:.60}.")
     return float(array)
+
+
+def _multipliers(given: Any) -> Any:
+    """Numbers, or pairs of a name and a number, in a tuple."""
+    if given is None:
+        return None
+    pairs = isinstance(given, tuple) and given and isinstance(given[0], tuple)
+    named = dict(given) if pairs or hasattr(given, "keys") else None
+    values = as_numbers(given if named is None else list(named.values()), "multipliers")
+    if values.ndim != 1 or not ((values >= 0) & (values < math.inf)).all():
+        raise InputError("`multipliers` must be a list or a dict of finite numbers, at least 0.")
+    return (
+        tuple(values.tolist() if named is None else zip(named, values.tolist(), strict=True))
+        or None
+    )
 
 
 def _semidefinite(value: Any) -> np.ndarray:

@@ -16,12 +16,14 @@ NAMES = (
     "grunfeld",
     "hbk",
     "lung",
+    "motorcycle",
     "mustard",
     "newcomb",
     "salinity",
     "sleep",
     "stackloss",
     "stars",
+    "urine",
 )
 
 

@@ -74,9 +74,9 @@ class Grouping:
         return np.einsum("ij,ij->i", self.scattered(blocks), self.values)
 
 
-def scattered(groupings: Sequence[Grouping], effects: Sequence[np.ndarray]) -> np.ndarray:
+def scattered(groupings: Sequence[Grouping], effects: Sequence[np.ndarray]) -> Any:
     """The sum of each row's effects."""
-    return reduce(iadd, map(Grouping.scattered, groupings, effects))
+    return reduce(iadd, map(Grouping.scattered, groupings, effects)) if groupings else 0.0
 
 
 def inverses(blocks: np.ndarray) -> np.ndarray:
@@ -99,8 +99,8 @@ class Equations:
 
     def solve(self, sides: Sequence[np.ndarray]) -> list[np.ndarray]:
         """M⁻¹ times arrays with the axes (level, effect, column), one for each grouping."""
-        if len(sides) == 1:
-            return [self.own_inverses[0] @ sides[0]]
+        if len(sides) < 2:
+            return list(map(np.matmul, self.own_inverses, sides))
         first, *others = (self._half.mT @ sides[0], *sides[1:])
         rest = np.vstack([each.reshape(len(each) * each.shape[1], -1) for each in others])
         rest = self._solve_rest(rest - self._cross.T @ first.reshape(self._cross.shape[0], -1))
@@ -113,6 +113,8 @@ class Equations:
     @cached_property
     def variances(self) -> tuple[np.ndarray, list[np.ndarray]]:
         """zᵀM⁻¹z for each row, and the diagonal blocks of M⁻¹."""
+        if not self.groupings:
+            return np.zeros(len(self.weight)), []
         first, *others = self.groupings
         if not others:
             return first.quadratic(self.own_inverses[0]), self.own_inverses

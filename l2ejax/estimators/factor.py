@@ -94,7 +94,7 @@ def _absorbed(
     )
     groups = TermRows(name, factor.codes, levels, ("Intercept",), np.ones((source.count, 1)), None)
     problem = replace(problem, space=space, fixed=fixed)
-    return fit_grouped(problem, MemorySource(rows, layout, labels), criterion, {}, [groups])
+    return fit_grouped(problem, MemorySource(rows, layout, labels), criterion, {}, [groups], [])
 
 
 def _written_out(

@@ -13,9 +13,11 @@ from l2ejax.execution.place import sharded
 from l2ejax.execution.progress import progress
 from l2ejax.fitting.batch import BatchFitter
 from l2ejax.fitting.options import checked_criterion, problem_for, with_penalty
+from l2ejax.fitting.weights import weighed_batch
 from l2ejax.inputs.checks import Request
-from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout
+from l2ejax.inputs.rows import ENDS, PRECISION, PREDICTORS, Layout
 from l2ejax.models.base import Model
+from l2ejax.models.composite.columns import by_position
 from l2ejax.models.nesting import flattened
 from l2ejax.results.many import INVALID, Fits
 from l2ejax.search.problem import Problem
@@ -33,6 +35,7 @@ def fit_many(
     start: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     sample_weight: Any = None,
+    weight_kind: str | None = None,
     restarts: int | None = None,
     seed: int = 0,
     devices: Any = None,
@@ -52,7 +55,7 @@ def fit_many(
         by: A label for each row of a long column. Samples come in the order of the sorted labels.
         fixed: Values for all rows; or, in the forms that `X` takes, one a row; or, with shape
             (samples, 1), one a sample.
-        sample_weight: Frequencies, in the forms that `X` takes.
+        sample_weight: In the forms that `X` takes.
         devices: JAX devices to share the samples among.
         groups: Cluster labels within each sample, in the forms that `X` takes.
 
@@ -68,14 +71,15 @@ def fit_many(
         array([ 27.3, 127.3])
     """
     criterion = checked_criterion(model, criterion, solver)
-    request = Request(model.multivariate, model.discrete, missing)
+    request = Request(model.multivariate, model.discrete, missing, weight_kind=weight_kind)
     with sharded(devices):
         read = partial(read_batch, ys, X, request, by=by, weight=sample_weight, groups=groups)
         batch, keys = read({})
         if per_row := varying(model, batch.layout, fixed):
             batch, keys = read(per_row)
+        model, batch = weighed_batch(by_position(model, batch.labels.x), batch, weight_kind)
         problem = shared_problem(model, batch, fixed, start, restarts, seed, solver)
-        problem = with_penalty(problem, penalty, criterion, groups)
+        problem = with_penalty(problem, penalty, criterion, groups, batch.labels)
         members = BatchFitter(problem, criterion, batch, missing)
         with progress(len(keys)) as advance:
             outcomes = members.outcomes(advance)
@@ -103,6 +107,6 @@ def shared_problem(model: Model, batch: Batch, fixed: Any, *options: Any) -> Pro
     """The problem of every member. The values of their rows are checked member by member."""
     if isinstance(fixed, Mapping):
         fixed = flattened(model.nesting, fixed)
-        for name in batch.known.keys() - {PREDICTORS, *ENDS}:
+        for name in batch.known.keys() - {PREDICTORS, PRECISION, *ENDS}:
             fixed[name] = np.full((1, *batch.known[name].values.shape[1:]), np.nan)
     return problem_for(model, batch.layout, fixed, *options)[0]

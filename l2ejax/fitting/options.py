@@ -11,10 +11,13 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.errors import InputError
+from l2ejax.fitting.weights import weighed
 from l2ejax.inputs.arrays import is_placed
 from l2ejax.inputs.checks import Request
-from l2ejax.inputs.rows import Layout
+from l2ejax.inputs.labels import Labels
+from l2ejax.inputs.rows import PRECISION, Layout
 from l2ejax.models.base import Model, Params
+from l2ejax.models.composite.columns import by_position
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.space import Space
 from l2ejax.models.values import checked_values, named_values
@@ -22,6 +25,8 @@ from l2ejax.results.penalised import NO_GROUPS
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import search_size
 from l2ejax.solvers.minibatch import Minibatch
+from l2ejax.sources.opening import open_source
+from l2ejax.sources.source import Source
 
 MOST_RESTARTS = 20_000
 MOST_PARAMETERS = 100_000
@@ -44,8 +49,17 @@ def checked_criterion(model: Any, criterion: Any, solver: Any = None) -> Criteri
     return Adaptive() if criterion is None else criterion
 
 
-def request(model: Model, fixed: Any, sample_weight: Any, missing: str) -> Request:
-    """What the input checks need to know about the fit."""
+def opened(
+    model: Model,
+    y: Any,
+    X: Any,
+    fixed: Any,
+    sample_weight: Any,
+    weight_kind: str | None,
+    missing: str,
+    devices: Any = None,
+) -> tuple[Model, Source]:
+    """The checked rows, and the model as it applies to their columns and their weights."""
 
     def per_row(layout: Layout) -> dict[str, Any]:
         declared = model.declare(layout)
@@ -56,7 +70,11 @@ def request(model: Model, fixed: Any, sample_weight: Any, missing: str) -> Reque
             if np.ndim(v) > len(declared[name].shape)
         }
 
-    return Request(model.multivariate, model.discrete, missing, sample_weight, per_row)
+    request = Request(
+        model.multivariate, model.discrete, missing, sample_weight, per_row, weight_kind
+    )
+    source = open_source(y, X, request, devices=devices)
+    return weighed(by_position(model, source.labels.x), source, weight_kind)
 
 
 def problem_for(
@@ -71,7 +89,9 @@ def problem_for(
     """The problem, and the user's fixed values as arrays."""
     declared = model.declare(layout)
     given = checked_values(model, layout, fixed, "fixed", per_row=True)
-    space = Space(model, layout, frozenset(given))
+    given.pop(PRECISION, None)
+    by_row = {PRECISION} & declared.keys()
+    space = Space(model, layout, frozenset(given.keys() | by_row))
     if not space.slots:
         raise InputError("`fixed` holds every parameter, so there is nothing to fit.")
     if space.size > MOST_PARAMETERS:
@@ -82,7 +102,8 @@ def problem_for(
     shared = {
         name: given.get(name, np.full(parameter.shape, parameter.default, float))
         for name, parameter in declared.items()
-        if name not in space.slots and np.ndim(given.get(name, 0)) <= len(parameter.shape)
+        if name not in {*space.slots, *by_row}
+        and np.ndim(given.get(name, 0)) <= len(parameter.shape)
     }
     start = checked_values(model, layout, start, "start")
     start = {name: value for name, value in start.items() if name in space.slots}
@@ -96,7 +117,9 @@ def problem_for(
     return replace(problem, restarts=checked_count(restarts, "restarts", most)), given
 
 
-def with_penalty(problem: Problem, penalty: Any, criterion: Criterion, groups: Any) -> Problem:
+def with_penalty(
+    problem: Problem, penalty: Any, criterion: Criterion, groups: Any, labels: Labels
+) -> Problem:
     """The problem with its penalty, if any, once the model and the options can take one."""
     if penalty is None:
         return problem
@@ -108,7 +131,14 @@ def with_penalty(problem: Problem, penalty: Any, criterion: Criterion, groups: A
             f"{space.model!r} has no coefficients for a `penalty` to shrink. It applies to the "
             "`coef` of a linear Regression(family), whose family may be your own `Density`."
         )
+    if space.model.reads(space.model.linked_name) is not None:
+        raise InputError(
+            f"With a `penalty`, `{space.model.linked_name}` follows all of X. Give the other "
+            "parameters only columns that it has too."
+        )
     penalty.form(space.layout.columns or 0)
+    named = {name: [at] for at, name in enumerate(labels.x or ())}
+    penalty = penalty.by_column(space.layout.columns or 0, named)
     if space.layout.censored:
         raise InputError("`penalty` cannot take a censored `y`, whose rows have no residuals.")
     if "coef" in space.fixed:

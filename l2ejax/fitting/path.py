@@ -17,15 +17,15 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.estimators.penalised import strength_path
 from l2ejax.execution.place import working
 from l2ejax.execution.progress import progress
-from l2ejax.fitting.options import checked_criterion, problem_for, request, with_penalty
+from l2ejax.fitting.options import checked_criterion, opened, problem_for, with_penalty
 from l2ejax.fitting.single import explaining, fit_source
+from l2ejax.fitting.weights import with_clusters
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model
 from l2ejax.results import rowwise
 from l2ejax.results.fit import Fit
 from l2ejax.results.many import Outcomes
 from l2ejax.results.path import Path
-from l2ejax.sources.opening import open_source
 
 _FINE_UP_TO = 10_000  # rows
 _COMPARED_ROWS = 1024
@@ -47,6 +47,7 @@ def fit_path(
     start: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     sample_weight: Any = None,
+    weight_kind: str | None = None,
     restarts: int | None = None,
     seed: int = 0,
     devices: Any = None,
@@ -92,17 +93,17 @@ def fit_path(
     if values is not None:
         values = _checked(values, f"{over}s", tuned)
     with working():
-        source = open_source(y, X, request(model, fixed, sample_weight, missing), devices=devices)
+        model, source = opened(model, y, X, fixed, sample_weight, weight_kind, missing, devices)
         problem, given = problem_for(model, source.layout, fixed, start, restarts, seed, solver)
         if penalised:
-            problem = with_penalty(problem, penalty, criterion, groups)
+            problem = with_penalty(problem, penalty, criterion, groups, source.labels)
             strengths = _checked_strengths(problem.penalty, strengths, values)
             with explaining(problem, source):
                 return strength_path(problem, source, criterion, given, strengths)
 
         def fit_at(value: Any) -> Fit:
             fit = fit_source(problem, source, tuned(value), given)
-            return fit if groups is None else fit.clustered(groups)
+            return with_clusters(fit, groups)
 
         if values is None and over == "alpha":
             steps = 100 if source.count <= _FINE_UP_TO else 20
@@ -179,4 +180,6 @@ def _distance(rows: Rows, first: Fit, second: Fit) -> float:
 
 
 def _log_densities(fit: Fit, rows: Rows) -> np.ndarray:
-    return rowwise.on_new_rows(fit.model, rowwise.log_density, fit._working_params, *rows[:2])
+    return rowwise.on_new_rows(
+        fit._space.model, rowwise.log_density, fit._working_params, *rows[:2]
+    )

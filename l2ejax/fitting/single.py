@@ -18,24 +18,18 @@ from l2ejax.estimators.hellinger import HellingerEstimator
 from l2ejax.estimators.penalised import fit_penalised
 from l2ejax.estimators.trimmed import TrimmedEstimator
 from l2ejax.execution.place import working
-from l2ejax.fitting.options import (
-    checked_criterion,
-    problem_for,
-    request,
-    with_penalty,
-)
+from l2ejax.fitting.options import checked_criterion, opened, problem_for, with_penalty
 from l2ejax.fitting.ranges import require_fittable
+from l2ejax.fitting.weights import with_clusters
+from l2ejax.inputs.rows import BASES
 from l2ejax.models.base import Model, Params
 from l2ejax.models.layers import is_mixed
 from l2ejax.results.fit import Fit
 from l2ejax.search.guards.evidence import Evidence, explained
 from l2ejax.search.members import Members
 from l2ejax.search.problem import Problem
-from l2ejax.sources.opening import open_source
 from l2ejax.sources.source import Source
 
-BASES = "l2ejax.bases"
-"""The key in a pandas frame's `attrs` under which a formula leaves `Problem.bases`."""
 _ESTIMATORS: dict[type, type[Estimator]] = {
     DPD: DivergenceEstimator,
     Trimming: TrimmedEstimator,
@@ -53,6 +47,7 @@ def fit(
     start: Mapping[str, Any] | None = None,
     fixed: Mapping[str, Any] | None = None,
     sample_weight: Any = None,
+    weight_kind: str | None = None,
     restarts: int | None = None,
     seed: int = 0,
     devices: Any = None,
@@ -74,7 +69,10 @@ def fit(
             then have collinear columns, or more columns than rows.
         start: Values for some or all parameters. They join the automatic starts.
         fixed: Parameters held at a value, or at one value a row.
-        sample_weight: Frequencies: a weight of 3 equals three copies of the row.
+        sample_weight: A weight for each row.
+        weight_kind: `"frequency"`: a weight of 3 equals three copies of the row. `"sampling"`: the
+            row stands for so many of a population. `"precision"`: its variance is divided by so
+            much. Unstated, the weights are frequencies, and must be whole.
         restarts: How many automatic starts to try. The default grows with the model. With 0,
             `start` is the only one.
         seed: For the random starts and subsamples.
@@ -96,14 +94,14 @@ def fit(
     """
     criterion = checked_criterion(model, criterion, solver)
     with working():
-        source = open_source(y, X, request(model, fixed, sample_weight, missing), devices=devices)
+        model, source = opened(model, y, X, fixed, sample_weight, weight_kind, missing, devices)
         problem, given = problem_for(model, source.layout, fixed, start, restarts, seed, solver)
         problem = replace(problem, bases=getattr(X, "attrs", {}).get(BASES, ()))
-        problem = with_penalty(problem, penalty, criterion, groups)
+        problem = with_penalty(problem, penalty, criterion, groups, source.labels)
         result = fit_source(problem, source, criterion, given)
     if result.status == "exact_fit":
         warnings.warn(result.solution.notes[0], ExactFitWarning, stacklevel=2)
-    return result if groups is None else result.clustered(groups)
+    return with_clusters(result, groups)
 
 
 def fit_source(problem: Problem, source: Source, criterion: Criterion, given: Params) -> Fit:

@@ -19,12 +19,18 @@ from formulaic.utils.cast import as_columns
 
 from l2ejax.errors import InputError
 from l2ejax.formulas.names import identifier, syntax, unmasked
+from l2ejax.formulas.smooths import smooth
 from l2ejax.formulas.terms import is_call, is_lookup, mentioned
 from l2ejax.formulas.variables import Frame, kind, renumbered
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.tables import listed
 
-_FUNCTIONS = {**TRANSFORMS, "offset": lambda x: x, "cbind": lambda *xs: np.column_stack(xs)}
+_FUNCTIONS = {
+    **TRANSFORMS,
+    "s": smooth,
+    "offset": lambda x: x,
+    "cbind": lambda *xs: np.column_stack(xs),
+}
 _TRIED_TOGETHER = 200
 """How many rows are evaluated again in another order. More would only cost time."""
 _ROUNDING = 1e-6

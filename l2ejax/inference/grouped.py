@@ -13,6 +13,7 @@ from l2ejax.designs.groups import inverses
 from l2ejax.inference.covariance import Errors, inverted
 from l2ejax.search.grouped.procedure import Weighed
 from l2ejax.search.grouped.scoring import Scoring
+from l2ejax.search.grouped.shared import summed
 from l2ejax.search.grouped.system import System
 
 _PRIOR_ROWS = 10
@@ -21,42 +22,45 @@ _PRIOR_ROWS = 10
 
 def grouped_errors(
     scoring: Scoring, found: Weighed, jacobian: np.ndarray
-) -> tuple[Errors, np.ndarray]:
-    """Also how far each row moves the estimates, for clusters that hold whole groups.
+) -> tuple[Errors, np.ndarray, np.ndarray]:
+    """Also how far each row moves the estimates, and each estimate's degrees of freedom.
 
     Args:
         jacobian: From the coefficients and φ to the natural parameters.
     """
-    last, width = found.last, scoring.x.shape[1]
+    last, width, family = found.last, scoring.x.shape[1], scoring.family
     expected, equations, scores = last.expected, last.system.equations, last.observed.scores
     size, belief = len(last.point.phi), found.beliefs.rows * (last.observed.log_f > -np.inf)
     weight, information = scoring.frequency * belief, equations.weight
 
+    def in_phi(by_parameter: np.ndarray) -> list[np.ndarray]:
+        return [each[:, None] * x for each, x in zip(by_parameter, family.features, strict=True)]
+
     # φ acts partly as more columns of X. The rest of its score is unrelated to that of η.
-    follows = np.broadcast_to(expected.follows, (size, len(weight)))
-    system = System(equations, np.column_stack([scoring.x, follows.T]))
-    leverage = np.minimum(
-        equations.variances[0] * information / np.maximum(scoring.frequency, 1), 1
-    )
-    of_coef = last.system.variances * information / np.maximum(scoring.frequency, 1)
-    left, score = np.maximum(1 - leverage, 1e-6), scores[0] - expected.bias[0]
+    follows, precisions = expected.follows, np.concatenate(last.point.precisions)
+    system = System(equations, np.hstack([scoring.x, *in_phi(follows)]), precisions)
+    of_one = information / np.maximum(scoring.frequency, 1)
+    left = np.maximum(1 - equations.variances[0] * of_one, 1e-6)
+    of_coef, score = last.system.variances * of_one, scores[0] - expected.bias[0]
     rest = scores[1:] - expected.bias[1:] * left - follows * score
-    rest -= expected.growth[1:] * expected.information * equations.variances[0] * belief / 2
-    own = (expected.shared * weight * left).sum(1).reshape(size, size)
-    own -= (follows * information * left) @ follows.T
+    rest -= expected.growth[1:] * (1 - left + of_coef) / 2
+    explained = (follows[:, None] * follows).reshape(-1, follows.shape[1]) * information
+    own = summed(family, (expected.shared * weight - explained) * left)
     hessian = system.information + block_diag(np.zeros((width, width)), own)
     inverse = inverted(hessian, np.abs(jacobian).sum(0) == 0)
 
     spare = weight @ (left - of_coef)
     dispersion = weight @ score**2 / (information @ (left - of_coef))
     gradients = system.within * score[:, None]
-    gradients[:, width:] += rest.T
+    gradients[:, width:] += np.hstack([gradients[:, :0], *in_phi(rest)])
     meat = gradients.T @ (gradients * (weight * belief / left)[:, None])
     # A row that fixes a coefficient has no residual, so the model's variance stands in.
     middle = meat + system.squares(information * of_coef / left * dispersion) + system.between
     # The effects of random groups cost φ as much as absorbed ones would, since Σ is estimated.
     freedom = np.clip(
-        weight.sum() - width - sum(each.size for each in scoring.groupings), spare / 4, spare
+        weight.sum() - weight @ of_coef - sum(each.size for each in scoring.groupings),
+        spare / 4,
+        spare,
     )
     inflation = np.append(np.ones(width), np.full(size, np.sqrt(spare / freedom)))
     back = jacobian @ inverse
@@ -65,17 +69,23 @@ def grouped_errors(
         middle * inflation * inflation[:, None],
         meat + system.between,
         max(freedom, 1),
-        "sandwich for the rows" + " and the model's for the groups" * scoring.random,
+        "sandwich for the rows"
+        + " and the model's for the groups" * scoring.random
+        + ", with the curves' priors" * bool(precisions.any()),
         outside=scoring.frequency @ (last.observed.log_f == -np.inf),
         model=None if found.robust else back @ jacobian.T,
     )
+    if precisions.any():  # what the penalties hide is no cluster's doing
+        errors = replace(
+            errors, alone=back[:, precisions > 0] * np.sqrt(precisions[precisions > 0])
+        )
+    spent = 1 - inverse.diagonal() * precisions
     if not scoring.random:
-        return errors, (gradients * weight[:, None]) @ back.T
+        return errors, (gradients * weight[:, None]) @ back.T, spent
     for grouping, following in zip(scoring.groupings, system.following, strict=True):
         gradients += grouping.scattered(following) * (score * grouping.random)[:, None]
-    return _with_shares(errors, scoring, system, found, inverse), (
-        gradients * weight[:, None]
-    ) @ back.T
+    errors = _with_shares(errors, scoring, system, found, inverse)
+    return errors, (gradients * weight[:, None]) @ back.T, spent
 
 
 def _with_shares(

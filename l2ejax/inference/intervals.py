@@ -122,8 +122,9 @@ def _label(
         return labels.intercept if name == "intercept" else name
     parts = [str(position) for position in index]
     axis = len(shape) - 1 - len(space.layout.event)
-    if name.endswith("coef") and labels.x and axis >= 0 and shape[axis] == len(labels.x):
-        parts[axis] = labels.x[index[axis]]
+    columns = space.reads.get(name, range(len(labels.x or ())))
+    if name.endswith("coef") and labels.x and axis >= 0 and shape[axis] == len(columns):
+        parts[axis] = labels.x[columns[index[axis]]]
         if name == "coef" and len(shape) == 1 and parts[0] not in {*space.slots, labels.intercept}:
             return parts[0]
     if labels.y and space.layout.event and name != "weights":

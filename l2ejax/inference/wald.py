@@ -30,6 +30,8 @@ class Derived:
     """Of the t quantiles."""
     period: Any = 0.0
     """How far each flattened value moves with a whole turn of an angle, or 0. Tests ignore that."""
+    names: list[str] | None = None
+    """Of the values, for the margins of a category."""
 
     @property
     def stderr(self) -> Any:

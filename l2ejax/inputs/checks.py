@@ -27,6 +27,11 @@ _ONE_COLUMN = (
     " Pass one column; or use a multivariate model, or `fit_many` for many samples. "
     "In a regression, `y` comes before `X`."
 )
+_KINDS = "frequency", "sampling", "precision"
+NOT_WHOLE = (
+    'Weights are taken as counts of rows unless you say what they are: pass weight_kind="sampling" '
+    'for survey or population weights, "precision" for inverse variances, or "frequency".'
+)
 _TWO_OPEN_ENDS = "A censored row with two open ends says nothing, and so is missing too. "
 
 
@@ -45,10 +50,14 @@ class Request:
     sample_weight: Any = None
     per_row: Callable[[Layout], Mapping[str, Any]] = _nothing
     """Gives the user's fixed values that have one entry a row."""
+    weight_kind: str | None = "frequency"
+    """None if the user has not said, and the weights must then be whole."""
 
     def __post_init__(self) -> None:
         if self.missing not in ("raise", "drop"):
             raise InputError(f'`missing` must be "raise" or "drop", not {self.missing!r}.')
+        if self.weight_kind not in (None, *_KINDS):
+            raise InputError(f"`weight_kind` must be one of {_KINDS}, not {self.weight_kind!r}.")
 
 
 def check(
@@ -188,7 +197,7 @@ def _usable(
             raise InputError(f"`{argument}` has {found}. {remedy}")
 
     if "sample_weight" in tables:
-        refuse("sample_weight", not_negative, "Weights are frequencies, so none may be negative.")
+        refuse("sample_weight", not_negative, "No weight may be negative.")
         used &= tables["sample_weight"].values != 0
     dropped, hint = 0, _TWO_OPEN_ENDS * (f"fixed[{ENDS[0]!r}]" in tables)
     for argument in tables:
@@ -197,6 +206,8 @@ def _usable(
         elif (bad := offenders(argument, finite)) is not None:
             used &= ~bad
             dropped += int(bad.sum())
+    if "sample_weight" in tables and request.weight_kind is None:
+        refuse("sample_weight", whole, NOT_WHOLE)
     if request.discrete:
         remedy = "This model is for counts: give whole numbers, or use a continuous family."
         refuse("y", whole, remedy)

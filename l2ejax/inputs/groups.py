@@ -1,4 +1,4 @@
-"""The groups that rows belong to, and the effects that a fit has given them."""
+"""The groups that rows belong to, the effects that a fit has given them, and smooth terms."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -73,13 +73,21 @@ class Effects(NamedTuple):
         Args:
             new_groups: Whether a row in no known group has a random effect, and not one of 0.
         """
-        variance = 0.0
+        variance = self.unknown(places) * new_groups
         for term, (codes, values) in zip(self.terms, places, strict=True):
-            unknown = term.covariance if new_groups and term.covariance is not None else 0
-            own = np.where(codes[:, None, None] < 0, unknown, term.variance[codes])
-            variance += np.einsum("ni,nij,nj->n", values, own, values)
+            variance += np.einsum("ni,nij,nj->n", values, term.variance[codes], values) * (
+                codes >= 0
+            )
         following = [each.following for each in self.terms]
-        return self._summed(places, following, self.typical_following), np.asarray(variance)
+        return self._summed(places, following, self.typical_following), variance
+
+    def unknown(self, places: Sequence[Places]) -> np.ndarray:
+        """The variance of each row's random effects in the groups that are new."""
+        variance = np.zeros(len(places[0].codes))
+        for term, (codes, values) in zip(self.terms, places, strict=True):
+            if term.covariance is not None:
+                variance += np.vecdot(values @ term.covariance, values) * (codes < 0)
+        return variance
 
     def _summed(self, places: Sequence[Places], arrays: list[np.ndarray], typical: Any) -> Any:
         total, untold = 0.0, np.zeros(len(places[0].codes), bool)
@@ -88,3 +96,24 @@ class Effects(NamedTuple):
             total += np.einsum("ni,nij->nj", values * (codes >= 0)[:, None], array[codes])
             untold |= term.covariance is None and codes < 0
         return total + np.multiply.outer(untold, np.atleast_1d(typical))
+
+
+class Smooth(NamedTuple):
+    """A curve, whose coefficients are random effects with a variance that sets its smoothness."""
+
+    name: str
+    parameter: str
+    """The name of the coefficients that it is among, such as "coef"."""
+    columns: np.ndarray
+    """Its positions in those."""
+    free: int
+    """How many of the first have no penalty. The last of them is a line."""
+    grid: np.ndarray
+    basis: np.ndarray
+    """Some values of its x, and its columns there."""
+    freedom: float = np.nan
+    """Its effective degrees of freedom, once it is fitted."""
+
+    @property
+    def rough(self) -> np.ndarray:
+        return self.columns[self.free :]

@@ -20,6 +20,12 @@ class Labels:
     """The number of rows left out by `missing="drop"`."""
     intercept: str = "intercept"
     """What `Fit.names` calls the constant term."""
+    weights: tuple[str, float] | None = None
+    """For sampling or precision weights: their kind, and how many equal rows they are worth."""
+
+    @property
+    def weight_kind(self) -> str:
+        return self.weights[0] if self.weights else "frequency"
 
     def position(self, row: int) -> int:
         """The input position of the source's `row`."""

@@ -10,6 +10,10 @@ PREDICTORS = "X"
 """The key under which a row's predictors travel beside its other known values."""
 ENDS = "low end of y", "high end of y"
 """The keys under which a censored y's interval does. y is then a value inside that interval."""
+BASES = "l2ejax.bases"
+"""The key in a pandas frame's `attrs` under which a formula marks the columns of its splines."""
+PRECISION = "precision weight"
+"""The key for a row's weight, where that divides its variance."""
 OPEN = 1e300
 """Stands for an infinite end, since rows are finite."""
 

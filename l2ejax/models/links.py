@@ -17,6 +17,8 @@ from l2ejax.models.base import Family, Model, Params
 
 LOG_LARGEST = 340.0
 """exp of this can be squared, so a row with wild predictors has finite derivatives."""
+_LONGEST, _NEARLY_ONE = 320.0, 35.0
+"""The most that a scale's logarithm may be, and a logit whose share is still below 1."""
 
 
 class Link(NamedTuple):
@@ -41,6 +43,31 @@ class Link(NamedTuple):
             return {name: xp.exp(log), f"log {name}": log}
         log = xp.minimum(self.log(eta), -1e-300)
         return {name: xp.exp(log), f"log {name}": log, f"log1m {name}": self.log_complement(eta)}
+
+
+class RangeLink(NamedTuple):
+    """The link that a parameter's range implies: none, a logarithm or a logit. Array code."""
+
+    low: float
+    high: float
+
+    def forward(self, value: Arr) -> Arr:
+        xp, (floored, capped) = library(value), map(math.isfinite, self)
+        if not (floored or capped):
+            return value
+        above = xp.log(value - self.low) if floored else 0
+        return above - (xp.log(self.high - value) if capped else 0)
+
+    def inverse(self, eta: Arr) -> Arr:
+        xp, (floored, capped) = library(eta), map(math.isfinite, self)
+        if floored and capped:
+            share = special(eta).expit(xp.clip(eta, -_LONGEST, _NEARLY_ONE))
+            return self.low + (self.high - self.low) * share
+        size = xp.exp(xp.clip(eta if floored else -eta, -_LONGEST, _LONGEST))
+        return self.low + size if floored else self.high - size if capped else eta
+
+    def overflows(self, eta: Arr) -> Any:
+        return math.isfinite(self.low) != math.isfinite(self.high) and abs(eta) > _LONGEST
 
 
 def log_of(params: Params, name: str) -> Arr:

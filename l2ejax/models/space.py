@@ -87,6 +87,16 @@ class Space:
         """Its coefficients, if they are free and there are columns for them."""
         return self.slots.get("coef") if self.layout.columns and not curve_of(self.model) else None
 
+    @cached_property
+    def reads(self) -> dict[str, np.ndarray]:
+        """For each predictor's free coefficients, the columns of X that they multiply."""
+        every = np.arange(self.layout.columns or 0)
+        found = {"coef": every} if self.coef else {}
+        for each in self.model.predicted.predictors if len(every) and self.model.predicted else ():
+            if each.coef in self.slots and not each.curve:
+                found[each.coef] = every if each.columns is None else every[list(each.columns)]
+        return found
+
     @property
     def dimension(self) -> int:
         """d, the number of values in one y."""

@@ -10,6 +10,7 @@ from l2ejax.plots.densities import components, density, ellipses, residual_densi
 from l2ejax.plots.diagnostics import outlier_map, qq, regression, weights
 from l2ejax.plots.groups import effects
 from l2ejax.plots.methods import influence, path, strengths, study
+from l2ejax.plots.smooths import smooths
 from l2ejax.plots.survival import survival
 from l2ejax.results.fitted import BaseFit
 
@@ -25,6 +26,7 @@ __all__ = [
     "qq",
     "regression",
     "residual_density",
+    "smooths",
     "strengths",
     "study",
     "survival",
@@ -41,6 +43,8 @@ def overview(fit: BaseFit, ax: Any = None) -> Any:
     """
     event, columns, censored = fit.problem.space.layout
     per_row = fit.source.per_row
+    if fit.solution.smooths:
+        return smooths(fit, ax=ax)
     if fit.solution.effects:
         return effects(fit, ax=ax)
     if censored:

@@ -79,7 +79,7 @@ class Shown:
 
     def copies(self) -> tuple[np.ndarray, Rows]:
         """Positions and rows, with frequent counts repeated: each copy has its own residual."""
-        weight, model = self.rows.weight, self.fit.model
+        weight, model = self.rows.weight, self.fit._space.model
         most = max(_COPIES // len(weight), 1) if model.discrete or model.atoms else 1
         count = np.where(self.outliers, 1, np.clip(np.ceil(weight), 1, most)).astype(int)
         index = np.arange(len(weight)).repeat(count)
@@ -98,7 +98,7 @@ class Shown:
         options = {"fixed": fixed, "sample_weight": rows.weight, "criterion": l2ejax.MLE()}
         y = l2ejax.Censored(*rows.ends) if fit.source.layout.censored else rows.y
         try:
-            return l2ejax.fit(fit.model, y, rows.known.get(PREDICTORS), **options)
+            return l2ejax.fit(fit._space.model, y, rows.known.get(PREDICTORS), **options)
         except (FitError, InputError):
             return None
 

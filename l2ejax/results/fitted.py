@@ -1,28 +1,32 @@
 """A `Fit` as its summary, its plots and its file read it, with its results for each row."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import ndtri, softmax
 
 from l2ejax.errors import InputError
 from l2ejax.inference import intervals
-from l2ejax.inputs.rows import Rows
+from l2ejax.inputs.rows import ENDS, Rows
 from l2ejax.results import rowwise
 from l2ejax.results.adequacy import doubts, r_squared
-from l2ejax.results.prediction import NewRows
-from l2ejax.results.uncertainty import Uncertainty
+from l2ejax.results.margins import Margins
+from l2ejax.search.grouped.weights import CUT, Taper
 from l2ejax.search.guards.exact import fits_exactly
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.sampling import RESERVOIR
 
 _COUNT_OUTLIERS_UP_TO = 100_000  # more rows would cost the summary a pass
+_SCORES = np.linspace(-5, 5, 101)
+"""Of a new group's effect."""
 
 
-class BaseFit(Uncertainty, NewRows):
+class BaseFit(Margins):
     """All of a `Fit` but the methods that show and save it."""
 
     @cached_property
@@ -30,8 +34,18 @@ class BaseFit(Uncertainty, NewRows):
         """Each row's weight in [0, 1]: (f/max f)^α. Rows left out or set aside have 0."""
         return frozen(self._aligned(self.iter_weights(), 0.0))
 
-    def outliers(self, level: float = 0.99) -> np.ndarray:
-        """Per row, whether it is outside the model's highest-density region of that probability."""
+    def outliers(
+        self, level: float = 0.99, *, data: Any = None, fixed: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
+        """Per row, whether it is outside the model's highest-density region of that probability.
+
+        Args:
+            data: New rows: a frame after a formula, and otherwise y or `(y, X)`.
+            fixed: Their offsets, trials and the like, as in `predict`.
+        """
+        _check_level(level)
+        if data is not None:
+            return self._on_rows(data, fixed)[1] < 1 - level
         return self._aligned(self.iter_outliers(level), False)
 
     @cached_property
@@ -51,21 +65,25 @@ class BaseFit(Uncertainty, NewRows):
             raise AttributeError("A censored y has no known variance, and so no `rsquared`.")
         return r_squared(*self._sampled)
 
-    def diagnostics(self, level: float = 0.99) -> Any:
+    def diagnostics(
+        self, level: float = 0.99, *, data: Any = None, fixed: Mapping[str, Any] | None = None
+    ) -> Any:
         """A pandas frame with a row for each row of the input, under the input's index.
 
         Its columns are `fitted` and `residual` (for a scalar y), `weight`, `tail_probability`
         (the model's chance of a row with so low a density) and `outlier`. A row that was left
-        out of the fit has weight 0, and a missing value in the others.
+        out of the fit has weight 0, and a missing value in the others. `data` and `fixed` are
+        new rows, as for `outliers`.
         """
         import pandas as pd
 
-        intervals.check_level(level)
-        tail = self._tails()
-        columns = {"weight": self.weights, "tail_probability": tail, "outlier": tail < 1 - level}
+        _check_level(level)
+        fit, tail = (self, self._tails()) if data is None else self._on_rows(data, fixed)
+        weight = self.weights if data is None else fit._weights_of_new(tail)
+        columns = {"weight": weight, "tail_probability": tail, "outlier": tail < 1 - level}
         if not self._space.layout.event:
-            columns = {"fitted": self._fitted(), "residual": self.residuals, **columns}
-        frame = pd.DataFrame(columns, self.labels.index).astype({"outlier": "boolean"})
+            columns = {"fitted": fit._fitted(), "residual": fit.residuals, **columns}
+        frame = pd.DataFrame(columns, fit.labels.index).astype({"outlier": "boolean"})
         frame.loc[np.isnan(tail), "outlier"] = pd.NA
         return frame
 
@@ -101,6 +119,50 @@ class BaseFit(Uncertainty, NewRows):
         """The fit on as many rows as need no pass, those rows, and their tail probabilities."""
         fit, rows = self._on_sample(RESERVOIR)
         return fit, rows, fit._tails()
+
+    def _on_rows(self, data: Any, fixed: Any) -> tuple["BaseFit", np.ndarray]:
+        """The same estimate on new rows, and their tail probabilities."""
+        fixed, layout = dict(fixed or {}), self._space.layout
+        if self.encoder is not None:
+            (y, trials), X = self.encoder.response(data), data
+            fixed = trials | fixed
+        elif layout.columns is None:
+            y, X = data, None
+        elif isinstance(data, tuple) and len(data) == 2:
+            y, X = data
+        else:
+            raise TypeError("This fit has predictors, so `data` must be a pair `(y, X)`.")
+        values, known = self._new_rows(y, X, fixed)
+        known = {name: self._along(name, column, len(values)) for name, column in known.items()}
+        arrays = values, *known.values()
+        used = np.all([~np.isnan(each).reshape(len(values), -1).any(1) for each in arrays], 0)
+        index = next((each.index for each in (X, y) if hasattr(each, "iloc")), None)
+        labels = replace(self.labels, index=index, used=used)
+        rows = Rows(values, known, np.ones(len(values))).take(used)
+        source = MemorySource(rows, layout._replace(censored=ENDS[0] in known), labels)
+        fit = BaseFit(self.problem, self.solution, self.errors, source, labels, checksums={})
+        tail, places = fit._tails(), self._places(X)
+        if places:
+            variance = self._effects("effects").unknown(places)[used]
+            if (unseen := variance > 0).any():
+                where = np.flatnonzero(used)[unseen]
+                tail[where] = self._among_groups(rows.take(unseen), np.sqrt(variance[unseen]))
+        return fit, tail
+
+    def _among_groups(self, rows: Rows, deviation: np.ndarray) -> np.ndarray:
+        """Twice the lesser tail of rows in new groups, over the effects that those may have."""
+        below = np.zeros((2, len(rows.y)))
+        for score, share in zip(_SCORES, softmax(-(_SCORES**2) / 2), strict=True):
+            known = rows.known | {"offset": rows.known["offset"] + score * deviation}
+            for total, y in zip(below, (rows.y, rows.y - self.model.discrete), strict=True):
+                total += share * self._on_new(rowwise.cdf, y, known)
+        return np.clip(2 * np.minimum(below[0], 1 - below[1]), 0, 1)
+
+    def _weights_of_new(self, tail: np.ndarray) -> np.ndarray:
+        """Those that a divergence would give. Without an α, they fall from 3 to 4.5 deviations."""
+        if self.criterion.power or self._is_likelihood or self.status == "exact_fit":
+            return self.weights
+        return np.nan_to_num(Taper(cut=CUT)(ndtri(np.maximum(tail / 2, 1e-300)) ** 2))
 
     def _on_sample(self, most: int) -> tuple[Self, Rows]:
         """At most so many of the rows, and the same fit as if to those alone."""
@@ -163,6 +225,14 @@ class BaseFit(Uncertainty, NewRows):
 
     def _aligned(self, pieces: Iterable[np.ndarray], fill: Any) -> np.ndarray:
         return self.labels.align(np.concatenate(list(pieces)), fill)
+
+
+def _check_level(level: Any) -> None:
+    if not isinstance(level, Real):
+        raise TypeError(
+            f"`level` must be a number. For new rows, pass data=. It is a {type(level).__name__}."
+        )
+    intervals.check_level(level)
 
 
 def frozen(array: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from l2ejax.results.fit import Fit
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class GroupedFit(Fit):
-    """A `Fit` with `effects`. Its source's offset has them added."""
+    """A `Fit` with smooth terms or `effects`. Its source's offset has the effects added."""
 
     places: list[Places]
     believed: np.ndarray
@@ -36,7 +36,7 @@ class GroupedFit(Fit):
         """The absorbed levels that cut across clusters. A random group may not."""
         effects: Any = self.solution.effects
         spent = 0
-        for term, (codes, _) in zip(effects.terms, self.places, strict=True):
+        for term, (codes, _) in zip(effects.terms if effects else (), self.places, strict=True):
             cluster = np.zeros((len(ways), len(term.levels)), int)
             cluster[:, codes] = ways
             if (cluster[:, codes] == ways).all(1).any():

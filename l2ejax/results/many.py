@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import index
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ from l2ejax.errors import FitError, InputError
 from l2ejax.inference import intervals
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
+from l2ejax.inputs.tables import listed
 from l2ejax.models.base import Model, Params
 from l2ejax.models.space import Space
 from l2ejax.results import rowwise
@@ -89,6 +90,7 @@ class RowValue(NamedTuple):
 
 
 _WEIGHT = RowValue(lambda fit: fit.weights, rowwise.members_weights, 0.0)
+_MEAN = RowValue(lambda fit: fit._fitted(), rowwise.members_means, np.nan)
 _TAIL = RowValue(lambda fit: fit._tails(), rowwise.members_tails, np.nan)
 
 
@@ -119,6 +121,9 @@ class Fits:
     """The fixed values that all rows share."""
     samples: Fitted | None = None
     """Without them, the values of the rows come from one `member` at a time."""
+    encoder: Any = None
+    by: str | None = None
+    """After a formula: its encoding, and the column whose labels are the `keys`."""
 
     @property
     def model(self) -> Model:
@@ -135,6 +140,56 @@ class Fits:
     def stderr(self) -> dict[str, np.ndarray]:
         """Standard errors of the free parameters; NaN where there are none."""
         return named(self.space, self.outcomes.stderr)
+
+    @property
+    def pvalues(self) -> dict[str, np.ndarray]:
+        """Two-sided p-values for each free parameter being 0."""
+        return named(self.space, self._pvalues)
+
+    @property
+    def _pvalues(self) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            statistic = self.outcomes.natural / self.outcomes.stderr
+        return intervals.p_value(statistic, self.outcomes.dof[:, None])
+
+    def at(self, label: Any) -> Fit:
+        """The whole `Fit` of the member with this label among `keys`."""
+        return self[int(self._positions([label])[0])]
+
+    def predict(self, X: Any = None, *, fixed: Mapping[str, Any] | None = None) -> Any:
+        """The members' means. They are NaN for a member without a fit.
+
+        Without X, they are at the fitted rows, in the form of `ys`. If X is a frame with the column
+        `by`, each row has its own member's mean. Otherwise the result is members × rows.
+        """
+        if X is None and fixed is None:
+            return self._by_row(_MEAN, lambda means: means)
+        if not len(fitted := np.flatnonzero(self.outcomes.code < FAILED)):
+            raise self.outcomes.error(0)
+        known = self[int(fitted[0])]._known(X, fixed, for_mean=True)
+        shared = self[int(fitted[0])].problem.fixed
+        free = self.space.unflatten(self.outcomes.natural)
+        count = max(map(len, known.values()), default=1)
+        members, rows = np.divmod(np.arange(len(self) * count), count)
+        labels = self.by and self.encoder.labels(X, self.by)
+        if own := labels is not None:
+            members, rows = self._positions(labels), np.arange(count)
+        known = {name: value[rows % len(value)] for name, value in known.items()}
+        known |= {name: value[members] for name, value in free.items()}
+        found = rowwise.on_new_rows(self.space.model, rowwise.mean, shared, 0.0 * rows, known)
+        return found if own else found.reshape(len(self), count, *found.shape[1:])
+
+    def _positions(self, labels: Any) -> np.ndarray:
+        import pandas as pd
+
+        wanted = pd.Index(labels, tupleize_cols=False)
+        found = pd.Index(self.keys, tupleize_cols=False).get_indexer(wanted)
+        if (found < 0).any():
+            raise InputError(
+                f"No fit has the label {wanted.tolist()[found.argmin()]!r}. "
+                f"The labels are {listed(pd.Index(self.keys, tupleize_cols=False).tolist())}."
+            )
+        return found
 
     def conf_int(self, level: float = 0.95) -> dict[str, np.ndarray]:
         """Confidence intervals inside each parameter's range, with a last axis (low, high)."""
@@ -199,7 +254,7 @@ class Fits:
 
     def _leading(self) -> dict[str, Any]:
         """The first columns of `to_frame`, which tell the members apart."""
-        return {"sample": self.keys}
+        return {self.by or "sample": self.keys}
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -210,7 +265,11 @@ class Fits:
         position = index(position) % len(self)
         if self.outcomes.code[position] >= FAILED:
             raise self.outcomes.error(position)
-        return self.member(position)
+        fit = self.member(position)
+        if self.encoder is None:
+            return fit
+        labels = replace(fit.labels, y=self.labels.y, intercept=self.labels.intercept)
+        return replace(fit, labels=labels, encoder=self.encoder)
 
     def __iter__(self) -> Iterator[Fit]:
         return (self[position] for position in range(len(self)))

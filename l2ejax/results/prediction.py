@@ -14,11 +14,11 @@ from scipy.special import ndtr
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference import intervals
-from l2ejax.inference.covariance import degrees_of_freedom
+from l2ejax.inference.covariance import Errors, degrees_of_freedom
 from l2ejax.inputs.censored import unpacked
 from l2ejax.inputs.checks import new_predictors, new_response
 from l2ejax.inputs.groups import Places
-from l2ejax.inputs.rows import PREDICTORS, without_ends
+from l2ejax.inputs.rows import PRECISION, PREDICTORS, without_ends
 from l2ejax.inputs.tables import as_numbers, read
 from l2ejax.models.base import Params
 from l2ejax.models.composite.mixture_integral import log_terms
@@ -28,7 +28,10 @@ from l2ejax.models.support import wrapped
 from l2ejax.models.values import checked_values
 from l2ejax.models.within import log_likelihood
 from l2ejax.results import rowwise
-from l2ejax.results.record import Record
+from l2ejax.results.uncertainty import Uncertainty
+
+_NUDGE = 1e-3
+"""In standard errors, the step for a derivative by differences."""
 
 
 class Prediction(NamedTuple):
@@ -39,7 +42,7 @@ class Prediction(NamedTuple):
     high: np.ndarray
 
 
-class NewRows(Record):
+class NewRows(Uncertainty):
     """Predictions, densities and draws."""
 
     def predict(
@@ -106,8 +109,19 @@ class NewRows(Record):
             values = values[:, 0]
         return self._elementwise(rowwise.cdf, values, "y", X, fixed)
 
-    def quantile(self, q: Any, X: Any = None, *, fixed: Mapping[str, Any] | None = None) -> Any:
+    def quantile(
+        self,
+        q: Any,
+        X: Any = None,
+        *,
+        fixed: Mapping[str, Any] | None = None,
+        interval: str | None = None,
+        level: float = 0.95,
+    ) -> Any:
         """The least y whose `cdf` reaches `q`, which broadcasts against X's rows.
+
+        Args:
+            interval: `"confidence"` gives a tuple of the quantiles and the ends of their intervals.
 
         Examples:
             >>> heat, light = l2.datasets.load("stars").values()
@@ -118,7 +132,24 @@ class NewRows(Record):
         q = as_numbers(q, "q")
         if not ((q >= 0) & (q <= 1)).all():
             raise InputError("`q` must hold probabilities, from 0 to 1.")
-        return self._elementwise(rowwise.quantile, q, "q", X, fixed)
+        if interval is None:
+            return self._elementwise(rowwise.quantile, q, "q", X, fixed)
+        if interval != "confidence":
+            raise InputError(f"A quantile's `interval` must be 'confidence', not {interval!r}.")
+        if self.model.discrete or self.solution.effects:
+            raise InputError(
+                "A quantile has no interval if y is a count, or the fit has grouped effects. "
+                'The mean has: use `predict(interval="confidence")`.'
+            )
+        self._require_errors("An interval")
+        steps = _root(self.errors, self._at_limit) * _NUDGE
+        ask = partial(self._elementwise, rowwise.quantile, argument="q", X=X, fixed=fixed)
+        found, low, high = ask(q), ask(0 * q), ask(0 * q + 1)
+        moves = [np.subtract(*(ask(q, step=sign * each) for sign in (1, -1))) for each in steps.T]
+        error = np.linalg.norm(moves, axis=0) / (2 * _NUDGE)
+        margin = intervals.critical_value(level, self.errors.dof) * error
+        ends = np.moveaxis(intervals.wald_interval(found, margin, low, high), -1, 0)
+        return Prediction(found, *np.where(margin == 0, found, ends))
 
     def membership(
         self, y: Any = None, X: Any = None, *, fixed: Mapping[str, Any] | None = None
@@ -157,9 +188,19 @@ class NewRows(Record):
         return new_response(y, self._space.layout, self.labels), self._known(X, fixed) | ends
 
     def _elementwise(
-        self, function: rowwise.RowFunction, values: np.ndarray, argument: str, X: Any, fixed: Any
+        self,
+        function: rowwise.RowFunction,
+        values: np.ndarray,
+        argument: str,
+        X: Any,
+        fixed: Any,
+        step: Any = None,
     ) -> Any:
-        """Values whose last axis runs along the rows. Without X, those are the fitted rows."""
+        """Values whose last axis runs along the rows. Without X, those are the fitted rows.
+
+        Args:
+            step: A move of the flat parameters.
+        """
         if self._space.layout.event:
             raise InputError(
                 "A vector y has no `cdf` or `quantile`. Use `sample` or `log_density`."
@@ -174,7 +215,10 @@ class NewRows(Record):
             )
         values, rows = np.broadcast_arrays(values, rows)
         known = {name: v[rows.ravel() % len(v)] for name, v in known.items()}
-        found = self._on_new(function, values.ravel(), known)
+        params = self._working_params
+        if step is not None:
+            params = params | {k: params[k] + v for k, v in self._space.unflatten(step).items()}
+        found = rowwise.on_new_rows(self._space.model, function, params, values.ravel(), known)
         return _unless_missing(found, values.ravel(), known).reshape(values.shape)[()]
 
     def _with_interval(
@@ -186,15 +230,7 @@ class NewRows(Record):
             raise InputError(
                 "A vector y has no prediction interval. Use `sample` or `log_density`."
             )
-        zeros = {name: np.zeros(slot.parameter.shape) for name, slot in space.slots.items()}
-        zeros |= {"offset": np.zeros(())} if places else {}
-        mean, named, bounds = self._on_new(rowwise.mean_and_slopes, blank, known, zeros)
-        slopes = np.hstack([named[name].reshape(mean.size, -1) for name in space.slots])
-        variance = np.zeros(mean.size)
-        if places:
-            following, variance = self._effects("effects").doubt(places, new_groups=new_row)
-            slopes[:, : following.shape[1]] -= named["offset"][:, None] * following
-            variance = variance * named["offset"] ** 2
+        mean, slopes, variance, bounds = self._linearised(blank, known, places, new_groups=new_row)
         variance += np.abs(errors.propagated(slopes, diagonal=True))
         error = np.sqrt(variance).reshape(mean.shape)
         margin = intervals.critical_value(level, errors.dof) * error
@@ -212,6 +248,21 @@ class NewRows(Record):
         ends = self._on_new(rowwise.quantiles, blank, known, ndtr(reach.clip(-8, 8)))
         ends = intervals.widened(ends, mean, margin, low, high)
         return Prediction(mean, *(ends.round() if self.model.discrete else ends).T)
+
+    def _linearised(
+        self, blank: np.ndarray, known: Params, places: Any, *, new_groups: bool = False
+    ) -> tuple[np.ndarray, ...]:
+        """The means, their derivatives, what effects add to their variances, and their ranges."""
+        slots = self._space.slots
+        zeros = {name: np.zeros(slot.parameter.shape) for name, slot in slots.items()}
+        zeros |= {"offset": np.zeros(())} if places else {}
+        mean, named, bounds = self._on_new(rowwise.mean_and_slopes, blank, known, zeros)
+        slopes = np.hstack([named[name].reshape(mean.size, -1) for name in slots])
+        if not places:
+            return mean, slopes, np.zeros(mean.size), bounds
+        following, variance = self._effects("effects").doubt(places, new_groups=new_groups)
+        slopes[:, : following.shape[1]] -= named["offset"][:, None] * following
+        return mean, slopes, variance * named["offset"] ** 2, bounds
 
     def _own_known(self, X: Any, fixed: Any, most: int | None = None, seed: int = 0) -> Params:
         """The per-row values of the fitted rows, or none if new ones are given."""
@@ -243,8 +294,8 @@ class NewRows(Record):
         if self.encoder is not None and X is not None:
             X, known = self.encoder(X, fixed or ())
         layout, given = self._space.layout, known | dict(fixed or {})
-        known = checked_values(self.model, layout, given, "fixed", per_row=True)
-        declared = self.model.declare(layout)
+        known = checked_values(self._space.model, layout, given, "fixed", per_row=True)
+        declared = self._space.model.declare(layout)
         # A frame without the columns of the trials asks for probabilities.
         count, from_columns = 1, () if X is None else getattr(self.encoder, "sums", ())
         if X is not None or self._space.layout.columns is not None:
@@ -260,7 +311,9 @@ class NewRows(Record):
                 and getattr(innermost(self.model), "symmetric", False)
             ):
                 known[name] = np.ones(declared[name].shape)
-            elif for_mean and name in from_columns and declared[name].default is not None:
+            elif name == PRECISION or (
+                for_mean and name in from_columns and declared[name].default is not None
+            ):
                 known[name] = np.float64(declared[name].default)
             else:
                 raise InputError(
@@ -275,11 +328,24 @@ class NewRows(Record):
     def _on_new(
         self, function: rowwise.RowFunction, y: np.ndarray, known: Params, *args: Any
     ) -> Any:
-        for name, value in known.items():
-            if len(value) not in (1, len(y)):
-                raise InputError(f"`{name}` has {len(value)} rows, where {len(y)} are needed.")
-        known = {n: np.broadcast_to(v, (len(y), *v.shape[1:])) for n, v in known.items()}
-        return rowwise.on_new_rows(self.model, function, self._working_params, y, known, *args)
+        known = {name: self._along(name, value, len(y)) for name, value in known.items()}
+        return rowwise.on_new_rows(
+            self._space.model, function, self._working_params, y, known, *args
+        )
+
+    @staticmethod
+    def _along(name: str, value: np.ndarray, count: int) -> np.ndarray:
+        if len(value) not in (1, count):
+            raise InputError(f"`{name}` has {len(value)} rows, where {count} are needed.")
+        return np.broadcast_to(value, (count, *value.shape[1:]))
+
+
+def _root(errors: Errors, held: np.ndarray) -> np.ndarray:
+    """R, with a covariance of RRᵀ."""
+    back, middle = errors.factors or (np.eye(len(held)), np.nan_to_num(errors.covariance))
+    unit = np.sqrt(middle.diagonal() + 1e-300)[:, None]
+    values, vectors = np.linalg.eigh(middle / unit / unit.T)
+    return np.where(held[:, None], 0, back @ (unit * vectors * np.sqrt(values.clip(0))))
 
 
 def _unless_missing(found: np.ndarray, y: np.ndarray, known: Params) -> np.ndarray:

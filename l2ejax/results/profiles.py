@@ -19,10 +19,15 @@ from l2ejax.search.passes import pass_sums
 
 def profile_ends(fit: BaseFit, function: Callable[[Any], Any] | str, level: float) -> np.ndarray:
     intervals.check_level(level)
-    if fit.penalty or fit.solution.effects or not isinstance(fit.criterion, DPD):
+    if (
+        fit.penalty
+        or fit.solution.effects
+        or fit.solution.smooths
+        or not isinstance(fit.criterion, DPD)
+    ):
         raise InputError(
             "`profile` needs a fit by the default, `MLE()` or `DPD`, with no penalty, and no "
-            "absorbed or random effects. Use `delta`, or `bootstrap(fit).delta`."
+            "smooth terms or grouped effects. Use `delta`, or `bootstrap(fit).delta`."
         )
     fit._require_errors("`profile`")
     derived, linearised = fit.delta(function), fit._linearising(function, often=True)

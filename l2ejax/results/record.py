@@ -15,10 +15,11 @@ from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference.covariance import Errors
 from l2ejax.inputs.arrays import LARGE
-from l2ejax.inputs.groups import Effects
+from l2ejax.inputs.groups import Effects, Smooth
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
+from l2ejax.models.composite.precise import Precise
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
 from l2ejax.search.given import natural_values
@@ -55,7 +56,8 @@ class Record:
     @property
     def model(self) -> Model:
         """The fitted model."""
-        return self._space.model
+        model = self._space.model
+        return model.model if isinstance(model, Precise) else model
 
     @property
     def criterion(self) -> Criterion:
@@ -77,7 +79,9 @@ class Record:
     @property
     def effective_df(self) -> float:
         """The effective degrees of freedom of `intercept` and `coef`: their number, unpenalised."""
-        return self.solution.shrinkage.freedom if self.solution.shrinkage else self._linear_size
+        if self.solution.shrinkage:
+            return self.solution.shrinkage.freedom
+        return self._linear_size - sum(self._shrunk(of_coef=True))
 
     @property
     def effects(self) -> dict[str, Any]:
@@ -108,6 +112,24 @@ class Record:
             for term in self._effects("effect_covariance").terms
             if term.covariance is not None
         )
+
+    @property
+    def smooths(self) -> dict[str, float]:
+        """The effective degrees of freedom of each smooth term, by name. A line has 1."""
+        return {self._smooth_name(each): float(each.freedom) for each in self.solution.smooths}
+
+    @staticmethod
+    def _smooth_name(smooth: Smooth) -> str:
+        parameter = smooth.parameter.removesuffix("coef").removesuffix("_")
+        return f"{parameter}: {smooth.name}" if parameter else smooth.name
+
+    def _shrunk(self, *, of_coef: bool) -> Iterator[float]:
+        """The degrees of freedom that each smooth term leaves unused."""
+        own = (each for each in self.solution.smooths if (each.parameter == "coef") == of_coef)
+        return (len(each.columns) - each.freedom for each in own)
+
+    def _flat_columns(self, smooth: Smooth) -> np.ndarray:
+        return self._space.slots[smooth.parameter].flat.start + smooth.columns
 
     def _effects(self, subject: str) -> Effects:
         if self.solution.effects is None:
@@ -145,7 +167,7 @@ class Record:
     @property
     def nobs(self) -> float:
         """The number of rows used, counting frequencies."""
-        total = self.source.total
+        total = self.source.count if self.labels.weights else self.source.total
         return int(total) if total == int(total) else total
 
     @property
@@ -163,7 +185,13 @@ class Record:
     def _size(self) -> float:
         """The effective number of free parameters."""
         effects = self.solution.effects.size if self.solution.effects else 0
-        return self._space.size - self._linear_size + self.effective_df + effects
+        return (
+            self._space.size
+            - self._linear_size
+            + self.effective_df
+            + effects
+            - sum(self._shrunk(of_coef=False))
+        )
 
     @property
     def _linear_size(self) -> int:
@@ -176,7 +204,7 @@ class Record:
 
     def _complete(self, free: Params) -> Params:
         """With the fixed values, in the order of declaration, and in the user's nesting."""
-        merged, declared = free | self.given, self.model.declare(self._space.layout)
+        merged, declared = free | self.given, self._space.model.declare(self._space.layout)
         ordered = {name: merged[name] for name in declared if name in merged}
         return nested(self.model.nesting, ordered)
 

@@ -164,6 +164,15 @@ def members_tails(point: Point, rows: Rows) -> np.ndarray:
     return tails(space, point.theta[:, None], widened(rows, point.setting.widths), point.fixed)
 
 
+def members_means(point: Point, rows: Rows) -> np.ndarray:
+    """Their fitted means."""
+    space, origin = point.objective.space, taken(point.origin, np.s_[:, None])
+    if space.layout.event:
+        raise InputError("For a vector y, pass the rows to `predict` as X.")
+    at = distributions(space, point.theta[:, None], point.fixed, origin.centred(rows))
+    return np.broadcast_to(at.mean()[:, 0] + origin.y, rows.y.shape)
+
+
 def on_new_rows(
     model: Model, function: RowFunction, params: Params, y: np.ndarray, known: Params, *args: Any
 ) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from html import escape
 
@@ -34,10 +35,11 @@ class Summary(str):
 
 
 def summarise(fit: BaseFit, level: float) -> Summary:
+    curved = Counter(each.parameter for each in fit.solution.smooths for _ in each.columns)
     brief = [
         name
         for name, slot in fit._space.slots.items()
-        if math.prod(slot.parameter.shape) <= _MOST_ENTRIES
+        if math.prod(slot.parameter.shape) - curved[name] <= _MOST_ENTRIES
     ]
     shown = intervals.labelled(fit._space, fit.labels, brief)
     if (selected := _selected(fit)) is not None and len(selected) <= _MOST_ENTRIES:
@@ -45,6 +47,9 @@ def summarise(fit: BaseFit, level: float) -> Summary:
         others = intervals.labelled(fit._space, fit.labels, set(brief) - {coef})
         shown = dict(sorted((others | {at: fit._labelled[at] for at in selected}).items()))
         brief.append(coef)
+    for smooth in fit.solution.smooths:
+        for at in fit._flat_columns(smooth).tolist():
+            shown.pop(at, None)
     facts, table, notes = _facts(fit), _table(fit, shown, brief, level), _notes(fit, shown)
     summary = Summary(_text(facts, table, notes))
     summary.html, summary._parts = _html(facts, table, notes), (facts, table, notes)
@@ -75,6 +80,11 @@ def _groups(fit: BaseFit) -> dict[str, str]:
         key = "Absorbed" if term.covariance is None else "Random"
         found.setdefault(key, []).append(f"{term.name}, {len(term.levels):,} levels")
     return {key: "; ".join(terms) for key, terms in found.items()}
+
+
+def _smooths(fit: BaseFit) -> dict[str, str]:
+    each = "; ".join(f"{name}, {freedom:.1f}" for name, freedom in fit.smooths.items())
+    return {"Smooth": f"{each} effective degrees of freedom"} if each else {}
 
 
 def _spreads(fit: BaseFit) -> Iterator[list[str]]:
@@ -121,7 +131,12 @@ def _html(facts: dict[str, str], table: list[list[str]], notes: list[str]) -> st
 
 def _facts(fit: BaseFit) -> dict[str, str]:
     rows = f"{fit.nobs:,.10g}"
-    if fit.nobs != fit.source.count:
+    if fit.labels.weights:
+        kind, worth = fit.labels.weights
+        rows = (
+            f"{fit.source.count:,}, with {kind} weights that are as even as {worth:,.0f} equal ones"
+        )
+    elif fit.nobs != fit.source.count or getattr(fit.source, "weighted", False):
         rows += f" by frequency, in {fit.source.count:,} rows"
     if fit.labels.dropped:
         rows += f", after {fit.labels.dropped:,} with missing values were dropped"
@@ -150,6 +165,7 @@ def _facts(fit: BaseFit) -> dict[str, str]:
         **_shrinkage(fit),
         "Rows": rows,
         **_groups(fit),
+        **_smooths(fit),
         "Status": f"{fit.status}; {search}" if searched else fit.status,
         "Errors": errors,
         **explained,

@@ -139,9 +139,13 @@ class Uncertainty(Record):
         def joint(positions: list[int]) -> wald.WaldTest:
             slopes = hypotheses.chosen(positions, len(self._flat))
             try:
-                return wald.tested(self._combined(slopes, 0.0), 0.0)
+                test = wald.tested(self._combined(slopes, 0.0), 0.0)
             except InputError:
                 return wald.WaldTest(np.nan, len(positions), float(self.errors.dof))
+            # A smooth term's statistic has about the degrees of freedom that its curves use.
+            own = [s for s in self.solution.smooths if self._flat_columns(s)[0] in positions]
+            unused = sum(len(each.columns) - np.ceil(1.25 * each.freedom - 0.3) for each in own)
+            return replace(test, df=test.df - int(max(unused, 0)))
 
         rows, terms = [], self._terms.values()
         for factors, own in terms:
@@ -258,22 +262,23 @@ class Uncertainty(Record):
     @cached_property
     def _terms(self) -> dict[str, tuple[frozenset[str], list[int]]]:
         """Each term's factors and flat positions. Without a formula, a term is a column of X."""
-        slot, layout = self._space.coef, self._space.layout
-        if slot is None or layout.columns is None:
-            return {}
-        shape = slot.parameter.shape
-        axis = len(shape) - 1 - len(layout.event)
-        if axis < 0 or shape[axis] != layout.columns:
-            return {}
-        flat = np.arange(slot.flat.start, slot.flat.stop).reshape(shape)
-        columns = self.labels.x or [f"coef[{at}]" for at in range(layout.columns)]
-        terms = getattr(self.encoder, "term_columns", None) or {
-            name: (frozenset([name]), [at]) for at, name in enumerate(columns)
-        }
-        return {
-            name: (factors, flat.take(at, axis).ravel().tolist())
-            for name, (factors, at) in terms.items()
-        }
+        space, found = self._space, {}
+        for name, columns in space.reads.items():
+            slot, parameter = space.slots[name], name.removesuffix("coef").removesuffix("_")
+            axis = len(slot.parameter.shape) - 1 - len(space.layout.event)
+            if axis < 0 or slot.parameter.shape[axis] != len(columns):
+                continue
+            flat = np.arange(slot.flat.start, slot.flat.stop).reshape(slot.parameter.shape)
+            if encoder := self.encoder and self.encoder.others.get(parameter, self.encoder):
+                terms = encoder.term_columns
+            else:
+                names = [self.labels.x[at] if self.labels.x else f"coef[{at}]" for at in columns]
+                terms = {each: (frozenset([each]), [at]) for at, each in enumerate(names)}
+            for term, (factors, at) in terms.items():
+                own = frozenset(f"{name}: {factor}" for factor in factors)
+                key = f"{parameter}: {term}" if parameter else term
+                found[key] = own, flat.take(at, axis).ravel().tolist()
+        return found
 
     @cached_property
     def _labelled(self) -> dict[int, str]:

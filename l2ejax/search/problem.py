@@ -12,7 +12,7 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.execution.threads import one_blas_thread
-from l2ejax.inputs.groups import Effects
+from l2ejax.inputs.groups import Effects, Smooth
 from l2ejax.models.base import Params
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.composite.wrapper import wrappers
@@ -137,6 +137,7 @@ class Answer:
     """In an exact fit, which residuals count as 0: see `ExactFit`."""
     shrinkage: Shrinkage | None = None
     effects: Effects | None = None
+    smooths: tuple[Smooth, ...] = ()
 
     def noted(self, *notes: str) -> "Answer":
         """With those of these sentences that are not empty."""

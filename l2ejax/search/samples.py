@@ -8,7 +8,7 @@ import numpy as np
 from l2ejax.execution.arrays import picked, taken
 from l2ejax.execution.stages import compiles_stages
 from l2ejax.inputs.collinearity import dependent_columns
-from l2ejax.inputs.rows import OPEN, PREDICTORS, Rows, bucket
+from l2ejax.inputs.rows import OPEN, Rows, bucket
 from l2ejax.models.atoms import at_atoms
 from l2ejax.models.layers import core_share, embedding
 from l2ejax.models.space import Origin, Space
@@ -73,9 +73,10 @@ def rows_to_search(problem: Problem, source: Source, size: int | None = None) ->
     size = size or search_size(problem)
     rows = source.miniature(source.count if source.count <= 2 * size else size, problem.seed)
     space = problem.space
-    if space.coef:
-        x, constant = rows.known[PREDICTORS], bool(space.intercept)
-        dependent_columns(x, source.labels.x, constant=constant, argument="X")
+    for name, columns in space.reads.items():
+        x, names = rows.x[:, columns], source.labels.x and [source.labels.x[at] for at in columns]
+        constant = name.replace("coef", "intercept") in space.slots
+        dependent_columns(x, names, constant=constant, argument="X")
     if space.layout.event and space.model.spread not in space.fixed:
         free = _free_columns(problem, rows)
         names = source.labels.y and source.labels.y[:free]

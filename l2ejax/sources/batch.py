@@ -12,7 +12,7 @@ from l2ejax.inputs.arrays import LARGE
 from l2ejax.inputs.censored import unpacked
 from l2ejax.inputs.checks import Request, check, shaped
 from l2ejax.inputs.labels import Labels
-from l2ejax.inputs.rows import ENDS, PREDICTORS, Layout, Rows
+from l2ejax.inputs.rows import ENDS, PRECISION, PREDICTORS, Layout, Rows
 from l2ejax.inputs.tables import Table, aligned, outline, read, read_rows
 from l2ejax.sources.memory import MemorySource
 
@@ -95,6 +95,11 @@ class Batch:
         index, start = self.labels.index, self.y.start[member]
         index = None if index is None else index[start : start + len(y)]
         labels = replace(labels, y=self.labels.y, x=self.labels.x, index=index)
+        if self.labels.weights:
+            own = rows.known.get(PRECISION, rows.weight)
+            labels = replace(
+                labels, weights=(self.labels.weight_kind, own.sum() ** 2 / (own @ own))
+            )
         return MemorySource(rows, layout, labels)
 
 

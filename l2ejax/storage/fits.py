@@ -10,13 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.criteria.objective import Objective, Setting
+from l2ejax.criteria.dpd import DPD
+from l2ejax.criteria.objective import Objective, Setting, Widths
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
 from l2ejax.inference.covariance import Errors
+from l2ejax.inputs.groups import Smooth
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Layout
 from l2ejax.models.base import Model, Params
+from l2ejax.models.composite.columns import by_position
+from l2ejax.models.composite.precise import Precise
 from l2ejax.models.composite.wrapper import check_wrapped
 from l2ejax.models.space import Origin, Space
 from l2ejax.results.fit import Fit
@@ -74,6 +78,7 @@ def load(
         stored, own = document["model"], document["own_model"]
         stored = None if own else catalogue.built_model(stored)
         formula, params = document["formula"], document["working"]
+    model = model and by_position(model, document["names"]["x"])
     if formula:  # no other fit depends on formulaic
         from formulaic.utils.context import capture_context
 
@@ -100,6 +105,7 @@ def load(
     variables = formula and formulas.variables(formula, context or {})
     with _intact(path), working():
         encoder = formula and formulas.built_encoder(formula, iter(variables))
+        encoder = formulas.vetted(encoder, formula) if formula and not trust else encoder
         fit = _restored(document, stored, layout, encoder)
         fit.summary()  # it reads nearly every entry, so a fault shows now and not later
     return fit
@@ -133,6 +139,9 @@ def _require_known_format(path: Path) -> None:
 def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: Any) -> Fit:
     rows, names, fixed = document["rows"], document["names"], document["fixed"]
     labels = Labels(names["y"], names["x"], dropped=rows["dropped"], intercept=names["intercept"])
+    labels = replace(labels, weights=rows.get("weights"))
+    if labels.weight_kind == "precision":
+        model = Precise(model)
     source = NoRows(layout, labels, tuple(rows["per_row"]), rows["count"], rows["weight"])
     space = Space(model, layout, frozenset([*fixed, *source.per_row]))
     minima = tuple(Minimum(**each) for each in document["minima"])
@@ -142,13 +151,14 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
                 raise InputError(f"`{name}` must have shape {slot.parameter.shape}")
     shared = {name: v for name, v in document["working"].items() if name not in space.slots}
     criterion, zero = catalogue.built_criterion(document["criterion"]), np.float64(0)
-    shrinkage, effects = map(document.get, ("shrinkage", "effects"))
-    # θ and the origin serve only kernels over the fitted rows.
+    shrinkage, effects, widths = map(document.get, ("shrinkage", "effects", "widths"))
     solution = Answer(
         criterion=criterion,
-        objective=Objective(space),
-        setting=Setting(shared, np.float64(criterion.power), zero),
-        theta=np.full(space.size, np.nan),
+        objective=criterion.objective(space) if isinstance(criterion, DPD) else Objective(space),
+        setting=Setting(
+            shared, np.float64(criterion.power), zero, widths=widths and Widths(*widths)
+        ),
+        theta=space.unconstrain({name: document["working"][name] for name in space.slots}),
         origin=Origin(zero, zero),
         minima=minima,
         starts=document["starts"],
@@ -156,6 +166,7 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
         notes=tuple(document["notes"]),
         shrinkage=shrinkage and catalogue.built_shrinkage(shrinkage),
         effects=effects and built_effects(effects),
+        smooths=tuple(Smooth(**each) for each in document.get("smooths", ())),
     )
     return RestoredFit(
         Problem(space, shared, {}, None, 0, model.smooth),

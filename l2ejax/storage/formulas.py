@@ -1,11 +1,11 @@
 """A formula's encoding as plain data: its terms, levels, knots and constants."""
 
 import ast
+import builtins
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from pkgutil import resolve_name
 from typing import Any
 
@@ -31,12 +31,17 @@ _HOMES = "numpy", "scipy.special"
 
 def formula_entry(encoder: Encoder) -> dict[str, Any]:
     terms, spec, gaps = encoder.terms, encoder.spec, encoder.gaps
-    used = mentioned(encoder.factors)
+    used, response = mentioned(encoder.factors), mentioned(terms.response)
     learnt: dict[str, dict[str, Any]] = {"transforms": {}, "summaries": {}, "names": {}}
-    for factor in _code(encoder.factors):
+    for factor in _code([*encoder.factors, *terms.response]):
         for kind, code, value in _learnt(syntax(factor.expr), encoder.state):
             learnt[kind][unmasked(code, "")] = value
-    variables = {name: _variable(v) for name, v in encoder.variables.items() if name in used}
+    variables = {
+        name: entry
+        for name, value in encoder.variables.items()
+        if _is_harmless(entry := _variable(value)) or name in used
+    }
+    used |= response
     needed = learnt.pop("names")
     for name, variable in variables.items():
         if "value" in variable and quoted(name) not in needed:
@@ -44,6 +49,8 @@ def formula_entry(encoder: Encoder) -> dict[str, Any]:
     return {
         "text": terms.text,
         "response": _factors(terms.response),
+        "censoring": terms.censoring,
+        "others": {name: formula_entry(each) for name, each in encoder.others.items()},
         "terms": [_factors(term.factors) for term in terms.predictors],
         "offsets": _factors(terms.offsets),
         "fixed": {name: _factors(factors) for name, factors in encoder.sums.items()},
@@ -80,15 +87,33 @@ def formula_entry(encoder: Encoder) -> dict[str, Any]:
 
 
 def untrusted_part(entry: dict[str, Any]) -> str | None:
-    """What, if anything, the formula would run beyond the known transforms."""
-    data, functions = set(entry["columns"]), set[str]()
+    """What, if anything, a prediction would run beyond the known transforms."""
+    found = (_unknown(part, _unlearnt(part).factors) for part in (entry, *_parts(entry)))
+    return next(filter(None, found), None)
+
+
+def _unknown(entry: dict[str, Any], factors: Any, columns: Iterable[str] = ()) -> str | None:
+    data, functions = {*entry["columns"], *columns}, set[str]()
     for name, variable in entry["variables"].items():
-        if "value" not in variable and variable["import"] not in _HARMLESS:
+        if not _is_harmless(variable):
             return name
         (data if "value" in variable else functions).add(name)
-    factors = _code(_unlearnt(entry).factors)
-    found = (vetting.unknown_part(factor.expr, data, functions) for factor in factors)
-    return next(filter(None, chain(found, map(untrusted_part, _parts(entry)))), None)
+    found = (vetting.unknown_part(factor.expr, data, functions) for factor in _code(factors))
+    return next(filter(None, found), None)
+
+
+def _is_harmless(variable: dict[str, Any]) -> bool:
+    return "value" in variable or variable["import"] in _HARMLESS
+
+
+def vetted(encoder: Encoder, entry: dict[str, Any]) -> Encoder:
+    """Without its response, which only new rows' outliers need, if that would run unknown code."""
+    response = encoder.terms.response
+    # A name that is no column of the new frame would be looked up among Python's own.
+    columns = [name for name in mentioned(response) if not hasattr(builtins, name)]
+    if _unknown(entry, response, columns) is None:
+        return encoder
+    return replace(encoder, terms=encoder.terms._replace(response=()))
 
 
 def variables(entry: dict[str, Any], context: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -100,6 +125,7 @@ def variables(entry: dict[str, Any], context: Mapping[str, Any]) -> list[dict[st
 def built_encoder(entry: dict[str, Any], values: Iterator[dict[str, Any]]) -> Encoder:
     """`values` runs through its `variables`."""
     own, groups = next(values), []
+    others = {name: built_encoder(part, values) for name, part in entry.get("others", {}).items()}
     for term in entry.get("groups", ()):
         parts = tuple(built_encoder(part, values) for part in term["parts"])
         groups.append((GroupTerm(tuple(term["columns"]), (), tuple(p.terms for p in parts)), parts))
@@ -108,13 +134,20 @@ def built_encoder(entry: dict[str, Any], values: Iterator[dict[str, Any]]) -> En
     for name, declared in entry["categories"].items():
         state["categories", name] = declared["levels"], declared["ordered"]
     gaps = entry["empty_cells"] and Gaps(**entry["empty_cells"])
-    learnt = {"state": state, "spec": _spec(entry), "gaps": gaps, "groups": tuple(groups)}
+    learnt = {
+        "state": state,
+        "spec": _spec(entry),
+        "gaps": gaps,
+        "groups": tuple(groups),
+        "others": others,
+    }
     return replace(_unlearnt(entry), variables=own, **learnt)
 
 
 def _parts(entry: dict[str, Any]) -> list[dict[str, Any]]:
-    """The formulas of its random effects."""
-    return [part for term in entry.get("groups", ()) for part in term["parts"]]
+    """The formulas of its other parameters and of its random effects."""
+    random = (part for term in entry.get("groups", ()) for part in term["parts"])
+    return [*entry.get("others", {}).values(), *random]
 
 
 # Terms and the design
@@ -133,6 +166,7 @@ def _unlearnt(entry: dict[str, Any]) -> Encoder:
     """The encoder without what it learnt from the rows."""
     predictors = tuple(Term(_built(term)) for term in entry["terms"])
     terms = Terms(entry["text"], _built(entry["response"]), predictors, _built(entry["offsets"]))
+    terms = terms._replace(censoring=entry.get("censoring"))
     sums = {name: _built(pairs) for name, pairs in entry["fixed"].items()}
     return Encoder(terms, sums, entry["missing"], entry["columns"])
 

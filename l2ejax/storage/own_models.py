@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from l2ejax.errors import InputError
-from l2ejax.inputs.rows import Layout
+from l2ejax.inputs.rows import PRECISION, Layout
 from l2ejax.models.base import Model
+from l2ejax.models.composite.precise import Precise
 from l2ejax.models.layers import refined
 from l2ejax.models.space import limits
 from l2ejax.results import rowwise
@@ -59,7 +60,8 @@ def recognised(model: Model, stored: dict[str, Any], layout: Layout, params: Any
                 raise InputError(f"{problem}: the `{key}` of `{name}` is {value}, and was {was}.")
     for _ in range(stored["resolution"] - model.resolution):
         model = refined(model)
-    now = rowwise.on_new_rows(model, rowwise.log_density, params, stored["y"], stored["known"])
+    whole = Precise(model) if PRECISION in stored["known"] else model
+    now = rowwise.on_new_rows(whole, rowwise.log_density, params, stored["y"], stored["known"])
     differs = ~np.isclose(now, stored["log_density"], _TOLERANCE, _TOLERANCE)
     if differs.any():
         at = differs.argmax()

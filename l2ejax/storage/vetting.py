@@ -20,7 +20,7 @@ NUMPY = _words(
 """Functions that only compute. None reads or writes a file."""
 _FUNCTIONS = _words(
     """C Diff Helmert I Poly Q Sum Treatment bs cbind cc center cr cs exp exp10 exp2 hashed log
-    log10 log2 offset poly scale standardize abs bool float int max min pow round str"""
+    log10 log2 offset poly s scale standardize abs bool float int max min pow round str"""
 )
 _ATTRIBUTES = NUMPY | _words(
     """astype between cat codes eq fillna ge gt isna le lt map mask ne notna replace to_numpy values

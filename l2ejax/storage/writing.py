@@ -4,8 +4,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import l2ejax
 from l2ejax.results.fitted import BaseFit
+from l2ejax.search.problem import Answer
 from l2ejax.storage import archive, catalogue, own_models
 from l2ejax.storage.effects import effects_entry
 
@@ -26,13 +29,15 @@ def _document(fit: BaseFit) -> dict[str, Any]:
     effects = fit.solution.effects
     return {
         "format": FORMAT,
-        "version": VERSION if effects else 1,  # the earliest that can hold this fit
+        "version": VERSION,
         "l2ejax": l2ejax.__version__,
         "model": model,
         "own_model": own,
         "criterion": catalogue.criterion_entry(fit.criterion),
         "shrinkage": shrinkage and catalogue.shrinkage_entry(shrinkage),
         "effects": effects and effects_entry(effects),
+        "smooths": [each._asdict() for each in fit.solution.smooths],
+        "widths": _widths(fit.solution),
         "status": fit.status,
         "starts": fit.solution.starts,
         "notes": fit._notes,
@@ -54,6 +59,7 @@ def _document(fit: BaseFit) -> dict[str, Any]:
         "rows": {
             "count": source.count,
             "weight": source.total,
+            "weights": labels.weights,
             "dropped": labels.dropped,
             "outside_support": float(errors.outside),
             "outliers": outliers,
@@ -71,3 +77,11 @@ def _formula(encoder: Any) -> dict[str, Any]:
     from l2ejax.storage.formulas import formula_entry  # no other fit depends on formulaic
 
     return formula_entry(encoder)
+
+
+def _widths(solution: Answer) -> list[np.ndarray] | None:
+    """For X as the user has it."""
+    if (widths := solution.setting.widths) is None:
+        return None
+    constant, *slopes = widths.coef
+    return [np.array([constant - np.sum(slopes * solution.origin.x), *slopes]), widths.limits]

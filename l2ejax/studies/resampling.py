@@ -86,9 +86,9 @@ def _checked_method(fit: Fit, method: str | None, regular: bool) -> str:
             "A bootstrap repeats a penalty's bias, so its intervals would not be valid. "
             "With `Ridge`, use `fit.conf_int()`, which allows for that bias."
         )
-    if fit.solution.effects or getattr(fit.errors.clusters, "ndim", 1) > 1:
+    if fit.solution.effects or fit.solution.smooths or getattr(fit.errors.clusters, "ndim", 1) > 1:
         raise InputError(
-            "A bootstrap cannot take absorbed or random effects, or clusters in two ways. "
+            "A bootstrap cannot take smooth terms, grouped effects, or clusters in two ways. "
             "Use `fit.conf_int()`, with `groups` if the rows of a group may be alike in other ways."
         )
     if not fit.converged:
@@ -183,7 +183,7 @@ def _drawn(fit: Fit, rows: Rows, seed: int, numbers: np.ndarray) -> Batch:
     count = len(rows.weight)
     index = (count * numbers[:, None] + np.arange(count)).ravel()
     known = {name: values[index % count] for name, values in rows.known.items()}
-    y = rowwise.on_new_rows(fit.model, rowwise.draw, fit._working_params, index, known, seed)
+    y = rowwise.on_new_rows(fit._space.model, rowwise.draw, fit._working_params, index, known, seed)
     return _shared(rows, len(numbers), y=Column(y, count * np.arange(len(numbers))))
 
 

@@ -27,6 +27,7 @@ from l2ejax.models.values import checked_values
 from l2ejax.results.record import packed
 from l2ejax.search.problem import Problem
 from l2ejax.sources.batch import read_batch
+from l2ejax.studies.rivals import is_rival, rival_outcomes
 from l2ejax.studies.sampling import Contamination, Sampler, from_function, from_model
 from l2ejax.studies.study import Study
 
@@ -81,7 +82,8 @@ def simulate(
             model's own draws. It receives every entry of the grid but `n`. y may be `Censored`.
         grid: Lists of values, all of whose combinations are run. Its names are `"n"`, parameters,
             `"contamination.share"`, `"contamination.<parameter>"`, or the sampler's arguments.
-        criteria: A criterion, a list of them, or a dict of them by label.
+        criteria: A criterion, a list of them, or a dict of them by label. In a dict, a
+            function `(y, X)` is a rival estimator, which returns `params` or `(params, stderr)`.
         replications: The number of samples for each setting.
         level: Of the intervals whose coverage is counted.
         seed: For the samples, and for the starts of every fit.
@@ -160,8 +162,11 @@ def _fill(study: Study, cells: list[_Cell], batch_size: int | None) -> None:
                 drawn = sampler.draw(np.arange(first, min(first + step, replications)))
                 batch = read_batch(*drawn, _request(model), per_row)[0]
                 for column, criterion in enumerate(study.criteria.values()):
-                    fitter = BatchFitter(problem, criterion, batch, planned=replications)
-                    found = fitter.outcomes(advance)
+                    if isinstance(criterion, Criterion):
+                        fitter = BatchFitter(problem, criterion, batch, planned=replications)
+                        found = fitter.outcomes(advance)
+                    else:
+                        found = rival_outcomes(criterion, problem.space, batch, advance)
                     at = setting, column, slice(first, first + step)
                     interval = found.interval(problem.space, study.level)
                     study.natural[at] = problem.space.nearest(found.natural, truth)
@@ -184,7 +189,7 @@ def _sample(samplers: tuple[Sampler, ...], setting: int, replication: int) -> An
     return ys[0] if X is None else (ys[0], X if X is sampler.shared_x else X[0])
 
 
-def _labelled(model: Model, criteria: Any) -> dict[str, Criterion]:
+def _labelled(model: Model, criteria: Any) -> dict[str, Any]:
     if not isinstance(criteria, Mapping):
         listed = criteria if isinstance(criteria, list | tuple) else [criteria]
         checked = [checked_criterion(model, each) for each in listed]
@@ -193,7 +198,10 @@ def _labelled(model: Model, criteria: Any) -> dict[str, Criterion]:
             raise InputError("Two of `criteria` have the same description. Label them in a dict.")
     if not criteria:
         raise InputError("`criteria` is empty. Give at least one, or None for the default.")
-    return {label: checked_criterion(model, each) for label, each in criteria.items()}
+    return {
+        label: each if is_rival(each) else checked_criterion(model, each)
+        for label, each in criteria.items()
+    }
 
 
 def _settings(grid: Any) -> tuple[dict[str, Any], ...]:

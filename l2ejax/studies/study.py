@@ -26,8 +26,8 @@ class Study:
     space: Space
     settings: tuple[dict[str, Any], ...]
     """Every combination of the grid's values. Without a grid, one empty dict."""
-    criteria: dict[str, Criterion]
-    """By label."""
+    criteria: dict[str, Criterion | Callable]
+    """By label, with any rival estimators."""
     level: float
     """Of the intervals whose coverage is counted."""
     messages: dict[tuple[int, int, int], str]

@@ -17,12 +17,13 @@ from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Model, Nesting, Parameter, Params, Predicted, Predictor
 from l2ejax.models.bijections import is_angle
+from l2ejax.models.composite.columns import checked_choices, checked_columns, positions
 from l2ejax.models.composite.modified import Modified, plain
 from l2ejax.models.composite.regression_start import Reweighting
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
 from l2ejax.models.declared.derivatives import Differentiable
 from l2ejax.models.layers import has_closed_form, has_own_search, is_dear
-from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable
+from l2ejax.models.links import LINKS, LOG_LARGEST, Linkable, RangeLink
 from l2ejax.models.nesting import declared, nested
 from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.models.space import limits
@@ -46,9 +47,12 @@ class Regression(Wrapper):
             is its location, or else its first parameter.
         function: `(params, x)` → a nonlinear predictor to take the place of intercept + x @ coef.
         parameters: The parameters of `function`, declared as for a `Density`.
-        scale_columns: The columns of X, or True for all, in a linear predictor for the logarithm
-            of `scale` (or of `shape`, `dispersion` or `precision`, whichever the family has).
-            Its parameters are then `scale_intercept` and `scale_coef`.
+        columns: For any other parameter, the columns of X that it follows: their positions or
+            names, or True for all. Its link is the logarithm if it is positive, and the logit if
+            it has two ends. `scale` is then replaced by `scale_intercept` and `scale_coef`, and so
+            on. The linked parameter follows all of X, unless it is named here too.
+        scale_columns: The same for `scale`, `shape`, `dispersion` or `precision`, whichever the
+            family has.
 
     Examples:
         >>> heat, light = l2.datasets.load("stars").values()
@@ -65,6 +69,7 @@ class Regression(Wrapper):
     function: Callable[[Params, Array], Array] | None = None
     parameters: Mapping[str, Any] | None = field(default=None, hash=False)
     scale_columns: Sequence[int] | bool | None = None
+    columns: Any = None
 
     def __post_init__(self) -> None:
         check_wrapped(self.family, "family")
@@ -72,13 +77,10 @@ class Regression(Wrapper):
             raise InputError(f"`link` must be one of {', '.join(LINKS)}, not {self.link!r}.")
         if (self.function is None) != (self.parameters is None):
             raise InputError("`function` and its `parameters` must be given together.")
-        if self.scale_columns is False:
-            object.__setattr__(self, "scale_columns", None)
-        elif self.scale_columns is not None and self.scale_columns is not True:
-            columns = np.ravel(self.scale_columns)
-            if columns.dtype.kind not in "iu":
-                raise TypeError("`scale_columns` must be True or the positions of columns of `X`.")
-            object.__setattr__(self, "scale_columns", tuple(columns.tolist()))
+        object.__setattr__(
+            self, "scale_columns", checked_columns(self.scale_columns, "scale_columns")
+        )
+        object.__setattr__(self, "columns", checked_choices(self.columns))
         if isinstance(plain(self.family), Wrapper):
             raise InputError("`family` must be a plain family. Put Regression(...) inside Partial.")
         name, target = type(self.family).__name__, self._linked_parameter
@@ -89,13 +91,27 @@ class Regression(Wrapper):
                 f"A regression cannot link `{self.linked_name}` of {name}, which is a vector. "
                 "For a mixture of regressions, fit Mixture(Regression(...), components)."
             )
-        if target.shape and (self.link_name != "identity" or self.scale_columns is not None):
-            raise InputError("A multivariate regression takes no `link` and no `scale_columns`.")
+        if target.shape and (self.link_name != "identity" or self.scale_columns or self.columns):
+            raise InputError(
+                "A multivariate regression takes no `link`, `columns` or `scale_columns`."
+            )
+        known = [name for name, entry in self.estimated.items() if not entry.shape]
+        for unknown in self.chosen.keys() - set(known):
+            raise InputError(
+                f"{self.family!r} has no parameter {unknown!r} to give predictors. In a regression "
+                f"it has {known}."
+            )
+        if self.function and self.linked_name in self.chosen:
+            raise InputError(
+                f"`function` gives `{self.linked_name}`, so leave it out of `columns`."
+            )
 
     def __repr__(self) -> str:
         shown = [repr(self.family)] + ([] if self.intercept else ["intercept=False"])
         for name in ("link", "linked", "scale_columns"):
             shown += [] if getattr(self, name) is None else [f"{name}={getattr(self, name)!r}"]
+        if self.columns:
+            shown.append(f"columns={dict(self.columns)}")
         if self.function is not None:
             shown.append(f"function={getattr(self.function, '__name__', '...')}")
         return f"Regression({', '.join(shown)})"
@@ -155,13 +171,34 @@ class Regression(Wrapper):
             self._range, "identity"
         )
 
-    @property
-    def scale_name(self) -> str:
-        """The parameter of `inner` that follows `scale_columns`."""
+    @cached_property
+    def chosen(self) -> dict[str, Any]:
+        """The columns that were chosen for each parameter, or True."""
+        chosen = dict(self.columns or ())
+        if self.scale_columns is None:
+            return chosen
         for name, entry in self.estimated.items():
             if name != self.linked_name and tuple(limits(entry.constraint)) == (0, math.inf):
-                return name
+                if name in chosen:
+                    raise InputError(f"`{name}` is in `columns` too, so leave out `scale_columns`.")
+                return chosen | {name: self.scale_columns}
         raise InputError(f"{type(self.family).__name__} has no scale for `scale_columns` to drive.")
+
+    @cached_property
+    def driven(self) -> dict[str, RangeLink]:
+        """The other parameters that have predictors, with their links."""
+        others = (
+            name for name in self.estimated if name in self.chosen and name != self.linked_name
+        )
+        return {
+            name: RangeLink(*map(float, limits(self.estimated[name].constraint))) for name in others
+        }
+
+    def by_position(self, names: Sequence[str] | None) -> "Regression":
+        """The same, where `columns` has the positions of the columns that it named."""
+        if not self.columns:
+            return self
+        return replace(self, columns={k: positions(own, names, k) for k, own in self.columns})
 
     @property
     def by_least_squares(self) -> bool:
@@ -176,7 +213,7 @@ class Regression(Wrapper):
 
     @property
     def spread(self) -> str | None:
-        return self.inner.spread if self.scale_columns is None else None
+        return None if self.inner.spread in self.driven else self.inner.spread
 
     def declare(self, layout: Layout) -> dict[str, Parameter]:
         if layout.columns is None:
@@ -188,11 +225,11 @@ class Regression(Wrapper):
             own = dict(self._own[0])
         else:
             own = {"intercept": Parameter(level, shape)} if self.intercept else {}
-            own["coef"] = Parameter(real, (layout.columns, *shape))
-        if self.scale_columns is not None:
-            del others[self.scale_name]
-            own[f"{self.scale_name}_intercept"] = Parameter(real)
-            own[f"{self.scale_name}_coef"] = Parameter(real, self.scale_index(layout.columns).shape)
+            own["coef"] = Parameter(real, (self._count(self.linked_name, layout.columns), *shape))
+        for name in self.driven:
+            del others[name]
+            own[f"{name}_intercept"] = Parameter(real)
+            own[f"{name}_coef"] = Parameter(real, (self._count(name, layout.columns),))
         if clash := sorted(own.keys() & {*others, self.linked_name, "offset"}):
             raise InputError(f"The family already has a parameter called `{clash[0]}`: rename one.")
         return {**own, **others, "offset": Parameter(real, default=0.0)}
@@ -201,39 +238,55 @@ class Regression(Wrapper):
         family = self.inner.fullness(Layout(layout.event))
         if family is None:
             return None
-        count = (layout.columns or 0) + self.intercept
+        count = self._count(self.linked_name, layout.columns or 0) + self.intercept
         if self.parameters is not None:
             count = sum(math.prod(entry.shape) for entry in self._own[0].values())
-        if self.scale_columns is not None:
-            count += len(self.scale_index(layout.columns or 0))
-        return count + family - 1
+        return count + family - 1 + sum(self._count(k, layout.columns or 0) for k in self.driven)
+
+    def _count(self, name: str, columns: int) -> int:
+        """How many of so many columns a parameter follows."""
+        if (chosen := self.chosen.get(name, True)) is True:
+            return columns
+        if wrong := [at for at in chosen if not (isinstance(at, str) or -columns <= at < columns)]:
+            argument = "columns" if name in dict(self.columns or ()) else "scale_columns"
+            raise InputError(f"`{argument}` names column {wrong[0]}, but `X` has {columns}.")
+        return len(chosen)
 
     # The distribution of one row
 
-    def scale_index(self, columns: int) -> np.ndarray:
-        chosen = range(columns) if self.scale_columns is True else self.scale_columns or ()
-        if wrong := [column for column in chosen if not -columns <= column < columns]:
-            raise InputError(f"`scale_columns` names column {wrong[0]}, but `X` has {columns}.")
-        return np.array(chosen, int)
+    def reads(self, name: str) -> tuple[int, ...] | None:
+        """The columns of X that a parameter follows, or None for all."""
+        if (chosen := self.chosen.get(name, True)) is True:
+            return None
+        return positions(chosen, None, name)
 
-    def scale_predictors(self, known: Params) -> Arr:
-        x = known[PREDICTORS]
-        return x[..., self.scale_index(x.shape[-1])]
+    def own_x(self, name: str, x: Arr) -> Arr:
+        """Those columns."""
+        return x if (chosen := self.reads(name)) is None else x[..., np.array(chosen, int)]
 
     def linked_values(self, eta: Arr) -> Params:
         """The linked parameter, and the logarithms that keep it accurate, from its predictor."""
         return LINKS[self.link_name].values(self.linked_name, eta, *self._range)
 
-    def scale_values(self, log_scale: Arr) -> Params:
-        """The parameter that follows `scale_columns`, from its predictor."""
-        xp = library(log_scale)
-        return {self.scale_name: xp.exp(xp.clip(log_scale, -320.0, 320.0))}
+    def other_predictors(self, params: Params) -> Params:
+        """Those of the `driven` parameters. This is array code."""
+        xp, x = library(params), params[PREDICTORS]
+        slopes = {
+            name: xp.vecdot(self.own_x(name, x), params[f"{name}_coef"]) for name in self.driven
+        }
+        return {name: params[f"{name}_intercept"] + each for name, each in slopes.items()}
+
+    def other_values(self, predictors: Params) -> Params:
+        """The parameters themselves."""
+        return {name: link.inverse(predictors[name]) for name, link in self.driven.items()}
 
     def predictor(self, params: Params) -> Array:
         """One row's, before any offset."""
         x = params[PREDICTORS]
         if self._function is None:
-            return x @ params["coef"] + (params["intercept"] if self.intercept else 0)
+            return self.own_x(self.linked_name, x) @ params["coef"] + (
+                params["intercept"] if self.intercept else 0
+            )
         eta = jnp.asarray(self._function(nested(self.nesting, params), x))
         if eta.ndim != len(self._linked_parameter.shape):
             raise InputError(
@@ -242,25 +295,19 @@ class Regression(Wrapper):
             )
         return eta
 
-    def _linked(self, params: Params, eta: Array, log_scale: Any = None) -> Params:
-        eta = eta + params.get("offset", 0.0)
-        own, wild = {**params, **self.linked_values(eta)}, False
+    def conditional(self, params: Params) -> Params:
+        eta, others = (
+            self.predictor(params) + params.get("offset", 0.0),
+            self.other_predictors(params),
+        )
+        own, wild = params | self.linked_values(eta) | self.other_values(others), False
         if self.link_name != "identity" and self._range[0] == 0:
             wild = abs(eta) > LOG_LARGEST
-        if log_scale is not None:
-            own |= self.scale_values(log_scale)
-            wild |= abs(log_scale) > 320
+        for name, link in self.driven.items():
+            wild |= link.overflows(others[name])
         if self.discrete or wild is False:
             return own
         return own | {_WILD: wild | (abs(params[PREDICTORS]) > 1e150).any()}
-
-    def conditional(self, params: Params) -> Params:
-        log_scale = None
-        if self.scale_columns is not None:
-            name = self.scale_name
-            log_scale = self.scale_predictors(params) @ params[f"{name}_coef"]
-            log_scale += params[f"{name}_intercept"]
-        return self._linked(params, self.predictor(params), log_scale)
 
     def log_density(self, params: Params, y: Array) -> Array:
         own = self.conditional(params)
@@ -305,7 +352,7 @@ class Regression(Wrapper):
         return rows.first() if last is None else rows.step(last)
 
     def exact_start(self, fixed: Collection[str]) -> bool:
-        return self.by_least_squares and self.scale_columns is None
+        return self.by_least_squares and not self.driven
 
     def suggest(self, y: np.ndarray, x: np.ndarray | None) -> Params:
         return self.inner.suggest(y, None)
@@ -319,12 +366,20 @@ class Regression(Wrapper):
     @cached_property
     def predicted(self) -> Predicted:
         axis, curve = -1 - len(self._linked_parameter.shape), self if self.function else None
-        predictors = [Predictor("intercept", "coef", "offset", axis=axis, curve=curve)]
-        if scaled := self.scale_columns is not None:
-            columns: Any = None if self.scale_columns is True else self.scale_columns
-            names = f"{self.scale_name}_intercept", f"{self.scale_name}_coef"
-            predictors.append(Predictor(*names, columns=columns))
-        bare = replace(self, intercept=True, function=None, parameters=None, scale_columns=scaled)
+        own = self.reads(self.linked_name)
+        predictors = [Predictor("intercept", "coef", "offset", own, axis, curve)]
+        for name in self.driven:
+            predictors.append(
+                Predictor(f"{name}_intercept", f"{name}_coef", columns=self.reads(name))
+            )
+        bare = replace(
+            self,
+            intercept=True,
+            function=None,
+            parameters=None,
+            scale_columns=None,
+            columns=dict.fromkeys(self.driven, True),
+        )
         return Predicted(bare, tuple(predictors), self._guess)
 
     @property
@@ -334,22 +389,18 @@ class Regression(Wrapper):
 
     def movable(self, fixed: Collection[str], layout: Layout | None = None) -> tuple[bool, bool]:
         free = self.intercept and self.function is None and "intercept" not in fixed
-        pinned = self.scale_columns is not None and f"{self.scale_name}_intercept" in fixed
+        pinned = any(f"{name}_intercept" in fixed for name in self.driven)
         return free and self.location is not None, free and not pinned
 
     @array_code
     def translate(self, params: Params, y_shift: Arr, x_shift: Arr) -> Params:
         if not self.intercept or self.function is not None:
             return params
-        coef = params["coef"]
-        if coef.ndim > x_shift.ndim:
-            change = (x_shift[..., None] * coef).sum(-2)
-        else:
-            change = (x_shift * coef).sum(-1)
+        coef, own = params["coef"], self.own_x(self.linked_name, x_shift)
+        change = (own[..., None] * coef).sum(-2) if coef.ndim > own.ndim else (own * coef).sum(-1)
         moved = {"intercept": params["intercept"] + y_shift - change}
-        if self.scale_columns is not None:
-            name = self.scale_name
-            change = (self.scale_predictors({PREDICTORS: x_shift}) * params[f"{name}_coef"]).sum(-1)
+        for name in self.driven:
+            change = (self.own_x(name, x_shift) * params[f"{name}_coef"]).sum(-1)
             moved[f"{name}_intercept"] = params[f"{name}_intercept"] - change
         return {**params, **moved}
 

@@ -35,7 +35,7 @@ class Reweighting:
         self.weight = weight * ~at_atoms(model, y) if model.atoms else weight
         self.family, self.link = plain(model.inner), LINKS[model.link_name]
         self.scoring = isinstance(self.family, Linkable) and not model.by_least_squares
-        x = known[PREDICTORS]
+        x = model.own_x(model.linked_name, known[PREDICTORS])
         self.free_intercept = model.intercept and "intercept" not in known
         offset = known.get("offset", np.zeros((1,) * y.ndim))
         self.offset = offset if offset.ndim == y.ndim else self._against_y(offset)
@@ -84,11 +84,7 @@ class Reweighting:
     def _working(self, own: Params, eta: Arr) -> tuple[Arr, Arr]:
         """Each row's residual and deviation on the scale of η."""
         model, family, y = self.model, self.family, self.y
-        own = own | model.linked_values(eta)
-        if model.scale_columns is not None:
-            name = model.scale_name
-            slopes = self.xp.vecdot(model.scale_predictors(own), own[f"{name}_coef"])
-            own |= model.scale_values(own[f"{name}_intercept"] + slopes)
+        own = own | model.linked_values(eta) | model.other_values(model.other_predictors(own))
         residual, deviation = family.working(own, y)
         if self.vector:
             return residual, deviation
@@ -109,9 +105,9 @@ class Reweighting:
         params = self._others(beta)
         if params is None:
             return None
-        if model.scale_columns is not None:
-            name, columns = model.scale_name, model.scale_predictors(self.known).shape[-1]
-            params[f"{name}_intercept"] = self.xp.log(params.pop(name))
+        for name, link in model.driven.items():
+            columns = model.own_x(name, self.known[PREDICTORS]).shape[-1]
+            params[f"{name}_intercept"] = link.forward(params.pop(name))
             params[f"{name}_coef"] = self.xp.full((*self.weight.shape[:-1], columns), _FLAT)
         if self.free_intercept:
             params["intercept"] = beta[(*groups, 0)]

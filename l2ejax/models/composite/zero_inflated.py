@@ -33,7 +33,7 @@ class ZeroInflated(Modified):
 
     A family of counts has zeros of its own besides. For a positive continuous one, these are the
     only zeros. In a regression the predictors drive the family, and `zero_prob` is the same in
-    every row.
+    every row unless it has predictors of its own.
 
     Examples:
         >>> rain = [0, 0, 0, 1.5, 0.5, 4, 2, 7, 1, 3]

@@ -76,7 +76,7 @@ def _spread(widths: Widths, rows: Rows, source: Source) -> str:
     return (
         f"The spread follows {names}: some rows vary {np.exp(np.ptp(widths.limits)):,.2g} times as "
         "much as others. The fit, its errors and `outliers()` allow for that. Prediction intervals "
-        "have one pooled scale, unless `scale_columns` models it."
+        "have one pooled scale, unless `predictors` or `columns` gives it its own."
     )
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.designs.groups import Equations
+from l2ejax.designs.groups import Equations, Grouping
 from l2ejax.errors import FitError, InputError, SeparationError
 from l2ejax.inputs.collinearity import dependent_columns
 from l2ejax.inputs.groups import TermRows
 from l2ejax.inputs.labels import Labels
-from l2ejax.search.grouped.coordinates import Standardised
+from l2ejax.search.grouped.coordinates import Predictors, Standardised
 from l2ejax.search.grouped.procedure import Weighed
 from l2ejax.search.grouped.scoring import Scoring
 from l2ejax.search.grouped.system import System
@@ -45,9 +45,9 @@ def telling_rows(groups: list[TermRows], ends: np.ndarray) -> tuple[np.ndarray, 
 
 
 def require_estimable(
-    scoring: Scoring, coordinates: Standardised, names: Sequence[str], has_scale: bool
+    scoring: Scoring, coordinates: Standardised, names: Sequence[Sequence[str]], has_scale: bool
 ) -> None:
-    """Raise for effects or columns that the rows cannot tell apart."""
+    """Raise for effects or columns that the rows cannot tell apart. `names` are by parameter."""
     x, groupings, total = scoring.x, scoring.groupings, scoring.frequency.sum()
     binary = scoring.family.discrete and scoring.family.y.max() <= 1
     for each in groupings:
@@ -74,15 +74,31 @@ def require_estimable(
             )
 
     absorbed = [each for each in groupings if not each.random]
-    spent = x.shape[1] + sum(each.count - 1 for each in absorbed) + bool(absorbed)
+    spent = (
+        x.shape[1]
+        - sum(map(len, scoring.curves[0]))
+        + sum(each.count - 1 for each in absorbed)
+        + bool(absorbed)
+    )
     if len(absorbed) < 2 and total < spent + has_scale:
         raise InputError(f"There are {total:,.10g} usable rows, and {spent:,} effects and slopes.")
-    columns, weight = x[:, coordinates.constant :], 1 / (1 + np.einsum("ij,ij->i", x, x))
+    for own, columns in zip((coordinates.linked, *coordinates.others.values()), names, strict=True):
+        _require_independent(own, columns, absorbed if own is coordinates.linked else [])
+
+
+def _require_independent(own: Predictors, names: Sequence[str], absorbed: list[Grouping]) -> None:
+    """A penalty tells a curve's columns apart, so those are left out."""
+    plain = np.setdiff1d(np.arange(own.x.shape[1]), np.concatenate([[], *own.curves]))
+    x, names = (
+        own.x[:, plain] if own.curves else own.x,
+        [names[at - own.constant] for at in plain[own.constant :]],
+    )
+    weight = 1 / (1 + np.einsum("ij,ij->i", x, x))
     whole = x.T @ (weight[:, None] * x)
     unit = np.sqrt(whole.diagonal())[:, None] + 1e-300
     if (np.linalg.eigvalsh(whole / unit / unit.T) < 1e-10).any():
-        centred = coordinates.constant or bool(absorbed)
-        dependent_columns(columns, names, constant=centred, argument="formula")
+        centred = own.constant or bool(absorbed)
+        dependent_columns(x[:, own.constant :], names, constant=centred, argument="formula")
     if absorbed:
         nothing = [np.zeros((each.count, 1, 1)) for each in absorbed]
         system = System(Equations(absorbed, weight, nothing), x)
@@ -116,9 +132,9 @@ def require_enough_trials(scoring: Scoring, phi: np.ndarray) -> None:
 
 
 def require_finite(
-    scoring: Scoring, found: Weighed, first: np.ndarray, coordinates: Standardised, labels: Labels
+    scoring: Scoring, found: Weighed, first: float, coordinates: Standardised, labels: Labels
 ) -> None:
-    """Raise if the search ran off. `first` is the φ that it began at."""
+    """Raise if the search ran off. `first` is the W that it began at."""
     last, family = found.last, scoring.family
     lost = (last.observed.log_f == -np.inf) & (found.weights > 0)
     if lost.any():
@@ -126,9 +142,9 @@ def require_finite(
             f"{lost.sum():,} row(s) are outside the support of {family.objective.space.model!r}, "
             "so their likelihood is 0. Mend them, or use the default criterion."
         )
-    if not family.discrete and ((last.point.phi - first) @ last.expected.growth[1:] > _EXACT).any():
+    if not family.discrete and np.log(np.median(last.expected.information) / first) > _EXACT:
         raise FitError(_NO_NOISE)
-    stride = np.abs(last.stride[coordinates.constant :])
+    stride = np.abs(last.stride[coordinates.linked.constant :])
     if family.discrete and family.linked and (stride > _RUNNING).any():
         name = (labels.x or ())[stride.argmax()]
         raise SeparationError.of(f"The coefficient of {name!r} runs off: drop it.", None, False)

@@ -14,12 +14,14 @@ from l2ejax.criteria.objective import Objective, distributions
 from l2ejax.execution.threads import overlapped
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
+from l2ejax.models.composite.wrapper import innermost
 from l2ejax.search.grouped.weights import Taper
 
 _SPACING, _REACH = 1 / 3, 20.0
 """Under a link, expectations are tabulated at these steps of η, so far from its median."""
 _POINTS, _LEVELS = 48, 12
 """Without one, at so many values of η. And at so many of each value that is fixed row by row."""
+_PREDICTOR = "predictor of "
 _STEP, _PIECE = 1e-4, 2**16
 
 
@@ -66,12 +68,14 @@ class _Nodes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Conditional:
-    """The objective is the likelihood of a regression with no columns, and with η as its offset."""
+    """The objective is a regression's likelihood, with η as offset and other predictors as X."""
 
     objective: Objective
     fixed: Params
     y: np.ndarray
     known: Params
+    designs: Params = field(default_factory=dict)
+    """For each parameter that has predictors, their columns. Its coefficients come first in φ."""
     _last: dict[Any, _Nodes] = field(default_factory=dict, init=False)
 
     @property
@@ -93,12 +97,37 @@ class Conditional:
     def at_atom(self) -> np.ndarray:
         return np.isin(self.y, self.objective.space.model.atoms)
 
+    @cached_property
+    def features(self) -> list[np.ndarray]:
+        """What the entries of φ multiply, for each of the family's other parameters."""
+        shared = self.objective.space.size - 1 - len(self.designs)
+        return [*self.designs.values(), *[np.ones((len(self.y), 1))] * shared]
+
+    @cached_property
+    def unitless(self) -> np.ndarray:
+        """Which of those are fitted as logarithms or logits."""
+        space: Any = self.objective.space
+        links = [np.isfinite(link).any() for link in space.model.driven.values()]
+        return np.array([*links, *space.unitless[1 + len(links) :]], bool)
+
+    def split(self, phi: np.ndarray) -> list[np.ndarray]:
+        """Its entries for each of those."""
+        return np.split(phi, np.cumsum([each.shape[1] for each in self.features], dtype=int))[:-1]
+
     def observed(self, eta: np.ndarray, phi: np.ndarray) -> Observed:
-        return self._observed(self.y, self.known, eta, phi)
+        known, theta = self._at(phi)
+        return self._observed(self.y, known, eta, theta)
+
+    def _at(self, phi: np.ndarray) -> tuple[Params, np.ndarray]:
+        """The rows' known values, with their other predictors; and what they all share."""
+        pairs = list(zip(self.designs.items(), parts := self.split(phi), strict=False))
+        own = {_PREDICTOR + name: x @ coef for (name, x), coef in pairs}
+        return self.known | own, np.concatenate([np.zeros(len(own)), *parts[len(own) :]])
 
     def bounds(self, phi: np.ndarray) -> list[np.ndarray]:
         """The ends of each row's range."""
-        at = self._distributions(self.known, np.zeros(len(self.y)), phi)
+        known, theta = self._at(phi)
+        at = self._distributions(known, np.zeros(len(self.y)), theta)
         return [np.broadcast_to(end[0, 0], len(self.y)) for end in at.bounds()]
 
     def ends(self, phi: np.ndarray) -> np.ndarray:
@@ -108,35 +137,32 @@ class Conditional:
     def expected(
         self, eta: np.ndarray, phi: np.ndarray, taper: Taper, trusted: np.ndarray
     ) -> Expectations:
-        """From a table over η and the fixed values, since each entry is an integral over y."""
-        grid, stretch = self._grid(eta, trusted), phi * self._scales
-        key = grid.tobytes(), (phi - stretch).tobytes()
+        """From a table over η and the rows' other values, as each is an integral over y."""
+        (known, theta), log_scale = self._at(phi), np.zeros(1)
+        if (scale := self._scale) is not None:  # it only stretches y about η, so the table has one
+            name = _PREDICTOR + str(innermost(self.objective.space.model).spread)
+            log_scale, theta[scale] = theta[scale] + known.get(name, log_scale), 0
+            known = known | {name: np.zeros(1)} if name in known else known
+        grid, levels = self._grid(eta, trusted), self._levels(known, trusted)
+        key = tuple(each.tobytes() for each in (grid, theta, *levels.values()))
         if key not in self._last:
             self._last.clear()
-            self._last[key] = self._nodes(grid, phi - stretch)
-        table = _table(self._last[key], taper, (len(grid), *map(len, self._levels.values())))
-        axes, places = self._fixed_axes
-        if len(grid) > 1:
-            spline, fine = CubicSpline(grid, table), np.linspace(grid[0], grid[-1], 16 * len(grid))
-            table = spline(fine)
-            table[..., 2] = spline(fine, 1)[..., 0]
-            axes, places = [fine, *axes], [np.clip(eta, *grid[[0, -1]]), *places]
-        else:
-            table = table[0]
-        table = RegularGridInterpolator(axes, table)(tuple(places)).T if axes else table[:, None]
-        size = 1 + len(phi)
+            self._last[key] = self._nodes(grid, levels, theta)
+        table = _table(self._last[key], taper, (len(grid), *map(len, levels.values())))
+        table = _looked_up(table, [(grid, eta), *((levels[k], known[k]) for k in known)])
+        size = 1 + len(theta)
         growth, bias, follows, shared = np.split(table[2:], np.cumsum([size, size, size - 1]))
-        log_unit = -stretch @ growth[1:] / 2
-        bias[0] /= np.exp(log_unit)
+        log_unit = 0 if scale is None else -log_scale * growth[1 + scale] / 2
+        bias = np.array(np.broadcast_arrays(bias[0] / np.exp(log_unit), *bias[1:]))
         information, peak = np.exp(table[0] - 2 * log_unit), table[1] - log_unit
         return Expectations(information, peak, growth, bias, follows * np.exp(log_unit), shared)
 
     @cached_property
-    def _scales(self) -> np.ndarray:
-        """Which of φ only stretches y about η, so that one table serves for all of its values."""
-        space = self.objective.space
-        names = [space.model.spread] if self.level and space.model.spread in space.slots else []
-        return np.isin(np.arange(1, space.size), space.positions(names))
+    def _scale(self) -> int | None:
+        """Which of the other parameters is the spread, if η is a location."""
+        space, name = self.objective.space, innermost(self.objective.space.model).spread
+        slot = space.slots.get(name) or space.slots.get(f"{name}_intercept")
+        return slot.theta.start - 1 if slot and self.level else None
 
     def _observed(self, y: Any, known: Params, eta: Any, phi: np.ndarray) -> Observed:
         """In pieces, which stay in the cache."""
@@ -171,23 +197,24 @@ class Conditional:
                 return grid
         return np.arange(np.floor(low) - 2, np.ceil(high) + 2, _SPACING)
 
+    def _levels(self, known: Params, trusted: np.ndarray) -> Params:
+        """Some of each known value, from the least to the greatest."""
+        found = dict(self._fixed_levels)
+        for name in (name for name in known if name not in found):
+            own = known[name] if len(known[name]) == 1 else known[name][trusted]
+            step = 2.0 ** np.ceil(np.log2(np.ptp(own) / _LEVELS + 1e-3))
+            found[name] = step * np.arange(own.min() // step, -(-own.max() // step) + 1)
+        return found
+
     @cached_property
-    def _levels(self) -> Params:
-        """Some of each fixed value, from the least to the greatest."""
+    def _fixed_levels(self) -> Params:
         distinct = {name: np.unique(values) for name, values in self.known.items()}
         places = {k: np.linspace(0, len(v) - 1, _LEVELS).round() for k, v in distinct.items()}
         return {name: distinct[name][np.unique(at).astype(int)] for name, at in places.items()}
 
-    @cached_property
-    def _fixed_axes(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Those, and each row's. log W is linear in the logarithm of the trials, or of a scale."""
-        pairs = [(levels, self.known[name]) for name, levels in self._levels.items()]
-        pairs = [(np.log(a), np.log(b)) if a[0] > 0 else (a, b) for a, b in pairs]
-        return [axis for axis, _ in pairs], [place for _, place in pairs]
-
-    def _nodes(self, grid: np.ndarray, phi: np.ndarray) -> _Nodes:
-        eta, *values = np.array(list(product(grid, *self._levels.values()))).T
-        known = dict(zip(self._levels, values, strict=True))
+    def _nodes(self, grid: np.ndarray, levels: Params, phi: np.ndarray) -> _Nodes:
+        eta, *values = np.array(list(product(grid, *levels.values()))).T
+        known = dict(zip(levels, values, strict=True))
         y, log_weight = self._distributions(known, eta, phi).nodes()
         y, log_weight = (np.broadcast_to(a[0, 0], (len(eta), a.shape[-1])) for a in (y, log_weight))
 
@@ -229,8 +256,28 @@ def _table(nodes: _Nodes, taper: Taper, shape: tuple[int, ...]) -> np.ndarray:
     return table[finite[np.abs(np.arange(len(table))[:, None] - finite).argmin(1)]]
 
 
+def _looked_up(table: np.ndarray, axes: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Its last axis at each row, given the levels of each other axis and the rows' values there."""
+    if len(grid := axes[0][0]) > 1:
+        spline, fine = CubicSpline(grid, table), np.linspace(grid[0], grid[-1], 16 * len(grid))
+        table, axes = spline(fine), [(fine, axes[0][1]), *axes[1:]]
+        table[..., 2] = spline(fine, 1)[..., 0]
+    varying = []
+    for at, (levels, values) in enumerate(axes):
+        own = levels, np.clip(values, levels[0], levels[-1])
+        if len(levels) > 1:  # log W is linear in the logarithm of the trials, or of a scale
+            varying.append(tuple(map(np.log, own)) if at and levels[0] > 0 else own)
+    table = table.reshape(*(len(levels) for levels, _ in varying), -1)
+    if not varying:
+        return table[:, None]
+    grids, places = zip(*varying, strict=True)
+    return RegularGridInterpolator(grids, table, bounds_error=False, fill_value=None)(places).T
+
+
 def _point(y: np.ndarray, known: Params, eta: np.ndarray, phi: np.ndarray) -> tuple[Any, Rows]:
-    own = known | {PREDICTORS: np.empty((len(eta), 0)), "offset": eta}
+    x = [value for name, value in known.items() if name.startswith(_PREDICTOR)]
+    own = {name: value for name, value in known.items() if not name.startswith(_PREDICTOR)}
+    own |= {PREDICTORS: np.reshape(x, (len(x), len(eta))).T, "offset": eta}
     return np.append(0.0, phi)[None, None], Rows(y, own, np.broadcast_to(1.0, len(eta))).take(None)
 
 

@@ -6,9 +6,12 @@ import numpy as np
 
 from l2ejax.search import remote
 from l2ejax.search.grouped.weights import distances
+from l2ejax.search.quantiles import weighted_quantile
 
 _NEAR, _FAR = 3.0, 5.0
 """Robust deviations of a column. Within the first a row has its whole say in the start."""
+_LARGE, _LEAST_LOG_SPREAD = 3.0, 0.7
+"""A count is remote if the logarithm of its mean is so many deviations high, gap or no gap."""
 _SHOULDER = 1.3
 """A valley begins so much further out than it would among residuals, which are nearer to normal."""
 _FEW_VALUES = 40
@@ -37,15 +40,19 @@ class Leverage(NamedTuple):
         """A large count decides more than a small one, as a row that is far out in X does."""
         distance = distances(np.sqrt(information + 1), frequency)
         say = (_NEAR / np.maximum(distance, _NEAR)) ** 2
-        return Leverage(self.say * say, self.apart | is_remote(distance, frequency))
+        logs = np.log(information + 1e-300)
+        logs -= weighted_quantile(logs, frequency, frequency.sum() / 2)
+        large = (logs > 0) & (distances(np.abs(logs), frequency, _LEAST_LOG_SPREAD) > _LARGE)
+        return Leverage(self.say * say, self.apart | large | is_remote(distance, frequency))
 
     def joined(self, other: "Leverage") -> "Leverage":
         return Leverage(np.minimum(self.say, other.say), self.apart | other.apart)
 
 
-def measured(x: np.ndarray) -> np.ndarray:
-    """The columns with more than two values. A rare dummy is not far out."""
-    return np.flatnonzero(((x > x.min(0)) & (x < x.max(0))).any(0))
+def measured(x: np.ndarray, curves: list[np.ndarray]) -> np.ndarray:
+    """The columns with over two values, but for the bends of curves. A dummy is not far out."""
+    varied = np.flatnonzero(((x > x.min(0)) & (x < x.max(0))).any(0))
+    return np.setdiff1d(varied, np.concatenate([[], *curves]))
 
 
 def is_remote(distance: np.ndarray, frequency: np.ndarray) -> Any:

@@ -128,8 +128,10 @@ class _Judge:
         known_scale = family.discrete or family.objective.space.size == 1
         taper = Taper.fitted(squares, counted, self._telling, counts=known_scale)
         if not known_scale:
-            spent = scoring.x.shape[1] + sum(
-                each.size for each in scoring.groupings if not each.random
+            spent = (
+                scoring.x.shape[1]
+                - sum(map(len, scoring.curves[0])) / 2
+                + sum(each.size for each in scoring.groupings if not each.random)
             )
             taper = taper.allowing_for(counted.sum() - spent)
         if family.level:  # under a link, a long tail is part of the mean
@@ -156,15 +158,18 @@ def _converged(
 
 def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Beliefs]:
     """Huber's estimate."""
-    family, frequency, columns = scoring.family, scoring.frequency, measured(scoring.x)
+    family, frequency = scoring.family, scoring.frequency
+    columns = measured(scoring.x, scoring.curves[0])
     expected = family.expected(point.eta, point.phi, Taper(), frequency > 0)
     weights, distance = _huber(scoring, family.observed(point.eta, point.phi), expected)
     floor, say = _FLOOR * weights**2, np.where(is_remote(distance, frequency), _OUTSIDERS, 1)
-    leverage = of_x = Leverage.of(scoring.x, scoring.x, columns, frequency)
+    others = np.hstack([scoring.x[:, :0], *family.designs.values()])
+    of_x = Leverage.of(others, others, measured(others, scoring.curves[1]), frequency)
+    leverage = of_x = of_x.joined(Leverage.of(scoring.x, scoring.x, columns, frequency))
     levels = [np.ones(each.count) for each in scoring.groupings]
     for number in range(_START_ROUNDS):
         last = scoring(point, Beliefs(weights * say * leverage.say, levels, bounded=True))
-        if not number:
+        if scoring.groupings and not number:
             of_x = of_x.joined(Leverage.of(last.system.within, scoring.x, columns, frequency))
         leverage = (
             of_x.with_counts(last.expected.information, frequency) if family.discrete else of_x
@@ -172,7 +177,9 @@ def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Bel
         point, (weights, distance) = last.point, _huber(scoring, last.observed, last.expected)
         levels = [huber(np.linalg.norm(b, axis=1), np.ones(len(b)))[0] for b in point.effects]
         typical = np.mean((weights * last.observed.scores[0]) ** 2 / last.expected.information)
-        if number and last.moved < _SETTLED[0] * typical * frequency.sum():
+        # The smoothness is chosen next, and that needs the scale.
+        lag = last.change @ last.change * any(scoring.curves)
+        if number and max(last.moved / typical, lag) < _SETTLED[0] * frequency.sum():
             break
     spreads = list(map(_spread, scoring.groupings, point.effects, levels, point.covariances))
     judge = _Judge(scoring, np.maximum(floor * leverage.say, 1e-250), leverage.apart)

@@ -13,6 +13,8 @@ import numpy as np
 
 from l2ejax.designs.groups import Equations, Grouping, scattered
 from l2ejax.search.grouped.family import Conditional, Expectations, Observed
+from l2ejax.search.grouped.shared import shared_step, summed
+from l2ejax.search.grouped.smoothing import updated_precisions
 from l2ejax.search.grouped.system import Move, System
 from l2ejax.search.grouped.variances import Levels, Update, updated
 from l2ejax.search.grouped.weights import Taper
@@ -31,6 +33,8 @@ class Estimates(NamedTuple):
     covariances: list[np.ndarray]
     """Those of absorbed effects are not used."""
     eta: np.ndarray
+    precisions: list[np.ndarray]
+    """For `coef` and for φ. They are 0 but for the coefficients of smooth curves."""
 
 
 class Beliefs(NamedTuple):
@@ -75,6 +79,8 @@ class Scoring:
     frequency: np.ndarray
     restricted: bool
     """Whether the variances allow for the coefficients too, as under REML."""
+    curves: tuple[list[np.ndarray], ...] = [], []
+    """In `coef` and in φ, the positions of each smooth curve's penalised coefficients."""
     curvature: Any = None
     """μ″/μ′ as a function of η, to rid the slopes of the bias that absorbed effects give them."""
 
@@ -85,7 +91,7 @@ class Scoring:
     def system(self, weight: np.ndarray, point: Estimates, beliefs: Beliefs) -> System:
         parts = zip(self.groupings, point.covariances, beliefs.levels, strict=True)
         precisions = [b[:, None, None] * each.random * np.linalg.inv(c) for each, c, b in parts]
-        return System(Equations(self.groupings, weight, precisions), self.x)
+        return System(Equations(self.groupings, weight, precisions), self.x, point.precisions[0])
 
     def __call__(self, point: Estimates, beliefs: Beliefs, pace: float = 1.0) -> Round:
         """`pace` multiplies the steps of φ and of the covariances."""
@@ -103,7 +109,7 @@ class Scoring:
         )
 
         lean = None if beliefs.bounded else self._lean(system, expected, point.eta)
-        pull = np.zeros(len(point.coef)) if lean is None else lean @ system.within
+        pull = (0 if lean is None else lean @ system.within) - point.precisions[0] * point.coef
         step = system.step(weight * scores, point.effects, pull)
         along = self._predictors(step)
         if far := self.family.linked and np.abs(along[trusted]).max() > _LONGEST:
@@ -117,8 +123,14 @@ class Scoring:
         if lean is not None and self.random:
             sides = [each.gathered(lean[:, None]) for each in self.groupings]
             skew = [each[..., 0] for each in system.equations.solve(sides)]
-        phi, change, running = self._shared(system, expected, after, beliefs, skew, point.phi, pace)
-        moved = moved._replace(phi=phi)
+        moved, change, running = self._shared(system, expected, after, beliefs, skew, moved, pace)
+        if not beliefs.bounded and self.curves[0]:
+            rows = system.squares(information) + system.across(system.equations.precisions)
+            own, more = updated_precisions(rows, point.precisions[0], moved.coef, self.curves[0])
+            moved, change = (
+                moved._replace(precisions=[own, moved.precisions[1]]),
+                np.append(change, more),
+            )
         found = Round(
             moved, system, expected, after, skew, [], step.coef, distance, change, running
         )
@@ -205,6 +217,7 @@ class Scoring:
             after = self.family.observed(eta, point.phi)
             rise = np.subtract(after.log_f, before.log_f, where=used, out=np.zeros(len(used)))
             cost = sum(np.vdot(d, p @ (b + length * d / 2)[..., None]) for p, b, d in parts)
+            cost += length * point.precisions[0] @ step.coef**2 / 2
             if weight @ rise + length * (tilt - cost) >= -slack:
                 effects = [b + length * d for _, b, d in parts]
                 coef = point.coef + length * step.coef
@@ -218,33 +231,32 @@ class Scoring:
         seen: Observed,
         beliefs: Beliefs,
         skew: list[np.ndarray],
-        phi: np.ndarray,
+        point: Estimates,
         pace: float,
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A step of φ, in which no coordinate moves by more than 1, or its like in other units."""
-        if not (size := len(phi)):
-            return phi, phi, phi
+    ) -> tuple[Estimates, np.ndarray, np.ndarray]:
+        """After a step of φ; that step in standard errors; and where φ is `running`."""
+        family, phi, precisions = self.family, point.phi, point.precisions[1]
+        if not len(phi):
+            return point, phi, phi
         weight = self.frequency * beliefs.rows * (seen.log_f > -np.inf)
         if beliefs.bounded:  # Huber's second proposal, with no allowance for the effects
             weight, leverages = weight * beliefs.rows, np.zeros(1)
         else:
             leverages = self.leverages(system) * beliefs.rows
         left = np.maximum(weight - leverages, 0)
-        score = seen.scores[1:] @ weight - (expected.growth[1:] * leverages).sum(1) / 2
-        score -= (expected.bias[1:] * left).sum(1)
+        scores = (
+            seen.scores[1:] * weight
+            - expected.growth[1:] * leverages / 2
+            - expected.bias[1:] * left
+        )
         if seen.cross is not None and self.random:
-            score += seen.cross @ (weight * scattered(self.groupings, skew))
-        information = (expected.shared * left).sum(1).reshape(size, size)
-        unit = np.sqrt(information.diagonal() + 1e-300)
-        longest = np.where(self.family.objective.space.unitless[1:], 1, np.sqrt(left.sum()) / unit)
-        step = _solved(information, score)
-        running = np.sign(score) * (np.abs(score) > longest * unit**2)
-        if (np.abs(step) > longest).any():
-            step = _solved(information + np.diag(np.abs(score) / longest), score)
-            step /= max(np.abs(step / longest).max(), 1)
-        return phi + pace * step, np.sign(step) * np.sqrt(np.abs(step * score)), running
-
-
-def _solved(information: np.ndarray, score: np.ndarray) -> np.ndarray:
-    unit = np.sqrt(information.diagonal() + 1e-300)
-    return np.linalg.pinv(information / unit / unit[:, None]) @ (score / unit) / unit
+            scores += seen.cross * (weight * scattered(self.groupings, skew))
+        score = np.concatenate(list(map(np.matmul, scores, family.features))) - precisions * phi
+        information = summed(family, expected.shared * left)
+        step = shared_step(
+            family, score, information + np.diag(precisions), weight > 0.01 * weight.max()
+        )
+        phi = phi + pace * step.step
+        precisions, more = updated_precisions(information, precisions, phi, self.curves[1])
+        point = point._replace(phi=phi, precisions=[point.precisions[0], precisions])
+        return point, np.append(step.gain, more), step.running

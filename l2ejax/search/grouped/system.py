@@ -25,6 +25,8 @@ class System:
 
     equations: Equations
     x: np.ndarray
+    precisions: Any = 0.0
+    """Of the coefficients."""
 
     @cached_property
     def following(self) -> list[np.ndarray]:
@@ -35,13 +37,19 @@ class System:
     @cached_property
     def within(self) -> np.ndarray:
         """X less those."""
+        if not self.following:
+            return self.x
         found = scattered(self.equations.groupings, self.following)
         return np.subtract(self.x, found, found)
 
     @cached_property
     def between(self) -> np.ndarray:
-        """The part of H that the random effects give."""
-        return self.across(self.equations.precisions)
+        """The part of H that the random effects and the smooth curves give."""
+        return self.across(self.equations.precisions) + self._prior
+
+    @property
+    def _prior(self) -> np.ndarray:
+        return self.precisions * np.eye(self.x.shape[1])
 
     @cached_property
     def information(self) -> np.ndarray:
@@ -105,23 +113,24 @@ class System:
         own, squared = weight * share, weight * belief
         pairs = zip(equations.precisions, level_beliefs, strict=True)
         priors = [prior * each[:, None, None] for prior, each in pairs]
-        meat = self.squares(squared) + self.across(priors)
+        meat = self.squares(squared) + self.across(priors) + self._prior
+        of_coef = self.variances, self.quadratic(self.inverse @ meat @ self.inverse)
         shift, spread = np.zeros((2, len(weight)))
+
+        def add(step: Any, reach: np.ndarray, variance: np.ndarray) -> None:
+            left = 1 - own * reach
+            left[alone := left < _ALONE] = 1
+            shift[:] += (step - reach * share * scores) / left
+            spread[:] += np.maximum(variance - reach**2 * own * belief, 0) / left**2
+            spread[alone] = np.inf
+
+        if not equations.groupings:
+            add(0, *of_coef)
         for at, gradient in enumerate(self.gradients(scores, effects)):
             grouping, inverse = equations.groupings[at], equations.own_inverses[at]
-            reach = grouping.quadratic(inverse)
-            variance = grouping.quadratic(
-                inverse @ (grouping.blocks(squared) + priors[at]) @ inverse
-            )
-            deserted = (1 - own * reach < _ALONE) & (grouping.totals(1 / share) > 2)[grouping.codes]
-            shift[deserted] = np.nan
-            if not at:
-                reach += self.variances
-                variance += self.quadratic(self.inverse @ meat @ self.inverse)
-            left = 1 - own * reach
-            alone = left < _ALONE
-            left[alone] = 1
-            shift += (grouping.scattered(inverse @ gradient)[:, 0] - reach * share * scores) / left
-            spread += np.maximum(variance - reach**2 * own * belief, 0) / left**2
-            spread[alone] = np.inf
+            sandwich = inverse @ (grouping.blocks(squared) + priors[at]) @ inverse
+            both = np.array([grouping.quadratic(each) for each in (inverse, sandwich)])
+            larger = (grouping.totals(1 / share) > 2)[grouping.codes]
+            shift[larger & (1 - own * both[0] < _ALONE)] = np.nan
+            add(grouping.scattered(inverse @ gradient)[:, 0], *(both if at else both + of_coef))
         return shift, spread

@@ -134,15 +134,18 @@ class Design:
         x = np.ones((first + len(scale), len(weight)))
         np.subtract(columns.z, mean[:, None], out=x[first:])
         x[first:] /= deviation[:, None]
-        ridge, basis = np.full(len(scale), 1 - penalty.absolute), None
+        times = np.array(penalty.multipliers or np.ones(len(scale)))
+        ridge, basis = times * (1 - penalty.absolute), None
         if (form := penalty.form(len(scale))) is not None:
             ridge, basis = _diagonal(form / np.outer(scale, scale), x[first:], weight, intercept)
-        elif not penalty.absolute and len(scale) > max(len(weight), HESSIAN_LIMIT):
+        elif not (penalty.absolute or penalty.multipliers) and len(scale) > max(
+            len(weight), HESSIAN_LIMIT
+        ):
             # A ridge's fit lies in the span of the rows. Only its errors would need the rest.
             ridge, basis = ridge[: len(weight)], np.linalg.qr(x[first:]).Q.T
         if basis is not None:
             x = np.vstack([x[:first], basis @ x[first:]])
-        absolute = np.full(len(ridge), penalty.absolute)
+        absolute = times[: len(ridge)] * penalty.absolute
         absolute, ridge = (np.pad(each, (first, 0)) for each in (absolute, ridge))
         return cls(x, absolute, ridge, intercept, centre, scale, unit, basis)
 

@@ -83,7 +83,7 @@ class Folds:
         descent, shrunk = self._limited(point), design.absolute + design.ridge > 0
         point = point._replace(coef=point.coef * ~shrunk)
         if design.absolute.any():
-            strength = np.abs(descent.slope(point)[..., shrunk]).max() / design.absolute.max()
+            strength = (np.abs(descent.slope(point)[..., shrunk]) / design.absolute[shrunk]).max()
         else:
             curvature = np.einsum("kaan->k", descent.curvature(point)).max()
             strength = curvature * (1 / design.ridge[shrunk]).sum() / _RIDGE_TOP

@@ -63,7 +63,14 @@ class Remainder:
     def of(cls, problem: Problem, rows: Rows, labels: Labels) -> "Remainder":
         space, event = problem.space, problem.space.layout.event
         whole: Any = space.model
-        model, columns = whole.predicted.model, whole.scale_index(space.layout.columns)
+        every = np.arange(space.layout.columns or 0)
+        own = {name: whole.own_x(name, every) for name in whole.driven}
+        model, columns = (
+            whole.predicted.model,
+            np.unique(np.concatenate([every[:0], *own.values()])),
+        )
+        if own:
+            model = replace(model, columns={k: np.searchsorted(columns, v) for k, v in own.items()})
         known = rows.known | {PREDICTORS: rows.known[PREDICTORS][:, columns]}
         fixed = problem.fixed | {"coef": np.zeros((len(columns), *event))}
         offset = np.zeros(rows.y.shape) + fixed.pop("offset", 0) + fixed.pop("intercept", 0)

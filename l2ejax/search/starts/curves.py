@@ -129,7 +129,7 @@ def _points(curve: Separable, rows: Rows, ordinary: np.ndarray) -> Points:
     known = {name: value[:, :, None] for name, value in common.items()} | own
     predictor, deviation = model.predicted.guess(y, known), np.ones(y.shape)
     if isinstance(family := plain(model.inner), Linkable):
-        scale = model.scale_values(deviation * 0) if model.scale_columns is not None else {}
+        scale = model.other_values(dict.fromkeys(model.driven, deviation * 0))
         working = family.working(known | scale | model.linked_values(predictor), y)[1]
         deviation = deviation * working / LINKS[model.link_name].slope(predictor)
     target, precision = (predictor - known.get("offset", 0))[:, 0], 1 / deviation[:, 0]
