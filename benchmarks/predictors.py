@@ -73,7 +73,7 @@ def parameters(name, replicates):
 
 
 def smooths(curve, counts, replicates):
-    """The root mean square error of the curve over gam's: clean, and with a tenth of gross errors."""
+    """The curve's root mean square error over gam's: clean, and with a tenth of gross errors."""
     rng, frames, ours = np.random.default_rng(0), [], []
     for number in range(replicates):
         x, good = rng.uniform(size=300), rng.random(300) > 0.1

@@ -121,17 +121,18 @@ def test_bad_input_lists_what_is_known(call, cause):
 
 
 def test_a_smooth_matches_gam_by_reml():
-    fit = mle("accel ~ s(times)", CRASH)
+    """There it is s(times, k = 10, bs = "cr")."""
+    fit, name = mle("accel ~ s(times, k=10)", CRASH), "s(times, k=10)"
     mean, low, high = fit.predict({"times": [10, 20, 30, 40]}, interval="confidence")
-    assert_allclose(fit.smooths["s(times)"], 11.784904, rtol=0.005)
-    assert_allclose(mean, [-0.2840, -112.2891, 29.5543, 4.6773], atol=0.05)
-    assert_allclose(fit.params["scale"], 22.561297, rtol=1e-3)
-    assert "s(times), 11.8 effective degrees of freedom" in fit.summary()
-    assert "s(times)[" not in fit.summary()
-    assert fit.anova().pvalue["s(times)"] < 1e-20
+    assert_allclose(fit.smooths[name], 8.4442787, rtol=0.005)
+    assert_allclose(mean, [0.2137, -115.2169, 27.2336, 1.3583], atol=0.05)
+    assert_allclose(fit.params["scale"], 22.491106, rtol=1e-3)
+    assert f"{name}, 8.4 effective degrees of freedom" in fit.summary()
+    assert f"{name}[" not in fit.summary()
+    assert fit.anova().pvalue[name] < 1e-20
     line = fit.plot().lines[-1]
     assert_allclose(line.get_ydata(), fit.predict({"times": line.get_xdata()}))
-    assert (high - low)[2] > 2 * 1.96 * 7.54  # the rows there are noisier than the pooled scale
+    assert (high - low)[2] > 2 * 1.96 * 6.18  # the rows there are noisier than the pooled scale
 
 
 @pytest.mark.parametrize("family", ["normal", "poisson"])

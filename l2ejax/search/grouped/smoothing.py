@@ -5,6 +5,9 @@ import numpy as np
 _STEPS = 25
 _STIFFEST = 1e5
 """The most precision, over the rows' information on a curve's smoothest bend."""
+_BROAD = 8
+"""Past so many, a curve's bends are fine ones, which may be held stiffer still. A curve that has no
+use for them then costs no more than one with fewer knots."""
 _ROWS_EACH = 8
 """A start has one degree of freedom for so many rows."""
 
@@ -38,9 +41,16 @@ def updated_precisions(
         inverse = inverse_of(information + np.diag(precisions))
         coef, spent = inverse @ natural, np.vecdot(inverse, information)
         freedoms.append([spent[own].sum() for own in curves])
-        for own, freedom in zip(curves, freedoms[-1], strict=True):
+        for own in curves:
             most = _STIFFEST * information.diagonal()[own].max()
-            precisions[own] = min(max(freedom, 1e-12) / (coef[own] @ coef[own] + 1e-300), most)
+            parts = own, own[:_BROAD], own[_BROAD:]
+            whole, broad, fine = (
+                min(max(spent[at].sum(), 1e-12) / (coef[at] @ coef[at] + 1e-300), most)
+                for at in parts
+            )
+            precisions[parts[1]], precisions[parts[2]] = (
+                (broad, fine) if fine > broad else (whole, whole)
+            )
     return precisions, np.subtract(freedoms[-1], freedoms[0])
 
 
