@@ -7,12 +7,14 @@ nav:
       - criteria.md
       - models.md
       - groups.md
+      - predictors.md
       - curves.md
       - own-density.md
       - censoring.md
       - penalties.md
       - data.md
       - errors.md
+      - reports.md
       - comparing.md
       - saving.md
       - plots.md

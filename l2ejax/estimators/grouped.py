@@ -99,7 +99,8 @@ def fit_grouped(
 def _conditional(problem: Problem, rows: Rows, designs: Params) -> Conditional:
     """The same family, in a regression whose X has one column for each other predictor."""
     model: Any = problem.space.model
-    columns = {model.linked_name: []} | {name: [at] for at, name in enumerate(designs)}
+    columns: dict[str, list[int]] = {name: [at] for at, name in enumerate(designs)}
+    columns[model.linked_name] = []
     model = replace(model, intercept=True, columns=columns if designs else None)
     ones = {f"{name}_coef": np.ones(1) for name in designs}
     layout = problem.space.layout._replace(columns=len(designs))

@@ -11,7 +11,7 @@ from l2ejax.estimators.grouped import fit_grouped
 from l2ejax.execution.place import working
 from l2ejax.execution.threads import one_blas_thread
 from l2ejax.fitting.options import checked_criterion, opened, problem_for
-from l2ejax.fitting.ranges import require_fittable
+from l2ejax.fitting.ranges import require_recordable
 from l2ejax.fitting.weights import with_clusters
 from l2ejax.inputs.groups import Smooth, TermRows
 from l2ejax.models.composite.regression import Regression
@@ -58,7 +58,7 @@ def fit_groups(
             what = "a censored y" if source.layout.censored else "a y of several columns"
             raise InputError(f"{_SUBJECT} cannot take {what}.")
         problem, given = problem_for(model, source.layout, own, None, None, seed)
-        require_fittable(problem, source, criterion)
+        require_recordable(problem, source, criterion)
         given |= {} if np.ndim(offset) else {"offset": np.float64(offset)}
         given = {name: value for name, value in given.items() if name in fixed}
         result = fit_grouped(problem, source, criterion, given, terms, smooths)

@@ -29,8 +29,13 @@ def refuse_unsuited(space: Space, criterion: Criterion) -> None:
 
 def require_fittable(problem: Problem, source: Source, criterion: Criterion) -> None:
     """Raise for too few rows, one that truncation excludes, or all open on the same side."""
-    space, model = problem.space, problem.space.model
     require_rows(problem, source.count, source.total)
+    require_recordable(problem, source, criterion)
+
+
+def require_recordable(problem: Problem, source: Source, criterion: Criterion) -> None:
+    """The same, however few the rows are."""
+    space, model = problem.space, problem.space.model
     refuse_unsuited(space, criterion)
     unknown = dict.fromkeys(model.declare(space.layout), np.nan)
     if not space.layout.censored and is_recordable(

@@ -164,7 +164,7 @@ class Encoder:
             for factor in self.terms.factors
             if is_call(factor, "s") and "s" not in self.variables
         }
-        found = []
+        found: list[Smooth] = []
         for name, (factors, columns) in self.term_columns.items():
             for code in factors & states.keys():
                 if len(factors) > 1:

@@ -232,7 +232,7 @@ def _check_level(level: Any) -> None:
         raise TypeError(
             f"`level` must be a number. For new rows, pass data=. It is a {type(level).__name__}."
         )
-    intervals.check_level(level)
+    intervals.check_level(float(level))
 
 
 def frozen(array: np.ndarray) -> np.ndarray:

@@ -41,6 +41,12 @@ def positions(chosen: Any, names: Sequence[str] | None, parameter: str) -> Any:
     return tuple(list(names or ()).index(at) if isinstance(at, str) else at for at in chosen)
 
 
+def shown_columns(chosen: Any) -> str:
+    if chosen is True:
+        return "True"
+    return str(list(chosen)) if len(chosen) < 6 else f"[{chosen[0]!r}, ..., {chosen[-1]!r}]"
+
+
 def by_position(model: Any, names: Sequence[str] | None) -> Any:
     """The model, where any regression in it knows its columns by position."""
     if hasattr(model, "by_position"):

@@ -17,7 +17,12 @@ from l2ejax.inputs.rows import PREDICTORS, Layout
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Model, Nesting, Parameter, Params, Predicted, Predictor
 from l2ejax.models.bijections import is_angle
-from l2ejax.models.composite.columns import checked_choices, checked_columns, positions
+from l2ejax.models.composite.columns import (
+    checked_choices,
+    checked_columns,
+    positions,
+    shown_columns,
+)
 from l2ejax.models.composite.modified import Modified, plain
 from l2ejax.models.composite.regression_start import Reweighting
 from l2ejax.models.composite.wrapper import Wrapper, check_wrapped
@@ -111,7 +116,8 @@ class Regression(Wrapper):
         for name in ("link", "linked", "scale_columns"):
             shown += [] if getattr(self, name) is None else [f"{name}={getattr(self, name)!r}"]
         if self.columns:
-            shown.append(f"columns={dict(self.columns)}")
+            each = (f"{k!r}: {shown_columns(own)}" for k, own in self.columns)
+            shown.append(f"columns={{{', '.join(each)}}}")
         if self.function is not None:
             shown.append(f"function={getattr(self.function, '__name__', '...')}")
         return f"Regression({', '.join(shown)})"

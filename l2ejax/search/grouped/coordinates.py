@@ -87,7 +87,7 @@ class Standardised:
 
         linked = predictors(model.linked_name, "coef", model.intercept)
         others = {name: predictors(name, f"{name}_coef", True) for name in model.driven}
-        found = [_grouping(each, used, rows.weight) for each in groups]
+        found: list[Any] = [_grouping(each, used, rows.weight) for each in groups]
         order = sorted(range(len(found)), key=lambda at: -found[at][0].size)
         groupings, present, back = ([found[at][part] for at in order] for part in range(3))
         return cls(linked, others, groupings, order, present, back)

@@ -111,7 +111,7 @@ class Scoring:
         lean = None if beliefs.bounded else self._lean(system, expected, point.eta)
         pull = (0 if lean is None else lean @ system.within) - point.precisions[0] * point.coef
         step = system.step(weight * scores, point.effects, pull)
-        along = self._predictors(step)
+        along, natural = self._predictors(step), system.information @ (point.coef + step.coef)
         if far := self.family.linked and np.abs(along[trusted]).max() > _LONGEST:
             step = self.system(damped, point, beliefs).step(weight * scores, point.effects, pull)
             along = self._predictors(step)
@@ -126,7 +126,7 @@ class Scoring:
         moved, change, running = self._shared(system, expected, after, beliefs, skew, moved, pace)
         if not beliefs.bounded and self.curves[0]:
             rows = system.squares(information) + system.across(system.equations.precisions)
-            own, more = updated_precisions(rows, point.precisions[0], moved.coef, self.curves[0])
+            own, more = updated_precisions(rows, point.precisions[0], natural, self.curves[0])
             moved, change = (
                 moved._replace(precisions=[own, moved.precisions[1]]),
                 np.append(change, more),
@@ -256,7 +256,7 @@ class Scoring:
         step = shared_step(
             family, score, information + np.diag(precisions), weight > 0.01 * weight.max()
         )
-        phi = phi + pace * step.step
-        precisions, more = updated_precisions(information, precisions, phi, self.curves[1])
+        natural, phi = score + information @ phi + precisions * phi, phi + pace * step.step
+        precisions, more = updated_precisions(information, precisions, natural, self.curves[1])
         point = point._replace(phi=phi, precisions=[point.precisions[0], precisions])
         return point, np.append(step.gain, more), step.running

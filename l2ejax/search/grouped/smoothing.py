@@ -27,16 +27,17 @@ def first_precisions(information: np.ndarray, curves: list[np.ndarray], rows: fl
 
 
 def updated_precisions(
-    information: np.ndarray, precisions: np.ndarray, coef: np.ndarray, curves: list[np.ndarray]
+    information: np.ndarray, precisions: np.ndarray, natural: np.ndarray, curves: list[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Towards REML's for the quadratic model with this mode; and each curve's change in freedom.
+    """Towards REML's for a quadratic log likelihood; and each curve's change in freedom.
 
     Args:
         information: The rows', without the `precisions`.
+        natural: Their score where every coefficient is 0.
     """
     if not curves:
         return precisions, np.zeros(0)
-    natural, precisions, freedoms = information @ coef + precisions * coef, precisions.copy(), []
+    precisions, freedoms = precisions.copy(), []
     for _ in range(_STEPS):
         inverse = inverse_of(information + np.diag(precisions))
         coef, spent = inverse @ natural, np.vecdot(inverse, information)
