@@ -88,8 +88,9 @@ def tiled(
     def run(first: int) -> Any:
         at = np.minimum(np.arange(first, first + span), len(member) - 1).reshape(depth, -1)
         tiles = taken(members, member[at]), taken(starts, (member[at, None], start[at]))
-        found = _compiled(stage, static, mesh, shared, tiles)
-        return jax.tree.map(lambda a: np.asarray(a).reshape(span, *a.shape[2:]), found)
+        with memory.turn(current_device()):
+            found = _compiled(stage, static, mesh, shared, tiles)
+            return jax.tree.map(lambda a: np.asarray(a).reshape(span, *a.shape[2:]), found)
 
     found = _joined(overlapped([partial(run, first) for first in range(0, len(member), span)]))
     found = taken(found, np.s_[: len(member)])

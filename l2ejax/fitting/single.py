@@ -55,7 +55,7 @@ def fit(
     groups: Any = None,
     solver: Any = None,
 ) -> Fit:
-    """Fit a model robustly. The same call gives the same numbers every time.
+    """Fit a model robustly. On a CPU, the same call gives the same numbers every time.
 
     Args:
         model: A family such as `Normal()`, a `Regression`, `Mixture` or `Partial` of one, or your

@@ -1,10 +1,9 @@
 """Design matrices: a formula's encoding, learnt from one frame and applied to others."""
 
 import ast
-import re
 from collections import ChainMap
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import chain
 from types import ModuleType
@@ -19,15 +18,15 @@ from scipy.special import exp10
 from l2ejax.errors import InputError
 from l2ejax.formulas import levels
 from l2ejax.formulas.cells import Gaps, find_gaps
-from l2ejax.formulas.groups import GroupTerm, positions
+from l2ejax.formulas.groups import GroupTerm
 from l2ejax.formulas.matrix import Values, built, is_categorical, names_in, specified
 from l2ejax.formulas.names import quoted, syntax
 from l2ejax.formulas.scope import Scope, bare, mapped, parts
 from l2ejax.formulas.smooths import curves
-from l2ejax.formulas.terms import CENSORINGS, Terms, is_call, mentioned, written
+from l2ejax.formulas.terms import Terms, is_call, mentioned, written
 from l2ejax.formulas.variables import Frame, kind, plain
 from l2ejax.inputs.arrays import not_numbers
-from l2ejax.inputs.groups import Effects, Places, Smooth
+from l2ejax.inputs.groups import Smooth
 from l2ejax.inputs.tables import as_numbers, listed
 
 _NUMERIC = ("number", "integer", "boolean")
@@ -87,54 +86,6 @@ class Encoder:
         others = {name: each(frame)[0] for name, each in self.others.items()}
         return self.joined(self.predictors(scope), others), fixed
 
-    def response(self, frame: Any) -> tuple[Any, dict[str, np.ndarray]]:
-        """A new frame's y, and the trials if its left side has failures too."""
-        new, factors = Frame.open(frame, "data"), self.terms.response
-        if not factors:
-            raise InputError("The response's code is not a known transform. Load with trust=True.")
-        read = [k for k, called in mentioned(factors).items() if k in new.columns and not called]
-        kinds = {name: kind(new[name]) for name in read}
-        reader, names = replace(self, kinds=kinds | self.kinds), list(kinds)
-        remedy = "Fill in or remove such rows." if self.missing == "raise" else None
-        every = np.ones(new.count, dtype=bool)
-        keep = new.complete(names, every, remedy, reader.columns(self.terms.ends))
-        y = reader.numbers(factors, reader.scope(new, names, keep))
-        if self.terms.censoring:
-            return CENSORINGS[self.terms.censoring](*y.T), {}
-        return (y[:, :1], {"trials": y.sum(1)}) if self.sums.get("trials") == factors else (y, {})
-
-    def column(self, name: Any, frame: Any) -> tuple[Any, Callable[[Any], dict[str, Any]]]:
-        """A column that is used, and a function that gives the frame with others in its place."""
-        used = list(dict.fromkeys(chain(*(each.columns(each.factors) for each in self.every))))
-        if name not in used:
-            raise InputError(f"The predictors use no column {name!r}. They use {listed(used)}.")
-        new = Frame.open(frame, "X")
-        wanted = [*used, *(label for term, _ in self.groups for label in term.columns)]
-        columns = {each: new[each] for each in wanted if each in new.columns}
-        return new[name], lambda values: columns | {name: pd.Series(values, range(new.count))}
-
-    @staticmethod
-    def labels(frame: Any, name: str) -> Any:
-        """A new frame's column of this name, or None."""
-        new = Frame.open(frame, "X")
-        return np.asarray(plain(new[name]), object) if name in new.columns else None
-
-    def levels_of(self, name: str) -> list[Any] | None:
-        """Those of a column that is a category, or that a term makes one."""
-        for each in self.every:
-            for code, (_, state) in each.spec.encoder_state.items():
-                whole = code == name or re.match(rf"C\({re.escape(quoted(name))}[,)]", code)
-                if whole and state.get("categories") is not None:
-                    return list(state["categories"])
-        content = next(each.kinds[name] for each in self.every if name in each.kinds)
-        if content not in ("text", "category", "boolean"):
-            return None
-        if self.fitted is None:
-            raise InputError(
-                f"`{name}` has no term of its own. Use `contrast` for two of its levels."
-            )
-        return pd.factorize(self.fitted[name], sort=True)[1].tolist()
-
     @property
     def every(self) -> list["Encoder"]:
         """This encoder and all of its parts."""
@@ -173,20 +124,6 @@ class Encoder:
                         "for each level, write `g + s(x, by=g)`."
                     )
                 found += curves(name, parameter, columns, states[code])
-        return found
-
-    def places(self, frame: Any, effects: Effects, *, typical: bool) -> list[Places]:
-        """The groups of a new frame's rows. If they are to be `typical`, it needs no labels."""
-        new, found = Frame.open(frame, "X"), []
-        every = np.ones(new.count, dtype=bool)
-        for (term, encoders), fitted in zip(self.groups, effects.terms, strict=True):
-            codes, keep = np.full(new.count, -1), every
-            if not typical:
-                remedy = "Fill in or remove such rows." if self.missing == "raise" else None
-                keep = new.complete(term.columns, every, remedy)
-                codes[keep] = positions(term, new, keep, fitted.levels)
-            columns = [with_constant(each, each(frame)[0]) for each in encoders] or [every[:, None]]
-            found.append(Places(codes, np.where(keep[:, None], np.hstack(columns), np.nan)))
         return found
 
     @property

@@ -124,7 +124,9 @@ class BaseFit(Margins):
         """The same estimate on new rows, and their tail probabilities."""
         fixed, layout = dict(fixed or {}), self._space.layout
         if self.encoder is not None:
-            (y, trials), X = self.encoder.response(data), data
+            from l2ejax.formulas import new_frames  # no other fit depends on formulaic
+
+            (y, trials), X = new_frames.response(self.encoder, data), data
             fixed = trials | fixed
         elif layout.columns is None:
             y, X = data, None

@@ -171,13 +171,20 @@ class Fits:
         free = self.space.unflatten(self.outcomes.natural)
         count = max(map(len, known.values()), default=1)
         members, rows = np.divmod(np.arange(len(self) * count), count)
-        labels = self.by and self.encoder.labels(X, self.by)
+        labels = self._labels_in(X)
         if own := labels is not None:
             members, rows = self._positions(labels), np.arange(count)
         known = {name: value[rows % len(value)] for name, value in known.items()}
         known |= {name: value[members] for name, value in free.items()}
         found = rowwise.on_new_rows(self.space.model, rowwise.mean, shared, 0.0 * rows, known)
         return found if own else found.reshape(len(self), count, *found.shape[1:])
+
+    def _labels_in(self, X: Any) -> Any:
+        if self.by is None:
+            return None
+        from l2ejax.formulas import new_frames  # no other fit depends on formulaic
+
+        return new_frames.labels(X, self.by)
 
     def _positions(self, labels: Any) -> np.ndarray:
         import pandas as pd

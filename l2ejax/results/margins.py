@@ -47,8 +47,8 @@ class Margins(NewRows):
         weight = None
         if X is None:
             X, fixed, weight = self._fitted_rows(fixed)
-        values, changed = self._column(name, X)
-        if (levels := self.encoder and self.encoder.levels_of(name)) is not None:
+        values, changed, levels = self._column(name, X)
+        if levels is not None:
             base, *others = (self._means(changed(level), fixed, weight) for level in levels)
             found = np.array(others) - base
             names = [f"{level} - {levels[0]}" for level in levels[1:]]
@@ -113,17 +113,21 @@ class Margins(NewRows):
         }
         return self.encoder.fitted, own | dict(fixed or {}), rows.weight * believed
 
-    def _column(self, name: str | int, X: Any) -> tuple[Any, Any]:
-        """A column's values, and a function that gives X with others in their place."""
+    def _column(self, name: str | int, X: Any) -> tuple[Any, Any, Any]:
+        """A column's values; a function that gives X with others in their place; and any levels."""
         if self.encoder is not None:
-            return self.encoder.column(name, X)
+            from l2ejax.formulas import new_frames  # no other fit depends on formulaic
+
+            return *new_frames.column(self.encoder, name, X), new_frames.levels_of(
+                self.encoder, str(name)
+            )
         x, names = new_predictors(X, self._space.layout, self.labels), self.labels.x or ()
         at = names.index(name) if name in names else name
         if not (isinstance(at, Integral) and -x.shape[1] <= int(at) < x.shape[1]):
             known = listed(names) if names else f"positions 0 to {x.shape[1] - 1}"
             raise InputError(f"`X` has no column {name!r}. It has {known}.")
         chosen = np.arange(x.shape[1]) == int(at) % x.shape[1]
-        return x[:, chosen][:, 0], lambda values: np.where(chosen, values[:, None], x)
+        return x[:, chosen][:, 0], lambda values: np.where(chosen, values[:, None], x), None
 
     def _range(self, values: np.ndarray) -> tuple[float, float]:
         """A spline may end where its column does, so no step goes past that."""

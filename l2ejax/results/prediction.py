@@ -280,7 +280,9 @@ class NewRows(Uncertainty):
         if self.solution.effects is None:
             return None
         if X is not None:
-            return self.encoder.places(X, self.solution.effects, typical=not effects)
+            from l2ejax.formulas import new_frames  # no other fit depends on formulaic
+
+            return new_frames.places(self.encoder, X, self.solution.effects, typical=not effects)
         return [
             own if effects else own._replace(codes=0 * own.codes - 1) for own in self._own_places
         ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from l2ejax.compiling import program
+from l2ejax.execution import memory
 from l2ejax.execution.place import working
 from l2ejax.execution.threads import streamed
 from l2ejax.inputs.rows import Rows, bucket
@@ -21,7 +22,7 @@ _AXIS = "rows"
 _BLOCK_NUMBERS = 2**23
 """On an accelerator, enough work to hide the launch of each operation."""
 _PAGE_NUMBERS = 2**25
-_PAGES_AHEAD = 4
+_PAGES_AHEAD, _PROBED = 4, 1024
 _UNKNOWN_ROOM = 2**28
 """The bytes to keep on a device that does not report its memory."""
 
@@ -46,6 +47,23 @@ def _sweep(task: Task, size: int, mesh: Mesh, page: Rows, args: tuple) -> Any:
     return jax.shard_map(
         shard, mesh=mesh, in_specs=(by_row, PartitionSpec()), out_specs=by_row, check_vma=False
     )(page, args)
+
+
+def block_for(task: Task, most: int, page: Rows, args: tuple, device: Any) -> int:
+    """The rows in a block. A kernel may make far more of a row than it reads, as integrals do."""
+    if device.platform == "cpu":
+        return most
+    probe = jax.tree.map(lambda a: jax.ShapeDtypeStruct((_PROBED, *a.shape[1:]), float), page)
+    probe = probe._replace(weight=jax.ShapeDtypeStruct((_PROBED,), float))
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (probe, *args))
+    leaves, structure = jax.tree.flatten(shapes)
+    return memory.rows(most, _row_bytes(task, structure, tuple(leaves)), device)
+
+
+@lru_cache(maxsize=256)
+def _row_bytes(task: Task, structure: Any, leaves: tuple[Any, ...]) -> int:
+    traced = jax.make_jaxpr(partial(task.kernel, task.static))(*structure.unflatten(leaves))
+    return memory.footprint(traced.jaxpr) // _PROBED + 1
 
 
 def by_rows(devices: Sequence[Any]) -> NamedSharding:
@@ -89,7 +107,8 @@ class Shards(Runner):
 
         def start(placed: _Placed) -> tuple[Any, int]:
             with working():
-                return _sweep(task, self.block, mesh, placed.page, args), placed.real
+                block = block_for(task, self.block, placed.page, args, mesh.devices[0])
+                return _sweep(task, block, mesh, placed.page, args), placed.real
 
         # A sum over resident pages is queued whole. Otherwise memory bounds the queue.
         resident = isinstance(pieces, list) and isinstance(pieces[0], _Placed)
@@ -120,5 +139,5 @@ def _over_devices(stacked: np.ndarray) -> np.ndarray:
 
 def _room(device: Any) -> int:
     """The bytes of rows that may stay on a device: half of what is free."""
-    memory = device.memory_stats()
-    return (memory["bytes_limit"] - memory["bytes_in_use"]) // 2 if memory else _UNKNOWN_ROOM
+    stats = device.memory_stats()
+    return (stats["bytes_limit"] - stats["bytes_in_use"]) // 2 if stats else _UNKNOWN_ROOM
