@@ -308,7 +308,7 @@ def test_bad_new_frames(data, new, error, message):
         ("y ~ x.mean()", ValueError, "one value for each"),
         ("y ~ x:offset(z)", ValueError, "cannot be a response or an offset"),
         ("y ~ x +", ValueError, "cannot be parsed"),
-        ("y ~ x ~ g", ValueError, "response ~ predictors"),
+        ("y | g ~ x", ValueError, "response ~ predictors"),
         ("x + z", ValueError, "response ~ predictors"),
     ],
 )

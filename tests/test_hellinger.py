@@ -88,7 +88,7 @@ def test_rounded_data_give_no_spike_and_a_weight_is_a_number_of_copies():
     fit = l2.fit(l2.Normal(), y, criterion=l2.Hellinger())
     assert fit.params["scale"] == pytest.approx(np.hypot(y.std(), 0.5), rel=0.05)
     tiled = {"y": np.tile(values, 10), "sample_weight": np.tile(counts, 10) / 10}
-    weighted = l2.fit(l2.Normal(), **tiled, criterion=l2.Hellinger())
+    weighted = l2.fit(l2.Normal(), **tiled, weight_kind="frequency", criterion=l2.Hellinger())
     assert_allclose(weighted.params["scale"], fit.params["scale"], rtol=1e-6)
 
 

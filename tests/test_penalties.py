@@ -106,7 +106,7 @@ def test_the_optimality_conditions_hold(seed):
     ratio, y = [1, 0.4, 0][seed // 3 % 3], y[seed % 3].astype(float)
     penalty = l2.ElasticNet(10 ** rng.uniform(-2.5, -1.2), ratio)
     options = {"fixed": {"offset": offset}, "sample_weight": weight, "criterion": l2.MLE()}
-    fit = l2.fit(model, y, X, penalty=penalty, **options)
+    fit = l2.fit(model, y, X, penalty=penalty, weight_kind="frequency", **options)
 
     coef, (s, u) = fit.params["coef"], fit.penalty_scales.values()
     residual = (mean(fit.params["intercept"] + X @ coef + offset) - y) * weight / weight.sum() / u

@@ -55,7 +55,7 @@ def test_scott_scale_inflation_is_removed_by_partial():
     z = np.linspace(-8, 8, 81)
     y, weight = np.append(z, np.arange(1, 21) * 1e3), np.append(160 * stats.norm.pdf(z), [10] * 20)
     whole, part = (
-        l2.fit(model, y, criterion=l2.L2E(), sample_weight=weight).params
+        l2.fit(model, y, criterion=l2.L2E(), sample_weight=weight, weight_kind="frequency").params
         for model in (l2.Normal(), l2.Partial(l2.Normal()))
     )
     assert whole["scale"] == pytest.approx(1.175618, abs=1e-6)

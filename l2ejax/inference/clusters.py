@@ -88,7 +88,10 @@ def cluster_codes(groups: Any, labels: Labels, count: int) -> np.ndarray:
         row = labels.position(int(codes.argmin()))
         raise InputError(f"`groups` has no label at row {row}. Give it one, or remove the row.")
     if codes.max() == 0:
-        raise InputError("`groups` has one cluster. Errors need several, and ideally 20 or more.")
+        raise InputError(
+            "`groups` has one cluster. Give one label a row that parts them into several, and "
+            "ideally 20 or more."
+        )
     return codes
 
 

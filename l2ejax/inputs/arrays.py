@@ -67,6 +67,8 @@ def stacked(columns: list[np.ndarray], count: int) -> np.ndarray:
 
 def _array(value: Any, subject: str) -> np.ndarray:
     if hasattr(value, "toarray"):
+        if subject != "`X`":
+            raise TypeError(f"{subject} is sparse. Pass a dense array, from its `toarray()`.")
         if math.prod(value.shape) > MOST_NUMBERS:
             raise InputError(
                 f"{subject} is sparse, with shape {value.shape}, and the limit is {MOST_NUMBERS:,} "

@@ -98,7 +98,9 @@ class Shown:
         options = {"fixed": fixed, "sample_weight": rows.weight, "criterion": l2ejax.MLE()}
         y = l2ejax.Censored(*rows.ends) if fit.source.layout.censored else rows.y
         try:
-            return l2ejax.fit(fit._space.model, y, rows.known.get(PREDICTORS), **options)
+            return l2ejax.fit(
+                fit._space.model, y, rows.known.get(PREDICTORS), weight_kind="frequency", **options
+            )
         except (FitError, InputError):
             return None
 

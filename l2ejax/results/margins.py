@@ -41,7 +41,7 @@ class Margins(NewRows):
         Examples:
             >>> fit = l2.fit_formula("stack_loss ~ np.log(Air_Flow)", l2.datasets.load("stackloss"))
             >>> print(fit.margins("Air_Flow").estimate.round(1))
-            1.0
+            1.1
         """
         self._require_regression("margins")
         weight = None
