@@ -6,11 +6,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import l2ejax as l2
-from l2ejax.fitting.options import problem_for, request
+from l2ejax.fitting.options import opened, problem_for
 from l2ejax.search.guards.factors import factors
 from l2ejax.search.guards.levels import has_lost_levels, recentred
 from l2ejax.search.members import Members
-from l2ejax.sources.opening import open_source
 
 LINE = l2.Regression(l2.Normal())
 LEVELS = 20
@@ -50,8 +49,8 @@ def test_the_cells_of_an_interaction_are_levels():
     assert level_sets(np.eye(3)[g], intercept=False) == sets_of(g)
 
 
-def opened(y, X):
-    source = open_source(y, X, request(LINE, None, None, "raise"))
+def prepared(y, X):
+    source = opened(LINE, y, X, None, None, None, "raise")[1]
     problem = problem_for(LINE, source.layout, None, None, None, 0)[0]
     return problem, source, Members.of(problem, source).samples
 
@@ -61,7 +60,7 @@ def test_a_design_without_factors_pays_nothing(tied, compilations):
     rng = np.random.default_rng(0)
     X = rng.integers(0, 4, (5000, 4)) if tied else rng.normal(size=(5000, 4))
     with jax.enable_x64(True):
-        problem, source, samples = opened(rng.normal(size=5000), X)
+        problem, source, samples = prepared(rng.normal(size=5000), X)
         before = source.passes, len(compilations)
         assert recentred(problem, source, samples, np.full(6, 9.0)) is None
     assert (source.passes, len(compilations)) == before
@@ -104,7 +103,7 @@ def test_a_start_on_the_outliers_of_the_reference_level_is_left(distance):
 def test_a_batch_notices_which_members_have_lost_a_level():
     y, X, mean = contaminated(0, 400)
     with jax.enable_x64(True):
-        problem, _, samples = opened(y, X)
+        problem, _, samples = prepared(y, X)
         design = np.c_[np.ones(len(X)), X - samples.origin.x]
         right = np.append(np.linalg.lstsq(design, mean - samples.origin.y)[0], 0.0)
         theta = np.stack([right, right + 30 * (np.arange(len(right)) == 5), right])

@@ -17,6 +17,8 @@ _LASSO_STEP, _RIDGE_STEP, _ROUGH_STEP = 0.85, 0.6, 0.7
 _IDLE, _STILL, _STRIDE = 0.05, 1e-6, 3
 """In squared standard errors of a mean. A gain under the first is none, and a step that moves the
 fit so little is followed by one as long as so many. Under the second the path has ended."""
+_FAR = 10.0
+"""So is a step that moves it by so many for each column: shrinkage is then nearly all its error."""
 _BETTER = 0.5
 """Standard errors by which a lower strength must gain. The scores are often flat far below the
 strength that estimates best, and the lowest of them is then a matter of chance."""
@@ -97,9 +99,10 @@ class Folds:
         shrinking = last.strength * (
             1 if sparse else _RIDGE_TOP / (ridge.max() / ridge[ridge > 0]).sum()
         )
-        strengths, scores, lowest, moved = [last.strength], [0.0], 0.0, np.inf
+        strengths, scores, lowest, moved = [last.strength], [0.0], 0.0, _IDLE
         while last.strength > _LOWEST * shrinking:
-            new = self.step(last, last.strength * ratio ** (_STRIDE if moved < _IDLE else 1))
+            telling = _IDLE <= moved <= _FAR * last.point.coef[0].size
+            new = self.step(last, last.strength * ratio ** (1 if telling else _STRIDE))
             excess, error = self.excess(best, new)
             strengths.append(new.strength)
             scores.append(lowest + excess)
