@@ -221,6 +221,18 @@ def test_a_group_of_mostly_gross_errors_follows_its_ordinary_row():
     assert abs(fit.predict()[2] - frame.y[2]) < 1
 
 
+@pytest.mark.parametrize("formula", ["y ~ x | g", "y ~ x + (1 | g)"])
+def test_large_clean_counts_are_not_lost_with_rows_whose_x_is_wrong(formula):
+    rng = np.random.default_rng(0)
+    g, x = np.repeat(np.arange(200), 3), rng.normal(size=600)
+    y = rng.poisson(np.exp(1 + 0.5 * x + 1.3 * rng.normal(size=200)[g]))
+    bad = rng.random(600) < 0.1
+    data = {"y": np.where(bad, 50 * y + 500, y), "x": x - bad * rng.uniform(10, 30, 600), "g": g}
+    kept = l2.fit_formula(formula, data, family=l2.Poisson()).weights > 0.5
+    assert not kept[bad].any()
+    assert y[kept].sum() > 0.95 * y[~bad].sum()
+
+
 def test_a_clean_top_dose_counts():
     frame, rng = (
         panel().assign(x=lambda d: np.array([0, 1, 2, 3, 5, 100])[d.t]),

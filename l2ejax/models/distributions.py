@@ -453,8 +453,10 @@ def _product(predictor: Predictor, x: Arr, coef: Arr, axes: int) -> Arr:
     coef = coef.reshape(*coef.shape[: axes + 2], int(np.prod(outputs)))
     if coef.shape[axes] > 1:
         value = (x[..., None] * coef).sum(-2)
-    elif axes and x.shape[axes - 1] == 1 and not outputs:  # groups that share x share one product
-        value = (coef[..., 0, :, 0] @ x[..., 0, :, :].mT)[..., None]
+    elif axes and x.shape[axes - 1] == 1:  # groups that share x share one product
+        *members, groups, _, columns, width = coef.shape
+        value = coef.mT.reshape(*members, groups * width, columns) @ x[..., 0, :, :].mT
+        value = value.reshape(*value.shape[:-2], groups, width, value.shape[-1]).mT
     else:
         value = x @ coef[..., 0, :, :]
     return value.reshape(*value.shape[:-1], *outputs)

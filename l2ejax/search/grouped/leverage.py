@@ -24,7 +24,9 @@ class Leverage(NamedTuple):
     say: np.ndarray
     """Each row's weight in the start."""
     apart: np.ndarray
-    """Whether it is remote."""
+    """Whether it is remote in X."""
+    large: Any = False
+    """Whether it is remote only for the size of its count."""
 
     @classmethod
     def of(cls, x: np.ndarray, raw: np.ndarray, columns: Any, frequency: np.ndarray) -> "Leverage":
@@ -43,7 +45,8 @@ class Leverage(NamedTuple):
         logs = np.log(information + 1e-300)
         logs -= weighted_quantile(logs, frequency, frequency.sum() / 2)
         large = (logs > 0) & (distances(np.abs(logs), frequency, _LEAST_LOG_SPREAD) > _LARGE)
-        return Leverage(self.say * say, self.apart | large | is_remote(distance, frequency))
+        large |= is_remote(distance, frequency)
+        return Leverage(self.say * say, self.apart, large & ~self.apart)
 
     def joined(self, other: "Leverage") -> "Leverage":
         return Leverage(np.minimum(self.say, other.say), self.apart | other.apart)

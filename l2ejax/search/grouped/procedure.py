@@ -54,15 +54,21 @@ def likelihood(scoring: Scoring, point: Estimates) -> Weighed:
 
 
 def default(scoring: Scoring, point: Estimates) -> Weighed:
+    """Large counts are tried apart from the rows that are remote in X, which may be wrong."""
     judge, point, beliefs = _started(scoring, point)
-    found, returning = judge(point, beliefs, admitted=False)
-    if scoring.frequency @ returning > _MOSTLY * scoring.frequency @ judge.apart:
+    allowed = ~judge.apart
+    found, earned = judge(point, beliefs, allowed)
+    for tried in judge.leverage.large, judge.leverage.apart:
+        frequency = scoring.frequency * tried
+        if frequency @ earned <= _MOSTLY * frequency.sum():
+            continue
         last, beliefs = found.last, found.beliefs
-        wider = beliefs._replace(rows=np.maximum(beliefs.rows, returning))
-        every = judge(last.point, wider, admitted=True)[0]
+        wider = beliefs._replace(rows=np.maximum(beliefs.rows, earned * tried))
+        every, then = judge(last.point, wider, allowed | tried)
         root = np.linalg.cholesky(last.system.information / beliefs.taper.dispersion)
         change = (every.last.point.coef - last.point.coef) @ root
-        found = every if remote.may_return(_BELIEVED + 0 * change, change, len(root)) else found
+        if remote.may_return(_BELIEVED + 0 * change, change, len(root)):
+            found, earned, allowed = every, then, allowed | tried
     last, converged = _converged(scoring, found.last.point, found.beliefs, _TOLERANCES[0])
     return found._replace(last=last, converged=converged)
 
@@ -74,15 +80,19 @@ class _Judge:
     scoring: Scoring
     floor: np.ndarray
     """Each row's least weight."""
-    apart: np.ndarray
-    """Which rows are remote in X."""
+    leverage: Leverage
+
+    @cached_property
+    def apart(self) -> np.ndarray:
+        """Which rows are remote, in either way."""
+        return self.leverage.apart | self.leverage.large
 
     def __call__(
-        self, point: Estimates, beliefs: Beliefs, *, admitted: bool
-    ) -> tuple[Weighed, Any]:
-        """Also the weights that the remote rows would have. They have them if `admitted`."""
+        self, point: Estimates, beliefs: Beliefs, allowed: np.ndarray
+    ) -> tuple[Weighed, np.ndarray]:
+        """Also the weights that the rows earn. They have them only where `allowed`."""
         scoring, total = self.scoring, self.scoring.frequency.sum()
-        weights, allowed = [beliefs.rows, *beliefs.levels], admitted | ~self.apart
+        weights = [beliefs.rows, *beliefs.levels]
         for number in range(_JUDGED_ROUNDS):
             last, before = scoring(point, beliefs), weights
             rows, taper = self._rows(_squares(scoring, last, point, beliefs))
@@ -102,7 +112,7 @@ class _Judge:
             changes = (np.mean(each**2) for each in map(np.subtract, before, weights))
             if steady and max(changes) < _SETTLED[1]:
                 break
-        return Weighed(last, beliefs, weights[0], weights[1:], False, True), rows * self.apart
+        return Weighed(last, beliefs, weights[0], weights[1:], False, True), rows
 
     def _hold(self, grouping: Grouping, weights: np.ndarray, allowed: np.ndarray) -> Any:
         """A level that has lost all of its rows is let go, as they may agree on a wild effect."""
@@ -182,7 +192,7 @@ def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Bel
         if number and max(last.moved / typical, lag) < _SETTLED[0] * frequency.sum():
             break
     spreads = list(map(_spread, scoring.groupings, point.effects, levels, point.covariances))
-    judge = _Judge(scoring, np.maximum(floor * leverage.say, 1e-250), leverage.apart)
+    judge = _Judge(scoring, np.maximum(floor * leverage.say, 1e-250), leverage)
     beliefs = Beliefs(weights * say * leverage.say, levels, bounded=True)
     return judge, point._replace(covariances=spreads), beliefs
 
