@@ -233,6 +233,25 @@ def test_large_clean_counts_are_not_lost_with_rows_whose_x_is_wrong(formula):
     assert y[kept].sum() > 0.95 * y[~bad].sum()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_wrong_values_at_one_end_of_x_do_not_cost_a_long_tail_at_the_other(seed):
+    firms, options = pd.read_csv(DATA / "employment.csv"), {"family": l2.Gamma()}
+    bad = np.random.default_rng(seed).random(len(firms)) < 0.1
+    dirty = firms.assign(emp=firms.emp + 2000 * bad, capital=firms.capital - 100 * bad)
+    fit = l2.fit_formula("emp ~ capital | firm", dirty, **options)
+    classical = mle("emp ~ capital | firm", firms[~bad], **options)
+    assert abs(fit.params["coef"] - classical.params["coef"]) < classical.stderr["coef"]
+
+
+def test_rejected_rows_do_not_move_an_error():
+    rng = np.random.default_rng(0)
+    g, x = np.repeat(np.arange(200), 4), rng.normal(size=800)
+    y, bad = rng.gamma(20, np.exp(x + rng.normal(size=200)[g])), rng.random(800) < 0.1
+    data = {"y": np.where(bad, 20 * y.max(), y), "x": x - 60 * bad + 30 * (g < 15), "g": g}
+    fit = l2.fit_formula("y ~ x | g", data, family=l2.Gamma())
+    assert_allclose(fit.stderr["coef"], (20 * (np.sum(~bad) - 200)) ** -0.5, rtol=0.25)
+
+
 def test_a_clean_top_dose_counts():
     frame, rng = (
         panel().assign(x=lambda d: np.array([0, 1, 2, 3, 5, 100])[d.t]),

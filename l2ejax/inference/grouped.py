@@ -29,7 +29,7 @@ def grouped_errors(
         jacobian: From the coefficients and φ to the natural parameters.
     """
     last, width, family = found.last, scoring.x.shape[1], scoring.family
-    expected, equations, scores = last.expected, last.system.equations, last.observed.scores
+    expected, equations, scores = last.expected, last.system.equations, _scores(found)
     size, belief = len(last.point.phi), found.beliefs.rows * (last.observed.log_f > -np.inf)
     weight, information = scoring.frequency * belief, equations.weight
 
@@ -88,6 +88,11 @@ def grouped_errors(
     return errors, (gradients * weight[:, None]) @ back.T, spent
 
 
+def _scores(found: Weighed) -> np.ndarray:
+    """A rejected row keeps a trace of weight, which its own score could outweigh."""
+    return np.where(found.weights > 0, found.last.observed.scores, 0)
+
+
 def _with_shares(
     errors: Errors, scoring: Scoring, system: System, found: Weighed, inverse: np.ndarray
 ) -> Errors:
@@ -113,7 +118,7 @@ def level_variances(found: Weighed, at: int) -> np.ndarray:
     if grouping.random:
         return model
     weight, information = equations.weight / found.last.expected.information, 1 / model.ravel()
-    seen, rows = map(grouping.totals, (weight * found.last.observed.scores[0] ** 2, weight))
+    seen, rows = map(grouping.totals, (weight * _scores(found)[0] ** 2, weight))
     freedom = np.maximum(rows - 1, 0)
     ratios = seen * rows / information * (freedom > 0)
     pooled = ratios.sum() / freedom.sum()

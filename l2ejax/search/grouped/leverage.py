@@ -35,7 +35,8 @@ class Leverage(NamedTuple):
         for column in columns:
             weight = frequency * (raw[:, column] != 0)
             distance = distances(np.abs(x[:, column]), weight)
-            furthest, apart = np.maximum(furthest, distance), apart | is_remote(distance, weight)
+            furthest = np.maximum(furthest, distance)
+            apart |= _remote_on_its_side(distance, x[:, column] > 0, weight)
         return cls(np.maximum((_NEAR / furthest) ** 4, 1e-250), apart)
 
     def with_counts(self, information: np.ndarray, frequency: np.ndarray) -> "Leverage":
@@ -71,3 +72,11 @@ def is_remote(distance: np.ndarray, frequency: np.ndarray) -> Any:
     valley = remote.past_valley(middle / _SHOULDER, weight, _FAR)
     found[filled] = remote.beyond_gap(middle, weight) | valley
     return found[step]
+
+
+def _remote_on_its_side(distance: np.ndarray, above: np.ndarray, frequency: np.ndarray) -> Any:
+    """Wrong values at one end of a column leave no gap in a long tail at its other end."""
+    found = is_remote(distance, frequency)
+    for side in (above, ~above) if np.any(found) else ():
+        found &= ~side | is_remote(distance, frequency * (side | (distance < _FAR)))
+    return found
