@@ -31,8 +31,11 @@ nav:
       - methods.md
       - integrals.md
       - limits.md
-      - benchmarks.md
       - architecture.md
+  - Measurements:
+      - speed.md
+      - accuracy.md
+      - benchmarks.md
 validation:
   omitted_files: warn
   anchors: warn
