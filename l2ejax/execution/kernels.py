@@ -128,14 +128,18 @@ class _Kernel:
         def loop(used: Arr, common: Arr, rows: Arr) -> Arr:
             def step(at: Arr, out: Arr) -> Arr:
                 run = jax.extend.core.jaxpr_as_fun(traced.jaxpr)
-                found = [each.reshape(-1, block) for each in run(common[at], rows[:, at])]
-                joined = jnp.concatenate(found, dtype=float)
-                return jax.lax.dynamic_update_index_in_dim(out, joined, at, 1)
+                # One write each, since XLA would not vectorise the loop of a concatenation.
+                for each, first in zip(run(common[at], rows[:, at]), firsts, strict=True):
+                    each = each.reshape(-1, 1, block).astype(float)
+                    out = jax.lax.dynamic_update_slice(
+                        out, each, (first, at, 0), allow_negative_indices=False
+                    )
+                return out
 
             blank = jnp.zeros((self.results.ends[-1], self.capacity, block))
             return jax.lax.fori_loop(0, used, step, blank)
 
-        capacity = self.capacity
+        capacity, firsts = self.capacity, self.results.ends[:-1]
         buffers = (capacity, values.ends[-1]), (columns.ends[-1], capacity, block)
         with jax.default_device(host_device()):
             self.program = program(loop).lower(0, *map(np.empty, buffers)).compile()

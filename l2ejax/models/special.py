@@ -44,7 +44,7 @@ def _stirling_derivative(order: int, x: Array) -> Array:
         steps = (x + 0.5) * jnp.log(raised / x) + jnp.log(raised**7 / product) - _SHIFT
     else:
         low, high = 1 / x, 1 / raised
-        inner = ((1 / (x[..., None] + np.arange(1.0, _SHIFT))) ** order).sum(-1)
+        inner = sum((1 / (x + step)) ** order for step in range(1, _SHIFT))
         poles = math.factorial(order - 1) * ((low**order + high**order) / 2 + inner)
         if order == 1:
             steps = jnp.log(raised * low) - poles
@@ -66,15 +66,14 @@ def log_gamma(x: Any) -> Array:
 
 def log_gamma_ratio(x: Any, a: Any) -> Array:
     """log Γ(x + a) − log Γ(x) − a log x, which tends to 0 as x grows."""
-    errors = stirling_error(jnp.stack([x + a, x]))
-    return (x + a - 0.5) * jnp.log1p(a / x) - a + errors[0] - errors[1]
+    return (x + a - 0.5) * jnp.log1p(a / x) - a + stirling_error(x + a) - stirling_error(x)
 
 
+@jax.jit
 def log_beta(a: Any, b: Any) -> Array:
-    """log B(a, b), for arguments of one shape."""
-    errors = stirling_error(jnp.stack([a, b, a + b]))
+    """log B(a, b)."""
     main = -(a - 0.5) * jnp.log1p(b / a) - (b - 0.5) * jnp.log1p(a / b) - 0.5 * jnp.log(a + b)
-    return main + HALF_LOG_2PI + errors[0] + errors[1] - errors[2]
+    return main + HALF_LOG_2PI + stirling_error(a) + stirling_error(b) - stirling_error(a + b)
 
 
 @jax.custom_jvp

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -39,10 +39,13 @@ class Direct(Runner):
         return [pages.owned(part) for part in pages.split(rows, self.rows)]
 
     def run(self, pieces: Iterable[Any], task: Task, args: tuple) -> Iterator[tuple[Any, int]]:
-        for block in (part for piece in pieces for part in self.keep(piece)):
-            with working():
-                result = task.kernel(task.static, block, *args)
-            yield jax.tree.map(np.array, result), len(block.weight)
+        blocks = (part for piece in pieces for part in pages.split(piece, self.rows))
+        return _side_by_side(partial(self._block, task, args, block) for block in blocks)
+
+    def _block(self, task: Task, args: tuple, block: Rows) -> tuple[Any, int]:
+        with working():
+            result = task.kernel(task.static, pages.owned(block), *args)
+        return jax.tree.map(np.array, result), len(block.weight)
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,7 @@ class Cores(Runner):
 
     def run(self, pieces: Iterable[Rows], task: Task, args: tuple) -> Iterator[tuple[Any, int]]:
         spans = ((rows, at) for rows in pieces for at in range(0, len(rows.weight), self.rows))
-        jobs = (partial(self._page, task, args, *span) for span in spans)
-        first = list(islice(jobs, 2))
-        if len(first) < 2:
-            return (job() for job in first)
-        return streamed(chain(first, jobs), thread_count() + 1)
+        return _side_by_side(partial(self._page, task, args, *span) for span in spans)
 
     def _page(self, task: Task, args: tuple, rows: Rows, start: int) -> tuple[Any, int]:
         count = min(self.rows, len(rows.weight) - start)
@@ -92,6 +91,13 @@ class Cores(Runner):
             result = jax.tree.map(np.array, _sweep(task, self.block, page, blocks, args))
         _spare.append(memory)
         return result, count
+
+
+def _side_by_side(jobs: Iterator[Callable[[], Any]]) -> Iterator[Any]:
+    first = list(islice(jobs, 2))
+    if len(first) < 2:
+        return (job() for job in first)
+    return streamed(chain(first, jobs), thread_count() + 1)
 
 
 def _in_place(column: np.ndarray, start: int, shape: tuple[int, ...]) -> Window | None:

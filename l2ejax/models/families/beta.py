@@ -52,10 +52,11 @@ class Beta(Linkable):
         return kernel - log_beta(a, b)
 
     def log_integral(self, params: Params, alpha: Array) -> Array:
-        shapes = jnp.stack(self.shapes(params))
-        tilted = shapes + alpha * (shapes - 1 + params.get(STRETCHED, 0))
-        own, other = log_beta(*jnp.stack([shapes, jnp.where(tilted > 0, tilted, 1.0)], axis=1))
-        return jnp.where(jnp.all(tilted > 0), other - (1 + alpha) * own, jnp.inf)
+        shapes = self.shapes(params)
+        a, b = (each + alpha * (each - 1 + params.get(STRETCHED, 0)) for each in shapes)
+        finite = (a > 0) & (b > 0)
+        tilted = log_beta(jnp.where(finite, a, 1.0), jnp.where(finite, b, 1.0))
+        return jnp.where(finite, tilted - (1 + alpha) * log_beta(*shapes), jnp.inf)
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         a, b = self.shapes(params)
