@@ -34,6 +34,7 @@ Stage = Callable[[Any, Any, Any, Any], Any]
 """Array code at module level: (static, what all share, arrays by member, arrays by start)."""
 
 _large: ContextVar[bool] = ContextVar("large", default=False)
+_uncompiled: ContextVar[bool] = ContextVar("uncompiled", default=False)
 
 
 @contextmanager
@@ -44,6 +45,20 @@ def batch_of(rows: float) -> Iterator[None]:
         yield
     finally:
         _large.reset(token)
+
+
+@contextmanager
+def uncompiled_passes(wanted: bool) -> Iterator[None]:
+    """In what follows, whether a CPU takes any number of rows in NumPy."""
+    token = _uncompiled.set(wanted)
+    try:
+        yield
+    finally:
+        _uncompiled.reset(token)
+
+
+def compiles_passes() -> bool:
+    return not _uncompiled.get()
 
 
 def compiles_stages() -> bool:

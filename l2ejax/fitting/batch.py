@@ -59,7 +59,7 @@ class BatchFitter:
         outcomes = Outcomes.blank(problem.space, len(count))
         shared = [] if problem.penalty else steps(self._estimator, count)
         left = np.ones(len(count), bool)
-        with batch_of(count.sum() * max(self.planned / len(count), 1)), problem.threads:
+        with batch_of(count.sum() * max(self.planned / len(count), 1)), problem.context():
             for done in overlapped([partial(self._step, step, outcomes) for step in shared]):
                 left[done] = False
                 advance(len(done))

@@ -135,7 +135,7 @@ def estimator_for(problem: Problem, criterion: Criterion) -> Estimator:
 def explaining(problem: Problem, source: Source) -> Iterator[None]:
     """Work where the rows are, and add to any failure what the rows say of its cause."""
     try:
-        with working(source.devices), problem.threads:
+        with working(source.devices), problem.context():
             yield
     except FitError as error:
         raise explained(error, problem, source) from None

@@ -1,7 +1,8 @@
 """What a search is asked, and what it answers."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,12 +12,15 @@ import numpy as np
 from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.penalties import Penalty
+from l2ejax.execution.stages import uncompiled_passes
 from l2ejax.execution.threads import one_blas_thread
 from l2ejax.inputs.groups import Effects, Smooth
 from l2ejax.models.base import Params
+from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.regression import Regression
-from l2ejax.models.composite.wrapper import wrappers
+from l2ejax.models.composite.wrapper import innermost, wrappers
 from l2ejax.models.layers import is_dear, mixture_of
+from l2ejax.models.methods import has_terms
 from l2ejax.models.space import Origin, Space
 
 NEWTON_LIMIT = 150
@@ -57,10 +61,16 @@ class Problem:
         """Whether the user's `start` is to be the only one."""
         return self.restarts == 0 and bool(self.start)
 
-    @property
-    def threads(self) -> AbstractContextManager:
-        """The context to work in. Only large matrices gain from BLAS's own threads."""
-        return nullcontext() if self.limited or self.penalty else one_blas_thread
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """That to work in. Only large matrices gain from BLAS's own threads.
+
+        Dear rows gain nothing from a compiled pass, in which no integral can be interpolated.
+        """
+        threads = nullcontext() if self.limited or self.penalty else one_blas_thread
+        summed = has_terms(plain(innermost(self.space.model))) and bool(self.space.layout.columns)
+        with threads, uncompiled_passes(self.dear or summed):
+            yield
 
     @cached_property
     def dear(self) -> bool:

@@ -33,7 +33,7 @@ _sweep = program(pages.sweep, static_argnums=(0, 1))
 
 @dataclass(frozen=True)
 class Direct(Runner):
-    """Rows too few to repay a compilation. The kernel runs in NumPy, and gets no padding."""
+    """Rows that would not repay a compilation. The kernel runs in NumPy, and gets no padding."""
 
     def keep(self, rows: Rows) -> list[Any]:
         return [pages.owned(part) for part in pages.split(rows, self.rows)]

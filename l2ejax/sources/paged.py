@@ -12,7 +12,7 @@ import numpy as np
 from l2ejax.execution.arrays import added
 from l2ejax.execution.place import current_device, host_device
 from l2ejax.execution.progress import progress
-from l2ejax.execution.stages import MOST_DIRECT_ROWS
+from l2ejax.execution.stages import MOST_DIRECT_ROWS, compiles_passes
 from l2ejax.inputs.rows import Rows
 from l2ejax.sources import rare, sampling
 from l2ejax.sources.cores import Cores, Direct
@@ -21,7 +21,7 @@ from l2ejax.sources.sampling import Picked
 from l2ejax.sources.shards import Shards
 from l2ejax.sources.source import Source
 
-_DIRECT_BLOCK = 8192
+_DIRECT = Direct(16384, 16384)
 
 
 class PagedSource(Source):
@@ -82,7 +82,10 @@ class PagedSource(Source):
 
     def _pass(self, task: Task, args: tuple) -> Iterator[tuple[Any, int]]:
         self.passes += 1
-        return watched(self.runner.run(self._pieces(), task, args), self.passes, self.count)
+        runner = self.runner
+        if isinstance(runner, Cores) and not compiles_passes():
+            runner = _DIRECT
+        return watched(runner.run(self._pieces(), task, args), self.passes, self.count)
 
 
 def plan(like: Rows, count: int, devices: Sequence[Any] | None) -> Runner:
@@ -91,7 +94,7 @@ def plan(like: Rows, count: int, devices: Sequence[Any] | None) -> Runner:
     if len(devices) > 1 or devices[0].platform != "cpu":
         return Shards.plan(like, count, devices)
     if count <= MOST_DIRECT_ROWS and devices[0] == host_device():
-        return Direct(_DIRECT_BLOCK, _DIRECT_BLOCK)
+        return _DIRECT
     # JAX keys its caches on this setting, so leave it unset where that means the same.
     return Cores.plan(like, count, None if devices[0] == jax.local_devices()[0] else devices[0])
 
