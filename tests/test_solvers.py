@@ -10,6 +10,7 @@ from numpyro.distributions import constraints
 import l2ejax as l2
 from l2ejax.search import answers as solutions
 from l2ejax.search import passes
+from l2ejax.solvers import bfgs
 from tests.passes import assert_same_fit, chunked, regression
 
 LINE = l2.Regression(l2.Normal())
@@ -112,3 +113,21 @@ def test_sizes_past_the_limits_are_refused():
         l2.fit(l2.Normal(), [1, 2, 4], solver="adam")
     with pytest.raises(ValueError, match="solver of its own"):
         l2.fit(l2.Normal(), [1, 2, 4], solver="lbfgs", criterion=l2.Trimmed())
+
+
+def correlated(rng, rows, columns):
+    mixing = rng.normal(size=(columns, columns)) * np.logspace(0, -2, columns)[:, None]
+    return rng.normal(size=(rows, columns)) @ mixing
+
+
+@pytest.mark.parametrize("model", [LINE, l2.MultivariateNormal(), l2.Regression(l2.Poisson())])
+def test_correlated_columns_cost_l_bfgs_few_steps(model, monkeypatch):
+    """Their condition number is over 1e6, at which plain L-BFGS needs thousands."""
+    rng, steps, step = np.random.default_rng(0), [], bfgs.step
+    monkeypatch.setattr(bfgs, "step", lambda *given: steps.append(1) or step(*given))
+    X = correlated(rng, 600, 12)
+    data = (X,) if model.multivariate else (rng.poisson(np.exp(3 + X[:, 0] / 9)), X)
+    found, expected = l2.fit(model, *data, solver="lbfgs"), l2.fit(model, *data)
+    assert 0 < len(steps) < 300
+    for name, value in expected.params.items():
+        assert (abs(found.params[name] - value) < 1e-4 * expected.stderr[name]).all()

@@ -143,12 +143,11 @@ class _LogSum:
 
     def hessian(self, weight: Arr, power: Arr) -> Arr:
         """Σ `weight`·(∇²log f + `power`·∇log f·∇log fᵀ)."""
-        weighted = self._shared_out * weight[..., None, None, :]
         blocks = bordered(self.terms.curvature(self.shares * weight[..., None, :]))
         if self.shares.shape[-2] > 1:
-            blocks, power = blocks + _products(weighted, self._slopes), power - 1
-        outer = _products(_stacked(weighted), self.scores)
-        return block_diagonal(blocks) + power[..., None] * outer
+            blocks = blocks + _outer_products(self._slopes, self.shares * weight[..., None, :])
+            power = power - 1
+        return block_diagonal(blocks) + power[..., None] * _outer_products(self.scores, weight)
 
 
 def _stacked(each: Arr) -> Arr:
@@ -156,9 +155,14 @@ def _stacked(each: Arr) -> Arr:
     return each.reshape(*each.shape[:-3], -1, each.shape[-1])
 
 
-def _products(left: Arr, right: Arr) -> Arr:
-    """The sum of outer products over the points."""
-    return left * right.mT if left.shape[-1] == 1 else left @ right.mT
+def _outer_products(vectors: Arr, weight: Arr) -> Arr:
+    """Their sum over the points, whose weights are not negative."""
+    if vectors.shape[-1] == 1:
+        return vectors * weight[..., None] * vectors.mT
+    if library(vectors, weight) is not np:
+        return (vectors * weight[..., None, :]) @ vectors.mT
+    rooted = vectors * np.sqrt(weight)[..., None, :]
+    return rooted @ rooted.mT  # BLAS then computes only one triangle
 
 
 class Mixtures:
@@ -191,8 +195,7 @@ class Mixtures:
             sums = Sums(*(each.sum(-1) for each in totals), *series)
             if order < 3:
                 return sums
-            slopes = _slopes(f, g, found, setting)
-            return sums._replace(meat=_products(slopes * own[..., None, :], slopes))
+            return sums._replace(meat=_outer_products(_slopes(f, g, found, setting), own))
 
         size = self.design.stacked_size
         numbers = size if order > 1 or not rows.y.shape[2:] else 2 * rows.y.shape[2]

@@ -4,7 +4,7 @@ A row is differentiated in those alone. Products with X then give the gradient a
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import combinations_with_replacement
@@ -150,21 +150,22 @@ class LinearDesign:
         if not self.terms:
             return terms
         between = (..., *[None] * (terms.ndim - 4), slice(None))
-        parts = [terms[..., at, None] * own.mT[between] for at, own in enumerate(self._features(x))]
+        features = self.features(x, range(len(self.terms)))
+        parts = [terms[..., at, None] * own.mT[between] for at, own in enumerate(features)]
         return self._in_order([*parts, terms[..., len(self.terms) :]])
 
     def touches(self, mask: np.ndarray) -> np.ndarray:
         """Which of a row's coordinates depend on the coordinates of θ in `mask`."""
         return np.append([mask[each].any() for each in self.positions], mask[self.shared]) > 0
 
-    def _features(self, x: Arr) -> list[Arr]:
-        """For each predictor, an array with the axes (member, 1, coefficient, row)."""
+    def features(self, x: Arr, predictors: Iterable[int]) -> list[Arr]:
+        """For each of these, an array with the axes (member, 1, coefficient, row)."""
         xp, x = library(x), x.dense() if isinstance(x, Sparse) else x
         return [
             xp.concatenate([xp.ones((len(x), int(constant), x.shape[1])), x[..., columns].mT], 1)[
                 :, None
             ]
-            for constant, columns in self.terms
+            for constant, columns in map(self.terms.__getitem__, predictors)
         ]
 
     def _in_order(self, parts: list[Arr]) -> Arr:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.criteria.evaluation import design_of, evaluate, row_terms, scores
+from l2ejax.criteria.evaluation import design_of, evaluate, row_terms
 from l2ejax.criteria.objective import Objective, Setting, Sums, box_cox, log_densities
 from l2ejax.execution.arrays import Arr, either, library, repeated
 from l2ejax.execution.stages import tiled
@@ -16,6 +16,7 @@ from l2ejax.models.layers import log_stretch
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.guards.spurious import is_spurious
+from l2ejax.search.metric import Metric
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs, newton
@@ -25,8 +26,9 @@ from l2ejax.solvers.status import Status
 ITERATIONS = 60
 GAIN = 10.0
 """It is a spike once the typical log f is this far, per dimension, above the start's best."""
+ROUGH = 1e-8
+"""A tolerance for BFGS that leaves far less than any sample's own error."""
 _BFGS_EVALUATIONS, _LBFGS_EVALUATIONS = 8, 16  # in place of one Newton iteration
-_SCALE_ROWS = 1024
 _WIDTH, _MOST_SHARED_WORK = 4, 2**17
 """So many compiled starts of a member wait for one another, up to so many rows × q²."""
 
@@ -58,6 +60,7 @@ def descend(
     weight: np.ndarray | None = None,
     iterations: int = ITERATIONS,
     gain: float = GAIN,
+    rough: bool = False,
 ) -> Candidates:
     """Minimise from each θ, of shape (members, starts, q).
 
@@ -65,14 +68,15 @@ def descend(
         alpha: One value, or an array that broadcasts to (members, starts). So is `normaliser`.
         ranked: Per member and row, whether it counts in the score. By default all do.
         weight: Per member, start and row, weights that replace the rows' own.
+        rough: Whether more rows will follow, so that a solver that creeps may stop early.
     """
     rows = design_of(objective.space).compact(samples.rows)
     ranked = np.ones_like(samples.ordinary) if ranked is None else ranked
     tuning = [np.full(theta.shape[:2], each, float) for each in (alpha, normaliser)]
     each = 1 if problem.newton else _LBFGS_EVALUATIONS if problem.limited else _BFGS_EVALUATIONS
-    limits = (iterations * each, float(gain))
+    limits = iterations * each, float(gain), ROUGH if rough else bfgs.TOLERANCE
     static = objective, problem.newton, problem.limited
-    members, starts = (rows, samples.origin, ranked), (theta, weight, tuning)
+    members, starts = (rows, samples.origin, ranked, samples.ordinary), (theta, weight, tuning)
     length = rows.weight.shape[1]
     width = 1 if problem.dear or length * problem.space.size**2 > _MOST_SHARED_WORK else _WIDTH
     found = tiled(
@@ -98,11 +102,13 @@ def _means(static: tuple[Objective, int], fixed: Params, members: Any, theta: Ar
 def _descend(
     static: tuple[Objective, bool, bool], shared: tuple[Params, Any], members: Any, starts: Any
 ) -> Candidates:
-    (objective, *solver), (fixed, limits) = static, shared
-    rows, origin, ranked = members
+    (objective, by_newton, limited), (fixed, limits) = static, shared
+    rows, origin, ranked, ordinary = members
     theta, weight, (alpha, normaliser) = starts
     setting = Setting(fixed, alpha, top_level(objective, theta, fixed, rows, weight), normaliser)
-    state = minimised_from(objective, theta, rows, setting, weight, limits, *solver)
+    state = minimised_from(
+        objective, theta, rows, setting, weight, limits, by_newton, limited, ordinary
+    )
     weight = rows.weight[:, None] if weight is None else weight
     return _judged(objective, state, rows, weight, origin, ranked, setting)
 
@@ -113,31 +119,43 @@ def minimised_from(
     rows: Rows,
     setting: Setting,
     weight: Arr,
-    limits: tuple[Any, Any],
+    limits: tuple[Any, ...],
     by_newton: bool = True,
     limited: bool = False,
+    ordinary: Arr = True,
 ) -> Any:
     """The state in which a solver ends, with the axes (member, start). This is array code.
 
     Args:
-        limits: The most evaluations, and the `GAIN` at which it is a spike.
+        limits: The most evaluations, the `GAIN` at which it is a spike, and any tolerance for BFGS.
     """
-    space, (most, gain), fixed = objective.space, limits, setting.fixed
+    space, (most, gain, *tolerance), fixed = objective.space, limits, setting.fixed
     floor = -(1 + setting.alpha) * box_cox(gain * space.dimension, setting.alpha)
-    state: Any
-    if by_newton:
-        state = newton.init(theta, floor, slips=space.layout.censored)
-    else:
-        scale = gradient_scale(space, theta, fixed, rows, weight)
-        state = bfgs.init(theta, scale, floor, limited=limited, slips=space.layout.censored)
+    data, length, slips = (weight, setting[1:4]), rows.weight.shape[1], space.layout.censored
 
     def evaluation(state: Any, rows: Rows, starts: Any) -> newton.Evaluation:
         weight, now = starts[0], Setting(fixed, *starts[1])
         return as_evaluation(evaluate(objective, state.trial, rows, now, 1 + by_newton, weight))
 
-    step: Any = partial(newton.step, unitless=space.unitless) if by_newton else bfgs.step
-    data = rows, (weight, setting[1:4])
-    return descended(step, evaluation, state, most, data, rows.weight.shape[1])
+    if by_newton:
+        step, first = (
+            partial(newton.step, unitless=space.unitless),
+            newton.init(theta, floor, slips=slips),
+        )
+        return descended(step, evaluation, first, most, (rows, data), length)
+
+    def with_guess(state: Any, members: Any, starts: Any) -> tuple[newton.Evaluation, bfgs.Times]:
+        guess = partial(Metric(members[1], starts[1]).times, space, state.trial)
+        return evaluation(state, members[0], starts[0]), guess
+
+    metric = Metric.of(space, theta, fixed, rows, weight, ordinary)
+    begun = bfgs.init(
+        theta, partial(metric.times, space, theta), floor, limited=limited, slips=slips
+    )
+    both = (rows, metric.of_x), (data, metric.scale)
+    return descended(
+        lambda state, new: bfgs.step(state, *new, *tolerance), with_guess, begun, most, both, length
+    )
 
 
 def answer(state: Any) -> Arr:
@@ -163,20 +181,6 @@ def top_level(
         log_f = log_densities(objective.space, theta, fixed, rows)
     xp, weight = library(log_f), rows.weight[:, None] if weight is None else weight
     return xp.where((weight > 0) & xp.isfinite(log_f), log_f, -np.inf).max(-1)
-
-
-def gradient_scale(space: Space, theta: Arr, fixed: Params, rows: Rows, weight: Arr = None) -> Arr:
-    """For each coordinate, a change that moves a typical row's log density by about 1."""
-    some = np.s_[:, :: max(rows.weight.shape[1] // _SCALE_ROWS, 1)]
-    rows, weight = rows.take(some), (rows.weight[:, None] if weight is None else weight)[:, *some]
-    terms = scores(space, theta, fixed, rows)
-    xp, each = library(terms), design_of(space).each(rows.x, terms.slopes)
-    usable = xp.isfinite(each).all(-1) & xp.isfinite(terms.log_f) & (weight > 0)
-    log_f = xp.where(usable, terms.log_f, -np.inf)
-    pull = (weight * xp.exp((log_f - log_f.max(-1, keepdims=True)) / 2))[..., None]
-    information = xp.where(pull > 0, pull * each**2, 0).sum(-2) / pull.sum(-2)
-    information = xp.maximum(information, 0.1 * space.unitless)
-    return xp.where(information > 0, information**-0.5, 1.0)
 
 
 def _judged(

@@ -39,7 +39,9 @@ def explore(
     """
     ranked = starts.ranked
     alpha = np.full(len(ranked), alpha, float)[:, None]
-    candidates = descend(problem, objective, samples, starts.theta, alpha, ranked=ranked)
+    rough = bool((coverage < 1).all())
+    options: Any = {"ranked": ranked, "rough": rough}
+    candidates = descend(problem, objective, samples, starts.theta, alpha, **options)
     for _ in range(_MORE_ROUNDS):
         # A start far too wide looks like a spike, or runs out of iterations, on its way down.
         unfinished = (
@@ -64,7 +66,7 @@ def explore(
         for member in range(len(ranked)):
             own = Candidates(*(array[member : member + 1] for array in candidates))
             _seek_peaks(problem, objective, samples.take([member]), own, alpha[member])
-    if not (problem.smooth or problem.limited) and problem.restarts != 0:
+    if not (problem.smooth or problem.limited or rough) and problem.restarts != 0:
         candidates = _hopped(problem, objective, samples, candidates, alpha, ranked)
     candidates = without_spikes(problem, samples, candidates, coverage)
     if not (problem.space.layout.censored and objective.integral):

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from l2ejax.criteria.evaluation import evaluate
+from l2ejax.criteria.evaluation import design_of, evaluate
 from l2ejax.criteria.objective import Objective, Setting, Sums, as_member
 from l2ejax.execution.arrays import Arr, taken
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Origin
 from l2ejax.search.candidates import Candidates
-from l2ejax.search.descent import as_evaluation, drift, gradient_scale, in_nats
+from l2ejax.search.descent import ROUGH, as_evaluation, drift, in_nats
+from l2ejax.search.metric import Metric
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs, newton
@@ -163,19 +164,30 @@ class Descent:
 
     def _bfgs(self, start: Candidates, passes: int = _MOST_BFGS_PASSES) -> Refined | None:
         limited, space = self.problem.limited, self.objective.space
-        sample = start.theta[None, None], self.setting.fixed, self.sample.rows.take(None)
-        scale = gradient_scale(space, *sample)[0, 0]
+        sample = self.sample.take(None)
+        rows = self.setting.fixed, design_of(space).compact(sample.rows), None, sample.ordinary
+        metric = Metric.of(space, start.theta[None, None], *rows)
+
+        def guess(theta: np.ndarray, columns: np.ndarray) -> np.ndarray:
+            return metric.times(space, theta[None, None], columns[None, None])[0, 0]
+
+        def step(state: Any, new: newton.Evaluation) -> bfgs.BFGSState:
+            tolerance = bfgs.TOLERANCE if self.final else ROUGH
+            return bfgs.step(state, new, partial(guess, state.trial), tolerance)
 
         def evaluation(state: Any) -> newton.Evaluation:
             return as_evaluation(self.sums(start, state.trial, 1))
 
         slips = space.layout.censored
-        first = bfgs.init(start.theta, scale, _floor(start), limited=limited, slips=slips)
-        state = descended(bfgs.step, evaluation, first, passes)
+        first = bfgs.init(
+            start.theta, partial(guess, start.theta), _floor(start), limited=limited, slips=slips
+        )
+        state = descended(step, evaluation, first, passes)
         if state.status != Status.CONVERGED and not (limited and state.status == Status.RUNNING):
             return None
         sums = self.sums(start, state.point, 1)
-        flat = np.sum((sums.gradient * scale / sums.mass) ** 2) < 10 * newton.TOLERANCE
+        slope = sums.gradient / sums.mass
+        flat = slope @ guess(state.point, slope[:, None])[:, 0] < 10 * newton.TOLERANCE
         moved = self._moved(start, state.point, sums, checked=flat or not limited)
         return moved.changed(drift=0 * start.drift)
 

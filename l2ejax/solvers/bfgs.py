@@ -6,6 +6,7 @@ too many parameters for a Hessian. It cannot tell a minimum from a dead end, so 
 checked afterwards.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +15,20 @@ from l2ejax.execution.arrays import Arr, either, library
 from l2ejax.solvers.newton import Evaluation, fall, nowhere
 from l2ejax.solvers.status import Status, first_of
 
+TOLERANCE = 1e-15
+"""On the decrease that a step promises, in an evaluation's `unit`."""
 _LONGEST_SEARCH = 40
 _PAIRS = 20
+
+Times = Callable[[Arr], Arr]
+"""Multiplies the columns of a matrix by a guess at the inverse Hessian."""
 
 
 class _Dense(NamedTuple):
     inverse: Arr
 
     def updated(
-        self, s: Arr, y: Arr, new: Evaluation, first: Arr, curved: Arr
+        self, s: Arr, y: Arr, new: Evaluation, first: Arr, curved: Arr, _: Times
     ) -> tuple["_Dense", Arr]:
         """After a step s that changed the gradient by y: the memory, and the next direction."""
         xp = library(s)
@@ -36,34 +42,36 @@ class _Dense(NamedTuple):
 
 
 class _Limited(NamedTuple):
-    scale: Arr
     steps: Arr
     changes: Arr
-    """The last few s and y, newest first, in units of `scale`."""
+    """The last few s and y, newest first."""
 
     def updated(
-        self, s: Arr, y: Arr, new: Evaluation, first: Arr, curved: Arr
+        self, s: Arr, y: Arr, new: Evaluation, first: Arr, curved: Arr, guess: Times
     ) -> tuple["_Limited", Arr]:
         """The two loops of Nocedal (1980)."""
-        xp, ascent = library(s), new.gradient * self.scale
-        s, y = s / self.scale, y * self.scale
+        xp, ascent = library(s), new.gradient
         steps, changes = (
             xp.concatenate([last[..., None, :], past[..., :-1, :]], -2)
             for last, past in ((s, self.steps), (y, self.changes))
         )
         bends = _dot(steps, changes)
         rho = xp.where(bends != 0, 1 / bends, 0)
-        size = xp.where(_dot(y, y) > 0, bends[..., 0] / _dot(y, y), 1)
-        size = xp.where(first, xp.minimum(_dot(ascent, ascent) ** -0.5, 1), size)
         shares = []
         for at in range(_PAIRS):
             shares.append(rho[..., at] * _dot(steps[..., at, :], ascent))
             ascent = ascent - shares[at][..., None] * changes[..., at, :]
-        ascent = ascent * size[..., None]
+        bent, ascent = xp.moveaxis(guess(xp.stack([y, ascent], -1)), -1, 0)
+        size = xp.where(_dot(y, bent) > 0, bends[..., 0] / _dot(y, bent), 1)
+        ascent = ascent * xp.where(first, 1 / new.unit, size)[..., None]
         for at in reversed(range(_PAIRS)):
             share = shares[at] - rho[..., at] * _dot(changes[..., at, :], ascent)
             ascent = ascent + share[..., None] * steps[..., at, :]
-        return _Limited(self.scale, steps, changes), -ascent * self.scale
+        return _Limited(steps, changes), -ascent
+
+
+def _unchanged(columns: Arr) -> Arr:
+    return columns
 
 
 def _dot(first: Arr, second: Arr) -> Arr:
@@ -85,22 +93,29 @@ class BFGSState(NamedTuple):
 
 
 def init(
-    theta: Arr, scale: Arr, floor: Arr = -np.inf, *, limited: bool = False, slips: bool = False
+    theta: Arr,
+    guess: Times = _unchanged,
+    floor: Arr = -np.inf,
+    *,
+    limited: bool = False,
+    slips: bool = False,
 ) -> BFGSState:
-    """Start at θ. A change of `scale` in a coordinate is large. `floor` is as in `newton`."""
+    """Start at θ. Only a dense memory takes its `guess` here. `floor` is as in `newton`."""
     xp, before = library(theta), nowhere(theta, slips=slips)
     zero, size = 0 * before.unit, theta.shape[-1]
     memory: _Dense | _Limited
     if limited:
-        memory = _Limited(scale, *xp.zeros((2, *zero.shape, _PAIRS, size)))
+        memory = _Limited(*xp.zeros((2, *zero.shape, _PAIRS, size)))
     else:
-        memory = _Dense(scale[..., None] ** 2 * np.eye(size))
+        memory = _Dense(guess(before.gradient[..., None] + np.eye(size)))
     search = before.gradient, zero + 1, zero, zero + np.inf, zero
     return BFGSState(theta, theta, before, memory, *search, zero + floor, zero)
 
 
-def step(state: BFGSState, new: Evaluation) -> BFGSState:
-    """Consume the value and gradient at `state.trial`."""
+def step(
+    state: BFGSState, new: Evaluation, guess: Times = _unchanged, tolerance: Arr = TOLERANCE
+) -> BFGSState:
+    """Consume the value and gradient at `state.trial`. A limited memory takes its `guess` there."""
     xp, old, taken = library(state.trial), state.at_point, state.trial - state.point
     first, floor = xp.isinf(old.value), state.floor
     finite = xp.isfinite(new.value + new.gradient.sum(-1)) & (new.unit > 0)
@@ -112,7 +127,7 @@ def step(state: BFGSState, new: Evaluation) -> BFGSState:
     accept = finite & (first | (lower & (flatter | last)))
 
     memory, direction = state.memory.updated(
-        taken, new.gradient - old.gradient, new, first, flatter
+        taken, new.gradient - old.gradient, new, first, flatter, guess
     )
     # Against a cliff, steps too short to cross it would creep on for ever.
     crept = ~first & ~flatter & (fallen < 1e-7 * new.unit)
@@ -120,7 +135,7 @@ def step(state: BFGSState, new: Evaluation) -> BFGSState:
     length, zero = xp.minimum(1, decrement**-0.5), xp.zeros_like(decrement)
     trial = state.trial + xp.where((decrement > 0)[..., None], length[..., None] * direction, 0)
     status = first_of(
-        (new.value < floor, Status.UNBOUNDED), (~(decrement > 1e-15), Status.CONVERGED)
+        (new.value < floor, Status.UNBOUNDED), (~(decrement > tolerance), Status.CONVERGED)
     )
     search = direction, length, zero, zero + np.inf, zero
     moved = BFGSState(trial, state.trial, new, memory, *search, floor, status)
@@ -129,7 +144,7 @@ def step(state: BFGSState, new: Evaluation) -> BFGSState:
     high = xp.where(lower, state.high, state.length)
     length = xp.where(xp.isinf(high), 2 * low, 0.5 * (low + high))
     length = xp.where(state.tries + 1 == _LONGEST_SEARCH, low, length)
-    spent = (-slope * length < 1e-15 * old.unit) | (state.tries == _LONGEST_SEARCH)
+    spent = (-slope * length < tolerance * old.unit) | (state.tries == _LONGEST_SEARCH)
     searching = state._replace(
         trial=state.point + xp.where(spent, 0, length)[..., None] * state.direction,
         length=length,

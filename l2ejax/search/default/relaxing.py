@@ -155,7 +155,8 @@ class Relaxation(CautiousSamples):
         rows = samples.rows._replace(weight=samples.rows.weight * inner)
         samples = samples._replace(rows=rows)
         power = normaliser(alpha, spent(problem.space, self.total)[:, None])
-        options: Any = {"normaliser": power, "ranked": samples.ordinary}
+        rough = bool((self._weight.sum(1) < self.total / 2).all())
+        options: Any = {"normaliser": power, "ranked": samples.ordinary, "rough": rough}
         candidates = descend(problem, self._objective, samples, theta, alpha, **options)
         # The rows that are fenced off count too.
         candidates = candidates._replace(rows=candidates.hits * self.samples.count[:, None])

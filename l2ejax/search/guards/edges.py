@@ -62,7 +62,7 @@ def _along(at: Callable, theta: np.ndarray, basis: np.ndarray) -> tuple[np.ndarr
         value, gradient = at(theta + basis @ state.trial)
         return Evaluation(np.float64(value), np.float64(1), gradient @ basis, None)
 
-    first = bfgs.init(np.zeros(basis.shape[1]), np.ones(basis.shape[1]))
+    first = bfgs.init(np.zeros(basis.shape[1]))
     ended = descended(bfgs.step, evaluation, first, _EVALUATIONS)
     return theta + basis @ ended.point, float(ended.at_point.value)
 

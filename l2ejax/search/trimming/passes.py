@@ -195,7 +195,7 @@ class Passes:
             return state._replace(status=np.float64(Status.CONVERGED)) if done else state
 
         zero = np.zeros(axes.shape[1])
-        ended = descended(step, evaluation, bfgs.init(zero, zero + 1, limited=True), _MOST_STEPS)
+        ended = descended(step, evaluation, bfgs.init(zero, limited=True), _MOST_STEPS)
         return theta + axes @ ended.point, seen[ended.point.tobytes()]
 
 

@@ -4,6 +4,7 @@ The kept rows are held, and the objective is minimised over them with their rank
 For a least quantile that is a minimax fit. It has kinks, so BFGS does it.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from l2ejax.criteria.evaluation import row_derivatives
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.criteria.trimmed import Ranks
 from l2ejax.inputs.rows import Rows
-from l2ejax.search.descent import gradient_scale
 from l2ejax.search.guards.spurious import is_spurious
+from l2ejax.search.metric import Metric
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs
@@ -45,7 +46,8 @@ def lowered(
         gradient = (weight[..., None, :] @ slopes)[..., 0, :]
         return Evaluation(value, np.ones_like(value), gradient, None)
 
-    state = bfgs.init(theta, 0.3 * gradient_scale(space, theta, fixed, samples.rows, kept))
+    metric = Metric.of(space, theta, fixed, samples.rows, kept, samples.ordinary)
+    state = bfgs.init(theta, partial(metric._replace(scale=0.3 * metric.scale).times, space, theta))
     most = effort * _EVALUATIONS * space.size
     moved = descended(
         bfgs.step, evaluation, state, most, (samples.rows, kept), kept.shape[-1]
