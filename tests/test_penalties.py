@@ -421,3 +421,18 @@ def test_what_cannot_take_a_penalty_says_so(options, message):
 def test_a_path_varies_one_thing(options):
     with pytest.raises(ValueError, match="A path of `strengths`"):
         l2.fit_path(LINE, *sample(0), **options)
+
+
+@pytest.mark.parametrize("family", [l2.Normal(), l2.Poisson()])
+def test_long_data_get_the_strength_that_a_walk_over_all_rows_would(family, monkeypatch):
+    rng = np.random.default_rng(3)
+    X = rng.normal(size=(4500, 8)) + rng.normal(size=(4500, 1))
+    eta = 1 + X[:, :3] @ [0.5, -0.3, 0.03]
+    y = rng.poisson(np.exp(eta)) if family.discrete else rng.normal(eta)
+    y = y + 100 * (rng.random(4500) < 0.1)
+    found = l2.fit(l2.Regression(family), y, X, penalty=l2.Lasso())
+    monkeypatch.setattr("l2ejax.search.penalised.folds._ROWS_A_COLUMN", 10**6)
+    walked = l2.fit(l2.Regression(family), y, X, penalty=l2.Lasso())
+    np.testing.assert_allclose(found.penalty.strength, walked.penalty.strength, rtol=0.01)
+    np.testing.assert_allclose(found.params["coef"], walked.params["coef"], atol=1e-3)
+    np.testing.assert_allclose(found.params["coef"], [0.5, -0.3, 0.03, 0, 0, 0, 0, 0], atol=0.05)

@@ -57,14 +57,17 @@ def strength_path(
     folds = fitting.trusted.folds
     values = fitting.trusted.walk.strengths if strengths is None else strengths
     outcomes = Outcomes.blank(problem.space, len(values))
-    stand, scores = folds.top, np.zeros(len(values))
+    stand, order, rises = folds.top, np.argsort(-values), []
     with progress(len(values)) as advance:
-        for at in np.argsort(-values).tolist():
-            stand = fitting.reach(stand, float(values[at]))
-            scores[at] = folds.excess(folds.top, stand)[0]
+        for at in order.tolist():
+            last, stand = stand, fitting.reach(stand, float(values[at]))
+            rises.append(folds.excess(stand, last)[0])
             outcomes.attempt(at, partial(fitting.fit, stand))
             advance(1)
-    scores = fitting.trusted.walk.scores if strengths is None else scores - scores.min()
+    # Added up from the lowest strength, since the first changes may dwarf the rest.
+    scores = np.cumsum([0, *rises[:0:-1]])[::-1][np.argsort(order)]
+    chosen = scores[values == fitting.trusted.walk.best.strength] if strengths is None else scores
+    scores -= chosen.min()
     shared = {name: value for name, value in given.items() if name in problem.fixed}
     member = partial(_member, fitting, values)  # kept, each ridge would hold p × p numbers
     record = values, problem.space, source.labels, outcomes, member, shared

@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.execution.arrays import either
 from l2ejax.search.penalised.columns import Design
-from l2ejax.search.penalised.descent import PenalisedDescent, Standing, rise
+from l2ejax.search.penalised.descent import PenalisedDescent, Standing, limited, rise
+from l2ejax.search.penalised.parabolas import Parabolas
 from l2ejax.search.penalised.remainder import Losses, RowLosses
 from l2ejax.search.quantiles import weighted_quantile
 
@@ -34,6 +36,8 @@ _MORE, _SPARE, _PAST = 1.5, 10, 0.1
 _ROUGH, _ROUGHER, _ROUGH_STEPS = 0.1, 2.0, 25
 """A fold is fitted to this share of one coefficient's sampling variance (the second under Huber's
 loss, which only screens), in at most so many steps."""
+_LONG, _ROWS_A_COLUMN, _MOST_EXPANSIONS = 4096, 40, 8
+"""Data are long from so many rows, in all and for each column."""
 _PROHIBITIVE = 1e100
 """A strength that leaves only what is unpenalised."""
 
@@ -49,8 +53,6 @@ class Walk(NamedTuple):
     """The strengths tried, from the highest, and the one that predicted best."""
 
     strengths: np.ndarray
-    scores: np.ndarray
-    """The mean held-out loss, less that of `best`."""
     best: Stand
 
 
@@ -81,7 +83,9 @@ class Folds:
         coef = np.zeros((len(self._descent.weight), len(design.unit), len(design.x)))
         coef[..., 0] = start / design.unit * design.intercept
         point = self._descent.at(coef)
-        point = self._limited(point)(point, _PROHIBITIVE, 1e-8, _ROUGH_STEPS)[0]
+        point = self.step(
+            Stand(_PROHIBITIVE, point), _PROHIBITIVE, 0 if self.resistant else 1e-8
+        ).point
         descent, shrunk = self._limited(point), design.absolute + design.ridge > 0
         point = point._replace(coef=point.coef * ~shrunk)
         if design.absolute.any():
@@ -92,6 +96,28 @@ class Folds:
         return Stand(max(float(strength), 1 / _PROHIBITIVE), point)
 
     def walk(self) -> Walk:
+        """The strengths and the best. Long data are walked by an expansion about the last best."""
+        columns, rows = self.design.x.shape
+        expands = self.losses.solution.smooth and len(self.design.unit) == 1
+        if not expands or rows < max(_LONG, _ROWS_A_COLUMN * columns):
+            return self._walked()
+        best = self.top
+        for _ in range(_MOST_EXPANSIONS):
+            walk = _Expansion.of(self, best)._walked()
+            if _ROUGH_STEP < walk.best.strength / best.strength < 1 / _ROUGH_STEP:
+                break
+            best = self._reached(best, walk.best)
+        settled = walk.best.strength == best.strength
+        return walk._replace(best=best if settled else self._reached(best, walk.best))
+
+    def _reached(self, stand: Stand, promised: Stand) -> Stand:
+        """The true fits at the strength of an expansion's, which may have overshot."""
+        descent = self._limited(stand.point)
+        point = descent.at(promised.point.coef)
+        lower = np.vecdot(descent.weight, rise(stand.point, point, descent.limit)) < 0
+        return self.step(stand._replace(point=either(lower, point, stand.point)), promised.strength)
+
+    def _walked(self) -> Walk:
         """Lower the strength until the held-out loss has clearly passed its lowest."""
         ridge, sparse = self.design.ridge, self.design.absolute.any()
         ratio = _RIDGE_STEP if not sparse else _ROUGH_STEP if self.resistant else _LASSO_STEP
@@ -99,26 +125,26 @@ class Folds:
         shrinking = last.strength * (
             1 if sparse else _RIDGE_TOP / (ridge.max() / ridge[ridge > 0]).sum()
         )
-        strengths, scores, lowest, moved = [last.strength], [0.0], 0.0, _IDLE
+        strengths, moved = [last.strength], _IDLE
         while last.strength > _LOWEST * shrinking:
             telling = _IDLE <= moved <= _FAR * last.point.coef[0].size
             new = self.step(last, last.strength * ratio ** (1 if telling else _STRIDE))
             excess, error = self.excess(best, new)
             strengths.append(new.strength)
-            scores.append(lowest + excess)
             unit = self._variance((new if excess < 0 else best).point) / self._count
             last, moved = new, self._moved(last.point, new.point) / unit
             if excess < -max(_IDLE * unit, _BETTER * error):
-                best, lowest = new, lowest + excess
+                best = new
             elif self._hopeless(best, new, clearly=excess > _CLEARLY * error):
                 break
             if moved < _STILL and new.strength < shrinking / 2:
                 break
-        return Walk(np.array(strengths), np.array(scores) - lowest, best)
+        return Walk(np.array(strengths), best)
 
     def step(self, stand: Stand, strength: float, tolerance: float | None = None) -> Stand:
         """The folds' fits at a strength near that of `stand`."""
-        tolerance = tolerance or (_ROUGHER if self.resistant else _ROUGH) / self._count
+        rough = _ROUGHER / min(self._count, _LONG) if self.resistant else _ROUGH / self._count
+        tolerance = tolerance or rough
         point = self._limited(stand.point)(stand.point, strength, tolerance, _ROUGH_STEPS)[0]
         return Stand(strength, point)
 
@@ -205,3 +231,33 @@ class Folds:
         """The largest change of a fold's fit, in the units of the scores."""
         move = new.eta - old.eta
         return np.einsum("kan,kabn,kbn->k", move, self._limited(new).curvature(new), move).max()
+
+
+@dataclass(frozen=True)
+class _Expansion(Folds):
+    """The same folds, with `Parabolas` for their rows."""
+
+    whole: Any = None
+
+    @classmethod
+    def of(cls, folds: Folds, stand: Stand) -> "_Expansion":
+        own, design = folds.held_out(stand.point), folds.design
+        share = limited(own.terms.slope, folds._limited(stand.point).limit)
+        terms = own.eta[0], share * own.terms.slope[0], share * own.terms.curvature[0, 0]
+        group = 2 * folds.fold + folds.judged
+        rows: Any = Parabolas.of(folds.losses.solution, group, folds.weight, design.x, *terms)
+        fold, judged = np.divmod(rows.group, 2)
+        design = replace(design, x=rows.x)
+        return cls(design, rows, fold, rows.weight > 0, judged > 0, folds.factor, whole=folds)
+
+    @cached_property
+    def weight(self) -> np.ndarray:
+        return self.losses.weight  # type: ignore[attr-defined]
+
+    @cached_property
+    def top(self) -> Stand:
+        return self.whole.top._replace(point=self._descent.at(self.whole.top.point.coef))
+
+    @cached_property
+    def _count(self) -> float:
+        return self.whole._count

@@ -5,7 +5,7 @@ kernel then gives each row's loss and its derivatives in the predictor, for any 
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from l2ejax.criteria.objective import (
     on_block,
 )
 from l2ejax.errors import FitError
+from l2ejax.execution.threads import overlapped
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.space import Origin, Space
@@ -31,6 +32,8 @@ from l2ejax.sources.memory import MemorySource
 
 _LARGEST = 1e100
 """No derivative is larger, and an impossible row's loss is its square."""
+_CELLS = 2**16
+"""Members × rows at a time, which stay in a core's cache."""
 _NEAREST = 1e-7
 """In standardised units. A row that is nearer to a kink is given the curvature at this distance."""
 
@@ -150,7 +153,14 @@ class Losses:
 
     def __call__(self, eta: np.ndarray, unit: np.ndarray) -> RowLosses:
         """At the predictors `unit`·`eta`, of axes (member, output, row)."""
-        objective, theta, rows, setting = self._at(eta * unit[:, None] - self.intercept)
+        size = max(_CELLS // len(eta), 1)
+        blocks = (slice(first, first + size) for first in range(0, eta.shape[-1], size))
+        parts = overlapped([partial(self._of_block, eta, unit, block) for block in blocks])
+        return RowLosses(*(np.concatenate(each, -1) for each in zip(*parts, strict=True)))
+
+    def _of_block(self, eta: np.ndarray, unit: np.ndarray, block: slice) -> RowLosses:
+        predictor = eta[..., block] * unit[:, None] - self.intercept
+        objective, theta, rows, setting = self._at(predictor, block)
         outputs, plain = len(unit), Objective.likelihood(objective.space)
         terms = likelihood = row_terms(objective, theta, rows, setting, 2)
         if setting.alpha > 0:
@@ -184,9 +194,12 @@ class Losses:
         point = self._at(self.about[None])
         return surprises(*point, row_terms(*point, 0))[0, 0]
 
-    def _at(self, predictor: np.ndarray) -> tuple[Objective, np.ndarray, Rows, Setting]:
+    def _at(
+        self, predictor: np.ndarray, block: slice = slice(None)
+    ) -> tuple[Objective, np.ndarray, Rows, Setting]:
         """The arguments of an evaluation, in which each member's predictor is in its offset."""
         objective, theta, rows, setting = self._held
+        rows = rows.take(np.s_[:, block])
         offset = rows.known["offset"] + predictor.mT.reshape(len(predictor), *rows.y.shape[1:])
         return objective, theta, rows._replace(known=rows.known | {"offset": offset}), setting
 
