@@ -14,7 +14,7 @@ from l2ejax.inference.covariance import Errors, inverted
 from l2ejax.search.grouped.procedure import Weighed
 from l2ejax.search.grouped.scoring import Scoring
 from l2ejax.search.grouped.shared import summed
-from l2ejax.search.grouped.system import System
+from l2ejax.search.grouped.system import System, cross_products
 
 _PRIOR_ROWS = 10
 """All levels' dispersion counts as so many rows of each one's own."""
@@ -53,7 +53,7 @@ def grouped_errors(
     dispersion = weight @ score**2 / (information @ (left - of_coef))
     gradients = system.within * score[:, None]
     gradients[:, width:] += np.hstack([gradients[:, :0], *in_phi(rest)])
-    meat = gradients.T @ (gradients * (weight * belief / left)[:, None])
+    meat = cross_products(gradients, weight * belief / left)
     # A row that fixes a coefficient has no residual, so the model's variance stands in.
     middle = meat + system.squares(information * of_coef / left * dispersion) + system.between
     # The effects of random groups cost φ as much as absorbed ones would, since Σ is estimated.

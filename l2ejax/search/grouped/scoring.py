@@ -125,8 +125,9 @@ class Scoring:
             skew = [each[..., 0] for each in system.equations.solve(sides)]
         moved, change, running = self._shared(system, expected, after, beliefs, skew, moved, pace)
         if not beliefs.bounded and self.curves[0]:
-            rows = system.squares(information) + system.across(system.equations.precisions)
-            own, more = updated_precisions(rows, point.precisions[0], natural, self.curves[0])
+            own, more = updated_precisions(
+                system.unpenalised, point.precisions[0], natural, self.curves[0]
+            )
             moved, change = (
                 moved._replace(precisions=[own, moved.precisions[1]]),
                 np.append(change, more),

@@ -1,15 +1,18 @@
 """The weighted normal equations for the coefficients and the effects together."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from l2ejax.designs.groups import Equations, scattered
+from l2ejax.execution.threads import overlapped
 
+_NUMBERS = 2**17
+"""In a block of X, so that what is made of it stays in a core's cache."""
 _ALONE = 1e-7
 """A row with a leverage so near to 1 has no others to be judged by."""
 
@@ -45,15 +48,24 @@ class System:
     @cached_property
     def between(self) -> np.ndarray:
         """The part of H that the random effects and the smooth curves give."""
-        return self.across(self.equations.precisions) + self._prior
+        return self._of_groups + self._prior
+
+    @cached_property
+    def _of_groups(self) -> Any:
+        return self.across(self.equations.precisions)
 
     @property
     def _prior(self) -> np.ndarray:
         return self.precisions * np.eye(self.x.shape[1])
 
     @cached_property
+    def unpenalised(self) -> np.ndarray:
+        """H without the smooth curves' part."""
+        return self.squares(self.equations.weight) + self._of_groups
+
+    @cached_property
     def information(self) -> np.ndarray:
-        return self.squares(self.equations.weight) + self.between
+        return self.unpenalised + self._prior
 
     @cached_property
     def inverse(self) -> np.ndarray:
@@ -66,10 +78,11 @@ class System:
         return self.quadratic(self.inverse)
 
     def squares(self, weight: np.ndarray) -> np.ndarray:
-        return self.within.T @ (weight[:, None] * self.within)
+        return cross_products(self.within, weight)
 
     def quadratic(self, matrix: np.ndarray) -> np.ndarray:
-        return np.einsum("ij,ij->i", self.within @ matrix, self.within)
+        parts = _by_blocks(lambda x: np.einsum("ij,ij->i", x @ matrix, x), self.within)
+        return np.concatenate(list(parts))
 
     def across(self, matrices: Sequence[np.ndarray]) -> Any:
         """Σ AᵀBA over the levels of every grouping, with A from `following`."""
@@ -134,3 +147,14 @@ class System:
             shift[larger & (1 - own * both[0] < _ALONE)] = np.nan
             add(grouping.scattered(inverse @ gradient)[:, 0], *(both if at else both + of_coef))
         return shift, spread
+
+
+def cross_products(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """XᵀWX."""
+    return sum(_by_blocks(lambda x, weight: (x.T * weight) @ x, x, weight))
+
+
+def _by_blocks(work: Callable[..., Any], x: np.ndarray, *more: np.ndarray) -> Iterator[Any]:
+    size = max(_NUMBERS // max(x.shape[1], 1), 4 * x.shape[1])
+    blocks = (slice(first, first + size) for first in range(0, len(x), size))
+    return overlapped([partial(work, *(a[block] for a in (x, *more))) for block in blocks])
