@@ -9,7 +9,7 @@ import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from numpyro.distributions import constraints
-from scipy import sparse, stats
+from scipy import linalg, sparse, stats
 
 import l2ejax as l2
 from l2ejax.designs import groups as design
@@ -161,10 +161,10 @@ def test_the_equations_equal_their_dense_form(numbers, monkeypatch):
     priors = [rng.uniform(1, 2, (g, 1, 1)) * (np.eye(q) + 0.3) for g, q in shapes]
     equations = design.Equations(groupings, weight := rng.uniform(size=90), priors)
     z = np.hstack([each.matrix.toarray() for each in groupings])
-    whole = z.T * weight @ z + sparse.block_diag([b for each in priors for b in each]).toarray()
+    whole = z.T * weight @ z + linalg.block_diag(*(b for each in priors for b in each))
     inverse, (by_row, blocks) = np.linalg.inv(whole), equations.variances
     assert_allclose(by_row, np.diag(z @ inverse @ z.T))
-    diagonal = sparse.block_diag([block for each in blocks for block in each]).toarray()
+    diagonal = linalg.block_diag(*(block for each in blocks for block in each))
     assert_allclose(diagonal, inverse * (diagonal != 0))
     assert_allclose(equations.log_determinant, np.linalg.slogdet(whole)[1])
     solved = equations.solve([each.gathered(weight[:, None]) for each in groupings])

@@ -240,13 +240,13 @@ def test_a_negative_binomials_sum_from_the_row_kernel():
     rng, counts = np.random.default_rng(0), np.arange(600.0)[:, None]
     y, x = rng.poisson(3, ROWS) * 1.0, 2 * rng.normal(size=(ROWS, 1))
 
-    def f(params, y=y):
+    def f(params, y=y, power=1):
         size, mean = 1 / params["dispersion"], jnp.exp(params["intercept"] + x @ params["coef"])
         ways = gammaln(y + size) - gammaln(size) - gammaln(y + 1)
-        return jnp.exp(ways - size * jnp.log1p(mean / size) - y * jnp.log1p(size / mean))
+        return jnp.exp(power * (ways - size * jnp.log1p(mean / size) - y * jnp.log1p(size / mean)))
 
     def integral(params):
-        return (f(params, counts) ** 1.5).sum(0)
+        return f(params, counts, 1.5).sum(0)
 
     space = Space(l2.Regression(l2.NegativeBinomial()), Layout(columns=1))
     rows = weighted(y, {PREDICTORS: x})

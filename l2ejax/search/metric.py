@@ -162,8 +162,8 @@ def _blocks(space: Space) -> _Blocks:
             continue
         size, own = slot.parameter.shape[-1], every[slot.theta].reshape(-1, slot.theta_shape[-1])
         positions = np.full((len(own), size, size), space.size)
-        positions[:, *np.tril_indices(size, -1)] = own[:, :-size]
-        positions[:, *np.diag_indices(size)] = own[:, -size:]
+        row, column = np.hstack([np.tril_indices(size, -1), np.diag_indices(size)])
+        positions[:, row, column] = own
         if name == layers(space.model)[-1].spread:
             positions = np.dstack([positions, _located(space, design, len(own), size)])
         found.of_y.append((_Block(positions, space.size), size))
@@ -172,8 +172,9 @@ def _blocks(space: Space) -> _Blocks:
 
 def _located(space: Space, design: LinearDesign, count: int, size: int) -> np.ndarray:
     """The coordinates that move a vector y, with the axes (covariance, value of y, coordinate)."""
-    own = design.positions or space.positions({space.model.location} & space.slots.keys())[:, None]
-    own = [each for each in own if len(each) == len(own[0])]
+    location = space.positions(name for name in space.slots if name == space.model.location)
+    every = design.positions or location[:, None]
+    own = [each for each in every if len(each) == len(every[0])]
     if len(own) % (count * size) or not np.size(own):
         return np.zeros((count, size, 0), int)
     by_value = np.reshape(own, (count, -1, size, len(own[0]))).swapaxes(1, 2)

@@ -63,7 +63,8 @@ class _Limited(NamedTuple):
             ascent = ascent - shares[at][..., None] * changes[..., at, :]
         bent, ascent = xp.moveaxis(guess(xp.stack([y, ascent], -1)), -1, 0)
         size = xp.where(_dot(y, bent) > 0, bends[..., 0] / _dot(y, bent), 1)
-        ascent = ascent * xp.where(first, 1 / new.unit, size)[..., None]
+        size = xp.where(first, xp.minimum(_dot(new.gradient, ascent) ** -0.5, 1), size)
+        ascent = ascent * size[..., None]
         for at in reversed(range(_PAIRS)):
             share = shares[at] - rho[..., at] * _dot(changes[..., at, :], ascent)
             ascent = ascent + share[..., None] * steps[..., at, :]

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import linalg
 
 from l2ejax.designs.groups import Equations, scattered
+from l2ejax.execution.arrays import added
 from l2ejax.execution.threads import overlapped
 
 _NUMBERS = 2**17
@@ -151,7 +152,7 @@ class System:
 
 def cross_products(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """XᵀWX."""
-    return sum(_by_blocks(lambda x, weight: (x.T * weight) @ x, x, weight))
+    return added(_by_blocks(lambda x, weight: (x.T * weight) @ x, x, weight))
 
 
 def _by_blocks(work: Callable[..., Any], x: np.ndarray, *more: np.ndarray) -> Iterator[Any]:
