@@ -32,15 +32,15 @@ WORKLOADS = {
         "Regression, 1e4 × 10",
         ("regression", 10**4, 10),
         "regression",
-        {**LSTSQ, "R lmrob": "lmrob"},
-        15,
+        {"R lmrob": "lmrob", **LSTSQ},
+        0.15,
     ),
     "factor": Workload(
         "A factor of 300 levels, 1e5 rows",
         ("factor", 10**5, 300),
         "regression",
         {"NumPy lstsq": "lstsq_with_constant"},
-        3,
+        1,
     ),
     "density": Workload(
         "Regression as a `Density`, 1e6 × 20", MAIN, "own_density", {"built-in": "regression"}, 4
@@ -74,7 +74,7 @@ WORKLOADS = {
         ("separated", 20_000, 20),
         "many_components",
         {"GaussianMixture(n_init=10)": "gaussian_mixtures"},
-        3,
+        1,
     ),
     "mixture": Workload(
         "Mixture of three normals, n = 1e6",
@@ -93,7 +93,7 @@ WORKLOADS = {
     "stars": Workload("The 47 stars", ("stars",), "regression", {"statsmodels RLM": "rlm"}, 1.5),
     "lts": Workload("LTS, 1e6 × 20", MAIN, "lts", LSTSQ, 10),
     "lts-small": Workload(
-        "LTS, 1e4 × 10", ("regression", 10**4, 10), "lts", {"R ltsReg": "lts_reg"}, 1
+        "LTS, 1e4 × 10", ("regression", 10**4, 10), "lts", {"R ltsReg": "lts_reg"}, 0.5
     ),
     "mcd": Workload(
         "MCD, 1e6 × 10", ("multivariate", 10**6, 10), "mcd", {"R covMcd": "cov_mcd"}, 1 / 3
@@ -110,7 +110,7 @@ WORKLOADS = {
         ("samples", 10**4, 100),
         "many_normals",
         {"SciPy loop": "scipy_loop"},
-        0.03,
+        0.02,
     ),
     "batch-once": Workload(
         "The same, with one start",
@@ -124,6 +124,13 @@ WORKLOADS = {
         ("regressions", 10**4, 100, 4),
         "many_regressions",
         {"statsmodels RLM loop": "rlm_loop", "R lmrob loop": "lmrob_loop"},
+        0.2,
+    ),
+    "batch-smaller": Workload(
+        "3,000 of them",
+        ("regressions", 3000, 100, 4),
+        "many_regressions",
+        {"statsmodels RLM loop": "rlm_loop"},
         0.2,
     ),
     "stream": Workload("Streamed regression, 1e8 × 10", ("regression", 10**6, 10), "streamed", {}),

@@ -1,4 +1,4 @@
-"""Penalised fits. All samples have 65 to 128 rows, so that they share compiled code."""
+"""Penalised fits."""
 
 import pickle
 import tracemalloc
