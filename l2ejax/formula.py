@@ -136,6 +136,8 @@ def _for_each(model: Regression, read: Reading, by: Any, options: dict[str, Any]
     """One fit for each label of `by`, with one encoding for them all."""
     if read.terms or read.smooths:
         raise InputError("`by` takes no smooth terms, and no absorbed or random effects.")
+    if np.ndim(read.roles.groups) > 1:
+        raise InputError("`by` takes clusters in one way only.")
     labels = read.roles.by
     if np.ndim(labels) == 1 and (lacking := np.asarray(pd.isna(labels)) & ~read.scope.keep).any():
         labels = pd.Series(labels).mask(lacking, pd.Series(labels).dropna().iloc[0])

@@ -484,6 +484,23 @@ def test_bad_input_gets_its_cause(formula, options, cause):
         l2.fit_formula(formula, frame, **options)
 
 
+@pytest.mark.parametrize(
+    ("fitted", "new"),
+    [
+        (int, str),
+        ("id {}".format, "ID {} ".format),
+        (lambda g: pd.Timestamp(g, unit="D", tz="UTC"), lambda g: pd.Timestamp(g, unit="D")),
+    ],
+)
+def test_a_known_label_in_another_form_is_no_new_group(fitted, new):
+    fit = l2.fit_formula("y ~ x + (1 | g)", panel().assign(g=lambda d: d.g.map(fitted)))
+    with pytest.raises(l2.InputError, match="which the fit knows as"):
+        fit.predict({"x": [0], "g": [new(3)]})
+    assert fit.predict({"x": [0], "g": [new(9999)]}) == fit.predict({"x": [0]}, effects=False)
+
+
 def test_rows_without_noise_get_their_cause():
+    with pytest.raises(l2.FitError, match="exactly"):
+        l2.fit_formula("y ~ x + (1 | g)", panel().assign(y=3.0))
     with pytest.raises(l2.FitError, match="exactly"):
         l2.fit_formula("y ~ x | g", panel().assign(y=lambda d: 2 * d.x + d.g))

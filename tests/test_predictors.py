@@ -112,6 +112,9 @@ def test_a_modelled_spread_does_not_take_in_gross_errors():
         (lambda d: mle("y ~ s(x):g", d), "by=g"),
         (lambda d: mle("y ~ s(x > 0.5)", d), "4 distinct"),
         (lambda d: mle("y ~ x + s(x)", d), "collinear"),
+        (lambda d: mle("y ~ s(x, z)", d), "one variable"),
+        (lambda d: mle("y ~ s(x, bs='cr')", d), "only `by=` and `k=`"),
+        (lambda d: mle("y ~ s(x, by=g)", d).predict({"x": [0], "g": ["d"]}), "unseen.*'c'.$"),
         (lambda d: l2.fit_formula("y ~ s(x)", d, criterion=l2.Trimmed()), "Smooth terms"),
     ],
 )
@@ -196,5 +199,44 @@ def test_curves_by_level_beside_random_effects():
 def test_a_callers_s_wins_and_a_column_does_not():
     frame = sample(7)[0].assign(y=lambda d: np.sin(6 * d.x) + d.z + 0.1 * d.noise, s=lambda d: d.z)
     assert list(mle("y ~ s(x) + s", frame).smooths) == ["s(x)"]
+    expected = mle("y ~ s(x)", frame).predict({"x": [0.5]})
+    assert mle("s ~ s(x)", frame.assign(s=frame.y)).predict({"x": [0.5]}) == expected
     own = mle("y ~ s(x)", frame, context={"s": lambda x: np.sin(6 * x)})
     assert own.names == ["Intercept", "s(x)", "scale"]
+
+
+def test_a_parameter_may_follow_no_column():
+    frame = sample(8)[0].assign(y=lambda d: np.where(d.g == "a", 3, 1) * d.noise)
+    plain, constant = mle("y ~ x", frame), mle("y ~ x", frame, predictors={"scale": "1"})
+    assert_allclose(np.exp(constant.params["scale_intercept"]), plain.params["scale"])
+    fit = mle("y ~ 1", frame, predictors={"scale": "g"})
+    variance = ((frame.y - fit.params["intercept"]) ** 2).groupby(frame.g).transform("mean")
+    assert_allclose(fit.params["intercept"], np.average(frame.y, weights=1 / variance), 1e-5)
+    assert_allclose(np.exp(2 * fit.params["scale_intercept"]), variance[frame.g == "a"].max(), 1e-5)
+
+
+def test_numbers_that_are_declared_levels_get_a_curve_each():
+    frame = sample(9)[0].assign(y=lambda d: np.sin(6 * d.x) * (d.g == "a") + 0.1 * d.noise)
+    coded = frame.assign(g=frame.g.map({"a": 1, "b": 2, "c": 3}))
+    expected = mle("y ~ g + s(x, by=g)", frame).predict()
+    assert_allclose(mle("y ~ C(g) + s(x, by=C(g))", coded).predict(coded), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("code", [-999, 1e9, -1e12])
+@pytest.mark.parametrize("criterion", [l2.Adaptive(), l2.MLE()])
+def test_a_code_for_a_missing_x_leaves_the_curve(code, criterion):
+    frame, x = sample(10)[0].assign(y=lambda d: np.sin(6 * d.x) + 0.1 * d.noise), np.r_[1:10] / 10
+    frame.loc[:3, "x"] = code
+    fit = l2.fit_formula("y ~ s(x)", frame, criterion=criterion)
+    assert_allclose(fit.predict({"x": x}), np.sin(6 * x), atol=0.06)
+
+
+@pytest.mark.parametrize("term", ["s(day)", "poly(day, 2)", "I(day.astype('int64'))"])
+def test_times_predict_alike_in_any_unit(term, tmp_path):
+    frame = sample(11)[0].assign(y=lambda d: np.sin(3 * d.x) + 0.1 * d.noise)
+    frame["day"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(np.round(90 * frame.x), "D")
+    (fit := mle(f"y ~ {term}", frame)).save(tmp_path / "fit")
+    for each in fit, l2.load(tmp_path / "fit", trust=True):
+        assert_allclose(each.predict({"day": frame.day.dt.as_unit("s")}), fit.predict())
+    with pytest.raises(TypeError, match="held dates"):
+        fit.predict({"day": [3]})

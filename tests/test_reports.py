@@ -1,11 +1,13 @@
 """Margins, quantiles, new rows, fits by label, kinds of weights, multipliers and rivals."""
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.distributions import constraints
 from scipy import stats
 
 import l2ejax as l2
@@ -207,3 +209,48 @@ def test_a_rival_sees_the_same_samples():
     table = study.table().set_index(["criterion", "parameter"])
     assert table.coverage["ols", "coef[0]"] > 0.7
     assert table.failures["fragile", "scale"] == sum(study.sample(at)[0][0] > 0 for at in range(20))
+
+
+@pytest.mark.parametrize("terms", ["k + I(k >= 2)", "np.sqrt(k)"])
+def test_a_margin_that_does_not_exist_is_refused(frame, terms):
+    with pytest.raises(l2.InputError, match="no derivative in 'k'"):
+        mle(f"y ~ {terms}", frame).margins("k")
+
+
+def test_by_takes_one_column(frame):
+    with pytest.raises(l2.InputError, match="one column's name"):
+        mle("y ~ x", frame, by=["g", "k"])
+
+
+def test_a_curves_margin_stays_among_its_doses():
+    model = l2.Regression(
+        l2.Normal(), function=lambda p, x: p["a"] * x[0] ** 1.5, parameters={"a": constraints.real}
+    )
+    dose = np.repeat([0.0, 1, 4], 8)
+    fit = l2.fit(model, dose**1.5 + np.resize([-0.1, 0.1], 24), dose)
+    assert_allclose(fit.margins(0).estimate, np.mean(1.5 * dose**0.5), rtol=2e-3)
+
+
+def test_precision_weights_keep_the_rule_for_a_noisy_level():
+    rng, level = np.random.default_rng(0), 1.0 * (np.arange(300) < 40)
+    weight = rng.uniform(1, 10, 300)
+    y = 5 * level + (1 + 9 * level) * rng.normal(size=300) / np.sqrt(weight)
+    fit = l2.fit(LINE, y, level, sample_weight=weight, weight_kind="precision")
+    expected = sm.WLS(y, sm.add_constant(level), weight).fit(cov_type="HC3")
+    assert fit.outliers()[:40].sum() <= 2
+    assert_allclose(fit.params["coef"], expected.params[1], atol=expected.bse[1])
+    assert_allclose(fit.stderr["coef"], expected.bse[1], rtol=0.2)
+
+
+def test_precision_weights_keep_the_search_for_a_curve():
+    def peak(p, x):
+        return p["base"] + p["height"] * jnp.exp(-(((x[0] - p["at"]) / p["width"]) ** 2))
+
+    truth = {"base": 2.0, "height": 10.0, "at": 712.0, "width": 4.0}
+    declared = dict.fromkeys(truth, constraints.real) | {"width": constraints.positive}
+    rng, x = np.random.default_rng(0), np.linspace(400, 800, 200)
+    weight = rng.uniform(1, 100, 200)
+    y = 2 + 10 * np.exp(-(((x - 712) / 4) ** 2)) + 0.3 * rng.normal(size=200) / np.sqrt(weight)
+    model = l2.Regression(l2.Normal(), function=peak, parameters=declared)
+    fit = l2.fit(model, y, x, sample_weight=weight, weight_kind="precision")
+    assert_allclose([fit.params[name] for name in truth], list(truth.values()), atol=0.15)

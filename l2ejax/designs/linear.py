@@ -108,7 +108,8 @@ class LinearDesign:
                 index = every[coef.theta].reshape(coef.theta_shape)
                 index = np.moveaxis(index, predictor.axis, -1)
                 parts.append(index.reshape(outputs, index.shape[-1]))
-                columns = slice(None) if predictor.columns is None else np.array(predictor.columns)
+                chosen = predictor.columns
+                columns = slice(None) if chosen is None else np.array(chosen, int)
             terms += [_Term(intercept is not None, columns)] * outputs
             positions += list(np.hstack([np.zeros((outputs, 0), int), *parts]))
         names = {name for each in linear.predictors for name in each[:3]}

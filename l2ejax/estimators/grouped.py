@@ -134,6 +134,8 @@ def _pooled(problem: Problem, rows: Rows, labels: Labels, robust: bool) -> tuple
         found = answer(sample, Labels(), Adaptive() if robust else MLE())
     if found is None or found.status == "exact_fit":  # events are rare, or most of y are tied
         found = answer(rows, replace(labels, x=()), MLE())
+    if found.status == "exact_fit" and not model.discrete:
+        raise FitError(checks.NO_NOISE)
     return natural_values(problem, found.origin, found.theta)[0], found.theta[1:]
 
 

@@ -126,6 +126,8 @@ def with_penalty(
     if not isinstance(penalty, Penalty):
         raise TypeError(f"`penalty` must be Lasso(), Ridge() or ElasticNet(), not {penalty!r:.60}.")
     space = problem.space
+    if labels.weight_kind == "precision":
+        raise InputError('A `penalty` takes no precision weights. Use weight_kind="sampling".')
     if not (isinstance(space.model, Regression) and space.layout.columns) or space.model.function:
         raise InputError(
             f"{space.model!r} has no coefficients for a `penalty` to shrink. It applies to the "

@@ -10,9 +10,9 @@ from formulaic import ModelSpec
 from scipy.linalg import solve_triangular
 
 from l2ejax.errors import InputError
-from l2ejax.formulas.matrix import Values, built, is_categorical, names_in
+from l2ejax.formulas.matrix import Values, built, names_in
 from l2ejax.formulas.scope import mapped, parts
-from l2ejax.formulas.variables import renumbered
+from l2ejax.formulas.variables import is_categorical, renumbered
 
 _SHOWN = 12
 _ROUNDING = 1e-9

@@ -19,17 +19,18 @@ from l2ejax.errors import InputError
 from l2ejax.formulas import levels
 from l2ejax.formulas.cells import Gaps, find_gaps
 from l2ejax.formulas.groups import GroupTerm
-from l2ejax.formulas.matrix import Values, built, is_categorical, names_in, specified
+from l2ejax.formulas.matrix import Values, built, names_in, specified
 from l2ejax.formulas.names import quoted, syntax
-from l2ejax.formulas.scope import Scope, bare, mapped, parts
+from l2ejax.formulas.scope import Scope, mapped, parts
 from l2ejax.formulas.smooths import curves
 from l2ejax.formulas.terms import Terms, is_call, mentioned, written
-from l2ejax.formulas.variables import Frame, kind, plain
+from l2ejax.formulas.variables import Frame, bare, is_categorical, kind, plain
 from l2ejax.inputs.arrays import not_numbers
 from l2ejax.inputs.groups import Smooth
 from l2ejax.inputs.tables import as_numbers, listed
 
 _NUMERIC = ("number", "integer", "boolean")
+_TIMES = ("date", "duration", "period")
 
 
 class _Module(NamedTuple):
@@ -173,7 +174,7 @@ class Encoder:
 
     def columns(self, factors: Iterable[Factor]) -> list[str]:
         """The columns that `factors` need."""
-        return [name for name in mentioned(factors) if name in self.kinds]
+        return [k for k, called in mentioned(factors).items() if k in self.kinds and not called]
 
     def resolve(self, factors: list[Factor], frame: Frame, context: Mapping[str, Any]) -> None:
         """Find each name: in the frame, then among the caller's variables, then the transforms."""
@@ -224,6 +225,10 @@ class Encoder:
                 values = values.astype(object)
             elif was in _NUMERIC and now not in (*_NUMERIC, "other"):
                 raise TypeError(f"Column {name!r} held numbers in the fit, but now holds {now}.")
+            elif was in _TIMES and now in _NUMERIC:
+                raise TypeError(f"Column {name!r} held {was}s in the fit, but now holds numbers.")
+            elif was == now and now in ("date", "duration"):
+                values = self._in_fitted_unit(name, values)
             elif was == "boolean":
                 values = values.astype(bool) if values.isin([0, 1]).all() else values.astype(object)
             elif was == "number" or (was == "integer" and now != was):
@@ -245,6 +250,12 @@ class Encoder:
             levels.require_seen(quoted(name), values, declared[0], rows)
             return pd.Series(pd.Categorical(np.asarray(values.astype(object)), *declared))
         return values.astype("category")
+
+    def _in_fitted_unit(self, name: str, values: pd.Series) -> pd.Series:
+        """Times in the ticks of the fit, since a term may read them as numbers."""
+        if self.spec is None:
+            self.state["unit", name] = values.dt.unit
+        return values.dt.as_unit(self.state.get(("unit", name), values.dt.unit))
 
     def numbers(self, factors: Iterable[Factor], scope: Scope) -> np.ndarray:
         """Factors that must be numeric, as columns."""
@@ -275,7 +286,7 @@ class Encoder:
         value, code, rows = scope.evaluate(factor), written(factor), np.flatnonzero(scope.keep)
         if not isinstance(value, FactorValues) and np.ndim(value) == 1:
             value = plain(pd.Series(value))
-            if (content := kind(value)) in ("date", "duration", "period"):
+            if (content := kind(value)) in _TIMES:
                 raise not_numbers(levels.shown(code), f"{content}s")
             if content == "other":
                 raise TypeError(

@@ -125,6 +125,9 @@ def positions(term: GroupTerm, frame: Frame, keep: np.ndarray, known: pd.Index) 
     """Those of new rows among the `known` levels, or −1 for a random group that is new too."""
     codes, found = labels_of(term, frame, keep)
     codes = known.get_indexer(found)[codes]
+    for name in term.columns if (codes < 0).any() else ():
+        old, new = (each.get_level_values(name).unique().tolist() for each in (known, found))
+        levels.refuse_lookalikes(name, old, new, exactly=name in term.declared)
     if not term.parts and (codes < 0).any():
         row = np.flatnonzero(keep)[codes.argmin()]
         label = [frame[name].iloc[[row]].tolist()[0] for name in term.columns]

@@ -40,6 +40,22 @@ def refuse_respellings(code: str, levels: list[Any]) -> None:
             )
 
 
+def refuse_lookalikes(code: str, seen: list[Any], new: list[Any], *, exactly: bool) -> None:
+    """Raise for a new label that is a known one in another type or, unless `exactly`, spelling."""
+
+    def text(level: Any) -> str:
+        written = str(level.tz_localize(None) if isinstance(level, pd.Timestamp) else level)
+        return written if exactly else _folded(written)
+
+    known = {text(level): level for level in seen}
+    for level in new:
+        if (other := known.get(text(level), level)) != level:
+            raise InputError(
+                f"{shown(code)} has the label {level!r}, which the fit knows as {other!r}. Give "
+                "it the same type and spelling, or another label if the group is new."
+            )
+
+
 def require_codable(code: str, values: pd.Series, rows: np.ndarray) -> None:
     """Raise where formulaic would, in silence, give a level no column of its own."""
     _require(code, values, values.notna(), rows, "is missing", "Give every row a category.")

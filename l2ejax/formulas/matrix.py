@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 from formulaic import ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning
-from formulaic.materializers import FactorValues
 from formulaic.parser.types import Factor, Term
 
 from l2ejax.errors import InputError
-from l2ejax.formulas.scope import NOT_LEARNT, bare, parts
+from l2ejax.formulas.scope import NOT_LEARNT, parts
 from l2ejax.formulas.terms import Terms, is_literal, is_lookup, lookup
+from l2ejax.formulas.variables import bare, is_categorical
 from l2ejax.inputs.arrays import MOST_NUMBERS
 
 MOST_COLUMNS = 10_000
@@ -56,11 +56,6 @@ def built(spec: ModelSpec, values: Values, count: int) -> tuple[np.ndarray, Mode
         if set(state) - learnt.get(code, set()) - {"contrasts"}:
             raise InputError(f"`{code}` in the formula cannot be encoded. {NOT_LEARNT}")
     return np.asarray(matrix, dtype=np.float64), matrix.model_spec
-
-
-def is_categorical(value: Any) -> bool:
-    marked = isinstance(value, FactorValues)
-    return marked and value.__formulaic_metadata__.kind is Factor.Kind.CATEGORICAL
 
 
 def names_in(term: Term) -> list[str]:

@@ -70,6 +70,8 @@ def levels_of(encoder: Encoder, name: str) -> list[Any] | None:
             if whole and state.get("categories") is not None:
                 return list(state["categories"])
     content = next(each.kinds[name] for each in encoder.every if name in each.kinds)
+    if content in ("date", "duration", "period"):
+        raise InputError(f"`{name}` holds {content}s. Use `contrast` for two of them.")
     if content not in ("text", "category", "boolean"):
         return None
     if encoder.fitted is None:

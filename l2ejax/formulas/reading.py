@@ -15,9 +15,9 @@ from l2ejax.formulas.design import Encoder, with_constant
 from l2ejax.formulas.groups import GroupTerm, labels_of, refuse_mistakes, split
 from l2ejax.formulas.matrix import names_in
 from l2ejax.formulas.names import masked, unmasked
-from l2ejax.formulas.scope import Scope, bare
+from l2ejax.formulas.scope import Scope
 from l2ejax.formulas.terms import CENSORINGS, Terms, lookup, parse, written
-from l2ejax.formulas.variables import Frame, kind, renumbered
+from l2ejax.formulas.variables import Frame, bare, kind, renumbered
 from l2ejax.inputs.groups import Smooth, TermRows
 from l2ejax.inputs.rows import BASES
 from l2ejax.inputs.scan import MEND_OR_DROP, no_rows
@@ -162,6 +162,11 @@ def _with_values(roles: Roles, table: Frame) -> Roles:
         groups = np.column_stack([pd.factorize(table[name])[0] for name in clusters]).squeeze()
     if isinstance(by, str):
         by = table[by].set_axis(table.index) if table.index is not None else table[by]
+    elif by is not None and not table.has_rows_of(by):
+        raise InputError(
+            "`by` must be one column's name, or one label a row. To divide by several columns, "
+            "join their labels in one."
+        )
     return Roles(roles.fixed, weight, groups, by)
 
 

@@ -21,7 +21,7 @@ from l2ejax.errors import InputError
 from l2ejax.formulas.names import identifier, syntax, unmasked
 from l2ejax.formulas.smooths import smooth
 from l2ejax.formulas.terms import is_call, is_lookup, mentioned
-from l2ejax.formulas.variables import Frame, kind, renumbered
+from l2ejax.formulas.variables import Frame, bare, kind, renumbered
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.tables import listed
 
@@ -144,17 +144,12 @@ class Scope:
             return InputError(f"{message} The columns of `{self.frame.argument}` are {columns}.")
         if isinstance(error, TypeError) and "^" in factor.expr:
             return TypeError(f"{message} A power is written `**`, not `^`.")
-        for name in used:
+        for name in () if isinstance(error, InputError) else used:
             content = kind(self.data.get(name))
             if content in ("text", "category", "date", "duration", "period"):
                 content = {"text": "text", "category": "categories"}.get(content, f"{content}s")
                 return TypeError(f"{message} Column {name!r} holds {content}, not numbers.")
         return InputError(message)
-
-
-def bare(value: Any) -> Any:
-    """A factor's values without formulaic's wrapper."""
-    return value.__wrapped__ if isinstance(value, FactorValues) else value
 
 
 def parts(value: Any) -> list[np.ndarray]:

@@ -9,20 +9,29 @@ from formulaic.materializers import FactorValues
 from formulaic.utils.stateful_transforms import stateful_transform
 
 from l2ejax.errors import InputError
-from l2ejax.formulas.variables import kind
+from l2ejax.formulas.variables import bare, is_categorical, kind
 from l2ejax.inputs.groups import Smooth
 from l2ejax.inputs.tables import listed
 
 _KNOTS, _FEWEST, _MOST = 20, 4, 200
 _POINTS = 128
+_FURTHEST = 1e3
+"""In spans of the middle values. A knot at a code such as 999999999 would round the rest away."""
 
 
 @stateful_transform
-def smooth(x: Any, by: Any = None, k: int = _KNOTS, _state: Any = None) -> Any:
+def smooth(
+    x: Any, *more: Any, by: Any = None, k: int = _KNOTS, _state: Any = None, **unknown: Any
+) -> Any:
     """With `by`, one curve for each level of a factor, or a curve that multiplies a number."""
-    x, by = np.asarray(x, float), None if by is None else pd.Series(by)
+    if more or unknown:
+        raise InputError(
+            "a smooth takes one variable, and then only `by=` and `k=`. For two, add `s(x) + s(z)`"
+        )
+    declared = is_categorical(by)
+    x, by = _as_numbers(x), None if by is None else pd.Series(bare(by))
     if not _state:
-        levels = by is not None and kind(by) not in ("number", "integer")
+        levels = declared or (by is not None and kind(by) not in ("number", "integer"))
         _state |= _learnt(x[np.isfinite(x)], k)
         _state["levels"] = pd.factorize(by, sort=True)[1].tolist() if levels else None
         _state["centred"] = by is None or levels
@@ -53,6 +62,13 @@ def curves(
         yield Smooth(label, parameter, own, 2 - state["centred"], grid, basis)
 
 
+def _as_numbers(x: Any) -> np.ndarray:
+    """Times are in days, since each library has its own unit for them."""
+    if kind(x) == "date":
+        x = x - pd.Timestamp(0, tz=x.dt.tz)
+    return np.asarray(x / pd.Timedelta(days=1) if kind(x) == "duration" else x, float)
+
+
 def _learnt(x: np.ndarray, count: int) -> dict[str, Any]:
     """The knots are quantiles of the distinct values, so that copies of a row move none."""
     from scipy.interpolate import CubicSpline
@@ -61,8 +77,8 @@ def _learnt(x: np.ndarray, count: int) -> dict[str, Any]:
         raise InputError(f"`k` must be a whole number from {_FEWEST} to {_MOST}")
     if len(distinct := np.unique(x)) < _FEWEST:
         raise InputError(f"a smooth needs {_FEWEST} distinct values, and has {len(distinct)}")
-    low, span = distinct[0], np.subtract(*np.quantile(distinct, [0.9, 0.1]))
-    distinct = (distinct - low) / span
+    first, low, last = np.quantile(distinct, [0.1, 0.5, 0.9])
+    distinct = np.unique(_standard(distinct, low, span := last - first))
     knots = np.quantile(distinct, np.linspace(0, 1, min(count, len(distinct))))
     spline = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
 
@@ -78,11 +94,15 @@ def _learnt(x: np.ndarray, count: int) -> dict[str, Any]:
     return {"low": low, "range": span, "knots": knots, "values": values}
 
 
+def _standard(x: np.ndarray, low: float, span: float) -> np.ndarray:
+    return np.clip((x - low) / span, -_FURTHEST, _FURTHEST)
+
+
 def _basis(x: np.ndarray, state: dict[str, Any]) -> np.ndarray:
     """Each column is a straight line beyond the last knots."""
     from scipy.interpolate import CubicSpline
 
-    knots, z = state["knots"], (x - state["low"]) / state["range"]
+    knots, z = state["knots"], _standard(x, state["low"], state["range"])
     spline, inside = CubicSpline(knots, state["values"], bc_type="natural"), z.clip(*knots[[0, -1]])
     found = spline(inside)
     beyond = np.flatnonzero(z != inside)

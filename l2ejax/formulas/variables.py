@@ -7,6 +7,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 import pandas as pd
+from formulaic.materializers import FactorValues
+from formulaic.parser.types import Factor
 from pandas.api.extensions import ExtensionArray
 from pandas.api.types import infer_dtype
 
@@ -121,6 +123,16 @@ def renumbered(values: Any, rows: np.ndarray) -> Any:
     if isinstance(values, np.ndarray):
         return values[rows]
     return values.iloc[rows].reset_index(drop=True)
+
+
+def bare(value: Any) -> Any:
+    """A factor's values without formulaic's wrapper."""
+    return value.__wrapped__ if isinstance(value, FactorValues) else value
+
+
+def is_categorical(value: Any) -> bool:
+    marked = isinstance(value, FactorValues)
+    return marked and value.__formulaic_metadata__.kind is Factor.Kind.CATEGORICAL
 
 
 def kind(values: Any) -> str:

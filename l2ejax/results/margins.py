@@ -16,6 +16,8 @@ from l2ejax.results.prediction import NewRows
 
 _STEP = 1e-5
 """For a derivative by differences, in typical distances between a column's values."""
+_UNSTEADY = 0.01
+"""A derivative that changes by this share with the step does not exist."""
 _REJECTED = 1e-3
 """A row with less weight may have a wild x, and is left out of an average over the fitted rows."""
 
@@ -58,9 +60,20 @@ class Margins(NewRows):
         ends = self._range(values)
         step = _STEP * (np.nanmedian(np.abs(np.unique(values) - np.nanmedian(values))) or 1)
         step = np.minimum(step + 1e-9 * np.abs(values), np.where(values, abs(values) / 1e4, np.inf))
-        above, below = (np.clip(values + each, *ends) for each in (step, -step))
-        pair = [self._means(changed(each), fixed, weight, above - below) for each in (above, below)]
-        return self._difference(np.subtract(*pair))
+
+        def slope(step: np.ndarray) -> np.ndarray:
+            above, below = (np.clip(values + each, *ends) for each in (step, -step))
+            pair = (self._means(changed(x), fixed, weight, above - below) for x in (above, below))
+            return np.subtract(*pair)
+
+        fine, coarse = slope(step), slope(4 * step)
+        found, change = self._difference(fine), self._difference(fine - coarse)
+        if _size(change) > _UNSTEADY * _size(found):
+            raise InputError(
+                f"The mean has no derivative in {name!r} at some rows, where a term jumps or is "
+                "infinitely steep. Use `contrast` for two of its values, or pass the other rows."
+            )
+        return found
 
     def contrast(self, new: Any, base: Any, *, fixed: Mapping[str, Any] | None = None) -> Derived:
         """The average mean at the rows `new` less that at `base`, as `delta` would give it.
@@ -130,9 +143,13 @@ class Margins(NewRows):
         return x[:, chosen][:, 0], lambda values: np.where(chosen, values[:, None], x), None
 
     def _range(self, values: np.ndarray) -> tuple[float, float]:
-        """A spline may end where its column does, so no step goes past that."""
+        """A spline or a curve may end where its column does, so no step goes past that."""
         low, high = np.nanmin(values), np.nanmax(values)
-        return (low, high) if self.encoder and low < high else (-np.inf, np.inf)
+        return (low, high) if low < high else (-np.inf, np.inf)
+
+
+def _size(derived: Derived) -> float:
+    return float(np.fmax(abs(derived.estimate), derived.stderr))
 
 
 def _alike(first: Any, second: Any) -> bool:

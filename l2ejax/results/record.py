@@ -19,7 +19,7 @@ from l2ejax.inputs.groups import Effects, Smooth
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
-from l2ejax.models.composite.precise import Precise
+from l2ejax.models.composite.precise import unweighted
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
 from l2ejax.search.given import natural_values
@@ -56,8 +56,7 @@ class Record:
     @property
     def model(self) -> Model:
         """The fitted model."""
-        model = self._space.model
-        return model.model if isinstance(model, Precise) else model
+        return unweighted(self._space.model)
 
     @property
     def criterion(self) -> Criterion:

@@ -61,6 +61,9 @@ def formula_entry(encoder: Encoder) -> dict[str, Any]:
             for name in used
             if ("categories", name) in encoder.state
         },
+        "units": {
+            name: encoder.state["unit", name] for name in used if ("unit", name) in encoder.state
+        },
         "variables": variables,
         **learnt,
         "factors": {
@@ -133,6 +136,7 @@ def built_encoder(entry: dict[str, Any], values: Iterator[dict[str, Any]]) -> En
     state |= {("summary", _key(code)): value for code, value in entry["summaries"].items()}
     for name, declared in entry["categories"].items():
         state["categories", name] = declared["levels"], declared["ordered"]
+    state |= {("unit", name): unit for name, unit in entry.get("units", {}).items()}
     gaps = entry["empty_cells"] and Gaps(**entry["empty_cells"])
     learnt = {
         "state": state,

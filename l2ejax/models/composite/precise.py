@@ -83,3 +83,8 @@ class Precise(Wrapper):
         self, y: Arr, weight: Arr, known: Params, last: Params | None = None
     ) -> Params | None:
         return quick_fit(self.model, y, weight * known.get(PRECISION, 1.0), known, last)
+
+
+def unweighted(model: Model) -> Any:
+    """The model as the user gave it."""
+    return model.model if isinstance(model, Precise) else model

@@ -11,7 +11,8 @@ from scipy import special
 from l2ejax.criteria.objective import Widths, distributions
 from l2ejax.execution.arrays import either, some
 from l2ejax.execution.stages import compiles_stages
-from l2ejax.inputs.rows import Rows
+from l2ejax.inputs.rows import PRECISION, Rows
+from l2ejax.models.composite.precise import unweighted
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.families.log_normal import LogNormal
 from l2ejax.models.space import Space
@@ -68,7 +69,7 @@ class _Design(NamedTuple):
 
 def may_vary(space: Space) -> bool:
     """Whether this is a regression for a location, of y or of log y, with one fitted scale."""
-    model, layout = space.model, space.layout
+    model, layout = unweighted(space.model), space.layout
     if type(model) is not Regression or model.spread not in space.slots or not layout.columns:
         return False
     shifts = model.linked_name == model.inner.location or type(model.inner) is LogNormal
@@ -83,6 +84,7 @@ def unequal_widths(problem: Problem, rows: Rows, theta: np.ndarray) -> Widths | 
     at = distributions(problem.space, theta[:, None], problem.fixed, rows)
     with np.errstate(all="ignore"):
         residual = (at.fitting(rows.y[:, None]).predictor - at.predictor)[:, 0]
+        residual *= np.sqrt(rows.known.get(PRECISION, 1))
         weight = rows.weight * np.isfinite(residual)
         residual = np.where(weight > 0, residual, 0)
         x = np.where(weight[..., None] > 0, rows.x, 0)

@@ -143,16 +143,14 @@ def require_finite(
             "so their likelihood is 0. Mend them, or use the default criterion."
         )
     if not family.discrete and np.log(np.median(last.expected.information) / first) > _EXACT:
-        raise FitError(_NO_NOISE)
+        raise FitError(NO_NOISE)
     stride = np.abs(last.stride[coordinates.linked.constant :])
     if family.discrete and family.linked and (stride > _RUNNING).any():
         name = (labels.x or ())[stride.argmax()]
         raise SeparationError.of(f"The coefficient of {name!r} runs off: drop it.", None, False)
 
 
-_NO_NOISE = (
-    "The effects and the predictors fit most rows exactly, so there is no scale to estimate."
-)
+NO_NOISE = "The effects and the predictors fit most rows exactly, so there is no scale to estimate."
 
 
 @contextmanager
@@ -166,4 +164,4 @@ def explaining(scoring: Scoring, ends: np.ndarray) -> Iterator[None]:
     except np.linalg.LinAlgError:
         if scoring.family.discrete:
             raise SeparationError.of("Drop the predictor that does.", ends, False) from None
-        raise FitError(f"The equations for the effects became singular. {_NO_NOISE}") from None
+        raise FitError(f"The equations for the effects became singular. {NO_NOISE}") from None

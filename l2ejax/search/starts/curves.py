@@ -15,8 +15,9 @@ from l2ejax.criteria.curves import curve_positions
 from l2ejax.criteria.objective import row_parameters
 from l2ejax.execution.arrays import either, picked, some, taken
 from l2ejax.execution.stages import compiles_stages, directly
-from l2ejax.inputs.rows import Rows, without_ends
+from l2ejax.inputs.rows import PRECISION, Rows, without_ends
 from l2ejax.models.composite.modified import plain
+from l2ejax.models.composite.precise import unweighted
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.links import LINKS, Linkable
 from l2ejax.models.quick_fits import has_quick_fit, quick_fit
@@ -64,7 +65,7 @@ class _Found(NamedTuple):
 
 def has_curve_search(problem: Problem) -> bool:
     """Whether this is a regression on a curve that is cheap, of a family with a quick fit."""
-    model, layout = problem.space.model, problem.space.layout
+    model, layout = unweighted(problem.space.model), problem.space.layout
     if type(model) is not Regression or not model.function or layout.event or not layout.columns:
         return False
     few = 0 < len(curve_positions(problem.space)) <= _MOST_COORDINATES
@@ -119,8 +120,7 @@ def _doubting_remote(curve: Separable, inputs: tuple[Points, Curves]) -> Curves:
 
 def _points(curve: Separable, rows: Rows, ordinary: np.ndarray) -> Points:
     """The rows in order of x, with the curve's value that each suggests and how precisely."""
-    problem, model = curve.problem, curve.problem.space.model
-    assert isinstance(model, Regression)
+    problem, model = curve.problem, unweighted(curve.problem.space.model)
     order = np.lexsort([*np.moveaxis(rows.x, -1, 0)[::-1], rows.weight == 0])
     rows, ordinary = picked((rows, ordinary), order)
     rows = rows._replace(known=without_ends(rows.known))
@@ -133,6 +133,7 @@ def _points(curve: Separable, rows: Rows, ordinary: np.ndarray) -> Points:
         working = family.working(known | scale | model.linked_values(predictor), y)[1]
         deviation = deviation * working / LINKS[model.link_name].slope(predictor)
     target, precision = (predictor - known.get("offset", 0))[:, 0], 1 / deviation[:, 0]
+    precision = precision * np.sqrt(rows.known.get(PRECISION, 1))
     usable = np.isfinite(target + precision)
     target, precision = np.where(usable, target, 0), np.where(usable, precision, 0)
     points = Points(rows, target, precision, ordinary, None)
@@ -263,8 +264,7 @@ def _has_pattern(curve: Separable, points: Points, residual: np.ndarray) -> np.n
 def _completed(curve: Separable, points: Points, curves: Curves) -> np.ndarray:
     """θ, with the family's other parameters fitted to the rows near each curve."""
     problem, (members, count, size) = curve.problem, curves.theta.shape
-    space, model = problem.space, problem.space.model
-    assert isinstance(model, Regression)
+    space, model = problem.space, unweighted(problem.space.model)
     theta = curve.whole(curves.theta)
     if size == space.size:
         return theta
@@ -278,9 +278,8 @@ def _completed(curve: Separable, points: Points, curves: Curves) -> np.ndarray:
         "offset": known.get("offset", 0) + mean,
         "coef": np.zeros((1, 1, 1, rows.x.shape[-1])),
     }
-    others: Any = quick_fit(
-        _about_curve(model), rows.y, rows.weight * near.reshape(rows.y.shape), known
-    )
+    weight = rows.weight * near.reshape(rows.y.shape)
+    others: Any = quick_fit(_about_curve(space.model), rows.y, weight, known)
     flat = theta.reshape(-1, 1, space.size)
     found = space.unconstrain(
         others | {k: v for k, v in space.constrain(flat).items() if k in model.curve_names}
@@ -289,8 +288,10 @@ def _completed(curve: Separable, points: Points, curves: Curves) -> np.ndarray:
     return found.reshape(theta.shape)
 
 
-def _about_curve(model: Regression) -> Regression:
+def _about_curve(model: Any) -> Any:
     """The regression in which the curve is an offset."""
+    if not isinstance(model, Regression):
+        return model.mapped(_about_curve)
     return replace(model, function=None, parameters=None, intercept=False)
 
 
