@@ -15,7 +15,7 @@ from l2ejax.designs.groups import Grouping
 from l2ejax.search import remote
 from l2ejax.search.grouped.family import Expectations, Observed
 from l2ejax.search.grouped.leverage import Leverage, is_remote, measured
-from l2ejax.search.grouped.scoring import Beliefs, Estimates, Round, Scoring
+from l2ejax.search.grouped.scoring import FLOOR, Beliefs, Estimates, Round, Scoring
 from l2ejax.search.grouped.weights import CUT, LARGEST, Taper, as_normal, huber
 from l2ejax.search.quantiles import weighted_quantile
 
@@ -25,12 +25,10 @@ _MOSTLY = 0.75
 """Remote rows are tried only if the others predict this share of them."""
 _BELIEVED = 0.6
 """About the mean weight of a row under a cautious fit, which the rule for remote rows assumes."""
-_FASTEST = 1.8
+_SLOWEST, _FASTEST = 0.02, 1.8
 _OUTSIDERS = 0.3
 """The say in the start of a row that is remote from all of the others. In its own group it then
 needs a majority of over three to one."""
-_FLOOR = 1e-6
-"""The most weight that a rejected row or level keeps."""
 _SETTLED = 0.01, 1e-5
 """For each row: the start's squared step in typical residuals, and the squared change in weight."""
 _TOLERANCES = (1e-9, 1e-4), (1e-13, 0.0)
@@ -161,7 +159,9 @@ def _converged(
         if last.moved + change @ change < np.polyval(tolerance, scoring.frequency.sum()):
             return last, True
         if before is not None and (turn := before - change).any():
-            pace = np.clip(pace * (before @ turn) / (turn @ turn), pace / 3, _FASTEST)
+            best = pace * (before @ turn) / (turn @ turn)
+            best = best if best > 0 else min(2 * pace, 1)  # the steps grow, and do not swing
+            pace = np.clip(best, max(pace / 3, _SLOWEST), _FASTEST)
         before = change
     return last, False
 
@@ -172,7 +172,7 @@ def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Bel
     columns = measured(scoring.x, scoring.curves[0])
     expected = family.expected(point.eta, point.phi, Taper(), frequency > 0)
     weights, distance = _huber(scoring, family.observed(point.eta, point.phi), expected)
-    floor, say = _FLOOR * weights**2, np.where(is_remote(distance, frequency), _OUTSIDERS, 1)
+    floor, say = FLOOR * weights**2, np.where(is_remote(distance, frequency), _OUTSIDERS, 1)
     others = np.hstack([scoring.x[:, :0], *family.designs.values()])
     of_x = Leverage.of(others, others, measured(others, scoring.curves[1]), frequency)
     leverage = of_x = of_x.joined(Leverage.of(scoring.x, scoring.x, columns, frequency))
@@ -235,7 +235,7 @@ def _levels(levels: Any, covariance: np.ndarray, effects: np.ndarray) -> tuple[A
     squares, size = levels.squares(covariance), len(covariance)
     normal = as_normal(squares, size, len(squares) - 2)
     taper = Taper.fitted(normal, np.ones(len(normal)), counts=True)
-    return taper(normal), _FLOOR / (1 + squares)
+    return taper(normal), FLOOR / (1 + squares)
 
 
 def _damped(old: np.ndarray, new: np.ndarray) -> np.ndarray:

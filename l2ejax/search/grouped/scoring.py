@@ -22,6 +22,8 @@ from l2ejax.search.grouped.weights import Taper
 _LONGEST = 3.0
 """Under a link, a longer step in a row's predictor is damped."""
 _HALVINGS = 30
+FLOOR = 1e-6
+"""The most weight that a rejected row or level keeps."""
 
 
 class Estimates(NamedTuple):
@@ -242,8 +244,9 @@ class Scoring:
         weight = self.frequency * beliefs.rows * (seen.log_f > -np.inf)
         if beliefs.bounded:  # Huber's second proposal, with no allowance for the effects
             weight, leverages = weight * beliefs.rows, np.zeros(1)
-        else:
-            leverages = self.leverages(system) * beliefs.rows
+        else:  # the scale at a rejected row may be any, and its score then outgrows a least weight
+            counts = beliefs.rows > 2 * FLOOR
+            weight, leverages = weight * counts, self.leverages(system) * beliefs.rows * counts
         left = np.maximum(weight - leverages, 0)
         scores = (
             seen.scores[1:] * weight
