@@ -348,3 +348,13 @@ def test_bins_far_wider_than_the_noise_resist_gross_errors(wrong):
     params = l2.fit(LINE, l2.Censored(low, low + 10), X).params
     assert params["scale"] < 2
     assert_allclose(params["coef"] / params["scale"], [1, 2], rtol=0.25)
+
+
+@pytest.mark.parametrize("seed", [0, 3, 7])
+def test_skewed_rows_are_not_fitted_by_their_densest_third(seed):
+    random = rng(seed)
+    age = random.uniform(size=300)
+    y = np.column_stack([age, np.exp(6 * age + 0.3 * random.normal(size=300))])
+    fit = l2.fit(l2.MultivariateNormal(), y)
+    assert fit.outliers().mean() < 0.5
+    assert "no higher alpha has a fit to most" in " ".join(str(fit.summary()).split())

@@ -504,3 +504,10 @@ def test_rows_without_noise_get_their_cause():
         l2.fit_formula("y ~ x + (1 | g)", panel().assign(y=3.0))
     with pytest.raises(l2.FitError, match="exactly"):
         l2.fit_formula("y ~ x | g", panel().assign(y=lambda d: 2 * d.x + d.g))
+
+
+def test_variances_that_fall_to_zero_match_lme4():
+    """The steps grow on the way, which is no swing to be damped."""
+    fit = mle("lwt ~ age + (age | ftv)", pd.read_csv(DATA / "birth_weights.csv"))
+    assert fit.status == "boundary"
+    assert_allclose(fit.estimates, [105.6847221, 1.0386128, 29.996129], rtol=1e-5)

@@ -51,7 +51,7 @@ def _alpha(relaxed: Relaxed) -> str:
             f"{fell}, where the fit is nearer to the rows. Those that a higher alpha gives up "
             "adjoin the rest, so they suggest a wrong model more than outliers."
         )
-    if step >= WALKED:
+    if relaxed.forced or step >= WALKED:
         return f"{fell}, as no higher alpha has a fit to most of the rows."
     if step == 0:
         return f"alpha stayed at {first:.3g}: any lower, and the rows it discounts move the fit."

@@ -54,6 +54,8 @@ class Relaxed(NamedTuple):
     fences: Any
     """As in `Setting`. They are infinite for a member that sets no row aside."""
     step: Any
+    forced: Any
+    """Whether no earlier step had a fit to most of the rows."""
     nearer: Any
     """Whether α fell further than the cautious fit agreed to, as that fit was far from its rows."""
     lost: Any
@@ -147,7 +149,8 @@ class Relaxation(CautiousSamples):
             before = alpha, believed, judged, apart, picked(view, step)
             candidate, fences, lost = self._readmitted(candidate, fences, before)
         found = valid(self.problem, candidate) & (usable.any(1) | (pinned is not None))
-        return Relaxed(candidate, found, alpha, fences, step, step > walked, lost, widths)
+        reasons = (step > 0) & (step == usable.argmax(1)), step > walked
+        return Relaxed(candidate, found, alpha, fences, step, *reasons, lost, widths)
 
     def descend(self, theta: np.ndarray, alpha: np.ndarray, inner: Any) -> Candidates:
         """Minimise the normalised loss of the `inner` rows, with an α for each candidate."""
@@ -251,15 +254,22 @@ class Relaxation(CautiousSamples):
         return np.clip(_WEIGHTLESS / closest, self.cautious.alpha, highest)
 
     def _founded(self, usable: np.ndarray, view: View, inner: np.ndarray) -> np.ndarray:
-        """Less the steps that fit the zeros alone, and pass through a few of many other counts."""
-        if not self.problem.space.model.discrete:
-            return usable
+        """Less the steps that have closed in on a dense minority, as in skewed data they may."""
+        if self.problem.space.model.discrete:
+            founded = usable & self._passes_zeros(view, inner)
+        else:
+            weight = self._weight[:, None]
+            share = np.vecdot(weight, view.explained) / weight.sum(-1)
+            founded = usable & self.cautious.sound(share)
+        return either(founded.any(1), founded, usable)
+
+    def _passes_zeros(self, view: View, inner: np.ndarray) -> np.ndarray:
+        """False for a fit to the zeros alone, which passes through a few of many other counts."""
         informative = self._informative * inner
         near = 2 * view.surprise < REJECTED**2 * self.cautious.excess[:, None, None]
         few = informative.sum(1, keepdims=True) < _MANY * self._weight.sum(1, keepdims=True)
         few &= not self.problem.space.model.atoms  # the model expects its extra zeros
-        founded = usable & (few | (np.vecdot(informative[:, None], near) >= self.problem.fullness))
-        return either(founded.any(1), founded, usable)
+        return few | (np.vecdot(informative[:, None], near) >= self.problem.fullness)
 
     def _pulls(self, surprise: np.ndarray, alpha: np.ndarray, apart: np.ndarray) -> np.ndarray:
         """How far each row that stands apart moves a fit's log scale, in standard errors.

@@ -21,6 +21,7 @@ from l2ejax.search.samples import Samples
 
 IMPOSSIBLE = 1e100
 """The surprise of a row with no density. Its square is still finite."""
+_MOST_POWER = 50.0
 
 
 class View(NamedTuple):
@@ -31,6 +32,8 @@ class View(NamedTuple):
     """How far log f is under its peak: z²/2 for a normal."""
     residual: Any
     """y less its fitted centre if the model `predicts` it, and otherwise 0."""
+    explained: Any
+    """f^α over ∫f^(1+α), whose mean is the share of the rows that the fit explains."""
 
     @property
     def error(self) -> np.ndarray:
@@ -107,4 +110,6 @@ def _view(
         centre = distributions(space, theta, fixed, rows._replace(width=None)).centre()
         residual += np.fmax(np.fmin(y - centre, IMPOSSIBLE**2), -(IMPOSSIBLE**2))
     finite = np.where(log_f > -IMPOSSIBLE, np.minimum(log_f, IMPOSSIBLE), -IMPOSSIBLE)
-    return View(finite, surprises(objective, theta, rows, setting, terms), residual)
+    power = np.nan_to_num(alpha[:, None, None] * terms.log_f - terms.log_integral, nan=-np.inf)
+    explained = np.exp(np.minimum(power, _MOST_POWER))
+    return View(finite, surprises(objective, theta, rows, setting, terms), residual, explained)

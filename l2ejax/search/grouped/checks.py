@@ -151,6 +151,10 @@ def require_finite(
 
 
 NO_NOISE = "The effects and the predictors fit most rows exactly, so there is no scale to estimate."
+_NO_LOCAL_NOISE = (
+    "Some rows are fitted exactly, as ties may be, so that their own spread fell to 0. Give it "
+    "simpler `predictors`, or use a family for counts if y is rounded."
+)
 
 
 @contextmanager
@@ -164,4 +168,5 @@ def explaining(scoring: Scoring, ends: np.ndarray) -> Iterator[None]:
     except np.linalg.LinAlgError:
         if scoring.family.discrete:
             raise SeparationError.of("Drop the predictor that does.", ends, False) from None
-        raise FitError(f"The equations for the effects became singular. {NO_NOISE}") from None
+        cause = _NO_LOCAL_NOISE if scoring.family.designs else NO_NOISE
+        raise FitError(f"The equations for the effects became singular. {cause}") from None
