@@ -167,7 +167,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--replicates", type=int, default=400)
-    parser.add_argument("--slow-replicates", type=int, default=400, help="for d = 50")
+    parser.add_argument("--slow-replicates", type=int, default=20, help="for d = 50")
     options = parser.parse_args()
     replicates = options.replicates
     parts = options.parts or ["regression", "covariance", "mixtures", "coverage"]

@@ -70,7 +70,8 @@ def search_at(members: Members, criterion: DPD, alpha: np.ndarray, begun: Starts
     """Descend on the samples, and then on the larger subsample if that is needed or whole."""
     problem, samples = members.problem, members.samples
     objective = criterion.objective(problem.space)
-    ends = explore(problem, objective, samples, alpha, begun, samples.count / members.count)
+    coverage = samples.count / members.count
+    ends = explore(problem, objective, samples, alpha, begun, coverage, final=not criterion.adapts)
     among = valid(problem, ends)
     if not members.whole:  # what separates a sample may not separate all the rows
         among |= (ends.status == Status.DRIFTED) & np.isfinite(ends.score)

@@ -31,15 +31,18 @@ def explore(
     alpha: Any,
     starts: Starts,
     coverage: np.ndarray,
+    *,
+    final: bool = True,
 ) -> Candidates:
     """Descend from every start of every member.
 
     Args:
         coverage: For each member, the share of all rows that `samples` holds.
+        final: Whether the answer is to be a minimum of this objective, and not just start there.
     """
     ranked = starts.ranked
     alpha = np.full(len(ranked), alpha, float)[:, None]
-    rough = bool((coverage < 1).all())
+    rough = not final or bool((coverage < 1).all())
     options: Any = {"ranked": ranked, "rough": rough}
     candidates = descend(problem, objective, samples, starts.theta, alpha, **options)
     for _ in range(_MORE_ROUNDS):
