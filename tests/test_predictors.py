@@ -240,3 +240,13 @@ def test_times_predict_alike_in_any_unit(term, tmp_path):
         assert_allclose(each.predict({"day": frame.day.dt.as_unit("s")}), fit.predict())
     with pytest.raises(TypeError, match="held dates"):
         fit.predict({"day": [3]})
+
+
+@pytest.mark.parametrize("seed", [127, 132])
+def test_a_smooth_scale_settles_on_noise(seed):
+    """On these, a step under the last round's smoothness swings for ever, or collapses."""
+    rng = np.random.default_rng(seed)
+    frame = {"x": rng.normal(size=100), "y": rng.normal(size=100) + 20 * (rng.random(100) < 0.1)}
+    fit = l2.fit_formula("y ~ s(x)", frame, predictors={"scale": "s(x)"})
+    assert fit.converged
+    assert_allclose(fit.quantile(stats.norm.cdf(1), {"x": [-1, 0, 1]}), 1, atol=0.5)

@@ -255,12 +255,12 @@ class Scoring:
         )
         if seen.cross is not None and self.random:
             scores += seen.cross * (weight * scattered(self.groupings, skew))
-        score = np.concatenate(list(map(np.matmul, scores, family.features))) - precisions * phi
+        score = np.concatenate(list(map(np.matmul, scores, family.features)))
         information = summed(family, expected.shared * left)
-        step = shared_step(
-            family, score, information + np.diag(precisions), weight > 0.01 * weight.max()
-        )
-        natural, phi = score + information @ phi + precisions * phi, phi + pace * step.step
+        natural = score + information @ phi
         precisions, more = updated_precisions(information, precisions, natural, self.curves[1])
+        penalised = score - precisions * phi, information + np.diag(precisions)
+        step = shared_step(family, *penalised, weight > 0.01 * weight.max())
+        phi = phi + pace * step.step
         point = point._replace(phi=phi, precisions=[point.precisions[0], precisions])
         return point, np.append(step.gain, more), step.running
