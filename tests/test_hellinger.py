@@ -113,3 +113,9 @@ def test_what_it_does_not_suit(model, arguments, message):
 def test_bad_bandwidths(bandwidth):
     with pytest.raises((ValueError, TypeError), match="`bandwidth`"):
         l2.Hellinger(bandwidth)
+
+
+def test_a_batch_of_vectors_is_refused_too():
+    ys = CONTAMINATED[:120].reshape(2, 30, 2)
+    with pytest.raises(l2.InputError, match="single continuous value"):
+        l2.fit_many(l2.MultivariateNormal(), ys, criterion=l2.Hellinger())

@@ -67,6 +67,7 @@ class HellingerEstimator(Estimator[Hellinger, _Distances]):
         return source.count
 
     def kinds(self, members: Members) -> np.ndarray:
+        _support(self.problem, tuple(members.samples.rows.known))
         return np.where(_bandwidths(members.samples, self.criterion) > 0, 0, ALONE)
 
     def search(self, members: Members) -> _Distances:
