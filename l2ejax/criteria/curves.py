@@ -26,6 +26,8 @@ from l2ejax.models.space import Space
 
 _BLOCK = 32
 """A curve may solve an ODE in each row, and then padding is dear."""
+_MOST_APART = 4
+"""Most of a curve's second derivatives are 0, which shows when they are taken one by one."""
 
 
 def curve_positions(space: Space) -> np.ndarray:
@@ -93,16 +95,17 @@ def _jet(static: tuple[Space, int], common: Any, own: Params) -> Jet:
     """The kernel for one row's mean, as a vector."""
     space, order = static
     curve: Any = space.model
+    dear = curve.has_solver(space.layout)
 
     def derivatives(params: Params, theta: Array, order: int) -> Jet:
         def mean(shift: Any) -> Array:
             moved = space.constrain(tuple(theta[i] + by for i, by in enumerate(shift)))
             return curve.predictor(params | moved).reshape(-1)
 
-        return jet(mean, space.size, order, dear=True)
+        return jet(mean, space.size, order, dear=dear, apart=_MOST_APART)
 
     at = common[0] | own, common[1]
-    if curve.has_solver(space.layout):
+    if dear:
         return derivatives(*at, order)
     found = with_strong_zeros(partial(derivatives, order=order), *at)
     return found._replace(value=derivatives(*at, 0).value)

@@ -41,11 +41,16 @@ def pairs(size: int) -> list[tuple[int, int]]:
     return [(i, j) for i in range(size) for j in range(i, size)]
 
 
-def jet(function: Function, size: int, order: int, *, dear: bool = False) -> Jet:
-    """The derivatives up to `order`. A `dear` function is traced only once."""
+def jet(
+    function: Function, size: int, order: int, *, dear: bool = False, apart: int = _MOST_APART
+) -> Jet:
+    """The derivatives up to `order`.
+
+    The function is traced for each of them, unless it is `dear` or has more scalars than `apart`.
+    """
     if order == 0:
         return Jet(function([jnp.zeros(())] * size), [], [])
-    return (_together if dear or size > _MOST_APART else _apart)(function, size, order)
+    return (_together if dear or size > apart else _apart)(function, size, order)
 
 
 def _together(function: Function, size: int, order: int) -> Jet:

@@ -19,12 +19,15 @@ from l2ejax.compiling import program
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.place import host_device
+from l2ejax.execution.stages import repays_kernels
 from l2ejax.execution.stalls import equations
 
 BLOCK = 128
 """The rows that a kernel takes at a time."""
-_MOST_BLOCKS, _MOST_NUMBERS = 64, 2**16
-"""The blocks in a call, and the numbers in their result. Unused blocks are skipped."""
+_MOST_TURNS, _MOST_NUMBERS = 64, 2**16
+"""The turns of the loop in a call, and the numbers in their result. Unused turns are skipped."""
+_SHORT, _ABREAST = 32, 16
+"""Among many members, groups of up to two such blocks go so many blocks to a turn of the loop."""
 
 RowFunction = Callable[[Any, Any, Any], Any]
 """(static, a group's common values, one row's own) → a tree of arrays. It is defined at module
@@ -70,7 +73,8 @@ def over_rows(
         _Packing(of_values, tuple(each.shape[axes:] for each in values)),
         _Packing(of_columns, tuple(each.shape[axes + 1 :] for each in columns)),
     )
-    kernel = _kernel(function, static, *inputs, block)
+    many = count <= 2 * _SHORT <= 2 * block <= 2 * BLOCK and repays_kernels()
+    kernel = _kernel(function, static, *inputs, *((_SHORT, _ABREAST) if many else (block, 1)))
     return kernel(values, columns, groups, count)
 
 
@@ -109,7 +113,9 @@ def _inlined(function: Callable, common: Any, rows: Any, axes: int) -> Any:
 class _Kernel:
     """A loop over blocks of rows, compiled once. Its arguments and its result are flat buffers."""
 
-    def __init__(self, function: Callable, values: _Packing, columns: _Packing, block: int):
+    def __init__(
+        self, function: Callable, values: _Packing, columns: _Packing, block: int, abreast: int
+    ):
         self.values, self.columns, self.block = values, columns, block
 
         def of_block(common: Arr, rows: Arr) -> Any:
@@ -118,26 +124,36 @@ class _Kernel:
 
         shapes = (values.ends[-1],), (columns.ends[-1], block)
         traced = jax.jit(of_block).trace(*(jax.ShapeDtypeStruct(each, float) for each in shapes))
-        _refuse_rounded_callback(traced.jaxpr)
+        operations = {equation.primitive.name for equation in equations(traced.jaxpr)}
+        _refuse_rounded_callback(operations)
+        # A solver's loop would make all the blocks of a turn wait for the slowest.
+        self.abreast = abreast = 1 if operations & {"while", "scan"} else abreast
         results, structure = jax.tree.flatten(traced.out_info)
         self.results = _Packing(structure, tuple(each.shape[:-1] for each in results))
         self.types = [each.dtype for each in results]
-        numbers = max(self.results.ends[-1], columns.ends[-1]) * block
-        self.capacity = min(max(_MOST_NUMBERS // numbers, 1), _MOST_BLOCKS)
+        numbers = max(self.results.ends[-1], columns.ends[-1]) * block * abreast
+        self.capacity = abreast * min(max(_MOST_NUMBERS // numbers, 1), _MOST_TURNS)
+        run = jax.extend.core.jaxpr_as_fun(traced.jaxpr)
 
-        def loop(used: Arr, common: Arr, rows: Arr) -> Arr:
-            def step(at: Arr, out: Arr) -> Arr:
-                run = jax.extend.core.jaxpr_as_fun(traced.jaxpr)
+        def of_turn(first: Arr, common: Arr, rows: Arr) -> list[Arr]:
+            if abreast == 1:
+                return run(common[first], rows[:, first])
+            part = partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=abreast)
+            return jax.vmap(run, (0, 1), -2)(part(common), part(rows, axis=1))
+
+        def loop(turns: Arr, common: Arr, rows: Arr) -> Arr:
+            def step(turn: Arr, out: Arr) -> Arr:
+                at = turn * abreast
                 # One write each, since XLA would not vectorise the loop of a concatenation.
-                for each, first in zip(run(common[at], rows[:, at]), firsts, strict=True):
-                    each = each.reshape(-1, 1, block).astype(float)
+                for each, first in zip(of_turn(at, common, rows), firsts, strict=True):
+                    each = each.reshape(-1, abreast, block).astype(float)
                     out = jax.lax.dynamic_update_slice(
                         out, each, (first, at, 0), allow_negative_indices=False
                     )
                 return out
 
             blank = jnp.zeros((self.results.ends[-1], self.capacity, block))
-            return jax.lax.fori_loop(0, used, step, blank)
+            return jax.lax.fori_loop(0, turns, step, blank)
 
         capacity, firsts = self.capacity, self.results.ends[:-1]
         buffers = (capacity, values.ends[-1]), (columns.ends[-1], capacity, block)
@@ -162,15 +178,10 @@ class _Kernel:
             flat = column.reshape(*column.shape[: len(groups) + 1], last - first)
             filled[first:last, ..., :count] = flat.transpose(last_first)
         filled[..., count:] = filled[..., :1]
+        if spare := -used % self.abreast:
+            common[used : used + spare], rows[:, used : used + spare] = common[:1], rows[:, :1]
 
-        calls = [
-            self.program(
-                min(used - at, capacity), common[at : at + capacity], rows[:, at : at + capacity]
-            )
-            for at in range(0, used, capacity)
-        ]
-        flat = np.concatenate(calls, 1) if len(calls) > 1 else np.asarray(calls[0])
-        flat = flat[:, :used].reshape(len(flat), *groups, each * block)[..., :count]
+        flat = self._run(common, rows, used).reshape(-1, *groups, each * block)[..., :count]
         flat, ends = flat.transpose(*range(1, flat.ndim), 0), self.results.ends
         parts = zip(ends, ends[1:], self.results.shapes, self.types, strict=False)
         return self.results.structure.unflatten(
@@ -178,10 +189,26 @@ class _Kernel:
             for first, last, shape, kind in parts
         )
 
+    def _run(self, common: np.ndarray, rows: np.ndarray, used: int) -> np.ndarray:
+        """Each call's result is copied while the next runs, so that few are held at once."""
 
-def _refuse_rounded_callback(jaxpr: Any) -> None:
-    called = (equation.primitive.name for equation in equations(jaxpr))
-    if not jax.enable_x64.get_global() and "pure_callback" in called:
+        def begun(at: int) -> Arr:
+            turns, part = -(-min(used - at, size) // self.abreast), slice(at, at + size)
+            return self.program(turns, common[part], rows[:, part])
+
+        size = self.capacity
+        running = begun(0)
+        if used <= size:
+            return np.asarray(running)[:, :used]
+        flat = np.empty((self.results.ends[-1], used, self.block))
+        for at in range(0, used, size):
+            done, running = running, begun(at + size) if at + size < used else None
+            flat[:, at : at + size] = np.asarray(done)[:, : used - at]
+        return flat
+
+
+def _refuse_rounded_callback(operations: set[str]) -> None:
+    if not jax.enable_x64.get_global() and "pure_callback" in operations:
         raise InputError(
             "The model uses jax.pure_callback. JAX runs that on another thread, which would round "
             'its values to float32. Call jax.config.update("jax_enable_x64", True) first. JAX also '
@@ -191,6 +218,6 @@ def _refuse_rounded_callback(jaxpr: Any) -> None:
 
 @lru_cache(maxsize=1024)
 def _kernel(
-    function: RowFunction, static: Any, values: _Packing, columns: _Packing, block: int
+    function: RowFunction, static: Any, values: _Packing, columns: _Packing, *turn: int
 ) -> _Kernel:
-    return _Kernel(partial(function, static), values, columns, block)
+    return _Kernel(partial(function, static), values, columns, *turn)

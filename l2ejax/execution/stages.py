@@ -23,8 +23,8 @@ from l2ejax.execution.threads import overlapped
 
 MOST_DIRECT_ROWS = 20_000
 """A pass over more is compiled."""
-_LARGE_BATCH = 2**18
-"""Members × rows, from which a batch repays the compiling of its stages."""
+_MIDDLING_BATCH, _LARGE_BATCH = 2**14, 2**18
+"""Members × rows, from which a batch repays the compiling of its own kernels, and of its stages."""
 _DIRECT_CELLS, _COMPILED_CELLS = 2**16, 2**13
 """Members × starts × rows in a tile on a CPU."""
 _TILES = 8
@@ -33,18 +33,18 @@ _TILES = 8
 Stage = Callable[[Any, Any, Any, Any], Any]
 """Array code at module level: (static, what all share, arrays by member, arrays by start)."""
 
-_large: ContextVar[bool] = ContextVar("large", default=False)
+_batch_rows: ContextVar[float] = ContextVar("batch_rows", default=0)
 _uncompiled: ContextVar[bool] = ContextVar("uncompiled", default=False)
 
 
 @contextmanager
 def batch_of(rows: float) -> Iterator[None]:
     """What follows is a part of a batch that has so many rows in all."""
-    token = _large.set(rows >= _LARGE_BATCH)
+    token = _batch_rows.set(rows)
     try:
         yield
     finally:
-        _large.reset(token)
+        _batch_rows.reset(token)
 
 
 @contextmanager
@@ -61,8 +61,13 @@ def compiles_passes() -> bool:
     return not _uncompiled.get()
 
 
+def repays_kernels() -> bool:
+    return _batch_rows.get() >= _MIDDLING_BATCH
+
+
 def compiles_stages() -> bool:
-    return _large.get() or bool(batch_mesh.get()) or current_device() != host_device()
+    large = _batch_rows.get() >= _LARGE_BATCH
+    return large or bool(batch_mesh.get()) or current_device() != host_device()
 
 
 def tiled(
@@ -84,11 +89,10 @@ def tiled(
 
     width = min(width, each) if on_cpu and width else each
     # A member with many starts counts as several, so that one program serves any number.
+    # Starts of one number are alike in how long they take, and so share tiles.
     parts = -(-each // width)
-    member = np.arange(count).repeat(parts)
-    start = np.tile(
-        np.minimum(np.arange(parts * width), each - 1).reshape(parts, width), (count, 1)
-    )
+    member = np.tile(np.arange(count), parts)
+    start = np.minimum(np.arange(parts * width), each - 1).reshape(parts, width).repeat(count, 0)
     devices = mesh.size if mesh else 1
     if on_cpu:
         depth, height = _TILES, max(_COMPILED_CELLS // (width * rows), 1)
@@ -111,7 +115,7 @@ def tiled(
     found = taken(found, np.s_[: len(member)])
     if width == each:
         return found
-    return jax.tree.map(lambda a: a.reshape(count, -1, *a.shape[2:])[:, :each], found)
+    return jax.tree.map(lambda a: np.concatenate(np.split(a, parts), 1)[:, :each], found)
 
 
 def directly(work: Callable[..., Any], *members: Any, cells: int) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 from l2ejax.criteria.curves import curve_positions
 from l2ejax.criteria.objective import row_parameters
 from l2ejax.execution.arrays import either, picked, some, taken
-from l2ejax.execution.stages import compiles_stages, directly
+from l2ejax.execution.stages import directly, repays_kernels
 from l2ejax.inputs.rows import PRECISION, Rows, without_ends
 from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.precise import unweighted
@@ -77,7 +77,7 @@ def curve_starts(problem: Problem, samples: Samples) -> np.ndarray:
     given = placed(
         problem, samples, np.full((len(samples.order), problem.space.size), np.nan), problem.start
     )
-    curve = Separable(problem, order=1 if compiles_stages() else 2)
+    curve = Separable(problem, order=1 if repays_kernels() else 2)
     with np.errstate(all="ignore"):
         cells = samples.rows.weight.shape[1] * 8
         return directly(
