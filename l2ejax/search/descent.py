@@ -1,5 +1,6 @@
 """Carry many starts to their local minima at once, and judge where they end."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from l2ejax.criteria.evaluation import design_of, evaluate, row_terms
 from l2ejax.criteria.objective import Objective, Setting, Sums, box_cox, log_densities
-from l2ejax.execution.arrays import Arr, either, library, repeated
+from l2ejax.execution.arrays import Arr, either, library, repeated, taken, written
 from l2ejax.execution.stages import tiled
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
@@ -20,10 +21,12 @@ from l2ejax.search.metric import Metric
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
 from l2ejax.solvers import bfgs, newton
-from l2ejax.solvers.loop import descended
+from l2ejax.solvers.loop import descended, is_running
 from l2ejax.solvers.status import Status
 
 ITERATIONS = 60
+_FIRST_LEG = 20
+"""Newton's iterations after which a caller may give up starts. Most have ended by half as many."""
 GAIN = 10.0
 """It is a spike once the typical log f is this far, per dimension, above the start's best."""
 ROUGH = 1e-8
@@ -61,6 +64,7 @@ def descend(
     iterations: int = ITERATIONS,
     gain: float = GAIN,
     rough: bool = False,
+    hopeless: Callable[[Candidates], np.ndarray] | None = None,
 ) -> Candidates:
     """Minimise from each θ, of shape (members, starts, q).
 
@@ -69,21 +73,34 @@ def descend(
         ranked: Per member and row, whether it counts in the score. By default all do.
         weight: Per member, start and row, weights that replace the rows' own.
         rough: Whether more rows will follow, so that a solver that creeps may stop early.
+        hopeless: From where all the starts stand after a first leg, those that need not go on.
     """
     rows = design_of(objective.space).compact(samples.rows)
     ranked = np.ones_like(samples.ordinary) if ranked is None else ranked
-    tuning = [np.full(theta.shape[:2], each, float) for each in (alpha, normaliser)]
+    tuning = [np.full(theta.shape[:2], each, float) for each in (alpha, np.nan, normaliser)]
     each = 1 if problem.newton else _LBFGS_EVALUATIONS if problem.limited else _BFGS_EVALUATIONS
-    limits = iterations * each, float(gain), ROUGH if rough else bfgs.TOLERANCE
     static = objective, problem.newton, problem.limited
-    members, starts = (rows, samples.origin, ranked, samples.ordinary), (theta, weight, tuning)
-    length = rows.weight.shape[1]
+    members, length = (rows, samples.origin, ranked, samples.ordinary), rows.weight.shape[1]
     width = 1 if problem.dear or length * problem.space.size**2 > _MOST_SHARED_WORK else _WIDTH
-    found = tiled(
-        _descend, static, (problem.fixed, limits), members, starts, rows=length, width=width
-    )
-    spurious = is_spurious(problem, samples, found.theta)
-    return found._replace(status=np.where(spurious, Status.SPURIOUS, found.status))
+
+    def leg(iterations: int, members: Any, starts: Any) -> Candidates:
+        shared = problem.fixed, (iterations * each, float(gain), ROUGH if rough else bfgs.TOLERANCE)
+        return tiled(_descend, static, shared, members, starts, rows=length, width=width)
+
+    def checked(found: Candidates) -> Candidates:
+        spurious = is_spurious(problem, samples, found.theta)
+        return found._replace(status=np.where(spurious, Status.SPURIOUS, found.status))
+
+    first = _FIRST_LEG if hopeless and problem.newton else iterations
+    found = leg(first, members, (theta, weight, tuning))
+    judged, going = checked(found), is_running(found) & (first < iterations)
+    if not (hopeless and going.any() and (going := going & ~hopeless(judged)).any()):
+        return judged
+    # A batch keeps all its starts, so that one program serves both legs. A NaN ends at once.
+    at = np.ix_(going.any(1), going[0] | (len(going) > 1))
+    tuning[1], theta = found.level, np.where(going[..., None], found.theta, np.nan)
+    rest = leg(iterations - first, taken(members, going.any(1)), taken((theta, weight, tuning), at))
+    return checked(written(found, at, either(going[at], rest, taken(found, at))))
 
 
 def sample_means(
@@ -104,8 +121,9 @@ def _descend(
 ) -> Candidates:
     (objective, by_newton, limited), (fixed, limits) = static, shared
     rows, origin, ranked, ordinary = members
-    theta, weight, (alpha, normaliser) = starts
-    setting = Setting(fixed, alpha, top_level(objective, theta, fixed, rows, weight), normaliser)
+    theta, weight, (alpha, level, normaliser) = starts
+    xp, highest = library(theta), top_level(objective, theta, fixed, rows, weight)
+    setting = Setting(fixed, alpha, xp.where(xp.isnan(level), highest, level), normaliser)
     state = minimised_from(
         objective, theta, rows, setting, weight, limits, by_newton, limited, ordinary
     )

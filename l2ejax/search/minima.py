@@ -1,5 +1,6 @@
 """Descend from every start, and from more where those were not enough."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 
 from l2ejax.criteria.objective import Objective
 from l2ejax.execution.arrays import picked, written
-from l2ejax.search.candidates import Candidates, best_of, same, side_by_side, valid
+from l2ejax.search.candidates import SOUND_SHARE, Candidates, best_of, same, side_by_side, valid
 from l2ejax.search.descent import ITERATIONS, descend
 from l2ejax.search.guards.spikes import without_spikes
 from l2ejax.search.problem import Problem
@@ -18,6 +19,8 @@ from l2ejax.search.starts.peaks import at_peak, may_have_peaks
 from l2ejax.solvers.status import Status
 
 _MORE_ROUNDS = 2
+_BEHIND = 0.1
+"""Nats a row. A start that is still so far above a confirmed minimum hardly ever ends below it."""
 _HOPS = 16
 _MOST_PEAKS = 3
 _PEAK_GAIN = 1e-6
@@ -44,6 +47,8 @@ def explore(
     alpha = np.full(len(ranked), alpha, float)[:, None]
     rough = not final or bool((coverage < 1).all())
     options: Any = {"ranked": ranked, "rough": rough}
+    if not (final or problem.space.layout.censored) and problem.restarts is None:
+        options["hopeless"] = partial(_outrun, problem, samples, coverage)
     candidates = descend(problem, objective, samples, starts.theta, alpha, **options)
     for _ in range(_MORE_ROUNDS):
         # A start far too wide looks like a spike, or runs out of iterations, on its way down.
@@ -78,6 +83,18 @@ def explore(
     best = best_roots(problem, objective, samples, candidates.theta, alpha[:, 0], roots, ranked)
     beaten = roots & ~same(problem, candidates, best, samples)
     return candidates._replace(status=np.where(beaten, Status.UNBOUNDED, candidates.status))
+
+
+def _outrun(
+    problem: Problem, samples: Samples, coverage: np.ndarray, found: Candidates
+) -> np.ndarray:
+    """Once two starts agree on a fit to most rows: the spikes, and those that are far behind."""
+    found = without_spikes(problem, samples, found, coverage)
+    ended = valid(problem, found)
+    at = best_of(problem, found, samples, ended)
+    best, agreed = picked(found, at[:, None]), (ended & same(problem, found, at, samples)).sum(1)
+    behind = (found.score > best.score + _BEHIND) | (found.status == Status.UNBOUNDED)
+    return behind & (agreed[:, None] > 1) & (best.share > 1 - SOUND_SHARE)
 
 
 def _seek_peaks(

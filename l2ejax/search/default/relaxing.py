@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,7 +116,8 @@ class Relaxation(CautiousSamples):
             whole = judged[:, None], theta[:, None]
             likeliest = weighted_fits(*self._where, *whole, first=True)[0]
             starts = np.where(np.arange(len(STEPS))[:, None] < FROM_MAJORITY, starts, likeliest)
-        rungs = self.descend(starts, ladder, inner)
+        hopeless = partial(self._strayed, inner, judged) if pinned is None else None
+        rungs = self.descend(starts, ladder, inner, hopeless)
         view = self._view(rungs.theta)
         usable = self._founded(valid(self.problem, rungs), view, inner)
 
@@ -152,7 +154,9 @@ class Relaxation(CautiousSamples):
         reasons = (step > 0) & (step == usable.argmax(1)), step > walked
         return Relaxed(candidate, found, alpha, fences, step, *reasons, lost, widths)
 
-    def descend(self, theta: np.ndarray, alpha: np.ndarray, inner: Any) -> Candidates:
+    def descend(
+        self, theta: np.ndarray, alpha: np.ndarray, inner: Any, hopeless: Any = None
+    ) -> Candidates:
         """Minimise the normalised loss of the `inner` rows, with an α for each candidate."""
         problem, samples = self._where
         rows = samples.rows._replace(weight=samples.rows.weight * inner)
@@ -160,10 +164,25 @@ class Relaxation(CautiousSamples):
         power = normaliser(alpha, spent(problem.space, self.total)[:, None])
         rough = bool((self._weight.sum(1) < self.total / 2).all())
         options: Any = {"normaliser": power, "ranked": samples.ordinary, "rough": rough}
-        candidates = descend(problem, self._objective, samples, theta, alpha, **options)
+        candidates = descend(
+            problem, self._objective, samples, theta, alpha, hopeless=hopeless, **options
+        )
         # The rows that are fenced off count too.
         candidates = candidates._replace(rows=candidates.hits * self.samples.count[:, None])
         return without_spikes(problem, samples, candidates, self._weight.sum(1) / self.total)
+
+    def _strayed(self, inner: np.ndarray, judged: np.ndarray, rungs: Candidates) -> np.ndarray:
+        """The last resorts that could not be chosen, since an earlier step fits the rows better."""
+        space, view = self.problem.space, self._view(rungs.theta)
+        rungs = without_spikes(*self._where, rungs, self._weight.sum(1) / self.total)
+        usable = self._founded(valid(self.problem, rungs), view, inner)
+        strayed = usable[:, :WALKED].any(1, keepdims=True) & (np.arange(len(STEPS)) >= WALKED)
+        if not predicts(space):
+            return strayed
+        error = np.vecdot(judged[:, None], view.error)
+        least = error.min(1, where=usable, initial=np.inf, keepdims=True)
+        # Counts are also judged by the total that the last step gives them.
+        return strayed & (error > _FARTHER * least) & (not space.model.discrete)
 
     def survivors(self, relaxed: Relaxed, cautious: Candidates) -> tuple[Any, list[Candidates]]:
         """For one member: the starts that led to its fit, and the minima that outlast α's fall."""
