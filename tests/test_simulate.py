@@ -119,18 +119,20 @@ def test_regressions_at_fixed_and_random_predictors(X):
     assert np.array_equal(x, study.sample(0)[1]) != callable(X)
 
 
-def test_samples_are_not_kept(clean):
+def test_samples_are_not_kept():
+    rows = 1250  # too many for the jackknife, whose memory varies with a batch's values
+
     def peak(replications):
         tracemalloc.start()
-        options = {"criteria": l2.MLE(), "replications": replications, "batch_size": 250}
-        simulate(NORMAL, STANDARD, n=100, **options)
+        options = {"criteria": l2.MLE(), "replications": replications, "batch_size": 20}
+        simulate(NORMAL, STANDARD, n=rows, **options)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
 
     # A run may also pay once for tracing, or for the growth of one of Python's own tables.
-    longer = min(peak(1250) for _ in range(3))
-    assert longer - peak(500) < 750 * 200  # a quarter of the samples' bytes
+    longer = min(peak(100) for _ in range(3))
+    assert longer - peak(40) < 60 * rows * 2  # a quarter of the samples' bytes
 
 
 @pytest.mark.parametrize(

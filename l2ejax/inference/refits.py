@@ -1,14 +1,12 @@
 """True refits for the few rows or clusters whose move in a jackknife is far from linear."""
 
-from functools import partial
-from typing import Any
+import math
 
 import numpy as np
 
-from l2ejax.criteria.objective import Objective, Setting, by_start
-from l2ejax.execution.arrays import Arr, either, picked, some, written
+from l2ejax.criteria.objective import Setting, by_start
+from l2ejax.execution.arrays import Arr, taken, written
 from l2ejax.inputs.rows import Rows
-from l2ejax.models.base import Params
 from l2ejax.models.space import Origin
 from l2ejax.search.descent import GAIN, answer, minimised_from
 from l2ejax.search.members import Point
@@ -34,25 +32,39 @@ def refitted(
     size, excess = (np.vecdot(each.mT, each.mT) for each in (moves, moves - gradients))
     doubt = np.minimum(copies, 1) * excess / np.vecdot(copies, size)[:, None]
     wanted = (doubt > _DOUBTFUL) & ~point.held.any(1, keepdims=True)
-    inputs = point[2:], rows, codes, moves.mT, whiten, wanted
-    return some(wanted.any(1), partial(_refit, *point[:2]), inputs, moves.mT).mT
+    if not wanted.any():
+        return moves
+    member, worst, wanted = _in_parts(wanted)
+    steps = np.where(wanted[..., None], moves.mT[member[:, None], worst], np.nan)
+    found = _refit(point.take(member), *taken((rows, codes, whiten), member), worst, steps)
+    part, place = np.nonzero(np.isfinite(found).all(-1))
+    return written(moves.mT, (member[part], worst[part, place]), found[part, place]).mT
 
 
-def _refit(objective: Objective, fixed: Params, inputs: tuple[Any, ...]) -> np.ndarray:
-    own, rows, codes, moves, whiten, wanted = inputs
-    point, worst = Point(objective, fixed, *own), np.argsort(~wanted)[:, : wanted.sum(1).max()]
-    wanted, theta, weight = picked(wanted, worst), point.theta[:, None], rows.weight[:, None]
+def _in_parts(wanted: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Equal runs of the wanted columns: each run's member, its columns, and which are no padding.
+
+    So one member with many costs the others nothing.
+    """
+    count = wanted.sum(1)
+    width = math.ceil(count[count > 0].mean())
+    member, part = np.nonzero(np.arange(0, count.max(), width) < count[:, None])
+    place, last = part[:, None] * width + np.arange(width), count[member, None] - 1
+    return member, np.argsort(~wanted)[member[:, None], np.minimum(place, last)], place <= last
+
+
+def _refit(point: Point, rows: Rows, codes: Arr, whiten: Arr, worst: Arr, steps: Arr) -> Arr:
+    """The moves without each of the `worst`. They are NaN where it fails, or its step is NaN."""
+    (objective, fixed), weight = point[:2], rows.weight[:, None]
     if codes is None:
         weight = weight - np.minimum(weight, 1) * (worst[..., None] == np.arange(weight.shape[2]))
     else:
         weight = weight * (worst[..., None] != codes[:, None])
     setting = Setting(fixed, *(by_start(each) + 0 * worst for each in point.tuning[:3]))
-    steps = picked(moves, worst)
-    first = np.where(wanted[..., None], theta + steps @ whiten, np.nan)  # which ends at once
+    first = point.theta[:, None] + steps @ whiten
     ended = minimised_from(objective, first, rows, setting, weight, (_ITERATIONS, GAIN))
     found = np.linalg.solve(whiten.mT, _linearised(point, answer(ended)).mT).mT
-    sound = (ended.status == Status.CONVERGED) & np.isfinite(found).all(-1)
-    return written(moves, (np.arange(len(worst))[:, None], worst), either(sound, found, steps))
+    return np.where((ended.status == Status.CONVERGED)[..., None], found, np.nan)
 
 
 def _linearised(point: Point, moved: np.ndarray) -> np.ndarray:

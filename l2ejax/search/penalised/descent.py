@@ -32,9 +32,14 @@ class Standing(NamedTuple):
     terms: RowLosses
 
 
+def _sizes(values: np.ndarray) -> np.ndarray:
+    """The length over the outputs."""
+    return abs(values[..., 0, :]) if values.shape[-2] == 1 else np.linalg.norm(values, axis=-2)
+
+
 def limited(slope: np.ndarray, limit: float) -> np.ndarray:
     """Huber's weights: the factor that keeps each row's slope within `limit`."""
-    return 1 / np.maximum(np.linalg.norm(slope, axis=-2) / limit, 1)
+    return 1 / np.maximum(_sizes(slope) / limit, 1)
 
 
 def rise(old: Standing, new: Standing, limit: float) -> np.ndarray:
@@ -43,7 +48,7 @@ def rise(old: Standing, new: Standing, limit: float) -> np.ndarray:
     if limit == np.inf:
         return plain
     move, before, after = new.eta - old.eta, old.terms.slope, new.terms.slope
-    share, most = limited(before, limit), limit * np.linalg.norm(move, axis=-2)
+    share, most = limited(before, limit), limit * _sizes(move)
     # A far outlier's loss is too large for its difference to have any digits.
     beyond = (share < 1) & (limited(after, limit) < 1) & ((before * after).sum(-2) > 0)
     return np.where(beyond, share * (before * move).sum(-2), plain.clip(-most, most))
