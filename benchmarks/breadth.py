@@ -124,6 +124,11 @@ def clusters(dimension):
     return case
 
 
+def two_lines(d):
+    y = np.where(d.rng.random(len(d.X)) < 0.4, 6 - d.eta, d.eta) + (d.normal() - d.eta) / 2
+    return partial(l2.fit, l2.Mixture(LINE, 2), y, d.X), partial(least_squares, y, d.X)
+
+
 def decay(d):
     def mean(p, x):
         return p["top"] * np.e ** (-p["rate"] * x[0])
@@ -196,6 +201,7 @@ FITS = {
     "censoring": censored,
     "mixture": clusters(1),
     "vector mixture": clusters(4),
+    "two lines": two_lines,
     "Density": alone(OWN, stats.norm(3)),
     "curve": decay,
     "lasso": with_line(

@@ -11,6 +11,7 @@ from numpyro.distributions import constraints
 from scipy import integrate, special, stats
 
 import l2ejax as l2
+from l2ejax.criteria.interpolation import interpolated
 from l2ejax.inputs.rows import ENDS, OPEN, PREDICTORS, Layout
 from l2ejax.models.distributions import Distributions
 from l2ejax.models.numeric import STRETCHED
@@ -366,3 +367,22 @@ def test_rows_share_an_integral_only_when_x_merely_moves_the_density(log_density
         shift = np.array([30.0, -4.0])
         moved = model.translate(params, 100.0, shift) | {"X": params["X"] + shift}
         assert model.log_density(moved, 101.0) == pytest.approx(model.log_density(params, 1.0))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_interpolation_has_every_value_from_few_points(seed):
+    """The second value has a kink, and some rows are remote or not finite."""
+    rng, asked = np.random.default_rng(seed), []
+    eta = rng.normal(0, rng.uniform(0.1, 3, (6, 1)), (6, 2000))
+    eta[rng.integers(6, size=5), rng.integers(2000, size=5)] = [40, -299.5, 1e9, np.inf, np.nan]
+
+    eta, shift = eta.reshape(2, 3, -1), rng.normal(size=(2, 1))
+
+    def function(shift, eta):
+        asked.append(eta.size)
+        return np.stack([np.tanh(eta / 3) + shift[..., None], np.arctan(abs(eta - 4.5))], -1)
+
+    with np.errstate(all="ignore"):
+        found = interpolated(function, shift, eta)
+    assert sum(asked) < eta.size / 5
+    np.testing.assert_allclose(found, function(shift, eta), atol=1e-8)

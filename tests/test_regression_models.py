@@ -176,3 +176,29 @@ def test_a_mean_that_depends_on_a_given_scale_needs_it_for_new_rows():
         fit.predict([0.0])
     expected = fit.params["intercept"] + 2 * np.euler_gamma
     assert fit.predict([0.0], fixed={"scale": 2.0}) == pytest.approx([expected])
+
+
+@pytest.mark.parametrize("dispersion", [0.01, 0.4, 1.0, 3.0])
+def test_a_huge_negative_binomial_count_has_the_density_of_a_gamma(dispersion):
+    mean = np.geomspace(1e14, 1e140, 10)
+    y = mean * np.geomspace(0.3, 2, 10)
+
+    def log_f(mean, y):
+        return l2.NegativeBinomial().log_density({"mean": mean, "dispersion": dispersion}, y)
+
+    with jax.enable_x64(True):
+        found = np.asarray(jax.jit(log_f)(mean, y))
+    limit = stats.gamma(1 / dispersion, scale=mean * dispersion)
+    assert found == pytest.approx(limit.logpdf(y), rel=1e-10)
+
+
+@pytest.mark.parametrize("far", [100, 400, 1e5])
+def test_a_row_predicted_to_be_huge_leaves_a_negative_binomial_fit_robust(far):
+    y = np.random.default_rng(1).negative_binomial(2, 2 / (2 + np.exp(ETA)))
+    y, x = np.where(WILD, 500, y), np.vstack([[far, 0], X[1:]])
+    model, criterion = l2.Regression(l2.NegativeBinomial()), l2.DPD(0.5)
+    without = l2.fit(model, y[1:], x[1:], criterion=criterion)
+    fit = l2.fit(model, y, x, criterion=criterion)
+    for name, value in without.params.items():
+        assert fit.params[name] == pytest.approx(value, rel=1e-5)
+    assert l2.fit(model, y, x).params["coef"] == pytest.approx([0.5, -0.3], abs=0.2)

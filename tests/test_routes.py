@@ -83,11 +83,21 @@ def test_a_mixture(components, normaliser, fixed):
     assert_derivatives(space, weighted(y, {}), Setting(fixed, 0.5, 0.0, normaliser), f, integral)
 
 
-@pytest.mark.parametrize("traced", [False, True])
-def test_a_mixture_of_regressions(traced):
+@pytest.mark.parametrize(
+    ("components", "count", "fixed", "traced"),
+    [
+        (3, ROWS, {}, False),
+        (3, ROWS, {}, True),
+        (2, 200, {}, False),
+        (2, 200, {"scale": np.array([1.0, 0.5])}, False),
+    ],
+)
+def test_a_mixture_of_regressions(components, count, fixed, traced):
+    """Two components have their integral interpolated, given enough rows."""
     rng, grid = np.random.default_rng(0), np.linspace(-20, 20, 401)
-    space = Space(l2.Mixture(l2.Regression(l2.Normal()), 3), Layout(columns=2))
-    y, x = rng.normal(0, 2, ROWS), rng.normal(size=(ROWS, 2))
+    model = l2.Mixture(l2.Regression(l2.Normal()), components)
+    space = Space(model, Layout(columns=2), frozenset(fixed))
+    y, x = rng.normal(0, 2, count), rng.normal(size=(count, 2))
 
     def f(params, y=y):
         loc = params["intercept"] + x @ params["coef"].T
@@ -96,7 +106,7 @@ def test_a_mixture_of_regressions(traced):
     def integral(params):
         return jnp.trapezoid(f(params, grid[:, None]) ** 1.5, grid, axis=0)
 
-    rows, setting = weighted(y, {PREDICTORS: x}), Setting({}, 0.5, 0.0, 0.0)
+    rows, setting = weighted(y, {PREDICTORS: x}), Setting(fixed, 0.5, 0.0, 0.0)
     assert_derivatives(space, rows, setting, f, integral, traced=traced)
 
 

@@ -7,7 +7,6 @@ There are three routes to the derivatives. A mixture or a normal vector goes by 
 row with few coordinates has a jet from the row kernel, and any other model is differentiated whole.
 """
 
-import math
 from functools import lru_cache
 from typing import Any
 
@@ -288,17 +287,11 @@ def _integrals(objective: Objective, form: Form, at: Distributions, theta: Arr, 
     eta: Any = at.own.get(next(iter(form.coordinates.predictors), ""))
     if len(at.own) > 1 or np.ndim(eta) != 3 or library(at[1:3], theta, alpha) is not np:
         return computed(at, theta, alpha)
-    groups = np.broadcast_shapes(*(each.shape[:2] for each in jax.tree.leaves((at[1:3], alpha))))
 
-    def of_some(some: np.ndarray, eta: np.ndarray) -> np.ndarray:
-        index = np.unravel_index(some[None], groups)
-        common, *rest = jax.tree.map(
-            lambda a: np.broadcast_to(a, groups + a.shape[2:])[index], (at.common, theta, alpha)
-        )
-        return computed(at._replace(common=common, own=dict.fromkeys(at.own, eta[None])), *rest)[0]
+    def at_points(shared: Any, eta: np.ndarray) -> np.ndarray:
+        return computed(at._replace(common=shared[0], own=dict.fromkeys(at.own, eta)), *shared[1:])
 
-    flat = np.broadcast_to(eta, (*groups, np.shape(eta)[2])).reshape(math.prod(groups), -1)
-    return interpolated(of_some, flat).reshape(*groups, flat.shape[1], -1)
+    return interpolated(at_points, (at.common, theta, alpha), eta)
 
 
 def _summed_jet(form: Form, at: Distributions, theta: Arr, alpha: Arr) -> np.ndarray:

@@ -1,48 +1,85 @@
 """A dear function of one predictor, from its values at a few points near the rows' own."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import numpy as np
 
-from l2ejax.execution.arrays import Arr, picked
+from l2ejax.execution.arrays import Arr, in_runs
 
 _POINTS = 12
-"""Chebyshev points in each unit of the predictor that holds a row."""
-_REACH, _TOLERANCE = 300, 1e-8
+"""Chebyshev points in each panel, which is one unit of the predictor."""
+_REACH = 300
+_TOLERANCES = np.array([[1e-7], [1e-8]])
+"""For a series' last two terms, since a symmetric function has only every other."""
+_CALL = 8
+"""The fixed cost of the function for one group, in points."""
 _ANGLES = np.pi * (np.arange(_POINTS) + 0.5) / _POINTS
 _TO_SERIES = np.linalg.inv(np.cos(_ANGLES[:, None] * np.arange(_POINTS)))
 
+_OfGroups = Callable[[np.ndarray, np.ndarray], Arr]
+"""From the numbers of some groups, and η by group and row, to values on one more axis."""
 
-def interpolated(function: Callable[[np.ndarray, np.ndarray], Arr], eta: np.ndarray) -> np.ndarray:
-    """`function(groups, η)` at every η, with the axes (group, row, value).
 
-    A group whose rows are too spread out, or whose series do not die away, is computed row by row.
+def interpolated(
+    function: Callable[[Any, Arr], Arr], common: Any, eta: np.ndarray, most: int = 2**16
+) -> np.ndarray:
+    """`function(common, η)`, which has the axes (member, start, row, value).
+
+    Args:
+        common: A tree of what the rows share, with the axes (member, start) in front.
+        most: About how many points the function should be given at a time.
     """
-    count, every = eta.shape[1], np.arange(len(eta))
-    panel = np.floor(np.nan_to_num(eta).clip(-_REACH, _REACH)).astype(int)
-    lowest = panel.min()
-    present = np.zeros((len(eta), panel.max() - lowest + 1), bool)
-    present[every[:, None], panel - lowest] = True
-    served = (np.abs(eta) < _REACH).all(1) & (_POINTS * (present.sum(1) + 1) < count)
-    if not len(at := np.flatnonzero(served)):
-        return function(every, eta)
+    groups = np.broadcast_shapes(*(each.shape[:2] for each in jax.tree.leaves((common, eta))))
 
-    present, panel = present[at], panel[at]
-    needed = present.sum(1, keepdims=True)
-    lefts = np.argsort(~present, 1, stable=True)
-    lefts = lowest + picked(lefts, np.minimum(np.arange(needed.max()), needed - 1))
-    points = lefts[..., None] + (1 + np.cos(_ANGLES)) / 2
-    series = _TO_SERIES @ function(at, points.reshape(len(at), -1)).reshape(*points.shape, -1)
-    served[at] = (abs(series[..., -1, :]) < _TOLERANCE * (1 + abs(series[..., 0, :]))).all((1, 2))
+    def of_some(some: np.ndarray, eta: np.ndarray) -> np.ndarray:
+        if len(some) > 1 and eta.size > most:
+            parts = np.array_split(np.arange(len(some)), min(eta.size // most + 1, len(some)))
+            return np.concatenate([of_some(some[part], eta[part]) for part in parts])
+        index = np.unravel_index(some[None], groups)
+        own = jax.tree.map(lambda a: np.broadcast_to(a, groups + a.shape[2:])[index], common)
+        return function(own, eta[None])[0]
 
-    place = (
-        picked(present.cumsum(1) - 1, panel - lowest) + lefts.shape[1] * np.arange(len(at))[:, None]
-    )
-    basis = np.polynomial.chebyshev.chebvander(2 * (eta[at] - panel) - 1, _POINTS - 1)
-    found = np.empty((len(eta), count, series.shape[-1]))
-    found[at] = (basis[..., None, :] @ series.reshape(-1, *series.shape[2:]).take(place, 0))[
-        ..., 0, :
-    ]
-    if not served.all():
-        found[~served] = function(every[~served], eta[~served])
+    flat = np.broadcast_to(eta, (*groups, eta.shape[2])).reshape(math.prod(groups), -1)
+    return _by_panels(of_some, flat).reshape(*groups, flat.shape[1], -1)
+
+
+def _by_panels(function: _OfGroups, eta: np.ndarray) -> np.ndarray:
+    """A panel goes row by row if it has few, or if its series does not die away."""
+    groups, count = eta.shape
+    if count <= 2 * _POINTS:
+        return function(np.arange(groups), eta)
+    left = np.floor(np.nan_to_num(eta, nan=_REACH).clip(-_REACH, _REACH))
+    lefts = np.arange(left.min(), left.max() + 1)
+    panel = (left - lefts[0]).astype(int) + len(lefts) * np.arange(groups)[:, None]
+    held = np.bincount(panel.ravel(), minlength=groups * len(lefts)).reshape(groups, -1)
+    full = (held > _POINTS) & (abs(lefts) < _REACH)
+    served, owner = full.take(panel), np.nonzero(full)
+
+    points = lefts[owner[1], None] + (1 + np.cos(_ANGLES)) / 2
+    group = np.append(owner[0].repeat(_POINTS), np.nonzero(~served)[0])
+    values = _at_points(function, group, np.append(points, eta[~served]))
+    series = _TO_SERIES @ values[: points.size].reshape(*points.shape, values.shape[1])
+    place = (full.cumsum() - 1).take(panel)
+    found = np.empty((groups, count, values.shape[1]))
+    if len(series):
+        basis = np.polynomial.chebyshev.chebvander(2 * (eta - left) - 1, _POINTS - 1)
+        found = (basis[..., None, :] @ series.take(place, 0))[..., 0, :]
+    found[~served] = values[points.size :]
+
+    settled = (abs(series[:, -2:]) < _TOLERANCES * (1 + abs(series[:, :1]))).all((1, 2))
+    if not settled.all():
+        again = served & ~settled[place]
+        found[again] = _at_points(function, np.nonzero(again)[0], eta[again])
+    return found
+
+
+def _at_points(function: _OfGroups, group: np.ndarray, eta: np.ndarray) -> np.ndarray:
+    """The function at each η, in its own group."""
+    at = in_runs(group, _CALL)
+    values = function(group[at[:, 0]], eta[at])
+    found = np.empty((len(eta), values.shape[-1]))
+    found[at] = values
     return found

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from l2ejax.criteria.interpolation import interpolated
 from l2ejax.criteria.jets import Jet, jet, pairs
 from l2ejax.criteria.objective import (
     Objective,
@@ -46,6 +47,7 @@ from l2ejax.models.composite.components import (
 from l2ejax.models.composite.mixture_integral import of_normals
 from l2ejax.models.families.multivariate_normal import Normals, NormalTerms
 from l2ejax.models.families.normal import Normal
+from l2ejax.models.methods import is_shifted_pair
 from l2ejax.models.special import HALF_LOG_2PI
 
 _NUMBERS = 2**17
@@ -53,6 +55,8 @@ _NUMBERS = 2**17
 _NODES = 72
 """About the number that each component adds to a rule."""
 _BLOCK = 256
+_EVEN = 4.0
+"""Up to so many scales between two components, a panel spans one. Beyond, the panels widen."""
 
 
 class _Jets(NamedTuple):
@@ -211,20 +215,21 @@ class Mixtures:
         """Each row's, which are sums over one point with the rows as an axis of groups."""
         if not rows.known:
             return self._row_terms(rows, weight, y)
+        known = self._by_distance(self._at(rows))
 
         def of_block(block: slice) -> RowTerms:
-            own = (each[:, :, block] if each.shape[2] > 1 else each for each in (weight, y))
+            own = (a[:, :, block] if a.shape[2] > 1 else a for a in (weight, y, *known))
             return self._row_terms(rows.take(np.s_[:, block]), *own)
 
         numbers = self.design.stacked_size
-        numbers *= _NODES * len(self.design.positions) // 2 if self._integrates else numbers
+        numbers *= self._nodes // 2 if self._integrates and not known else numbers
         parts = [of_block(block) for block in self._blocks(rows, weight, numbers, _BLOCK // 8)]
         join = library(parts).concatenate
         return RowTerms(*(None if a[0] is None else join(a, 2) for a in zip(*parts, strict=True)))
 
-    def _row_terms(self, rows: Rows, weight: Arr, y: Arr) -> RowTerms:
+    def _row_terms(self, rows: Rows, weight: Arr, y: Arr, *integral: Arr) -> RowTerms:
         at, order = self._at(rows), self.order
-        xp, parts, g = library(at[1:3], y, weight), Parts.of(at), self._integral(at)
+        xp, parts, g = library(at[1:3], y, weight), Parts.of(at), integral or self._integral(at)
         terms = self._terms(parts)(y) if order else None
         log_f, shares = log_sum_and_shares(
             parts.terms(y) if terms is None else terms.log_f + parts.log_weights
@@ -246,6 +251,10 @@ class Mixtures:
     @property
     def _integrates(self) -> bool:
         return self.objective.integral and not self.objective.affinity
+
+    @property
+    def _nodes(self) -> int:
+        return _NODES * len(self.design.positions)
 
     def _at(self, rows: Rows) -> Any:
         return distributions(self.objective.space, self.theta, self.setting.fixed, rows)
@@ -294,6 +303,31 @@ class Mixtures:
         found = self._terms(spread)(y.reshape(*y.shape[:2], -1))
         return jax.tree.map(lambda a: a.reshape(*a.shape[:3], rows, count).swapaxes(2, 3), found)
 
+    def _by_distance(self, at: Any) -> Series:
+        """The `_integral` of a shifted pair, interpolated in their distance; or else nothing."""
+        pair = is_shifted_pair(self.objective.space.model) and len(at.own) == 1
+        if not (pair and self._integrates and library(at[1:3], self.setting) is np):
+            return ()
+        (name, centres), family = next(iter(at.own.items())), Parts.of(at).family
+        scales, size = family.common[family.model.spread], self.design.stacked_size
+        units = _units(scales, size)[: min(self.order, 2) + 1]
+        reach = _EVEN * scales.max(-1, keepdims=True)
+
+        def standardised(shared: Any, stretched: np.ndarray) -> np.ndarray:
+            common, theta, alpha, reach, units = shared
+            own = {name: (reach * np.sinh(stretched / _EVEN))[..., None] * [1, 0]}
+            setting = Setting(self.setting.fixed, alpha[..., 0], 0.0)
+            mixtures = Mixtures(self.objective, self.design, theta, setting, self.order)
+            series = mixtures._integral(at._replace(common=common, own=own))
+            parts = (each * unit for each, unit in zip(series, units, strict=True))
+            return np.concatenate([each.reshape(*stretched.shape, -1) for each in parts], -1)
+
+        shared = at.common, self.theta, self.setting.alpha, reach, units
+        stretched = _EVEN * np.arcsinh((centres[..., 0] - centres[..., 1]) / reach)
+        found = interpolated(standardised, shared, stretched, 2 * _NUMBERS // (self._nodes * size))
+        parts = zip(np.split(found, [1, 1 + size], -1), units, strict=False)
+        return tuple(each.reshape(found.shape[:3] + unit.shape[3:]) / unit for each, unit in parts)
+
     def _integral(self, at: Any) -> Series:
         """log ∫f^(1+α) and its derivatives, with an axis of rows whose length may be 1."""
         order, alpha, parts = min(self.order, 2), self.setting.alpha, Parts.of(at)
@@ -320,6 +354,14 @@ class Mixtures:
         if order == 1:
             return value, gradient
         return value, gradient, f.hessian(weight, power) - _outer(gradient, gradient)
+
+
+def _units(scales: np.ndarray, size: int) -> Series:
+    """What makes a shifted pair's `Series` free of y's unit. A predictor follows its log weight."""
+    each = np.ones((*scales.shape[:2], 2, size // 2))
+    each[..., 1] = scales
+    unit = each.reshape(*scales.shape[:2], 1, size)
+    return np.ones(unit.shape[:3]), unit, _outer(unit, unit)
 
 
 def _by_row(terms: _Jets | NormalTerms) -> _Jets | NormalTerms:

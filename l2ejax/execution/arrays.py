@@ -79,6 +79,21 @@ def some(wanted: Arr, work: Callable[[Any], Tree], inputs: Any, others: Tree) ->
     return written(others, at, work(taken(inputs, at)))
 
 
+def in_runs(group: np.ndarray, overhead: float) -> np.ndarray:
+    """The positions of some items, as lines of one length, each of which is of a single group.
+
+    A line repeats its last item to fill up. The length makes the work least, where each line costs
+    as much as `overhead` items more.
+    """
+    count = np.bincount(group)
+    widths = np.union1d(count[count > 0], 2 ** np.arange(int(count.max()).bit_length()))
+    width = widths[((-(-count[:, None] // widths)).sum(0) * (widths + overhead)).argmin()]
+    owner, run = np.nonzero(np.arange(0, count.max(), width) < count[:, None])
+    end = count.cumsum()[owner, None]
+    place = end - count[owner, None] + run[:, None] * width + np.arange(width)
+    return np.argsort(group, stable=True)[np.minimum(place, end - 1)]
+
+
 def written(arrays: Tree, index: Any, parts: Tree) -> Tree:
     """Copies of NumPy arrays, with `parts` at an index of their leading axes."""
     results = jax.tree.map(np.array, arrays)

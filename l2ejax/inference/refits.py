@@ -1,11 +1,9 @@
 """True refits for the few rows or clusters whose move in a jackknife is far from linear."""
 
-import math
-
 import numpy as np
 
 from l2ejax.criteria.objective import Setting, by_start
-from l2ejax.execution.arrays import Arr, taken, written
+from l2ejax.execution.arrays import Arr, either, in_runs, taken, written
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Origin
 from l2ejax.search.descent import GAIN, answer, minimised_from
@@ -34,27 +32,16 @@ def refitted(
     wanted = (doubt > _DOUBTFUL) & ~point.held.any(1, keepdims=True)
     if not wanted.any():
         return moves
-    member, worst, wanted = _in_parts(wanted)
-    steps = np.where(wanted[..., None], moves.mT[member[:, None], worst], np.nan)
+    member, column = np.nonzero(wanted)
+    runs = in_runs(member, 1)
+    member, worst = member[runs[:, 0]], column[runs]
+    steps = moves.mT[member[:, None], worst]
     found = _refit(point.take(member), *taken((rows, codes, whiten), member), worst, steps)
-    part, place = np.nonzero(np.isfinite(found).all(-1))
-    return written(moves.mT, (member[part], worst[part, place]), found[part, place]).mT
-
-
-def _in_parts(wanted: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Equal runs of the wanted columns: each run's member, its columns, and which are no padding.
-
-    So one member with many costs the others nothing.
-    """
-    count = wanted.sum(1)
-    width = math.ceil(count[count > 0].mean())
-    member, part = np.nonzero(np.arange(0, count.max(), width) < count[:, None])
-    place, last = part[:, None] * width + np.arange(width), count[member, None] - 1
-    return member, np.argsort(~wanted)[member[:, None], np.minimum(place, last)], place <= last
+    return written(moves.mT, (member[:, None], worst), found).mT
 
 
 def _refit(point: Point, rows: Rows, codes: Arr, whiten: Arr, worst: Arr, steps: Arr) -> Arr:
-    """The moves without each of the `worst`. They are NaN where it fails, or its step is NaN."""
+    """The moves without each of the `worst`. They begin at their `steps`."""
     (objective, fixed), weight = point[:2], rows.weight[:, None]
     if codes is None:
         weight = weight - np.minimum(weight, 1) * (worst[..., None] == np.arange(weight.shape[2]))
@@ -64,7 +51,7 @@ def _refit(point: Point, rows: Rows, codes: Arr, whiten: Arr, worst: Arr, steps:
     first = point.theta[:, None] + steps @ whiten
     ended = minimised_from(objective, first, rows, setting, weight, (_ITERATIONS, GAIN))
     found = np.linalg.solve(whiten.mT, _linearised(point, answer(ended)).mT).mT
-    return np.where((ended.status == Status.CONVERGED)[..., None], found, np.nan)
+    return either((ended.status == Status.CONVERGED) & np.isfinite(found).all(-1), found, steps)
 
 
 def _linearised(point: Point, moved: np.ndarray) -> np.ndarray:

@@ -26,6 +26,20 @@ def locations(model: Model) -> set[str]:
 
 
 @lru_cache(maxsize=1024)
+def is_shifted_pair(model: Model) -> bool:
+    """Whether it mixes two components of a scalar y that have a spread, and that X only shifts."""
+    if not (model.predicted and (mixture := mixture_of(model.predicted.model))):
+        return False
+    shifted = {each.intercept for each in model.predicted.predictors} <= locations(mixture.family)
+    return (
+        shifted
+        and mixture.components == 2
+        and bool(mixture.family.spread)
+        and not model.multivariate
+    )
+
+
+@lru_cache(maxsize=1024)
 def constant(model: Model) -> str:
     """The key in `params` of a log constant that is an integral of the density, if it has one."""
     family = innermost(model)

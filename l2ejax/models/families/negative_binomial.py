@@ -30,10 +30,15 @@ class NegativeBinomial(Count):
 
     def _log_term(self, params: Params, k: Any, large: bool) -> Array:
         dispersion, error = params["dispersion"], stirling_series if large else stirling_error
-        size = 1 / dispersion
+        mean, size = params["mean"], 1 / dispersion
         growth, log_next = jnp.log1p(k * dispersion), jnp.log(k + 1)
-        excess = growth - jnp.log1p(params["mean"] * dispersion)
-        main = size * excess + k * (excess + log_of(params, "mean") - log_next)
+        spread = jnp.log1p(mean * dispersion)
+        # A large k multiplies the log of a ratio near 1, which needs the digits of its excess.
+        change = jnp.exp(-spread) * ((1 - dispersion) * mean * (1 / (k + 1)) - 1)
+        near = abs(change) < 0.5
+        log_ratio = growth - spread + log_of(params, "mean") - log_next
+        log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, change, 0.0)), log_ratio)
+        main = size * (growth - spread) + k * log_ratio
         constant = 1 - HALF_LOG_2PI - stirling_error(size)
         return main - (growth + log_next) / 2 + error(size + k) - error(k + 1) + constant
 
