@@ -17,6 +17,7 @@ from l2ejax.criteria.row_kernel import RowTerms
 from l2ejax.designs.linear import LinearDesign
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.kernels import over_rows
+from l2ejax.execution.stages import repays_kernels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.declared.rewriting import with_strong_zeros
@@ -39,6 +40,8 @@ def curve_positions(space: Space) -> np.ndarray:
 
 def curve_jet(space: Space, theta: Arr, fixed: Params, rows: Rows, order: int) -> Jet:
     """The mean and its derivatives in those, with the axes (member, start, row, value of y)."""
+    if order and library(theta, rows) is np and not repays_kernels():
+        order = 2  # one kernel serves for both
     curve, at = curve_of(space.model), curve_positions(space)
     free = space.slots.keys() & set(curve.curve_names)
     own = Space(curve, space.layout, frozenset(curve.declare(space.layout).keys() - free))
@@ -53,7 +56,7 @@ def chained(
 ) -> RowTerms:
     """From `Entries` in the kernel's coordinates, whose first are the mean, to the design's."""
     xp, order, at = library(terms), 2 if terms.curves else 1, curve_positions(space)
-    found = curve_jet(space, theta, fixed, rows, 2 if xp is np else order)  # one kernel for both
+    found = curve_jet(space, theta, fixed, rows, order)
     outputs = range(found.value.shape[-1])
 
     def where_used(derivative: Arr, output: int) -> Arr:

@@ -14,7 +14,7 @@ import numpy as np
 from l2ejax.criteria.curves import curve_positions
 from l2ejax.criteria.objective import row_parameters
 from l2ejax.execution.arrays import either, picked, some, taken
-from l2ejax.execution.stages import directly, repays_kernels
+from l2ejax.execution.stages import directly
 from l2ejax.inputs.rows import PRECISION, Rows, without_ends
 from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.precise import unweighted
@@ -77,23 +77,22 @@ def curve_starts(problem: Problem, samples: Samples) -> np.ndarray:
     given = placed(
         problem, samples, np.full((len(samples.order), problem.space.size), np.nan), problem.start
     )
-    curve = Separable(problem, order=1 if repays_kernels() else 2)
+    curve = Separable(problem)
     with np.errstate(all="ignore"):
-        cells = samples.rows.weight.shape[1] * 8
-        return directly(
-            partial(_searched, curve), samples.rows, samples.ordinary, given, cells=cells
-        )
+        return _searched(curve, samples.rows, samples.ordinary, given)
 
 
 def _searched(curve: Separable, rows: Rows, ordinary: np.ndarray, given: np.ndarray) -> np.ndarray:
-    points, given = _points(curve, rows, ordinary), given[:, curve.positions]
     (members, length), size = rows.weight.shape, len(curve.positions)
+    in_tiles, given = partial(directly, cells=8 * length), given[:, curve.positions]
+    points = in_tiles(partial(_points, curve), rows, ordinary)
     none = Curves(np.full((members, 1, size), np.nan), np.full((members, 1, length), np.nan))
     found = _Found(
         taken(none, np.s_[:, [0] * _KEPT]), none, np.zeros(members), np.ones(members) > 0
     )
     for number in range(len(_ROUNDS)):
-        found = some(found.going, partial(_round, curve, number), (points, given, found), found)
+        work = partial(in_tiles, partial(_round, curve, number))
+        found = some(found.going, work, (points, given, found), found)
     # Newton's method would crawl along a curved valley that the projection removes.
     every = points.rows.weight[:, None]
     plain = curve.projected(points, found.plain.theta, every)

@@ -59,8 +59,6 @@ class Separable:
     """The curve of a problem."""
 
     problem: Problem
-    order: int
-    """Of the derivatives to compute. The second is not used, but the descent compiles it anyway."""
 
     @cached_property
     def positions(self) -> np.ndarray:
@@ -72,9 +70,7 @@ class Separable:
 
     def at(self, rows: Rows, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The curves at their own coordinates, and their slopes on an axis before the rows."""
-        found = curve_jet(
-            self.problem.space, self.whole(theta), self.problem.fixed, rows, self.order
-        )
+        found = curve_jet(self.problem.space, self.whole(theta), self.problem.fixed, rows, 1)
         return found.value[..., 0], np.stack([each[..., 0] for each in found.slopes], -2)
 
     def whole(self, theta: np.ndarray) -> np.ndarray:
