@@ -77,13 +77,14 @@ def descend(
     """
     rows = design_of(objective.space).compact(samples.rows)
     ranked = np.ones_like(samples.ordinary) if ranked is None else ranked
+    # A level of NaN is found from the start.
     tuning = [np.full(theta.shape[:2], each, float) for each in (alpha, np.nan, normaliser)]
     each = 1 if problem.newton else _LBFGS_EVALUATIONS if problem.limited else _BFGS_EVALUATIONS
     static = objective, problem.newton, problem.limited
     members, length = (rows, samples.origin, ranked, samples.ordinary), rows.weight.shape[1]
     width = 1 if problem.dear or length * problem.space.size**2 > _MOST_SHARED_WORK else _WIDTH
 
-    def leg(iterations: int, members: Any, starts: Any) -> Candidates:
+    def leg(iterations: int, members: Any, starts: Any) -> tuple[Candidates, Any]:
         shared = problem.fixed, (iterations * each, float(gain), ROUGH if rough else bfgs.TOLERANCE)
         return tiled(_descend, static, shared, members, starts, rows=length, width=width)
 
@@ -92,14 +93,18 @@ def descend(
         return found._replace(status=np.where(spurious, Status.SPURIOUS, found.status))
 
     first = _FIRST_LEG if hopeless and problem.newton else iterations
-    found = leg(first, members, (theta, weight, tuning))
+    region = tuple(map(np.full, (theta.shape[:2], theta.shape), newton.FIRST_REGION))
+    found, region = leg(first, members, (theta, weight, tuning, region))
     judged, going = checked(found), is_running(found) & (first < iterations)
-    if not (hopeless and going.any() and (going := going & ~hopeless(judged)).any()):
+    if hopeless and going.any():
+        going &= ~hopeless(judged)
+    if not going.any():
         return judged
     # A batch keeps all its starts, so that one program serves both legs. A NaN ends at once.
     at = np.ix_(going.any(1), going[0] | (len(going) > 1))
     tuning[1], theta = found.level, np.where(going[..., None], found.theta, np.nan)
-    rest = leg(iterations - first, taken(members, going.any(1)), taken((theta, weight, tuning), at))
+    starts = taken((theta, weight, tuning, region), at)
+    rest = leg(iterations - first + 1, taken(members, going.any(1)), starts)[0]
     return checked(written(found, at, either(going[at], rest, taken(found, at))))
 
 
@@ -118,17 +123,19 @@ def _means(static: tuple[Objective, int], fixed: Params, members: Any, theta: Ar
 
 def _descend(
     static: tuple[Objective, bool, bool], shared: tuple[Params, Any], members: Any, starts: Any
-) -> Candidates:
+) -> tuple[Candidates, Any]:
+    """Where the starts end, and the trust regions there."""
     (objective, by_newton, limited), (fixed, limits) = static, shared
     rows, origin, ranked, ordinary = members
-    theta, weight, (alpha, level, normaliser) = starts
+    theta, weight, (alpha, level, normaliser), region = starts
     xp, highest = library(theta), top_level(objective, theta, fixed, rows, weight)
     setting = Setting(fixed, alpha, xp.where(xp.isnan(level), highest, level), normaliser)
     state = minimised_from(
-        objective, theta, rows, setting, weight, limits, by_newton, limited, ordinary
+        objective, theta, rows, setting, weight, limits, by_newton, limited, ordinary, region
     )
     weight = rows.weight[:, None] if weight is None else weight
-    return _judged(objective, state, rows, weight, origin, ranked, setting)
+    found = _judged(objective, state, rows, weight, origin, ranked, setting)
+    return found, newton.region_of(state) if by_newton else region
 
 
 def minimised_from(
@@ -141,6 +148,7 @@ def minimised_from(
     by_newton: bool = True,
     limited: bool = False,
     ordinary: Arr = True,
+    region: tuple[Arr, Arr] = newton.FIRST_REGION,
 ) -> Any:
     """The state in which a solver ends, with the axes (member, start). This is array code.
 
@@ -158,7 +166,7 @@ def minimised_from(
     if by_newton:
         step, first = (
             partial(newton.step, unitless=space.unitless),
-            newton.init(theta, floor, slips=slips),
+            newton.init(theta, floor, region, slips=slips),
         )
         return descended(step, evaluation, first, most, (rows, data), length)
 

@@ -15,7 +15,10 @@ from l2ejax.solvers.status import Status, first_of
 
 TOLERANCE = 1e-11
 """On the squared Newton decrement. The last step is still taken, and leaves about this error."""
+FIRST_REGION = 1.0, 0.0
+"""Its radius and its metric."""
 
+_REMEMBERED = 0.5  # of the metric, from one step to the next
 _NOISE = 1e-10  # changes in the value below this may be rounding or quadrature error
 _SINGULAR = 1e-13
 _EPSILON = np.finfo(float).eps
@@ -69,13 +72,21 @@ def nowhere(theta: Arr, *, slips: bool) -> Evaluation:
     return Evaluation(zero + np.inf, zero + 1, xp.zeros_like(theta), None, slip)
 
 
-def init(theta: Arr, floor: Arr, *, slips: bool = False) -> State:
+def region_of(state: State) -> tuple[Arr, Arr]:
+    """The radius and the metric with which a new descent from its point takes the same steps."""
+    return state.radius, state.metric / _REMEMBERED
+
+
+def init(
+    theta: Arr, floor: Arr, region: tuple[Arr, Arr] = FIRST_REGION, *, slips: bool = False
+) -> State:
     """The state before the first evaluation."""
     before = nowhere(theta, slips=slips)
     zero, flat = 0 * before.unit, before.gradient
     before = before._replace(hessian=flat[..., None] + np.eye(theta.shape[-1]))
+    radius, metric = zero + region[0], flat + region[1]
     return State(
-        theta, theta, before, flat, zero + 1, zero, zero, zero + np.nan, zero, zero + floor, zero
+        theta, theta, before, metric, radius, zero, zero, zero + np.nan, zero, zero + floor, zero
     )
 
 
@@ -101,7 +112,7 @@ def step(state: State, new: Evaluation, unitless: np.ndarray) -> State:
     gradient = here.gradient / here.unit[..., None]
     hessian = here.hessian / here.unit[..., None, None]
     metric = xp.maximum(xp.sqrt(abs(hessian.diagonal(0, -2, -1))), abs(gradient))
-    metric = xp.maximum(metric, xp.maximum(0.5 * state.metric, _UNITLESS_METRIC * unitless))
+    metric = xp.maximum(metric, xp.maximum(_REMEMBERED * state.metric, _UNITLESS_METRIC * unitless))
     metric = either(accept, metric, state.metric)
     scale = 1 / xp.where(metric > 0, metric, 1.0)
 
