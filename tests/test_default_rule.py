@@ -15,7 +15,7 @@ from scipy.special import expit
 
 import l2ejax as l2
 from l2ejax.inputs.rows import PREDICTORS, Rows
-from l2ejax.search import remote
+from l2ejax.search import descent, remote
 
 LINE = l2.Regression(l2.Normal())
 COUNTS = l2.NegativeBinomial()
@@ -358,3 +358,25 @@ def test_skewed_rows_are_not_fitted_by_their_densest_third(seed):
     fit = l2.fit(l2.MultivariateNormal(), y)
     assert fit.outliers().mean() < 0.5
     assert "no higher alpha has a fit to most" in " ".join(str(fit.summary()).split())
+
+
+def test_giving_up_hopeless_starts_saves_work_and_changes_no_fit(monkeypatch):
+    rng, evaluated = np.random.default_rng(0), []
+    y = rng.normal(size=(4, 240, 3)) + 5 * rng.integers(3, size=(4, 240, 1))
+    y[:, :12] += 50
+    model = l2.Mixture(l2.MultivariateNormal(), 3)
+
+    def counted(objective, theta, *rest, evaluate=descent.evaluate):
+        evaluated[-1] += theta.shape[0] * theta.shape[1]
+        return evaluate(objective, theta, *rest)
+
+    def fitted():
+        evaluated.append(0)
+        return l2.fit_many(model, y).params["loc"]
+
+    monkeypatch.setattr(descent, "evaluate", counted)
+    raced = fitted()
+    monkeypatch.setattr(descent, "_FIRST_LEG", descent.ITERATIONS)
+    np.testing.assert_allclose(raced, fitted(), atol=1e-7)
+    assert np.abs(raced - 5 * np.arange(3)[:, None]).max() < 0.5
+    assert evaluated[0] < evaluated[1]

@@ -13,6 +13,9 @@ from numpy.testing import assert_allclose
 import l2ejax as l2
 from l2ejax.criteria.objective import Objective, Setting
 from l2ejax.execution import stages, threads
+from l2ejax.execution.arrays import in_runs
+from l2ejax.execution.kernels import over_rows
+from l2ejax.execution.place import working
 from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.space import Space
 from l2ejax.search.descent import sample_means
@@ -134,3 +137,28 @@ def test_an_accelerators_tiles_give_the_same_fits(monkeypatch):
     monkeypatch.setattr(stages, "current_device", lambda: card)
     fits = l2.fit_many(l2.Normal(), YS, criterion=l2.MLE())
     assert_allclose(fits.params["scale"], YS.std(1))
+
+
+def _decay(_, rate, x):
+    return jax.numpy.exp(-rate * x), x > rate
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 7, 30), (5, 1, 33), (41, 37, 64), (2, 3, 20_000)])
+@pytest.mark.parametrize("batch_rows", [0, 10**5])
+def test_a_kernel_gives_each_group_its_own_rows(shape, batch_rows):
+    rng = np.random.default_rng(0)
+    rate, x = rng.random(shape[:2]), rng.random((shape[0], 1, shape[2]))
+    with working(), stages.batch_of(batch_rows):
+        values, above = over_rows(_decay, None, rate, x, 2)
+    assert_allclose(values, np.exp(-rate[..., None] * x), rtol=1e-14)
+    assert np.array_equal(above, x > rate[..., None])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_runs_hold_every_item_and_mix_no_groups(seed):
+    rng = np.random.default_rng(seed)
+    group = rng.permutation(np.append(rng.integers(40, size=300), np.full(100 * seed, 45)))
+    runs = in_runs(group, 1)
+    assert set(runs.ravel()) == set(range(len(group)))
+    assert not np.ptp(group[runs], 1).any()
+    assert runs.size < 2 * len(group)
