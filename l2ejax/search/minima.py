@@ -19,8 +19,8 @@ from l2ejax.search.starts.peaks import at_peak, may_have_peaks
 from l2ejax.solvers.status import Status
 
 _MORE_ROUNDS = 2
-_BEHIND = 0.1
-"""Nats a row. A start that is still so far above a confirmed minimum hardly ever ends below it."""
+_BEHIND = 0.1, 30.0
+"""Nats a row, and in all. A start still so far above a confirmed minimum hardly ever wins."""
 _HOPS = 16
 _MOST_PEAKS = 3
 _PEAK_GAIN = 1e-6
@@ -93,7 +93,8 @@ def _outrun(
     ended = valid(problem, found)
     at = best_of(problem, found, samples, ended)
     best, agreed = picked(found, at[:, None]), (ended & same(problem, found, at, samples)).sum(1)
-    behind = (found.score > best.score + _BEHIND) | (found.status == Status.UNBOUNDED)
+    margin = np.maximum(_BEHIND[0], _BEHIND[1] / found.rows)
+    behind = (found.score > best.score + margin) | (found.status == Status.UNBOUNDED)
     return behind & (agreed[:, None] > 1) & (best.share > 1 - SOUND_SHARE)
 
 
