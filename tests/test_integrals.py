@@ -383,6 +383,7 @@ def test_interpolation_has_every_value_from_few_points(seed):
         return np.stack([np.tanh(eta / 3) + shift[..., None], np.arctan(abs(eta - 4.5))], -1)
 
     with np.errstate(all="ignore"):
-        found = interpolated(function, shift, eta)
+        found = interpolated(function, shift, eta, most=30)
+    assert max(asked) <= 30
     assert sum(asked) < eta.size / 5
     np.testing.assert_allclose(found, function(shift, eta), atol=1e-8)

@@ -30,14 +30,16 @@ def interpolated(
 
     Args:
         common: A tree of what the rows share, with the axes (member, start) in front.
-        most: About how many points the function should be given at a time.
+        most: The points that the function may be given at a time.
     """
     groups = np.broadcast_shapes(*(each.shape[:2] for each in jax.tree.leaves((common, eta))))
 
     def of_some(some: np.ndarray, eta: np.ndarray) -> np.ndarray:
-        if len(some) > 1 and eta.size > most:
-            parts = np.array_split(np.arange(len(some)), min(eta.size // most + 1, len(some)))
-            return np.concatenate([of_some(some[part], eta[part]) for part in parts])
+        if eta.size > max(most, 1):
+            axis = int(len(some) == 1)
+            halves = np.array_split(eta, 2, axis)
+            owners = (some, some) if axis else np.array_split(some, 2)
+            return np.concatenate(list(map(of_some, owners, halves)), axis)
         index = np.unravel_index(some[None], groups)
         own = jax.tree.map(lambda a: np.broadcast_to(a, groups + a.shape[2:])[index], common)
         return function(own, eta[None])[0]
@@ -64,9 +66,12 @@ def _by_panels(function: _OfGroups, eta: np.ndarray) -> np.ndarray:
     series = _TO_SERIES @ values[: points.size].reshape(*points.shape, values.shape[1])
     place = (full.cumsum() - 1).take(panel)
     found = np.empty((groups, count, values.shape[1]))
+
+    def summed(panels: np.ndarray, within: np.ndarray) -> np.ndarray:
+        return np.polynomial.chebyshev.chebvander(2 * within - 1, _POINTS - 1) @ series[panels]
+
     if len(series):
-        basis = np.polynomial.chebyshev.chebvander(2 * (eta - left) - 1, _POINTS - 1)
-        found = (basis[..., None, :] @ series.take(place, 0))[..., 0, :]
+        found[served] = _at_points(summed, place[served], (eta - left)[served])
     found[~served] = values[points.size :]
 
     settled = (abs(series[:, -2:]) < _TOLERANCES * (1 + abs(series[:, :1]))).all((1, 2))

@@ -91,7 +91,8 @@ def in_runs(group: np.ndarray, overhead: float) -> np.ndarray:
     owner, run = np.nonzero(np.arange(0, count.max(), width) < count[:, None])
     end = count.cumsum()[owner, None]
     place = end - count[owner, None] + run[:, None] * width + np.arange(width)
-    return np.argsort(group, stable=True)[np.minimum(place, end - 1)]
+    order = np.argsort(group.astype(np.min_scalar_type(len(count))), stable=True)  # by radix
+    return order[np.minimum(place, end - 1)]
 
 
 def written(arrays: Tree, index: Any, parts: Tree) -> Tree:

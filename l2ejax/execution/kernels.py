@@ -73,7 +73,7 @@ def over_rows(
         _Packing(of_values, tuple(each.shape[axes:] for each in values)),
         _Packing(of_columns, tuple(each.shape[axes + 1 :] for each in columns)),
     )
-    many = count <= 2 * _SHORT <= 2 * block <= 2 * BLOCK and repays_kernels()
+    many = repays_kernels() and count <= 2 * _SHORT and _SHORT <= block <= BLOCK
     kernel = _kernel(function, static, *inputs, *((_SHORT, _ABREAST) if many else (block, 1)))
     return kernel(values, columns, groups, count)
 
