@@ -9,8 +9,8 @@ import numpy as np
 
 from l2ejax.execution.arrays import Arr, in_runs
 
-_POINTS = 12
-"""Chebyshev points in each panel, which is one unit of the predictor."""
+_POINTS, _MOST_CUTS = 12, 4
+"""Chebyshev points in each panel, and the most panels in one unit of the predictor."""
 _REACH = 300
 _TOLERANCES = np.array([[1e-7], [1e-8]])
 """For a series' last two terms, since a symmetric function has only every other."""
@@ -45,39 +45,42 @@ def interpolated(
         return function(own, eta[None])[0]
 
     flat = np.broadcast_to(eta, (*groups, eta.shape[2])).reshape(math.prod(groups), -1)
-    return _by_panels(of_some, flat).reshape(*groups, flat.shape[1], -1)
-
-
-def _by_panels(function: _OfGroups, eta: np.ndarray) -> np.ndarray:
-    """A panel goes row by row if it has few, or if its series does not die away."""
-    groups, count = eta.shape
+    every, count = np.arange(len(flat)), flat.shape[1]
     if count <= 2 * _POINTS:
-        return function(np.arange(groups), eta)
-    left = np.floor(np.nan_to_num(eta, nan=_REACH).clip(-_REACH, _REACH))
+        return of_some(every, flat).reshape(*groups, count, -1)
+    return _by_panels(of_some, every.repeat(count), flat.ravel(), 1).reshape(*groups, count, -1)
+
+
+def _by_panels(function: _OfGroups, group: np.ndarray, eta: np.ndarray, cuts: int) -> np.ndarray:
+    """With so many panels in a unit. One is halved if its series does not die away.
+
+    A panel goes row by row if it has few, and a narrow one needs more, since it is a gamble.
+    """
+    left = np.floor(np.nan_to_num(cuts * eta, nan=_REACH).clip(-_REACH, _REACH))
     lefts = np.arange(left.min(), left.max() + 1)
-    panel = (left - lefts[0]).astype(int) + len(lefts) * np.arange(groups)[:, None]
-    held = np.bincount(panel.ravel(), minlength=groups * len(lefts)).reshape(groups, -1)
-    full = (held > _POINTS) & (abs(lefts) < _REACH)
+    panel = (left - lefts[0]).astype(int) + len(lefts) * group
+    held = np.bincount(panel, minlength=(group[-1] + 1) * len(lefts)).reshape(-1, len(lefts))
+    full = (held > cuts * _POINTS) & (abs(lefts) < _REACH) & (cuts <= _MOST_CUTS)
     served, owner = full.take(panel), np.nonzero(full)
 
-    points = lefts[owner[1], None] + (1 + np.cos(_ANGLES)) / 2
-    group = np.append(owner[0].repeat(_POINTS), np.nonzero(~served)[0])
-    values = _at_points(function, group, np.append(points, eta[~served]))
+    points = (lefts[owner[1], None] + (1 + np.cos(_ANGLES)) / 2) / cuts
+    owners = np.append(owner[0].repeat(_POINTS), group[~served])
+    values = _at_points(function, owners, np.append(points, eta[~served]))
     series = _TO_SERIES @ values[: points.size].reshape(*points.shape, values.shape[1])
     place = (full.cumsum() - 1).take(panel)
-    found = np.empty((groups, count, values.shape[1]))
+    found = np.empty((len(eta), values.shape[1]))
 
     def summed(panels: np.ndarray, within: np.ndarray) -> np.ndarray:
         return np.polynomial.chebyshev.chebvander(2 * within - 1, _POINTS - 1) @ series[panels]
 
     if len(series):
-        found[served] = _at_points(summed, place[served], (eta - left)[served])
+        found[served] = _at_points(summed, place[served], (cuts * eta - left)[served])
     found[~served] = values[points.size :]
 
     settled = (abs(series[:, -2:]) < _TOLERANCES * (1 + abs(series[:, :1]))).all((1, 2))
     if not settled.all():
         again = served & ~settled[place]
-        found[again] = _at_points(function, np.nonzero(again)[0], eta[again])
+        found[again] = _by_panels(function, group[again], eta[again], 2 * cuts)
     return found
 
 

@@ -113,13 +113,13 @@ class _Fitting:
         remoteness = np.zeros(source.count)
         if robust := criterion.alpha != 0:
             remoteness = columns.remoteness(rows.weight, problem.bases, problem.seed)
-        row, weight, fold = dealt(rows, columns, problem.seed)
+        row, weight, fold, sampled = dealt(rows, columns, problem.seed)
         if len(row) > source.count:
             rows, columns = rows.take(row)._replace(weight=weight), columns.take(row)
         remainder = Remainder.of(problem, rows, source.labels)
         trial = Trial(remainder, columns, fold, problem.penalty, remoteness[row])
         exact = has_exact_start(space.model, space.fixed) and not space.layout.event
-        trusted = trial.screened() if robust else trial.everyone(criterion, exact=exact)
+        trusted = trial.screened(sampled) if robust else trial.everyone(criterion, exact=exact)
         return cls(problem, source, criterion, given, problem.penalty, trusted)
 
     def reach(self, stand: Stand, strength: float) -> Stand:

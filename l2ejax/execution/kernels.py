@@ -28,6 +28,8 @@ _MOST_TURNS, _MOST_NUMBERS = 64, 2**16
 """The turns of the loop in a call, and the numbers in their result. Unused turns are skipped."""
 _SHORT, _ABREAST = 32, 16
 """Among many members, groups of up to two such blocks go so many blocks to a turn of the loop."""
+LONG_GROUP, _LONG, _ROOMIER = 2**16, 1024, 4
+"""So many rows repay a kernel with blocks so long, whose results are so many times as large."""
 
 RowFunction = Callable[[Any, Any, Any], Any]
 """(static, a group's common values, one row's own) → a tree of arrays. It is defined at module
@@ -73,9 +75,14 @@ def over_rows(
         _Packing(of_values, tuple(each.shape[axes:] for each in values)),
         _Packing(of_columns, tuple(each.shape[axes + 1 :] for each in columns)),
     )
-    many = repays_kernels() and count <= 2 * _SHORT and _SHORT <= block <= BLOCK
-    kernel = _kernel(function, static, *inputs, *((_SHORT, _ABREAST) if many else (block, 1)))
-    return kernel(values, columns, groups, count)
+    return _kernel(function, static, *inputs, *_turn(count, block))(values, columns, groups, count)
+
+
+def _turn(count: int, block: int) -> tuple[int, int]:
+    """For groups of so many rows: the length of a block, and how many go side by side."""
+    if repays_kernels() and count <= 2 * _SHORT and _SHORT <= block <= BLOCK:
+        return _SHORT, _ABREAST
+    return _LONG if count >= LONG_GROUP and block == BLOCK else block, 1
 
 
 def over_groups(function: Callable[[Any, Any], Any], static: Any, common: Any, axes: int) -> Any:
@@ -132,7 +139,8 @@ class _Kernel:
         self.results = _Packing(structure, tuple(each.shape[:-1] for each in results))
         self.types = [each.dtype for each in results]
         numbers = max(self.results.ends[-1], columns.ends[-1]) * block * abreast
-        self.capacity = abreast * min(max(_MOST_NUMBERS // numbers, 1), _MOST_TURNS)
+        most = _MOST_NUMBERS * (_ROOMIER if block == _LONG else 1)
+        self.capacity = abreast * min(max(most // numbers, 1), _MOST_TURNS)
         run = jax.extend.core.jaxpr_as_fun(traced.jaxpr)
 
         def of_turn(first: Arr, common: Arr, rows: Arr) -> list[Arr]:

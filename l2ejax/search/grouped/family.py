@@ -11,6 +11,7 @@ from scipy.special import softmax
 
 from l2ejax.criteria.evaluation import log_density_jets
 from l2ejax.criteria.objective import Objective, distributions
+from l2ejax.execution.kernels import LONG_GROUP
 from l2ejax.execution.threads import overlapped
 from l2ejax.inputs.rows import PREDICTORS, Rows
 from l2ejax.models.base import Params
@@ -22,7 +23,7 @@ _SPACING, _REACH = 1 / 3, 20.0
 _POINTS, _LEVELS = 48, 12
 """Without one, at so many values of η. And at so many of each value that is fixed row by row."""
 _PREDICTOR = "predictor of "
-_STEP, _PIECE = 1e-4, 2**16
+_STEP = 1e-4
 
 
 class Observed(NamedTuple):
@@ -176,8 +177,8 @@ class Conditional:
             if not (finite := np.isfinite(own.sum(0))).all():
                 own[:, ~finite], own[0, ~finite] = 0, -np.inf
 
-        pieces = range(0, len(y), _PIECE)
-        list(overlapped([partial(fill, slice(start, start + _PIECE)) for start in pieces]))
+        pieces = range(0, len(y), LONG_GROUP)
+        list(overlapped([partial(fill, slice(start, start + LONG_GROUP)) for start in pieces]))
         return Observed(found[0], found[1 : 1 + size], found[2 + size :] if order > 1 else None)
 
     def _distributions(self, known: Params, eta: np.ndarray, phi: np.ndarray) -> Any:

@@ -95,6 +95,18 @@ class Folds:
             strength = curvature * (1 / design.ridge[shrunk]).sum() / _RIDGE_TOP
         return Stand(max(float(strength), 1 / _PROHIBITIVE), point)
 
+    def take(self, rows: np.ndarray) -> "Folds":
+        """Those of the rows in a mask, on the same standardised columns."""
+        if rows.all():
+            return self
+        design = replace(self.design, x=self.design.x.compress(rows, 1))
+        own = (each[rows] for each in (self.fold, self.kept, self.judged))
+        return Folds(design, self.losses.take(rows), *own, self.factor, self.resistant)
+
+    def at(self, stand: Stand) -> Stand:
+        """The same coefficients, on these rows."""
+        return stand._replace(point=self._descent.at(stand.point.coef))
+
     def walk(self) -> Walk:
         """The strengths and the best. Long data are walked by an expansion about the last best."""
         columns, rows = self.design.x.shape
@@ -256,7 +268,7 @@ class _Expansion(Folds):
 
     @cached_property
     def top(self) -> Stand:
-        return self.whole.top._replace(point=self._descent.at(self.whole.top.point.coef))
+        return self.at(self.whole.top)
 
     @cached_property
     def _count(self) -> float:

@@ -19,6 +19,7 @@ from l2ejax.criteria.objective import (
     on_block,
 )
 from l2ejax.errors import FitError
+from l2ejax.execution.kernels import LONG_GROUP
 from l2ejax.execution.threads import overlapped
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
@@ -32,8 +33,6 @@ from l2ejax.sources.memory import MemorySource
 
 _LARGEST = 1e100
 """No derivative is larger, and an impossible row's loss is its square."""
-_CELLS = 2**16
-"""Members × rows at a time, which stay in a core's cache."""
 _NEAREST = 1e-7
 """In standardised units. A row that is nearer to a kink is given the curvature at this distance."""
 
@@ -147,13 +146,17 @@ class Losses:
         """The same parameters, with −log f as the loss."""
         return self.under(Objective(self.remainder.problem.space, integral=False), 0.0)
 
+    def take(self, rows: np.ndarray) -> "Losses":
+        remainder = replace(self.remainder, rows=self.remainder.rows.take(rows))
+        return replace(self, remainder=remainder, about=self.about[:, rows])
+
     def under(self, objective: Objective, alpha: float) -> "Losses":
         setting = Setting(self.solution.setting.fixed, np.float64(alpha), np.float64(0))
         return replace(self, solution=replace(self.solution, objective=objective, setting=setting))
 
     def __call__(self, eta: np.ndarray, unit: np.ndarray) -> RowLosses:
         """At the predictors `unit`·`eta`, of axes (member, output, row)."""
-        size = max(_CELLS // len(eta), 1)
+        size = LONG_GROUP if eta.shape[-1] >= LONG_GROUP else LONG_GROUP // len(eta)
         blocks = (slice(first, first + size) for first in range(0, eta.shape[-1], size))
         parts = overlapped([partial(self._of_block, eta, unit, block) for block in blocks])
         return RowLosses(*(np.concatenate(each, -1) for each in zip(*parts, strict=True)))

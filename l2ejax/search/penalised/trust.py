@@ -13,6 +13,7 @@ from scipy.special import chdtri, ndtr
 from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.penalties import Penalty
+from l2ejax.execution.arrays import written
 from l2ejax.search import remote
 from l2ejax.search.default.cautious import TOLERATED, first_alpha
 from l2ejax.search.default.steps import STEPS, WALKED
@@ -100,19 +101,21 @@ class Trial:
         losses = self.remainder.fitted(predictor, every, criterion)
         return Trusted(self._folds(losses, every), every)
 
-    def screened(self) -> Trusted:
+    def screened(self, sampled: np.ndarray) -> Trusted:
         """Walk by Huber's loss without the remote rows, and then by likelihood without outliers.
 
         Huber's loss is convex, so it follows a rare level or a sharp peak, which weights that fall
-        to 0 would give up before the fit came near.
+        to 0 would give up before the fit came near. It needs only the `sampled` rows.
         """
         ordinary = ~self.extreme
         share = np.average(self.remote, weights=self.remainder.rows.weight)
         # A remote group has stragglers, so as many rows again sit out the first walk.
         calm = self.remoteness <= self._remoteness_of(min(2 * share, _MOST_REMOTE))
-        folds = self._folds(self._null(calm, Adaptive()), calm, resistant=True)
-        folds, stand = self._concentrated(folds, folds.walk().best)
-        walk = None
+        folds = self._folds(self._null(calm & sampled, Adaptive()), calm, resistant=True)
+        few = folds.take(sampled)
+        core, stand = _concentrated(few, few.walk().best)
+        folds, walk = replace(folds, kept=written(calm & sampled, sampled, core)), None
+        stand = folds.at(stand)
         for _ in range(_MOST_WALKS):
             losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
             plausible = _plausible(losses, folds, stand)
@@ -128,32 +131,6 @@ class Trial:
             walk = folds.walk()
             stand = walk.best
         return Trusted(folds, ordinary, walk)
-
-    def _concentrated(self, folds: Folds, stand: Stand) -> tuple[Folds, Stand]:
-        """Refit to the rows nearest to their held-out predictions, if that narrows them greatly.
-
-        Many outliers on one side blur Huber's fit so much that they no longer stand out.
-        """
-        losses = self.remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
-
-        def seen(stand: Stand) -> tuple[np.ndarray, float]:
-            about = folds.predictor(stand) - losses.intercept
-            surprise = _surprise(replace(losses, about=about))
-            level = _level(losses, surprise, folds.kept)
-            return deviations(surprise / level, self.remainder.problem.space) < _CORE, level
-
-        (core, first), found = seen(stand), (folds, stand)
-        level = first
-        if self.remainder.problem.space.model.discrete and _UNMASKED * first < 1:
-            return found  # `_level` has a floor
-        for _ in range(_MOST_CONCENTRATIONS):
-            narrower = replace(folds, kept=folds.kept & core)
-            refitted = narrower.step(found[1], stand.strength * np.sqrt(level / first))
-            core, lower = seen(refitted)
-            if not lower < _NARROWER * level:
-                break
-            found, level = (narrower, refitted), lower
-        return found if level < _UNMASKED * first else (folds, stand)
 
     def _admitted(
         self, folds: Folds, stand: Stand, losses: Losses, plausible: np.ndarray, aside: np.ndarray
@@ -188,6 +165,37 @@ class Trial:
         design = Design.of(self.columns, weight, self.penalty, unit, intercept=intercept)
         factor = 1.0 if resistant else loss_factor(losses, unit, kept)
         return Folds(design, losses, self.fold, kept, ~self.remote, factor, resistant)
+
+
+def _concentrated(folds: Folds, stand: Stand) -> tuple[np.ndarray, Stand]:
+    """Refit to the rows nearest to their held-out predictions, if that narrows them greatly.
+
+    Many outliers on one side blur Huber's fit so much that they no longer stand out.
+
+    Returns:
+        The rows that were fitted, and their fits.
+    """
+    remainder = folds.losses.remainder
+    losses = remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
+
+    def seen(stand: Stand) -> tuple[np.ndarray, float]:
+        about = folds.predictor(stand) - losses.intercept
+        surprise = _surprise(replace(losses, about=about))
+        level = _level(losses, surprise, folds.kept)
+        return deviations(surprise / level, remainder.problem.space) < _CORE, level
+
+    (core, first), found = seen(stand), (folds.kept, stand)
+    level = first
+    if remainder.problem.space.model.discrete and _UNMASKED * first < 1:
+        return found  # `_level` has a floor
+    for _ in range(_MOST_CONCENTRATIONS):
+        narrower = replace(folds, kept=folds.kept & core)
+        refitted = narrower.step(found[1], stand.strength * np.sqrt(level / first))
+        core, lower = seen(refitted)
+        if not lower < _NARROWER * level:
+            break
+        found, level = (narrower.kept, refitted), lower
+    return found if level < _UNMASKED * first else (folds.kept, stand)
 
 
 def _alpha(losses: Losses) -> float:
