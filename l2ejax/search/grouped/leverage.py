@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.designs.groups import Grouping, inverses
 from l2ejax.search import remote
 from l2ejax.search.grouped.weights import distances
 from l2ejax.search.quantiles import weighted_quantile
@@ -16,6 +17,7 @@ _SHOULDER = 1.3
 """A valley begins so much further out than it would among residuals, which are nearer to normal."""
 _FEW_VALUES = 40
 """Among so few distinct values a gap is no clearer for their being repeated."""
+_RIDGE = 1e-12
 _FINE = 200
 """Distances are pooled in so many steps for each factor of e, so that none need be sorted."""
 
@@ -57,6 +59,20 @@ def measured(x: np.ndarray, curves: list[np.ndarray]) -> np.ndarray:
     """The columns with over two values, but for the bends of curves. A dummy is not far out."""
     varied = np.flatnonzero(((x > x.min(0)) & (x < x.max(0))).any(0))
     return np.setdiff1d(varied, np.concatenate([[], *curves]))
+
+
+def varying(x: np.ndarray, groupings: list[Grouping]) -> np.ndarray:
+    """Which entries of X their own level's effects could not fit.
+
+    A singleton has none, and nor has a column that describes the groups or has a random slope. What
+    shrunk effects leave of those shows only how small the group is.
+    """
+    found = np.ones(x.shape, bool)
+    for each in groupings:
+        blocks = each.blocks(np.ones(len(x)))
+        fitted = inverses(blocks + _RIDGE * np.eye(each.width)) @ each.gathered(x)
+        found &= np.abs(x - each.scattered(fitted)) > np.sqrt(_RIDGE)
+    return found
 
 
 def is_remote(distance: np.ndarray, frequency: np.ndarray) -> Any:

@@ -14,13 +14,13 @@ import numpy as np
 from l2ejax.designs.groups import Grouping
 from l2ejax.search import remote
 from l2ejax.search.grouped.family import Expectations, Observed
-from l2ejax.search.grouped.leverage import Leverage, is_remote, measured
+from l2ejax.search.grouped.leverage import Leverage, is_remote, measured, varying
 from l2ejax.search.grouped.scoring import FLOOR, Beliefs, Estimates, Round, Scoring
 from l2ejax.search.grouped.weights import CUT, LARGEST, Taper, as_normal, huber
 from l2ejax.search.quantiles import weighted_quantile
 
 MOST_ROUNDS = 300
-_START_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 40, 15, 4
+_SCALE_ROUNDS, _START_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 10, 40, 15, 4
 _MOSTLY = 0.75
 """Remote rows are tried only if the others predict this share of them."""
 _BELIEVED = 0.6
@@ -47,6 +47,11 @@ class Weighed(NamedTuple):
 
 def likelihood(scoring: Scoring, point: Estimates) -> Weighed:
     beliefs = Beliefs(np.ones(len(point.eta)), [np.ones(each.count) for each in scoring.groupings])
+    # The pooled scale holds the effects too, and beside it a variance would look like 0.
+    for _ in range(_SCALE_ROUNDS * scoring.random):
+        point = (last := scoring(point, beliefs)).point
+        if last.change @ last.change < _SETTLED[0] * scoring.frequency.sum():
+            break
     last, converged = _converged(scoring, point, beliefs, _TOLERANCES[1])
     return Weighed(last, beliefs, *beliefs[:2], converged, robust=False)
 
@@ -180,7 +185,9 @@ def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Bel
     for number in range(_START_ROUNDS):
         last = scoring(point, Beliefs(weights * say * leverage.say, levels, bounded=True))
         if scoring.groupings and not number:
-            of_x = of_x.joined(Leverage.of(last.system.within, scoring.x, columns, frequency))
+            own = varying(scoring.x, scoring.groupings)
+            within = Leverage.of(own * last.system.within, own * scoring.x, columns, frequency)
+            of_x = of_x.joined(within)
         leverage = (
             of_x.with_counts(last.expected.information, frequency) if family.discrete else of_x
         )

@@ -160,8 +160,9 @@ class Scoring:
         parts: Any = zip(
             self.groupings, self.levels(last), last.point.covariances, weights, strict=True
         )
+        information = last.system.equations.weight.sum() / self.frequency.sum()
         updates: list[Update | None] = [
-            levels and updated(levels, covariance, weight, grouping.covaries, pace)
+            levels and updated(levels, covariance, weight, grouping.covaries, pace, information)
             for grouping, levels, covariance, weight in parts
         ]
         pairs = zip(updates, last.point.covariances, strict=True)

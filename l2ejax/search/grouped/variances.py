@@ -1,13 +1,24 @@
 """The covariance Σ of a grouping's random effects. Each level counts as a row, with a weight."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from l2ejax.designs.groups import inverses
+from l2ejax.search.descent import answer
+from l2ejax.solvers import newton
+from l2ejax.solvers.loop import descended
 
 LEAST = 1e-5
 """The least variance, over that of the noise in a level's own estimate. It stands for 0."""
+_SKEWED = np.array([[1.0, 1.0], [1.0, 0.0]])
+"""The square of a mode and its skew together, less that of the skew."""
+_UNINFORMED = 0.01
+"""A level says next to nothing with under this share of a row's information."""
+_INVERTIBLE = 1e-10
+"""No correlation is nearer to ±1."""
+_MOST_STEPS = 8
 
 
 class Levels(NamedTuple):
@@ -31,6 +42,15 @@ class Levels(NamedTuple):
         shrink = inverses(np.eye(len(covariance)) + self.noise @ covariance)
         return shrink @ self.noise, shrink @ self.natural
 
+    def deviance(self, covariance: np.ndarray, share: np.ndarray) -> tuple[Any, ...]:
+        """The levels' mean −2 log likelihood of Σ, up to a constant, and two derivatives."""
+        (precision, natural), size = self.under(covariance), len(covariance)
+        pulls = natural @ _SKEWED @ natural.mT
+        value = np.linalg.slogdet(np.eye(size) + self.noise @ covariance)[1]
+        value -= (self.natural @ _SKEWED * (covariance @ natural)).sum((1, 2))
+        bend = np.tensordot(share[:, None, None] * precision, 2 * pulls - precision, (0, 0))
+        return share @ value, np.tensordot(share, precision - pulls, 1), bend
+
     def squares(self, covariance: np.ndarray) -> np.ndarray:
         """mᵀV⁻¹m."""
         precision, natural = self.under(covariance)
@@ -49,24 +69,57 @@ class Update(NamedTuple):
 
 
 def updated(
-    levels: Levels, covariance: np.ndarray, weight: np.ndarray, covaries: np.ndarray, pace: float
+    levels: Levels,
+    covariance: np.ndarray,
+    weight: np.ndarray,
+    covaries: np.ndarray,
+    pace: float,
+    information: float,
 ) -> Update:
-    """A step of Fisher scoring, projected on the semidefinite matrices in the step's own metric."""
-    precision, natural = levels.under(covariance)
-    mode, skew, total = natural[..., :1], natural[..., 1:], weight.sum()
+    """A step to the levels' own maximum likelihood.
 
-    def mean(matrices: np.ndarray) -> np.ndarray:
-        return np.tensordot(weight, matrices, 1) / total * covaries
-
-    root = np.linalg.cholesky(mean(precision))
+    Args:
+        pace: What multiplies the step.
+        information: That of a mean row, which bounds the least variance if the levels have none.
+    """
+    precision, share = levels.under(covariance)[0], weight / weight.sum()
+    typical = np.tensordot(share, precision, 1) * covaries
+    root = np.linalg.cholesky(typical)
     back = np.linalg.inv(root)
-    score = back @ mean(mode @ (mode + skew).mT + skew @ mode.mT - precision) @ back.T
-    unevenness = weight @ ((back @ precision @ back.T) ** 2).sum((1, 2)) / total / len(root)
-    before = root.T @ covariance @ root
-    values, vectors = np.linalg.eigh(before + pace * score / unevenness)
-    after, reported = (
-        (vectors * np.where(values > LEAST, values, least)) @ vectors.T for least in (LEAST, 0)
-    )
-    change = (after - before).ravel() * np.sqrt(total * unevenness / 2) / pace
-    after, reported = (back.T @ each @ back * covaries for each in (after, reported))
-    return Update(after, change, reported, bool(values[0] <= LEAST))
+    whitened = Levels(back @ levels.noise @ back.T, back @ levels.natural)
+    target = back.T @ _likeliest(whitened, share, root.T @ covariance @ root, covaries) @ back
+    metric = typical + _UNINFORMED * information * np.eye(len(root))
+    after, reported, singular = _floored(covariance + pace * (target - covariance), metric)
+    unevenness = share @ ((back @ precision @ back.T) ** 2).sum((1, 2)) / len(root)
+    change = (root.T @ (after - covariance) @ root).ravel() * np.sqrt(weight.sum() * unevenness / 2)
+    return Update(after * covaries, change / pace, reported * covaries, singular)
+
+
+def _floored(covariance: np.ndarray, precision: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """With no variance under its least; with 0 for any that was; and whether any was."""
+    root = np.linalg.cholesky(precision)
+    values, vectors = np.linalg.eigh(root.T @ covariance @ root)
+    axes = np.linalg.solve(root.T, vectors)
+    raised, zeroed = ((axes * np.where(values > LEAST, values, low)) @ axes.T for low in (LEAST, 0))
+    return raised + _INVERTIBLE * np.diag(raised.diagonal()), zeroed, bool(values[0] <= LEAST)
+
+
+def _likeliest(levels: Levels, share: np.ndarray, start: np.ndarray, covaries: np.ndarray) -> Any:
+    """By Newton's method in the symmetric root of Σ, where a singular Σ is a point like any other."""
+    free = np.tril(covaries) > 0
+    units = np.eye(free.size)[free.ravel()].reshape(-1, *free.shape)
+    units = np.maximum(units, units.mT)
+
+    def evaluation(state: newton.State) -> newton.Evaluation:
+        factor = np.tensordot(state.trial, units, 1)
+        value, slope, bend = levels.deviance(factor @ factor.T, share)
+        moves = units @ factor.T + factor @ units.mT
+        hessian = np.einsum("iab,jcd,bcda->ij", moves, moves, bend)
+        hessian += 2 * np.einsum("iab,jcb,ac->ij", units, units, slope)
+        return newton.Evaluation(value, np.ones(()), np.tensordot(moves, slope), hessian)
+
+    step = partial(newton.step, unitless=np.zeros(len(units), bool))
+    values, vectors = np.linalg.eigh(start)
+    first = newton.init((vectors * np.sqrt(abs(values)) @ vectors.T)[free], -np.inf)
+    factor = np.tensordot(answer(descended(step, evaluation, first, _MOST_STEPS)), units, 1)
+    return factor @ factor.T
