@@ -88,8 +88,13 @@ def fit_grouped(
             checks.require_enough_trials(scoring, first.phi)
             scoring = replace(scoring, curvature=partial(_curvature, model.link_name))
         found = (procedure.default if robust else procedure.likelihood)(scoring, first)
-        doubtful = ends.any() and (found.last.system.inverse.diagonal() > _DOUBTFUL).any()
-        if doubtful and not smooths and (error := Evidence(problem, source).separation()):
+        loose = (found.last.system.inverse.diagonal() > _DOUBTFUL).any() or not found.converged
+        if (
+            loose
+            and ends.any()
+            and not smooths
+            and (error := Evidence(problem, source).separation())
+        ):
             raise error
         checks.require_finite(scoring, found, information, coordinates, labels)
         report = Reporting(problem, scoring, coordinates, found, groups, smooths, telling, limits)

@@ -151,6 +151,10 @@ def require_finite(
 
 
 NO_NOISE = "The effects and the predictors fit most rows exactly, so there is no scale to estimate."
+_NOT_FINITE = (
+    "No finite fit was found. The predictors and the effects may separate the outcomes, or the "
+    "counts may vary far more than this family allows."
+)
 _NO_LOCAL_NOISE = (
     "Some rows are fitted exactly, as ties may be, so that their own spread fell to 0. Give it "
     "simpler `predictors`, or use a family for counts if y is rounded."
@@ -167,6 +171,8 @@ def explaining(scoring: Scoring, ends: np.ndarray) -> Iterator[None]:
         raise
     except np.linalg.LinAlgError:
         if scoring.family.discrete:
-            raise SeparationError.of("Drop the predictor that does.", ends, False) from None
+            found = SeparationError(_NOT_FINITE)
+            found.ends = ends
+            raise found from None
         cause = _NO_LOCAL_NOISE if scoring.family.designs else NO_NOISE
         raise FitError(f"The equations for the effects became singular. {cause}") from None

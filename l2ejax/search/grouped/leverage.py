@@ -47,7 +47,8 @@ class Leverage(NamedTuple):
         say = (_NEAR / np.maximum(distance, _NEAR)) ** 2
         logs = np.log(information + 1e-300)
         logs -= weighted_quantile(logs, frequency, frequency.sum() / 2)
-        large = (logs > 0) & (distances(np.abs(logs), frequency, _LEAST_LOG_SPREAD) > _LARGE)
+        large = distances(np.abs(logs), frequency, _LEAST_LOG_SPREAD) > _LARGE
+        large &= (logs > 0) & (information > 1)
         large |= is_remote(distance, frequency)
         return Leverage(self.say * say, self.apart, large & ~self.apart)
 
@@ -72,6 +73,15 @@ def varying(x: np.ndarray, groupings: list[Grouping]) -> np.ndarray:
         blocks = each.blocks(np.ones(len(x)))
         fitted = inverses(blocks + _RIDGE * np.eye(each.width)) @ each.gathered(x)
         found &= np.abs(x - each.scattered(fitted)) > np.sqrt(_RIDGE)
+    return found
+
+
+def unfitted(groupings: list[Grouping], frequency: np.ndarray) -> np.ndarray:
+    """1 less each row's greatest leverage in a level of its own, were the effects not shrunk."""
+    found = np.ones(len(frequency))
+    for each in groupings:
+        inverse = inverses(each.blocks(frequency) + _RIDGE * np.eye(each.width))
+        found = np.minimum(found, 1 - each.quadratic(inverse))
     return found
 
 

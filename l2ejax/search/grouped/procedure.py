@@ -14,13 +14,14 @@ import numpy as np
 from l2ejax.designs.groups import Grouping
 from l2ejax.search import remote
 from l2ejax.search.grouped.family import Expectations, Observed
-from l2ejax.search.grouped.leverage import Leverage, is_remote, measured, varying
+from l2ejax.search.grouped.leverage import Leverage, is_remote, measured, unfitted, varying
 from l2ejax.search.grouped.scoring import FLOOR, Beliefs, Estimates, Round, Scoring
 from l2ejax.search.grouped.weights import CUT, LARGEST, Taper, as_normal, huber
 from l2ejax.search.quantiles import weighted_quantile
 
 MOST_ROUNDS = 300
-_SCALE_ROUNDS, _START_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 10, 40, 15, 4
+_HELD_ROUNDS, _START_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 10, 40, 15, 4
+_FITTED = 1e-6
 _MOSTLY = 0.75
 """Remote rows are tried only if the others predict this share of them."""
 _BELIEVED = 0.6
@@ -47,18 +48,15 @@ class Weighed(NamedTuple):
 
 def likelihood(scoring: Scoring, point: Estimates) -> Weighed:
     beliefs = Beliefs(np.ones(len(point.eta)), [np.ones(each.count) for each in scoring.groupings])
-    # The pooled scale holds the effects too, and beside it a variance would look like 0.
-    for _ in range(_SCALE_ROUNDS * scoring.random):
-        point = (last := scoring(point, beliefs)).point
-        if last.change @ last.change < _SETTLED[0] * scoring.frequency.sum():
-            break
+    if scoring.random:  # beside the pooled scale, which holds the effects, Σ would look like 0
+        point = _settled(scoring, point, beliefs)
     last, converged = _converged(scoring, point, beliefs, _TOLERANCES[1])
     return Weighed(last, beliefs, *beliefs[:2], converged, robust=False)
 
 
-def default(scoring: Scoring, point: Estimates) -> Weighed:
+def default(scoring: Scoring, pooled: Estimates) -> Weighed:
     """Large counts are tried apart from the rows that are remote in X, which may be wrong."""
-    judge, point, beliefs = _started(scoring, point)
+    judge, point, beliefs = _started(scoring, pooled)
     allowed = ~judge.apart
     found, earned = judge(point, beliefs, allowed)
     for tried in judge.leverage.large, judge.leverage.apart:
@@ -67,13 +65,32 @@ def default(scoring: Scoring, point: Estimates) -> Weighed:
             continue
         last, beliefs = found.last, found.beliefs
         wider = beliefs._replace(rows=np.maximum(beliefs.rows, earned * tried))
-        every, then = judge(last.point, wider, allowed | tried)
+        every, then = judge(_restart(scoring, last.point, pooled, wider), wider, allowed | tried)
         root = np.linalg.cholesky(last.system.information / beliefs.taper.dispersion)
         change = (every.last.point.coef - last.point.coef) @ root
         if remote.may_return(_BELIEVED + 0 * change, change, len(root)):
             found, earned, allowed = every, then, allowed | tried
     last, converged = _converged(scoring, found.last.point, found.beliefs, _TOLERANCES[0])
     return found._replace(last=last, converged=converged)
+
+
+def _settled(scoring: Scoring, point: Estimates, beliefs: Beliefs) -> Estimates:
+    """After some rounds in which the weights and the covariances are held."""
+    for _ in range(_HELD_ROUNDS):
+        point = (last := scoring(point, beliefs)).point
+        if last.moved + last.change @ last.change < _SETTLED[0] * scoring.frequency.sum():
+            break
+    return point
+
+
+def _restart(scoring: Scoring, point: Estimates, pooled: Estimates, beliefs: Beliefs) -> Estimates:
+    """Under a link, the mean at a remote row may be so vast that the pooled fit is nearer."""
+    if not scoring.family.linked:
+        return point
+    other = point._replace(coef=pooled.coef, effects=pooled.effects, eta=pooled.eta)
+    here, there = (scoring.family.observed(each.eta, each.phi).log_f for each in (point, other))
+    gain = np.sum(scoring.frequency * beliefs.rows * (there - here), where=beliefs.rows > FLOOR)
+    return _settled(scoring, other, beliefs) if gain > 0 else point
 
 
 @dataclass(frozen=True)
@@ -84,6 +101,8 @@ class _Judge:
     floor: np.ndarray
     """Each row's least weight."""
     leverage: Leverage
+    telling: np.ndarray
+    """The rows whose y is not the median, which most may share."""
 
     @cached_property
     def apart(self) -> np.ndarray:
@@ -95,10 +114,11 @@ class _Judge:
     ) -> tuple[Weighed, np.ndarray]:
         """Also the weights that the rows earn. They have them only where `allowed`."""
         scoring, total = self.scoring, self.scoring.frequency.sum()
-        weights = [beliefs.rows, *beliefs.levels]
+        weights, cuts = [beliefs.rows, *beliefs.levels], []
         for number in range(_JUDGED_ROUNDS):
             last, before = scoring(point, beliefs), weights
-            rows, taper = self._rows(_squares(scoring, last, point, beliefs))
+            rows, taper = self._rows(_squares(scoring, last, point, beliefs), _held(cuts))
+            cuts.append(taper.cut)
             levels = map(_levels, scoring.levels(last), point.covariances, point.effects)
             weights, floors = map(
                 list, zip((rows * allowed, self.floor * (rows + 0.01)), *levels, strict=True)
@@ -112,7 +132,8 @@ class _Judge:
             ]
             beliefs, last = Beliefs(own, held, taper), scoring.with_covariances(last, held)
             point, steady = last.point, last.change @ last.change < _SETTLED[0] * total
-            changes = (np.mean(each**2) for each in map(np.subtract, before, weights))
+            of_rows, *of_levels = (each**2 for each in map(np.subtract, before, weights))
+            changes = scoring.frequency @ of_rows / total, *map(np.mean, of_levels)
             if steady and max(changes) < _SETTLED[1]:
                 break
         return Weighed(last, beliefs, weights[0], weights[1:], False, True), rows
@@ -125,13 +146,7 @@ class _Judge:
         kept, rows = grouping.totals(frequency * weights), grouping.totals(frequency * allowed)
         return np.where((kept < 0.01) & (rows > grouping.width + 1), 1e-3 * kept, 1)
 
-    @cached_property
-    def _telling(self) -> np.ndarray:
-        """The rows whose y is not the median, which most may share."""
-        y, frequency = self.scoring.family.y, self.scoring.frequency
-        return y != weighted_quantile(y, frequency, frequency.sum() / 2)
-
-    def _rows(self, squares: np.ndarray) -> tuple[np.ndarray, Taper]:
+    def _rows(self, squares: np.ndarray, least_cut: float) -> tuple[np.ndarray, Taper]:
         """Their weights, under a taper that is fitted to those that are not remote."""
         scoring, family = self.scoring, self.scoring.family
         counted, squares = (
@@ -139,7 +154,8 @@ class _Judge:
             np.nan_to_num(squares),
         )
         known_scale = family.discrete or family.objective.space.size == 1
-        taper = Taper.fitted(squares, counted, self._telling, counts=known_scale)
+        taper = Taper.fitted(squares, counted, self.telling, counts=known_scale)
+        taper = taper._replace(cut=max(taper.cut, least_cut))
         if not known_scale:
             spent = (
                 scoring.x.shape[1]
@@ -182,6 +198,8 @@ def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Bel
     of_x = Leverage.of(others, others, measured(others, scoring.curves[1]), frequency)
     leverage = of_x = of_x.joined(Leverage.of(scoring.x, scoring.x, columns, frequency))
     levels = [np.ones(each.count) for each in scoring.groupings]
+    telling = family.y != weighted_quantile(family.y, frequency, frequency.sum() / 2)
+    left = 1.0 if family.discrete else unfitted(scoring.groupings, frequency) * telling
     for number in range(_START_ROUNDS):
         last = scoring(point, Beliefs(weights * say * leverage.say, levels, bounded=True))
         if scoring.groupings and not number:
@@ -191,33 +209,45 @@ def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Bel
         leverage = (
             of_x.with_counts(last.expected.information, frequency) if family.discrete else of_x
         )
-        point, (weights, distance) = last.point, _huber(scoring, last.observed, last.expected)
-        levels = [huber(np.linalg.norm(b, axis=1), np.ones(len(b)))[0] for b in point.effects]
+        point, (weights, distance) = last.point, _huber(scoring, last.observed, last.expected, left)
+        # Counts leave many effects near 0, beside which the others would lose their priors.
+        levels = [_huber_of_levels(each, float(family.discrete)) for each in point.effects]
         typical = np.mean((weights * last.observed.scores[0]) ** 2 / last.expected.information)
         # The smoothness is chosen next, and that needs the scale.
         lag = last.change @ last.change * any(scoring.curves)
         if number and max(last.moved / typical, lag) < _SETTLED[0] * frequency.sum():
             break
-    spreads = list(map(_spread, scoring.groupings, point.effects, levels, point.covariances))
-    judge = _Judge(scoring, np.maximum(floor * leverage.say, 1e-250), leverage)
+    spreads = list(map(_spread, scoring.groupings, point.effects, point.covariances))
+    judge = _Judge(scoring, np.maximum(floor * leverage.say, 1e-250), leverage, telling)
     beliefs = Beliefs(weights * say * leverage.say, levels, bounded=True)
     return judge, point._replace(covariances=spreads), beliefs
 
 
-def _spread(grouping: Grouping, effects: np.ndarray, weights: np.ndarray, first: Any) -> Any:
+def _huber_of_levels(effects: np.ndarray, least: float = 0.0) -> np.ndarray:
+    return huber(np.linalg.norm(effects, axis=1), np.ones(len(effects)), least)[0]
+
+
+def _spread(grouping: Grouping, effects: np.ndarray, first: Any) -> Any:
     """The covariance of effects that are hardly shrunk, and so rather too large."""
     if not grouping.random:
         return first
+    weights = _huber_of_levels(effects)
     found = effects.T @ (effects * weights[:, None] ** 2) / (weights @ weights)
     return found * grouping.covaries + 1e-8 * first
 
 
-def _huber(scoring: Scoring, observed: Observed, expected: Expectations) -> tuple[np.ndarray, ...]:
-    """From Pearson's residuals. A count of one is never far out, however rare it is."""
-    discrete = scoring.family.discrete
-    sizes = np.abs(observed.scores[0]) / np.sqrt(expected.information + discrete)
-    sizes = np.where(observed.log_f > -np.inf, sizes, np.inf)
-    return huber(sizes, scoring.frequency, float(discrete))
+def _huber(
+    scoring: Scoring, observed: Observed, expected: Expectations, left: Any = 1.0
+) -> tuple[np.ndarray, ...]:
+    """From Pearson's residuals. A count of one is never far out, however rare it is.
+
+    Args:
+        left: The share of each row's noise that its residual holds. With none it shows no scale.
+    """
+    discrete, shows = scoring.family.discrete, left > _FITTED
+    variances = (expected.information + discrete) * np.where(shows, left, 1)
+    sizes = np.where(observed.log_f > -np.inf, abs(observed.scores[0]) / np.sqrt(variances), np.inf)
+    return huber(sizes, scoring.frequency * shows, float(discrete))
 
 
 def _squares(scoring: Scoring, last: Round, point: Estimates, beliefs: Beliefs) -> np.ndarray:
@@ -240,9 +270,16 @@ def _levels(levels: Any, covariance: np.ndarray, effects: np.ndarray) -> tuple[A
     if levels is None:
         return np.ones(len(effects)), 1.0
     squares, size = levels.squares(covariance), len(covariance)
-    normal = as_normal(squares, size, len(squares) - 2)
+    # Wild levels may have swollen Σ, but not the noise.
+    normal = as_normal(squares, levels.squares(0 * covariance), size, len(squares) - 2)
     taper = Taper.fitted(normal, np.ones(len(normal)), counts=True)
     return taper(normal), FLOOR / (1 + squares)
+
+
+def _held(cuts: list[float]) -> float:
+    """The furthest cut that the rounds have gone back out to, as they might go to and fro."""
+    again = (cut for at, cut in enumerate(cuts) if cut in cuts[:at] and cut > cuts[at - 1])
+    return max(again, default=CUT)
 
 
 def _damped(old: np.ndarray, new: np.ndarray) -> np.ndarray:

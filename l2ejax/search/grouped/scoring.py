@@ -62,7 +62,7 @@ class Round(NamedTuple):
     updates: list[Any]
     """For each grouping, the `Update` of its covariance, or None if it is absorbed."""
     stride: np.ndarray
-    """The coefficients' step."""
+    """The coefficients' step, undamped."""
     moved: float
     """The square of the predictors' step, in standard errors."""
     change: np.ndarray
@@ -101,6 +101,8 @@ class Scoring:
         expected = self.family.expected(point.eta, point.phi, beliefs.taper, trusted)
         before = self.family.observed(point.eta, point.phi)
         weight = self.frequency * beliefs.rows * (before.log_f > -np.inf)
+        if self.family.linked:  # a rejected row's score may grow to outweigh any floor
+            weight /= np.maximum(np.abs(before.scores[0]) * (beliefs.rows <= FLOOR), 1)
         information = np.maximum(weight * expected.information, 1e-280)
         if self.family.linked:  # the search along a step cannot see a level that has only these
             damped = np.maximum(information, np.abs(weight * before.scores[0]) / _LONGEST)
@@ -112,10 +114,16 @@ class Scoring:
 
         lean = None if beliefs.bounded else self._lean(system, expected, point.eta)
         pull = (0 if lean is None else lean @ system.within) - point.precisions[0] * point.coef
-        step = system.step(weight * scores, point.effects, pull)
+        # The step leaves out the curvature of Laplace's term, which is great in uniform groups.
+        laplace = lean is not None and self.random
+        damping = min(pace, 1) if laplace else 1
+        step = system.step(weight * scores, point.effects, pull, damping)
         along, natural = self._predictors(step), system.information @ (point.coef + step.coef)
         if far := self.family.linked and np.abs(along[trusted]).max() > _LONGEST:
-            step = self.system(damped, point, beliefs).step(weight * scores, point.effects, pull)
+            if laplace:
+                damping /= max(np.median(np.abs(self.x @ step.coef)) / _LONGEST, 1)
+            cautious = self.system(damped, point, beliefs)
+            step = cautious.step(weight * scores, point.effects, pull, damping)
             along = self._predictors(step)
         tilt = pull @ step.coef - (weight * expected.bias[0]) @ along
         moved, after = self._searched(point, system, weight, before, step, along, tilt)
@@ -126,6 +134,9 @@ class Scoring:
             sides = [each.gathered(lean[:, None]) for each in self.groupings]
             skew = [each[..., 0] for each in system.equations.solve(sides)]
         moved, change, running = self._shared(system, expected, after, beliefs, skew, moved, pace)
+        stride = step.coef / damping
+        if laplace:
+            change = np.append(change, stride * np.sqrt(system.information.diagonal()))
         if not beliefs.bounded and self.curves[0]:
             own, more = updated_precisions(
                 system.unpenalised, point.precisions[0], natural, self.curves[0]
@@ -134,9 +145,7 @@ class Scoring:
                 moved._replace(precisions=[own, moved.precisions[1]]),
                 np.append(change, more),
             )
-        found = Round(
-            moved, system, expected, after, skew, [], step.coef, distance, change, running
-        )
+        found = Round(moved, system, expected, after, skew, [], stride, distance, change, running)
         return found._replace(moved=np.inf) if far else found
 
     def levels(self, last: Round) -> list[Levels | None]:

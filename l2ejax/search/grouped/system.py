@@ -95,12 +95,14 @@ class System:
         parts = zip(self.equations.groupings, self.equations.precisions, effects, strict=True)
         return [each.gathered(scores[:, None]) - prior @ b[..., None] for each, prior, b in parts]
 
-    def step(self, scores: np.ndarray, effects: Sequence[np.ndarray], pull: np.ndarray) -> Move:
-        """Fisher's, where the coefficients feel a further `pull`."""
+    def step(
+        self, scores: np.ndarray, effects: Sequence[np.ndarray], pull: np.ndarray, share: float
+    ) -> Move:
+        """Fisher's, where the coefficients feel a further `pull` and go a `share` of the way."""
         gradients = self.gradients(scores, effects)
         parts = zip(self.following, self.equations.precisions, effects, strict=True)
         held = sum(np.tensordot((prior @ b[..., None])[..., 0], a, 2) for a, prior, b in parts)
-        coef = self.inverse @ (scores @ self.within + held + pull)
+        coef = share * self.inverse @ (scores @ self.within + held + pull)
         pairs = zip(self.equations.solve(gradients), self.following, strict=True)
         return Move(coef, [own[..., 0] - following @ coef for own, following in pairs])
 

@@ -79,10 +79,14 @@ def median(squares: np.ndarray, weight: np.ndarray, rounding: float = 1e-20) -> 
     return weighted_quantile(squares[None], weight[None], weight.sum()[None] / 2).item()
 
 
-def as_normal(squares: np.ndarray, size: int, freedom: float) -> np.ndarray:
-    """The squares of a normal that are as rare as these, of `size` values and an unknown scale."""
+def as_normal(squares: np.ndarray, most: np.ndarray, size: int, freedom: float) -> np.ndarray:
+    """The squares of a normal that are as rare as these, of `size` values and an unknown scale.
+
+    Args:
+        most: What each would be at the least scale that there could be.
+    """
     dispersion = _dispersion(squares, np.ones(len(squares)), size)
-    tail = special.fdtrc(size, max(freedom, 1), squares / dispersion / size)
+    tail = special.fdtrc(size, max(freedom, 1), np.minimum(squares / dispersion, most) / size)
     return special.ndtri(np.maximum(tail, 1e-300) / 2) ** 2
 
 
