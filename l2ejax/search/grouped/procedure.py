@@ -114,11 +114,10 @@ class _Judge:
     ) -> tuple[Weighed, np.ndarray]:
         """Also the weights that the rows earn. They have them only where `allowed`."""
         scoring, total = self.scoring, self.scoring.frequency.sum()
-        weights, cuts = [beliefs.rows, *beliefs.levels], []
+        weights = [beliefs.rows, *beliefs.levels]
         for number in range(_JUDGED_ROUNDS):
             last, before = scoring(point, beliefs), weights
-            rows, taper = self._rows(_squares(scoring, last, point, beliefs), _held(cuts))
-            cuts.append(taper.cut)
+            rows, taper = self._rows(_squares(scoring, last, point, beliefs))
             levels = map(_levels, scoring.levels(last), point.covariances, point.effects)
             weights, floors = map(
                 list, zip((rows * allowed, self.floor * (rows + 0.01)), *levels, strict=True)
@@ -146,7 +145,7 @@ class _Judge:
         kept, rows = grouping.totals(frequency * weights), grouping.totals(frequency * allowed)
         return np.where((kept < 0.01) & (rows > grouping.width + 1), 1e-3 * kept, 1)
 
-    def _rows(self, squares: np.ndarray, least_cut: float) -> tuple[np.ndarray, Taper]:
+    def _rows(self, squares: np.ndarray) -> tuple[np.ndarray, Taper]:
         """Their weights, under a taper that is fitted to those that are not remote."""
         scoring, family = self.scoring, self.scoring.family
         counted, squares = (
@@ -155,7 +154,6 @@ class _Judge:
         )
         known_scale = family.discrete or family.objective.space.size == 1
         taper = Taper.fitted(squares, counted, self.telling, counts=known_scale)
-        taper = taper._replace(cut=max(taper.cut, least_cut))
         if not known_scale:
             spent = (
                 scoring.x.shape[1]
@@ -274,12 +272,6 @@ def _levels(levels: Any, covariance: np.ndarray, effects: np.ndarray) -> tuple[A
     normal = as_normal(squares, levels.squares(0 * covariance), size, len(squares) - 2)
     taper = Taper.fitted(normal, np.ones(len(normal)), counts=True)
     return taper(normal), FLOOR / (1 + squares)
-
-
-def _held(cuts: list[float]) -> float:
-    """The furthest cut that the rounds have gone back out to, as they might go to and fro."""
-    again = (cut for at, cut in enumerate(cuts) if cut in cuts[:at] and cut > cuts[at - 1])
-    return max(again, default=CUT)
 
 
 def _damped(old: np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -101,8 +101,6 @@ class Scoring:
         expected = self.family.expected(point.eta, point.phi, beliefs.taper, trusted)
         before = self.family.observed(point.eta, point.phi)
         weight = self.frequency * beliefs.rows * (before.log_f > -np.inf)
-        if self.family.linked:  # a rejected row's score may grow to outweigh any floor
-            weight /= np.maximum(np.abs(before.scores[0]) * (beliefs.rows <= FLOOR), 1)
         information = np.maximum(weight * expected.information, 1e-280)
         if self.family.linked:  # the search along a step cannot see a level that has only these
             damped = np.maximum(information, np.abs(weight * before.scores[0]) / _LONGEST)

@@ -105,7 +105,7 @@ def _floored(covariance: np.ndarray, precision: np.ndarray) -> tuple[np.ndarray,
 
 
 def _likeliest(levels: Levels, share: np.ndarray, start: np.ndarray, covaries: np.ndarray) -> Any:
-    """By Newton's method in the symmetric root of Σ, where a singular Σ is a point like any other."""
+    """By Newton's method in Σ's symmetric root, where a singular Σ is a point like any other."""
     free = np.tril(covaries) > 0
     units = np.eye(free.size)[free.ravel()].reshape(-1, *free.shape)
     units = np.maximum(units, units.mT)
