@@ -143,7 +143,9 @@ def _decay(_, rate, x):
     return jax.numpy.exp(-rate * x), x > rate
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 7, 30), (5, 1, 33), (41, 37, 64), (2, 3, 20_000)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (3, 7, 30), (5, 1, 33), (41, 37, 64), (2, 3, 20_000), (2, 1, 300_001)]
+)
 @pytest.mark.parametrize("batch_rows", [0, 10**5])
 def test_a_kernel_gives_each_group_its_own_rows(shape, batch_rows):
     rng = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from numpyro.distributions import constraints
-from scipy import linalg, sparse, stats
+from scipy import linalg, optimize, sparse, special, stats
 
 import l2ejax as l2
 from l2ejax.designs import groups as design
@@ -511,3 +511,86 @@ def test_variances_that_fall_to_zero_match_lme4():
     fit = mle("lwt ~ age + (age | ftv)", pd.read_csv(DATA / "birth_weights.csv"))
     assert fit.status == "boundary"
     assert_allclose(fit.estimates, [105.6847221, 1.0386128, 29.996129], rtol=1e-5)
+
+
+def slopes(seed, sizes):
+    """Levels of these sizes, whose intercepts, slopes and noise all have a deviation of 1."""
+    rng = np.random.default_rng(seed)
+    g = np.repeat(np.arange(len(sizes)), sizes)
+    x, effects = rng.normal(size=len(g)), rng.normal(size=(len(sizes), 2))[g]
+    y = effects[:, 0] + (2 + effects[:, 1]) * x + rng.normal(size=len(g))
+    return pd.DataFrame({"y": y, "x": x, "g": g})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_slopes_are_at_the_maximum_of_the_dense_likelihood(seed):
+    frame = slopes(seed, [2, 3, 9] * 3)
+    X, same = np.c_[np.ones(len(frame)), frame.x], np.equal.outer(*[frame.g.to_numpy()] * 2)
+
+    def deviance(theta):
+        z = X @ [[theta[3], 0], [theta[4], theta[5]]]
+        covariance = same * (z @ z.T) + theta[2] ** 2 * np.eye(len(X))
+        return -2 * stats.multivariate_normal.logpdf(frame.y, X @ theta[:2], covariance)
+
+    best = optimize.minimize(deviance, [0, 2, 1, 1, 0, 1])
+    fit = mle("y ~ x + (x | g)", frame)
+    assert_allclose(fit.estimates, best.x[:3], atol=1e-3)
+    assert_allclose(l2.compare(fit).to_frame()["aic"], best.fun + 12, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("rounded", [False, True])
+def test_rows_that_their_own_slopes_fit_or_that_are_tied_leave_the_scale(seed, rounded):
+    frame = slopes(seed, [1, 2, 3, 3] * 40)
+    if rounded:  # about 60% are 0
+        frame["y"] = np.round(np.random.default_rng(seed).normal(0.1 * frame.x, 0.55))
+    fit, classical = l2.fit_formula("y ~ x + (x | g)", frame), mle("y ~ x + (x | g)", frame)
+    assert fit.weights.mean() > 0.98
+    assert_allclose(fit.params["scale"], classical.params["scale"], rtol=0.1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_level_is_not_remote_for_being_small(seed):
+    frame = slopes(seed, [300] * 3 + [1] * 60).assign(y=lambda d: d.y + 5 * d.x * (d.g % 7 - 3))
+    assert l2.fit_formula("y ~ x + (x | g)", frame).weights[frame.g > 2].mean() > 0.95
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_small_levels_do_not_explain_wrong_x_by_their_slopes(seed):
+    """The wrong values leave no gap, and the nearest of them are plausible."""
+    frame, rng = slopes(seed, [3] * 150), np.random.default_rng(seed)
+    bad = rng.random(len(frame)) < 0.1
+    dirty = frame.assign(y=frame.y + 25 * bad, x=frame.x - bad * rng.uniform(4, 10, len(frame)))
+    fit, classical = l2.fit_formula("y ~ x + (x | g)", dirty), mle("y ~ x + (x | g)", dirty)
+    assert abs(fit.params["coef"] - 2) < 0.5 < 1.5 < abs(classical.params["coef"] - 2)
+
+
+def test_counts_whose_first_predictions_are_vast_come_back():
+    ships = pd.read_csv(DATA / "ships.csv")
+    formula = "accident ~ service + (service | ship)"
+    fit, classical = l2.fit_formula(formula, ships, **POISSON), mle(formula, ships, **POISSON)
+    longest = ships.service > 7000
+    assert_allclose(fit.predict()[longest], classical.predict()[longest], rtol=0.1)
+
+
+def test_groups_of_mostly_one_outcome_reach_the_maximum_of_laplaces_likelihood():
+    rng = np.random.default_rng(6)
+    x = rng.normal(size=(80, 8))
+    y = rng.binomial(1, special.expit(2 + x + 6 * rng.normal(size=(80, 1))))
+
+    def deviance(theta):
+        eta, precision, effects = theta[0] + theta[1] * x, theta[2] ** -2, np.zeros((80, 1))
+        for _ in range(60):
+            p = special.expit(eta + effects)
+            curvature = (p * (1 - p)).sum(1, keepdims=True) + precision
+            effects += np.clip(
+                ((y - p).sum(1, keepdims=True) - precision * effects) / curvature, -1, 1
+            )
+        fitted = special.log_expit((2 * y - 1) * (eta + effects)).sum()
+        return np.sum(precision * effects**2 + np.log(curvature / precision)) - 2 * fitted
+
+    frame = {"y": y.ravel(), "x": x.ravel(), "g": np.arange(640) // 8}
+    fit = mle("y ~ x + (1 | g)", frame, family=l2.Binomial())
+    assert fit.status == "converged"
+    found = [*fit.estimates, fit.effect_covariance["g"].iloc[0, 0] ** 0.5]
+    assert_allclose(found, optimize.minimize(deviance, [2, 1, 6]).x, rtol=2e-3)

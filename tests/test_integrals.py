@@ -387,3 +387,15 @@ def test_interpolation_has_every_value_from_few_points(seed):
     assert max(asked) <= 30
     assert sum(asked) < eta.size / 5
     np.testing.assert_allclose(found, function(shift, eta), atol=1e-8)
+
+
+def test_interpolation_follows_a_sharp_bend_from_few_points():
+    eta, asked = np.random.default_rng(0).normal(size=(1, 1, 20_000)), []
+
+    def function(_, eta):
+        asked.append(eta.size)
+        return np.tanh(3 * eta)[..., None]
+
+    found = interpolated(function, np.zeros((1, 1)), eta, most=1000)
+    assert sum(asked) < eta.size / 20
+    np.testing.assert_allclose(found[..., 0], np.tanh(3 * eta), atol=1e-8)

@@ -436,3 +436,16 @@ def test_long_data_get_the_strength_that_a_walk_over_all_rows_would(family, monk
     np.testing.assert_allclose(found.penalty.strength, walked.penalty.strength, rtol=0.01)
     np.testing.assert_allclose(found.params["coef"], walked.params["coef"], atol=1e-3)
     np.testing.assert_allclose(found.params["coef"], [0.5, -0.3, 0.03, 0, 0, 0, 0, 0], atol=0.05)
+
+
+@pytest.mark.parametrize("level_rows", [12, 12_000])
+def test_long_data_lose_their_gross_errors_and_keep_a_level_of_any_size(level_rows):
+    """With the common level, the first walk has only a sample of the rows."""
+    rng, count = np.random.default_rng(4), 40_000
+    X = np.c_[rng.normal(size=(count, 4)), np.arange(count) < level_rows]
+    bad = rng.random(count) < 0.15
+    y = X @ [1, -2, 0, 0, 12] + rng.normal(size=count) + 30 * bad
+    fit = l2.fit(LINE, y, X, penalty=l2.Lasso())
+    classical = np.linalg.lstsq(np.c_[np.ones(count), X][~bad], y[~bad])[0][1:]
+    assert fit.weights[bad].max() == 0
+    np.testing.assert_allclose(fit.params["coef"], classical, rtol=0.05, atol=0.02)

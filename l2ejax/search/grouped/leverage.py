@@ -17,6 +17,8 @@ _SHOULDER = 1.3
 """A valley begins so much further out than it would among residuals, which are nearer to normal."""
 _FEW_VALUES = 40
 """Among so few distinct values a gap is no clearer for their being repeated."""
+_DECIDING = 0.1
+"""A row decides its level's slope if its leverage there is so near to 1."""
 _RIDGE = 1e-12
 _FINE = 200
 """Distances are pooled in so many steps for each factor of e, so that none need be sorted."""
@@ -40,6 +42,16 @@ class Leverage(NamedTuple):
             furthest = np.maximum(furthest, distance)
             apart |= _remote_on_its_side(distance, x[:, column] > 0, weight)
         return cls(np.maximum((_NEAR / furthest) ** 4, 1e-250), apart)
+
+    def with_slopes(self, groupings: list[Grouping], frequency: np.ndarray) -> "Leverage":
+        """A far row that decides its level's slope fits any y, and so is remote without a gap."""
+        apart = self.apart.copy()
+        for each in (each for each in groupings if each.width > 1):
+            decides = unfitted([each], frequency) < _DECIDING
+            for column in each.values.T[measured(each.values, [])]:
+                middle = weighted_quantile(column, frequency, frequency.sum() / 2)
+                apart |= decides & (distances(np.abs(column - middle), frequency) > _FAR)
+        return self._replace(apart=apart)
 
     def with_counts(self, information: np.ndarray, frequency: np.ndarray) -> "Leverage":
         """A large count decides more than a small one, as a row that is far out in X does."""

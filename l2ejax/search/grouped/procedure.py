@@ -194,7 +194,8 @@ def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Bel
     floor, say = FLOOR * weights**2, np.where(is_remote(distance, frequency), _OUTSIDERS, 1)
     others = np.hstack([scoring.x[:, :0], *family.designs.values()])
     of_x = Leverage.of(others, others, measured(others, scoring.curves[1]), frequency)
-    leverage = of_x = of_x.joined(Leverage.of(scoring.x, scoring.x, columns, frequency))
+    of_x = of_x.joined(Leverage.of(scoring.x, scoring.x, columns, frequency))
+    leverage = of_x = of_x.with_slopes(scoring.groupings, frequency)
     levels = [np.ones(each.count) for each in scoring.groupings]
     telling = family.y != weighted_quantile(family.y, frequency, frequency.sum() / 2)
     left = 1.0 if family.discrete else unfitted(scoring.groupings, frequency) * telling

@@ -100,8 +100,9 @@ class Folds:
         if rows.all():
             return self
         design = replace(self.design, x=self.design.x.compress(rows, 1))
-        own = (each[rows] for each in (self.fold, self.kept, self.judged))
-        return Folds(design, self.losses.take(rows), *own, self.factor, self.resistant)
+        fold, kept, judged = (each[rows] for each in (self.fold, self.kept, self.judged))
+        losses = self.losses.take(rows)
+        return Folds(design, losses, fold, kept, judged, self.factor, self.resistant)
 
     def at(self, stand: Stand) -> Stand:
         """The same coefficients, on these rows."""
