@@ -80,7 +80,19 @@ def scattered(groupings: Sequence[Grouping], effects: Sequence[np.ndarray]) -> A
 
 
 def inverses(blocks: np.ndarray) -> np.ndarray:
+    if blocks.shape[-1] == 2 and (determinants := _determinants(blocks)).min() > 0:
+        return blocks[:, ::-1, ::-1].mT * [[1, -1], [-1, 1]] / determinants[:, None, None]
     return 1 / blocks if blocks.shape[-1] == 1 else np.linalg.inv(blocks)
+
+
+def log_determinants(blocks: np.ndarray) -> np.ndarray:
+    if blocks.shape[-1] > 2:
+        return np.linalg.slogdet(blocks)[1]
+    return np.log(np.abs(_determinants(blocks) if blocks.shape[-1] == 2 else blocks[:, 0, 0]))
+
+
+def _determinants(pairs: np.ndarray) -> np.ndarray:
+    return pairs[:, 0, 0] * pairs[:, 1, 1] - pairs[:, 0, 1] * pairs[:, 1, 0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,12 +162,12 @@ class Equations:
 
     @property
     def log_determinant(self) -> float:
-        found = -np.linalg.slogdet(self.own_inverses[0])[1].sum()
+        found = -log_determinants(self.own_inverses[0]).sum()
         if len(self.groupings) == 1:
             return found
         if self._dense:
             return found + 2 * np.log(self._root.diagonal()).sum()
-        return found + sum(np.linalg.slogdet(each)[1].sum() for each in self._rest_blocks)
+        return found + sum(log_determinants(each).sum() for each in self._rest_blocks)
 
     @cached_property
     def own_inverses(self) -> list[np.ndarray]:

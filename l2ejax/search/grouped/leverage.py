@@ -19,7 +19,7 @@ _FEW_VALUES = 40
 """Among so few distinct values a gap is no clearer for their being repeated."""
 _DECIDING = 0.1
 """A row decides its level's slope if its leverage there is so near to 1."""
-_RIDGE = 1e-12
+_RIDGE = 1e-8
 _FINE = 200
 """Distances are pooled in so many steps for each factor of e, so that none need be sorted."""
 
@@ -82,8 +82,7 @@ def varying(x: np.ndarray, groupings: list[Grouping]) -> np.ndarray:
     """
     found = np.ones(x.shape, bool)
     for each in groupings:
-        blocks = each.blocks(np.ones(len(x)))
-        fitted = inverses(blocks + _RIDGE * np.eye(each.width)) @ each.gathered(x)
+        fitted = _unshrunk(each, np.ones(len(x))) @ each.gathered(x)
         found &= np.abs(x - each.scattered(fitted)) > np.sqrt(_RIDGE)
     return found
 
@@ -92,9 +91,14 @@ def unfitted(groupings: list[Grouping], frequency: np.ndarray) -> np.ndarray:
     """1 less each row's greatest leverage in a level of its own, were the effects not shrunk."""
     found = np.ones(len(frequency))
     for each in groupings:
-        inverse = inverses(each.blocks(frequency) + _RIDGE * np.eye(each.width))
-        found = np.minimum(found, 1 - each.quadratic(inverse))
+        found = np.minimum(found, 1 - each.quadratic(_unshrunk(each, frequency)))
     return found
+
+
+def _unshrunk(grouping: Grouping, weight: np.ndarray) -> np.ndarray:
+    """The inverse of each level's ZᵀWZ, which may be singular."""
+    blocks = grouping.blocks(weight)
+    return inverses(blocks + _RIDGE * np.eye(grouping.width) * (blocks + _RIDGE))
 
 
 def is_remote(distance: np.ndarray, frequency: np.ndarray) -> Any:

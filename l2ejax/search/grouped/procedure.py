@@ -30,8 +30,9 @@ _SLOWEST, _FASTEST = 0.02, 1.8
 _OUTSIDERS = 0.3
 """The say in the start of a row that is remote from all of the others. In its own group it then
 needs a majority of over three to one."""
-_SETTLED = 0.01, 1e-5
-"""For each row: the start's squared step in typical residuals, and the squared change in weight."""
+_SETTLED = 0.01, 1e-5, 1e-4
+"""For each row: the start's squared step in typical residuals; and the squared change in weight,
+at first and once it is damped. In long data a few rows take turns for ever."""
 _TOLERANCES = (1e-9, 1e-4), (1e-13, 0.0)
 """A bound a·n + b on the last step's square, in standard errors: by default, and otherwise."""
 
@@ -133,7 +134,7 @@ class _Judge:
             point, steady = last.point, last.change @ last.change < _SETTLED[0] * total
             of_rows, *of_levels = (each**2 for each in map(np.subtract, before, weights))
             changes = scoring.frequency @ of_rows / total, *map(np.mean, of_levels)
-            if steady and max(changes) < _SETTLED[1]:
+            if steady and max(changes) < _SETTLED[1 if number < _FREE_ROUNDS else 2]:
                 break
         return Weighed(last, beliefs, weights[0], weights[1:], False, True), rows
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.designs.groups import inverses
+from l2ejax.designs.groups import inverses, log_determinants
 from l2ejax.search.descent import answer
 from l2ejax.solvers import newton
 from l2ejax.solvers.loop import descended
@@ -39,17 +39,18 @@ class Levels(NamedTuple):
 
     def under(self, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """V⁻¹, and the like of `natural` for it."""
-        shrink = inverses(np.eye(len(covariance)) + self.noise @ covariance)
+        shrink = inverses(np.eye(len(covariance)) + _times(self.noise, covariance))
         return shrink @ self.noise, shrink @ self.natural
 
     def deviance(self, covariance: np.ndarray, share: np.ndarray) -> tuple[Any, ...]:
         """The levels' mean −2 log likelihood of Σ, up to a constant, and two derivatives."""
         (precision, natural), size = self.under(covariance), len(covariance)
-        pulls = natural @ _SKEWED @ natural.mT
-        value = np.linalg.slogdet(np.eye(size) + self.noise @ covariance)[1]
-        value -= (self.natural @ _SKEWED * (covariance @ natural)).sum((1, 2))
+        skewed = _times(natural, _SKEWED)
+        value = share @ log_determinants(np.eye(size) + _times(self.noise, covariance))
+        both = np.tensordot(share[:, None, None] * self.natural, skewed, ((0, 2), (0, 2)))
+        value, pulls = value - np.vdot(both, covariance), skewed @ natural.mT
         bend = np.tensordot(share[:, None, None] * precision, 2 * pulls - precision, (0, 0))
-        return share @ value, np.tensordot(share, precision - pulls, 1), bend
+        return value, np.tensordot(share, precision - pulls, 1), bend
 
     def squares(self, covariance: np.ndarray) -> np.ndarray:
         """mᵀV⁻¹m."""
@@ -86,13 +87,23 @@ def updated(
     typical = np.tensordot(share, precision, 1) * covaries
     root = np.linalg.cholesky(typical)
     back = np.linalg.inv(root)
-    whitened = Levels(back @ levels.noise @ back.T, back @ levels.natural)
+    whitened = Levels(_between(levels.noise, back), _times(levels.natural.mT, back.T).mT.copy())
     target = back.T @ _likeliest(whitened, share, root.T @ covariance @ root, covaries) @ back
     metric = typical + _UNINFORMED * information * np.eye(len(root))
     after, reported, singular = _floored(covariance + pace * (target - covariance), metric)
-    unevenness = share @ ((back @ precision @ back.T) ** 2).sum((1, 2)) / len(root)
+    unevenness = np.tensordot(share, _between(precision, back) ** 2, 1).sum() / len(root)
     change = (root.T @ (after - covariance) @ root).ravel() * np.sqrt(weight.sum() * unevenness / 2)
     return Update(after * covaries, change / pace, reported * covaries, singular)
+
+
+def _times(blocks: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """As one product, which is far quicker than one for each level."""
+    return np.tensordot(blocks, matrix, 1)
+
+
+def _between(blocks: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """ABAᵀ for each symmetric B."""
+    return _times(_times(blocks, matrix.T).mT, matrix.T)
 
 
 def _floored(covariance: np.ndarray, precision: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
