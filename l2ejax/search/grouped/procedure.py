@@ -71,8 +71,10 @@ def default(scoring: Scoring, pooled: Estimates) -> Weighed:
         change = (every.last.point.coef - last.point.coef) @ root
         if remote.may_return(_BELIEVED + 0 * change, change, len(root)):
             found, earned, allowed = every, then, allowed | tried
-    last, converged = _converged(scoring, found.last.point, found.beliefs, _TOLERANCES[0])
-    return found._replace(last=last, converged=converged)
+    point, (beliefs, weights, level_weights) = found.last.point, found[1:4]
+    del found  # a round holds several copies of X
+    last, converged = _converged(scoring, point, beliefs, _TOLERANCES[0])
+    return Weighed(last, beliefs, weights, level_weights, converged, robust=True)
 
 
 def _settled(scoring: Scoring, point: Estimates, beliefs: Beliefs) -> Estimates:
