@@ -89,12 +89,8 @@ def fit_grouped(
             scoring = replace(scoring, curvature=partial(_curvature, model.link_name))
         found = (procedure.default if robust else procedure.likelihood)(scoring, first)
         loose = (found.last.system.inverse.diagonal() > _DOUBTFUL).any() or not found.converged
-        if (
-            loose
-            and ends.any()
-            and not smooths
-            and (error := Evidence(problem, source).separation())
-        ):
+        doubtful = loose and ends.any() and not smooths
+        if doubtful and (error := Evidence(problem, source).separation()):
             raise error
         checks.require_finite(scoring, found, information, coordinates, labels)
         report = Reporting(problem, scoring, coordinates, found, groups, smooths, telling, limits)

@@ -1,8 +1,8 @@
 """From a fit that ignores the groups to the default's, or to maximum likelihood.
 
-The default starts from Huber's estimate, which is convex, with little say for rows that are far out
-in X. It then judges each row by the others of its groups, and each random effect by the other
-levels. Last it holds those weights, so that the end is that of a weighted likelihood.
+The default starts from Huber's estimate. It then judges each row by the others of its groups, and
+each random effect by the other levels. Last it holds those weights, so that the end is that of a
+weighted likelihood.
 """
 
 from dataclasses import dataclass
@@ -13,26 +13,20 @@ import numpy as np
 
 from l2ejax.designs.groups import Grouping
 from l2ejax.search import remote
-from l2ejax.search.grouped.family import Expectations, Observed
-from l2ejax.search.grouped.leverage import Leverage, is_remote, measured, unfitted, varying
 from l2ejax.search.grouped.scoring import FLOOR, Beliefs, Estimates, Round, Scoring
-from l2ejax.search.grouped.weights import CUT, LARGEST, Taper, as_normal, huber
-from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.search.grouped.start import SHORT_STEP, Start, started
+from l2ejax.search.grouped.weights import CUT, LARGEST, Taper, as_normal
 
 MOST_ROUNDS = 300
-_HELD_ROUNDS, _START_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 10, 40, 15, 4
-_FITTED = 1e-6
+_HELD_ROUNDS, _JUDGED_ROUNDS, _FREE_ROUNDS = 10, 15, 4
 _MOSTLY = 0.75
 """Remote rows are tried only if the others predict this share of them."""
 _BELIEVED = 0.6
 """About the mean weight of a row under a cautious fit, which the rule for remote rows assumes."""
 _SLOWEST, _FASTEST = 0.02, 1.8
-_OUTSIDERS = 0.3
-"""The say in the start of a row that is remote from all of the others. In its own group it then
-needs a majority of over three to one."""
-_SETTLED = 0.01, 1e-5, 1e-4
-"""For each row: the start's squared step in typical residuals; and the squared change in weight,
-at first and once it is damped. In long data a few rows take turns for ever."""
+_SETTLED = 1e-5, 1e-4
+"""The mean squared change in weight, at first and once it is damped. In long data a few rows take
+turns for ever."""
 _TOLERANCES = (1e-9, 1e-4), (1e-13, 0.0)
 """A bound a·n + b on the last step's square, in standard errors: by default, and otherwise."""
 
@@ -57,10 +51,10 @@ def likelihood(scoring: Scoring, point: Estimates) -> Weighed:
 
 def default(scoring: Scoring, pooled: Estimates) -> Weighed:
     """Large counts are tried apart from the rows that are remote in X, which may be wrong."""
-    judge, point, beliefs = _started(scoring, pooled)
+    judge = _Judge(scoring, start := started(scoring, pooled))
     allowed = ~judge.apart
-    found, earned = judge(point, beliefs, allowed)
-    for tried in judge.leverage.large, judge.leverage.apart:
+    found, earned = judge(start.point, start.beliefs, allowed)
+    for tried in start.leverage.large, start.leverage.apart:
         frequency = scoring.frequency * tried
         if frequency @ earned <= _MOSTLY * frequency.sum():
             continue
@@ -81,7 +75,7 @@ def _settled(scoring: Scoring, point: Estimates, beliefs: Beliefs) -> Estimates:
     """After some rounds in which the weights and the covariances are held."""
     for _ in range(_HELD_ROUNDS):
         point = (last := scoring(point, beliefs)).point
-        if last.moved + last.change @ last.change < _SETTLED[0] * scoring.frequency.sum():
+        if last.moved + last.change @ last.change < SHORT_STEP * scoring.frequency.sum():
             break
     return point
 
@@ -101,16 +95,12 @@ class _Judge:
     """The rounds in which the weights change."""
 
     scoring: Scoring
-    floor: np.ndarray
-    """Each row's least weight."""
-    leverage: Leverage
-    telling: np.ndarray
-    """The rows whose y is not the median, which most may share."""
+    start: Start
 
     @cached_property
     def apart(self) -> np.ndarray:
         """Which rows are remote, in either way."""
-        return self.leverage.apart | self.leverage.large
+        return self.start.leverage.apart | self.start.leverage.large
 
     def __call__(
         self, point: Estimates, beliefs: Beliefs, allowed: np.ndarray
@@ -123,7 +113,7 @@ class _Judge:
             rows, taper = self._rows(_squares(scoring, last, point, beliefs))
             levels = map(_levels, scoring.levels(last), point.covariances, point.effects)
             weights, floors = map(
-                list, zip((rows * allowed, self.floor * (rows + 0.01)), *levels, strict=True)
+                list, zip((rows * allowed, self.start.floor * (rows + 0.01)), *levels, strict=True)
             )
             if number >= _FREE_ROUNDS:
                 weights = list(map(_damped, before, weights))
@@ -133,10 +123,10 @@ class _Judge:
                 for g, each in zip(scoring.groupings, held, strict=True)
             ]
             beliefs, last = Beliefs(own, held, taper), scoring.with_covariances(last, held)
-            point, steady = last.point, last.change @ last.change < _SETTLED[0] * total
+            point, steady = last.point, last.change @ last.change < SHORT_STEP * total
             of_rows, *of_levels = (each**2 for each in map(np.subtract, before, weights))
             changes = scoring.frequency @ of_rows / total, *map(np.mean, of_levels)
-            if steady and max(changes) < _SETTLED[1 if number < _FREE_ROUNDS else 2]:
+            if steady and max(changes) < _SETTLED[number >= _FREE_ROUNDS]:
                 break
         return Weighed(last, beliefs, weights[0], weights[1:], False, True), rows
 
@@ -156,7 +146,7 @@ class _Judge:
             np.nan_to_num(squares),
         )
         known_scale = family.discrete or family.objective.space.size == 1
-        taper = Taper.fitted(squares, counted, self.telling, counts=known_scale)
+        taper = Taper.fitted(squares, counted, self.start.telling, counts=known_scale)
         if not known_scale:
             spent = (
                 scoring.x.shape[1]
@@ -186,70 +176,6 @@ def _converged(
             pace = np.clip(best, max(pace / 3, _SLOWEST), _FASTEST)
         before = change
     return last, False
-
-
-def _started(scoring: Scoring, point: Estimates) -> tuple[_Judge, Estimates, Beliefs]:
-    """Huber's estimate."""
-    family, frequency = scoring.family, scoring.frequency
-    columns = measured(scoring.x, scoring.curves[0])
-    expected = family.expected(point.eta, point.phi, Taper(), frequency > 0)
-    weights, distance = _huber(scoring, family.observed(point.eta, point.phi), expected)
-    floor, say = FLOOR * weights**2, np.where(is_remote(distance, frequency), _OUTSIDERS, 1)
-    others = np.hstack([scoring.x[:, :0], *family.designs.values()])
-    of_x = Leverage.of(others, others, measured(others, scoring.curves[1]), frequency)
-    of_x = of_x.joined(Leverage.of(scoring.x, scoring.x, columns, frequency))
-    leverage = of_x = of_x.with_slopes(scoring.groupings, frequency)
-    levels = [np.ones(each.count) for each in scoring.groupings]
-    telling = family.y != weighted_quantile(family.y, frequency, frequency.sum() / 2)
-    left = 1.0 if family.discrete else unfitted(scoring.groupings, frequency) * telling
-    for number in range(_START_ROUNDS):
-        last = scoring(point, Beliefs(weights * say * leverage.say, levels, bounded=True))
-        if scoring.groupings and not number:
-            own = varying(scoring.x, scoring.groupings)
-            within = Leverage.of(own * last.system.within, own * scoring.x, columns, frequency)
-            of_x = of_x.joined(within)
-        leverage = (
-            of_x.with_counts(last.expected.information, frequency) if family.discrete else of_x
-        )
-        point, (weights, distance) = last.point, _huber(scoring, last.observed, last.expected, left)
-        # Counts leave many effects near 0, beside which the others would lose their priors.
-        levels = [_huber_of_levels(each, float(family.discrete)) for each in point.effects]
-        typical = np.mean((weights * last.observed.scores[0]) ** 2 / last.expected.information)
-        # The smoothness is chosen next, and that needs the scale.
-        lag = last.change @ last.change * any(scoring.curves)
-        if number and max(last.moved / typical, lag) < _SETTLED[0] * frequency.sum():
-            break
-    spreads = list(map(_spread, scoring.groupings, point.effects, point.covariances))
-    judge = _Judge(scoring, np.maximum(floor * leverage.say, 1e-250), leverage, telling)
-    beliefs = Beliefs(weights * say * leverage.say, levels, bounded=True)
-    return judge, point._replace(covariances=spreads), beliefs
-
-
-def _huber_of_levels(effects: np.ndarray, least: float = 0.0) -> np.ndarray:
-    return huber(np.linalg.norm(effects, axis=1), np.ones(len(effects)), least)[0]
-
-
-def _spread(grouping: Grouping, effects: np.ndarray, first: Any) -> Any:
-    """The covariance of effects that are hardly shrunk, and so rather too large."""
-    if not grouping.random:
-        return first
-    weights = _huber_of_levels(effects)
-    found = effects.T @ (effects * weights[:, None] ** 2) / (weights @ weights)
-    return found * grouping.covaries + 1e-8 * first
-
-
-def _huber(
-    scoring: Scoring, observed: Observed, expected: Expectations, left: Any = 1.0
-) -> tuple[np.ndarray, ...]:
-    """From Pearson's residuals. A count of one is never far out, however rare it is.
-
-    Args:
-        left: The share of each row's noise that its residual holds. With none it shows no scale.
-    """
-    discrete, shows = scoring.family.discrete, left > _FITTED
-    variances = (expected.information + discrete) * np.where(shows, left, 1)
-    sizes = np.where(observed.log_f > -np.inf, abs(observed.scores[0]) / np.sqrt(variances), np.inf)
-    return huber(sizes, scoring.frequency * shows, float(discrete))
 
 
 def _squares(scoring: Scoring, last: Round, point: Estimates, beliefs: Beliefs) -> np.ndarray:
