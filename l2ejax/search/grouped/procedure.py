@@ -109,6 +109,7 @@ class _Judge:
         scoring, total = self.scoring, self.scoring.frequency.sum()
         weights = [beliefs.rows, *beliefs.levels]
         for number in range(_JUDGED_ROUNDS):
+            last: Any = None  # let the old round go before the next is made
             last, before = scoring(point, beliefs), weights
             rows, taper = self._rows(_squares(scoring, last, point, beliefs))
             levels = map(_levels, scoring.levels(last), point.covariances, point.effects)
@@ -166,6 +167,7 @@ def _converged(
     """The pace follows Aitken's rule, which damps a swing and hastens a crawl."""
     pace, before = 1.0, None
     for _ in range(MOST_ROUNDS):
+        last: Any = None  # let the old round go before the next is made
         last = scoring.with_covariances(scoring(point, beliefs, pace), beliefs.levels, pace)
         point, change = last.point, last.change
         if last.moved + change @ change < np.polyval(tolerance, scoring.frequency.sum()):
