@@ -56,11 +56,13 @@ def _by_panels(function: _OfGroups, group: np.ndarray, eta: np.ndarray, cuts: in
 
     A panel goes row by row if it has few, and a narrow one needs more, since it is a gamble.
     """
+    if cuts > _MOST_CUTS:
+        return _at_points(function, group, eta)
     left = np.floor(np.nan_to_num(cuts * eta, nan=_REACH).clip(-_REACH, _REACH))
     lefts = np.arange(left.min(), left.max() + 1)
     panel = (left - lefts[0]).astype(int) + len(lefts) * group
     held = np.bincount(panel, minlength=(group[-1] + 1) * len(lefts)).reshape(-1, len(lefts))
-    full = (held > cuts * _POINTS) & (abs(lefts) < _REACH) & (cuts <= _MOST_CUTS)
+    full = (held > cuts * _POINTS) & (abs(lefts) < _REACH)
     served, owner = full.take(panel), np.nonzero(full)
 
     points = (lefts[owner[1], None] + (1 + np.cos(_ANGLES)) / 2) / cuts

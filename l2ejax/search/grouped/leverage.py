@@ -20,6 +20,7 @@ _FEW_VALUES = 40
 _DECIDING = 0.1
 """A row decides its level's slope if its leverage there is so near to 1."""
 _RIDGE = 1e-8
+"""Of the diagonal of a level's ZᵀWZ. A smaller one would be lost in the inverse's rounding."""
 _FINE = 200
 """Distances are pooled in so many steps for each factor of e, so that none need be sorted."""
 

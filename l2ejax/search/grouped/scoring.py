@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from l2ejax.designs.groups import Equations, Grouping, scattered
+from l2ejax.designs.groups import Equations, Grouping, log_determinants, scattered
 from l2ejax.search.grouped.family import Conditional, Expectations, Observed
 from l2ejax.search.grouped.shared import shared_step, summed
 from l2ejax.search.grouped.smoothing import updated_precisions
@@ -185,7 +185,7 @@ class Scoring:
             prior, effects = equations.precisions[at], last.point.effects[at]
             # A wild level costs as much as a parameter does in BIC.
             belief = np.maximum(beliefs.levels[at], 1 / self.frequency.sum()) / beliefs.levels[at]
-            found += np.linalg.slogdet(prior * belief[:, None, None])[1].sum()
+            found += log_determinants(prior * belief[:, None, None]).sum()
             found -= np.vdot(effects, prior @ effects[..., None])
         if 0 < len(random) < len(self.groupings):
             precisions = [equations.precisions[at] for at in random]

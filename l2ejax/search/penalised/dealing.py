@@ -37,8 +37,8 @@ def dealt(rows: Rows, columns: ScaledColumns, seed: int) -> Deal:
     rank = np.argsort(np.lexsort((pattern, rows.y.reshape(count, -1)[:, 0])))
     runs = np.tile(np.arange(folds), (-(-count // folds), 1))
     fold = random.permuted(runs, axis=1).ravel()[rank]
-    sampled = rank // folds % _thinning(rows, columns) == 0
     if rows.weight.max() < 2 or len(np.unique(pattern)) > _TABLE * count:
+        sampled = rank // folds % _thinning(rows, columns) == 0
         return Deal(np.arange(count), rows.weight, fold, sampled)
     spare = np.maximum(rows.weight - 1, 0).astype(np.int64)[np.argsort(rank)]
     shares = random.multinomial(spare, np.full(folds, 1 / folds))[rank]

@@ -156,6 +156,7 @@ class Losses:
 
     def __call__(self, eta: np.ndarray, unit: np.ndarray) -> RowLosses:
         """At the predictors `unit`·`eta`, of axes (member, output, row)."""
+        # Long data have a quicker kernel. Otherwise a block of all members stays in a core's cache.
         size = LONG_GROUP if eta.shape[-1] >= LONG_GROUP else LONG_GROUP // len(eta)
         blocks = (slice(first, first + size) for first in range(0, eta.shape[-1], size))
         parts = overlapped([partial(self._of_block, eta, unit, block) for block in blocks])
