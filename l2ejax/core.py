@@ -23,9 +23,10 @@ from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.models.space import Space, relabelled
 from l2ejax.models.values import named_values
 from l2ejax.search.concentration import TrimmedRows
-from l2ejax.search.descent import GAIN, ITERATIONS, answer, minimised_from, top_level
+from l2ejax.search.descent import GAIN, ITERATIONS, top_level
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
+from l2ejax.search.solving import Descents, answer
 from l2ejax.solvers.status import Status
 
 __all__ = ["Solution", "covariance", "objective", "solve"]
@@ -109,8 +110,8 @@ def solve(
         first = space.unconstrain(start) if start else _concentrated(space, rows, setting.fixed)
         theta, rows = first[None, None], rows.take(None)
         level = top_level(target, theta, setting.fixed, rows)
-        setting = setting._replace(level=level)
-        state = minimised_from(target, theta, rows, setting, None, (iterations, 4 * GAIN))
+        descents = Descents(target, rows, setting._replace(level=level), None)
+        state = descents.traced(descents.begun(theta, 4 * GAIN), iterations)
         return taken((answer(state), state.status, level), (0, 0))
 
     minimum, status, level = descended(*lax.stop_gradient((rows, setting, given)))

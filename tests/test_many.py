@@ -377,7 +377,7 @@ def test_large_batches_of_solves_are_taken_apart():
     for _ in range(5):
         expected = 1.5 * np.tanh(expected) / scales[..., None, None]
     with jax.enable_x64(True), batch_of(10**6):
-        found = tiled(_for_members, None, (), columns, matrices, rows=128, width=8)
+        found = tiled(_for_members, None, (), columns, matrices, rows=128)
     assert_allclose(found, expected.mean((2, 3)))
 
 

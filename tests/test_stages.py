@@ -97,7 +97,7 @@ def test_a_large_batch_gives_the_fits_of_a_small_one(monkeypatch, case):
     monkeypatch.setattr(stages, "_LARGE_BATCH", 1)
     monkeypatch.setattr(stages, "_DIRECT_CELLS", 2**10)
     compiled = l2.fit_many(model, *data, **options)
-    assert "_descend" in {stage.__name__ for stage in launched}
+    assert "_leg" in {stage.__name__ for stage in launched}
     assert compiled.messages == direct.messages
     tolerance = 1e-7 if model.smooth else 1e-3
     for field in ("natural", "stderr", "dof", "objective"):

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -20,7 +21,7 @@ from l2ejax.execution.kernels import over_rows
 from l2ejax.execution.stages import repays_kernels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
-from l2ejax.models.declared.rewriting import with_strong_zeros
+from l2ejax.models.declared.rewriting import with_shared_powers, with_strong_zeros
 from l2ejax.models.distributions import curve_arguments
 from l2ejax.models.layers import curve_of
 from l2ejax.models.space import Space
@@ -55,7 +56,7 @@ def chained(
     terms: RowTerms, space: Space, design: LinearDesign, theta: Arr, fixed: Params, rows: Rows
 ) -> RowTerms:
     """From `Entries` in the kernel's coordinates, whose first are the mean, to the design's."""
-    xp, order, at = library(terms), 2 if terms.curves else 1, curve_positions(space)
+    xp, order = library(terms), 2 if terms.curves else 1
     found = curve_jet(space, theta, fixed, rows, order)
     outputs = range(found.value.shape[-1])
 
@@ -65,9 +66,7 @@ def chained(
         return xp.where(used, derivative[..., output], 0)
 
     # For each of the design's coordinates, its derivatives of the kernel's.
-    linear, first = len(design.terms), len(outputs)
-    places = linear + np.searchsorted(design.shared, at)
-    others = [*range(linear), *linear + np.searchsorted(design.shared, design.held)]
+    (places, others), first = _places(space, design), len(outputs)
     slopes: dict[int, Any] = {int(place): {first + k: 1.0} for k, place in enumerate(others)}
     for place, slope in zip(places.tolist(), found.slopes, strict=True):
         slopes[place] = {output: where_used(slope, output) for output in outputs}
@@ -78,7 +77,7 @@ def chained(
 
     bends = {
         (places[a], places[b]): each
-        for (a, b), each in zip(pairs(len(at)), found.curves, strict=True)
+        for (a, b), each in zip(pairs(len(places)), found.curves, strict=True)
     }
 
     def second(a: int, b: int) -> Arr:
@@ -94,21 +93,42 @@ def chained(
     return terms._replace(slopes=gradient, curves={pair: second(*pair) for pair in entries})
 
 
+def kernel_jacobian(
+    space: Space, design: LinearDesign, theta: np.ndarray, fixed: Params, rows: Rows
+) -> np.ndarray:
+    """`chained` as matrices, with the axes (member, start, row, the kernel's, the design's)."""
+    found, (places, others) = curve_jet(space, theta, fixed, rows, 1), _places(space, design)
+    *axes, outputs = found.value.shape
+    jacobian = np.zeros((*axes, outputs + len(others), design.size))
+    jacobian[..., outputs + np.arange(len(others)), others] = 1
+    for place, slope in zip(places, found.slopes, strict=True):
+        jacobian[..., :outputs, place] = slope
+    return jacobian
+
+
+def _places(space: Space, design: LinearDesign) -> tuple[Any, np.ndarray]:
+    """Among the design's coordinates: the curve's, and those of the kernel after the mean."""
+    linear, own = len(design.terms), partial(np.searchsorted, design.shared)
+    others = np.append(np.arange(linear), linear + own(design.held))
+    return linear + own(curve_positions(space)), others
+
+
 def _jet(static: tuple[Space, int], common: Any, own: Params) -> Jet:
     """The kernel for one row's mean, as a vector."""
     space, order = static
     curve: Any = space.model
-    dear = curve.has_solver(space.layout)
+    dear, at = curve.has_solver(space.layout), (common[0] | own, common[1])
 
-    def derivatives(params: Params, theta: Array, order: int) -> Jet:
-        def mean(shift: Any) -> Array:
-            moved = space.constrain(tuple(theta[i] + by for i, by in enumerate(shift)))
-            return curve.predictor(params | moved).reshape(-1)
+    def mean(params: Params, theta: Array, shift: Any) -> Array:
+        moved = space.constrain(tuple(theta[i] + by for i, by in enumerate(shift)))
+        return curve.predictor(params | moved).reshape(-1)
 
-        return jet(mean, space.size, order, dear=dear, apart=_MOST_APART)
-
-    at = common[0] | own, common[1]
     if dear:
-        return derivatives(*at, order)
-    found = with_strong_zeros(partial(derivatives, order=order), *at)
-    return found._replace(value=derivatives(*at, 0).value)
+        return jet(partial(mean, *at), space.size, order, dear=True)
+    shared = with_shared_powers(mean, *at, [jnp.zeros(())] * space.size)
+
+    def derivatives(order: int, params: Params, theta: Array) -> Jet:
+        return jet(partial(shared, params, theta), space.size, order, apart=_MOST_APART)
+
+    plain, found = with_strong_zeros(partial(derivatives, 0), partial(derivatives, order), *at)
+    return found._replace(value=plain.value)

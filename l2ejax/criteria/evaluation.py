@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from l2ejax.criteria.curves import chained
+from l2ejax.criteria.curves import chained, kernel_jacobian
 from l2ejax.criteria.interpolation import interpolated
 from l2ejax.criteria.jets import pairs
 from l2ejax.criteria.mixtures import Mixtures
@@ -148,7 +148,7 @@ def _by_kernel(
     terms = terms._replace(**dict.fromkeys(("slopes", "curves")[wanted:]))
     if rows.width is not None:
         terms = _with_widths(terms, rows.width[:, None], tuning.alpha[..., None])
-    if wanted and model.predicted and curve_of(model):
+    if wanted and objective.chains and model.predicted and curve_of(model):
         return chained(terms, space, design, theta, setting.fixed, rows)
     return terms
 
@@ -188,10 +188,20 @@ def row_derivatives(
     return terms._replace(slopes=design.each(rows.x, terms.slopes), curves=curves)
 
 
-def scores(space: Space, theta: Arr, fixed: Params, rows: Rows, y: Arr = None) -> RowTerms:
+def unchained(space: Space, theta: Arr, fixed: Params, rows: Rows) -> np.ndarray | None:
+    """The `kernel_jacobian` that an objective leaves out unless it `chains`, if there is one."""
+    by_kernel = _has_jets(space) and not _components(space, rows)
+    if not (by_kernel and space.model.predicted and curve_of(space.model)):
+        return None
+    return kernel_jacobian(space, _linear_design(space), theta, fixed, rows)
+
+
+def scores(
+    space: Space, theta: Arr, fixed: Params, rows: Rows, y: Arr = None, *, chains: bool = True
+) -> RowTerms:
     """`row_terms` whose slopes are those of log f, or 0 where there is no density."""
     exact = rows._replace(known=without_ends(rows.known), weight=np.ones(rows.weight.shape))
-    objective = Objective(space.uncensored, integral=False, affinity=True)
+    objective = Objective(space.uncensored, integral=False, affinity=True, chains=chains)
     weight = None if y is None else np.ones((1, 1, 1))
     terms = row_terms(objective, theta, exact, Setting(fixed, 0.0, 0.0), 1, weight, y)
     return terms._replace(slopes=-terms.slopes, curves=None)

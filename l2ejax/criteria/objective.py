@@ -42,6 +42,8 @@ class Objective:
     """Whether f is the density of log y or of logit y, for a model that is `stretchable`."""
     affinity: bool = False
     """Whether the integral is left out. At α = ½, over weighted nodes, the rest is −∫√f√ĝ."""
+    chains: bool = True
+    """Whether a row's derivatives in a nonlinear mean are carried on to its parameters."""
 
     @classmethod
     def likelihood(cls, space: Space) -> "Objective":

@@ -11,12 +11,13 @@ from functools import lru_cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from l2ejax.compiling import program
 from l2ejax.execution import memory
-from l2ejax.execution.arrays import taken
+from l2ejax.execution.arrays import library, taken
 from l2ejax.execution.place import MEMBERS, batch_mesh, current_device, host_device
 from l2ejax.execution.stalls import may_stall
 from l2ejax.execution.threads import overlapped
@@ -27,8 +28,10 @@ _MIDDLING_BATCH, _LARGE_BATCH = 2**14, 2**18
 """Members × rows, from which a batch repays the compiling of its own kernels, and of its stages."""
 _DIRECT_CELLS, _COMPILED_CELLS = 2**16, 2**13
 """Members × starts × rows in a tile on a CPU."""
-_TILES = 8
-"""In one call on a CPU."""
+_IDLE_CELLS = 2048
+"""Starts × rows, whose evaluation in NumPy costs as much as gathering the others."""
+_MOST_ABREAST, _TILES = 64, 8
+"""On a CPU, the most members in a tile, and the fewest tiles in a call."""
 
 Stage = Callable[[Any, Any, Any, Any], Any]
 """Array code at module level: (static, what all share, arrays by member, arrays by start)."""
@@ -71,7 +74,14 @@ def compiles_stages() -> bool:
 
 
 def tiled(
-    stage: Stage, static: Any, shared: Any, members: Any, starts: Any, *, rows: int, width: int = 0
+    stage: Stage,
+    static: Any,
+    shared: Any,
+    members: Any,
+    starts: Any,
+    *,
+    rows: int,
+    only: Any = None,
 ) -> Any:
     """Run a stage by the driver that suits the size of the work.
 
@@ -79,43 +89,87 @@ def tiled(
         members: Arrays with a leading axis of members, which the result has too.
         starts: Arrays with the axes (member, start).
         rows: The length of a member.
-        width: If the starts are independent, and the result has their axis, how many share a tile.
+        only: If the starts are independent, a mask of those that are wanted. The result then has
+            one axis of them, in place of the first two.
     """
     count, each = jax.tree.leaves(starts)[0].shape[:2]
-    on_cpu, mesh = current_device().platform == "cpu", batch_mesh.get()
-    few = count == 1 or (not mesh and count * each * rows < _DIRECT_CELLS // 4)
-    if (few and current_device() == host_device()) or not compiles_stages():
-        return directly(partial(stage, static, shared), members, starts, cells=each * rows)
+    device, mesh = current_device(), batch_mesh.get()
+    if (count == 1 and device == host_device()) or not compiles_stages():
+        return in_numpy(stage, static, shared, members, starts, rows=rows, only=only)
 
-    width = min(width, each) if on_cpu and width else each
-    # A member with many starts counts as several, so that one program serves any number.
-    # Starts of one number are alike in how long they take, and so share tiles.
-    parts = -(-each // width)
-    member = np.tile(np.arange(count), parts)
-    start = np.minimum(np.arange(parts * width), each - 1).reshape(parts, width).repeat(count, 0)
+    on_cpu = device.platform == "cpu"
+    if only is not None and on_cpu:
+        # Each start counts as a member, so that one program serves any number of them.
+        member, start = np.nonzero(only)[0], np.argwhere(only)[:, 1:]
+    else:
+        member = np.arange(count)
+        start = np.broadcast_to(np.arange(each), (count, each))
     devices = mesh.size if mesh else 1
     if on_cpu:
-        depth, height = _TILES, max(_COMPILED_CELLS // (width * rows), 1)
+        cells = start.shape[1] * rows
+        height = min(1 << max(_COMPILED_CELLS // cells, 1).bit_length() - 1, _MOST_ABREAST)
+        depth = max(_DIRECT_CELLS // (height * cells), _TILES)
     else:
         one = shared, taken(members, np.s_[:1]), taken(starts, np.s_[:1])
         depth = 1
-        height = memory.members(
-            -(-count // devices), _footprint(stage, static, one), current_device()
-        )
+        height = memory.members(-(-count // devices), _footprint(stage, static, one), device)
     span = depth * height * devices
 
     def run(first: int) -> Any:
+        used = min(len(member) - first, span)
         at = np.minimum(np.arange(first, first + span), len(member) - 1).reshape(depth, -1)
         tiles = taken(members, member[at]), taken(starts, (member[at, None], start[at]))
-        with memory.turn(current_device()):
-            found = _compiled(stage, static, mesh, shared, tiles)
-            return jax.tree.map(lambda a: np.asarray(a).reshape(span, *a.shape[2:]), found)
+        with memory.turn(device):
+            found = _compiled(stage, static, mesh, shared, -(-used * depth // span), tiles)
+            return jax.tree.map(lambda a: np.asarray(a).reshape(span, *a.shape[2:])[:used], found)
 
     found = _joined(overlapped([partial(run, first) for first in range(0, len(member), span)]))
-    found = taken(found, np.s_[: len(member)])
-    if width == each:
-        return found
-    return jax.tree.map(lambda a: np.concatenate(np.split(a, parts), 1)[:, :each], found)
+    return found if only is None else taken(found, np.s_[:, 0] if on_cpu else only)
+
+
+def by_starts(
+    stage: Stage, static: Any, shared: Any, members: Any, starts: Any, *, rows: int
+) -> Any:
+    """`tiled` for all of the starts, which are independent. The result has their axes."""
+    every = np.ones(jax.tree.leaves(starts)[0].shape[:2], bool)
+    found = tiled(stage, static, shared, members, starts, rows=rows, only=every)
+    return jax.tree.map(lambda array: array.reshape(*every.shape, *array.shape[1:]), found)
+
+
+def in_numpy(
+    stage: Stage,
+    static: Any,
+    shared: Any,
+    members: Any,
+    starts: Any,
+    *,
+    rows: int,
+    only: Any = None,
+) -> Any:
+    """`tiled`, for work that is small or is not array code."""
+    work = partial(stage, static, shared)
+    if only is None or only.all():
+        found = directly(work, members, starts, cells=rows * jax.tree.leaves(starts)[0].shape[1])
+        return found if only is None else taken(found, only)
+    member, start = np.nonzero(only)
+    if len(only) == 1:
+        return taken(work(members, taken(starts, np.s_[:, start])), 0)
+
+    def of_some(member: np.ndarray, start: np.ndarray) -> Any:
+        return work(taken(members, member), taken(starts, (member[:, None], start[:, None])))
+
+    return taken(directly(of_some, member, start, cells=rows), np.s_[:, 0])
+
+
+def worth_gathering(running: Any, rows: int) -> float:
+    """The share of a tile's starts at which those that still run had better go on without the rest.
+
+    Args:
+        running: A mask of the starts, which shows the driver.
+    """
+    if library(running) is np:
+        return max(3 / 4, 1 - _IDLE_CELLS / (running.size * rows))
+    return 1 / 2 if current_device().platform == "cpu" else 0
 
 
 def directly(work: Callable[..., Any], *members: Any, cells: int) -> Any:
@@ -132,25 +186,34 @@ def _joined(parts: Iterable[Any]) -> Any:
 
 
 @partial(program, static_argnums=(0, 1, 2))
-def _compiled(stage: Stage, static: Any, mesh: Mesh | None, shared: Any, tiles: Any) -> Any:
-    """A stack of tiles, each shared out among the devices."""
+def _compiled(
+    stage: Stage, static: Any, mesh: Mesh | None, shared: Any, used: int, tiles: Any
+) -> Any:
+    """So many of a stack of tiles, each shared out among the devices."""
 
-    def stack(shared: Any, tiles: Any) -> Any:
+    def stack(shared: Any, used: Any, tiles: Any) -> Any:
         together = jax.jit(lambda tile: stage(static, shared, *tile))
 
         def apart(tile: Any) -> Any:
             return taken(jax.lax.map(together, taken(tile, np.s_[:, None])), np.s_[:, 0])
 
-        traced = together.trace(taken(tiles, 0)).jaxpr.jaxpr
-        stalls = current_device().platform == "cpu" and may_stall(traced)
-        return jax.lax.map(apart if stalls else together, tiles)
+        traced = together.trace(taken(tiles, 0))
+        stalls = current_device().platform == "cpu" and may_stall(traced.jaxpr.jaxpr)
+
+        def step(at: Any, stacks: Any) -> Any:
+            found = (apart if stalls else together)(taken(tiles, at))
+            return jax.tree.map(lambda stack, one: stack.at[at].set(one), stacks, found)
+
+        depth = len(jax.tree.leaves(tiles)[0])
+        blank = jax.tree.map(lambda a: jnp.zeros((depth, *a.shape), a.dtype), traced.out_info)
+        return jax.lax.fori_loop(0, used if depth > 1 else 1, step, blank)
 
     if mesh is None:
-        return stack(shared, tiles)
-    split = PartitionSpec(None, MEMBERS)
+        return stack(shared, used, tiles)
+    whole, split = PartitionSpec(), PartitionSpec(None, MEMBERS)
     return jax.shard_map(
-        stack, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split, check_vma=False
-    )(shared, tiles)
+        stack, mesh=mesh, in_specs=(whole, whole, split), out_specs=split, check_vma=False
+    )(shared, used, tiles)
 
 
 def _footprint(stage: Stage, static: Any, arguments: Any) -> int:

@@ -6,8 +6,9 @@ from l2ejax.criteria.objective import Setting, by_start
 from l2ejax.execution.arrays import Arr, either, in_runs, taken, written
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Origin
-from l2ejax.search.descent import GAIN, answer, minimised_from
+from l2ejax.search.descent import GAIN
 from l2ejax.search.members import Point
+from l2ejax.search.solving import Descents, answer
 from l2ejax.solvers.status import Status
 
 _ITERATIONS = 20
@@ -48,8 +49,9 @@ def _refit(point: Point, rows: Rows, codes: Arr, whiten: Arr, worst: Arr, steps:
     else:
         weight = weight * (worst[..., None] != codes[:, None])
     setting = Setting(fixed, *(by_start(each) + 0 * worst for each in point.tuning[:3]))
-    first = point.theta[:, None] + steps @ whiten
-    ended = minimised_from(objective, first, rows, setting, weight, (_ITERATIONS, GAIN))
+    descents = Descents(objective, rows, setting, weight)
+    begun = descents.begun(point.theta[:, None] + steps @ whiten, GAIN)
+    ended = descents.carried(begun, _ITERATIONS)
     found = np.linalg.solve(whiten.mT, _linearised(point, answer(ended)).mT).mT
     return either((ended.status == Status.CONVERGED) & np.isfinite(found).all(-1), found, steps)
 

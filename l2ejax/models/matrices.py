@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import cho_solve
 
+from l2ejax.compiling import row_sums
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.models.special import cholesky_pair
 
@@ -37,6 +38,32 @@ def solve(matrix: Arr, right: Arr) -> Arr:
         return cho_solve((jnp.linalg.cholesky(matrix, symmetrize_input=False), True), right)
     unit = matrix.diagonal(0, -2, -1)[..., None] ** -0.5  # or the units would choose the pivots
     return unit * _or_nan(np.linalg.solve, matrix * unit * unit.mT, right * unit)
+
+
+def gram_matrix(vectors: list[Arr], weight: Arr) -> Arr:
+    """The weighted inner products of a few arrays, along their last axis."""
+    xp = library(vectors, weight)
+    if xp is np:
+        stacked = np.stack(vectors, -2)
+        return (stacked * weight[..., None, :]) @ stacked.mT
+    left, right = np.triu_indices(len(vectors))
+    sums = row_sums([weight * vectors[i] * vectors[j] for i, j in zip(left, right, strict=True)])
+    place = np.zeros((len(vectors),) * 2, int)
+    place[left, right] = place[right, left] = np.arange(len(sums))
+    return jnp.stack(sums, -1)[..., place]
+
+
+def solve_small(matrix: Arr, right: Arr) -> Arr:
+    """matrix⁻¹ @ a vector, for positive definite matrices that are too small to repay LAPACK."""
+    if library(matrix, right) is np:
+        return np.linalg.solve(matrix, right[..., None])[..., 0]
+    system = jnp.moveaxis(jnp.concatenate([matrix, right[..., None]], -1), (-2, -1), (0, 1))
+    size = len(system)
+    for k in range(size):
+        row = system[k] / system[k, k]
+        others = (np.arange(size) != k).reshape(size, *[1] * row.ndim)
+        system = jnp.where(others, system - system[:, k, None] * row, row)
+    return jnp.moveaxis(system[:, -1], 0, -1)
 
 
 def _or_nan(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """What a fitted model says of rows: its own, or new ones. It is array code."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -89,10 +88,10 @@ def mean_and_slopes(model: Model, params: Params, y: Array, zeros: Params) -> tu
     def moved(shift: Params, params: Params) -> Array:
         return model.mean(params | {name: params[name] + shift[name] for name in shift})
 
-    slopes: Any = jax.jacfwd(moved)
+    slopes, ends = jax.jacfwd(moved), jnp.array(model.bounds(params), float)
     if curve_of(model):
-        slopes = partial(with_strong_zeros, slopes)
-    return model.mean(params), slopes(zeros, params), jnp.array(model.bounds(params), float)
+        return *with_strong_zeros(moved, slopes, zeros, params), ends
+    return model.mean(params), slopes(zeros, params), ends
 
 
 def draw(at: Distributions, index: np.ndarray, seed: int) -> np.ndarray:

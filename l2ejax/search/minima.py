@@ -8,7 +8,9 @@ import numpy as np
 
 from l2ejax.criteria.objective import Objective
 from l2ejax.execution.arrays import picked, written
+from l2ejax.execution.stages import compiles_stages
 from l2ejax.search.candidates import SOUND_SHARE, Candidates, best_of, same, side_by_side, valid
+from l2ejax.search.default.widths import may_vary
 from l2ejax.search.descent import ITERATIONS, descend
 from l2ejax.search.guards.spikes import without_spikes
 from l2ejax.search.problem import Problem
@@ -49,6 +51,9 @@ def explore(
     options: Any = {"ranked": ranked, "rough": rough}
     if not (final or problem.space.layout.censored) and problem.restarts is None:
         options["hopeless"] = partial(_outrun, problem, samples, coverage)
+    if not final and compiles_stages() and may_vary(problem.space):
+        # The default's later descents have widths, and one program then serves them all.
+        samples = samples._replace(rows=samples.rows._replace(width=np.ones(ranked.shape)))
     candidates = descend(problem, objective, samples, starts.theta, alpha, **options)
     for _ in range(_MORE_ROUNDS):
         # A start far too wide looks like a spike, or runs out of iterations, on its way down.

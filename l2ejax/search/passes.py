@@ -14,10 +14,11 @@ from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.space import Origin
 from l2ejax.search.candidates import Candidates
-from l2ejax.search.descent import ROUGH, as_evaluation, drift, in_nats
+from l2ejax.search.descent import ROUGH, in_nats
 from l2ejax.search.metric import Metric
 from l2ejax.search.problem import HESSIAN_LIMIT, Problem
 from l2ejax.search.samples import Samples
+from l2ejax.search.solving import as_evaluation, drift
 from l2ejax.solvers import bfgs, newton
 from l2ejax.solvers.loop import descended
 from l2ejax.solvers.minibatch import Minibatch

@@ -14,9 +14,10 @@ from l2ejax.criteria.evaluation import evaluate
 from l2ejax.execution.arrays import taken
 from l2ejax.inputs.rows import Rows, bucket
 from l2ejax.search.candidates import Candidates
-from l2ejax.search.descent import as_evaluation, descend, in_nats
+from l2ejax.search.descent import descend, in_nats
 from l2ejax.search.guards.diagnosis import failure
 from l2ejax.search.passes import Descent, Refined
+from l2ejax.search.solving import as_evaluation
 from l2ejax.search.starts.drawing import starts
 from l2ejax.search.starts.units import units_of
 from l2ejax.solvers.minibatch import Progress

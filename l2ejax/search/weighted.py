@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.objective import Objective, distributions, log_densities, row_parameters
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.inputs.rows import PREDICTORS, Rows, without_ends
 from l2ejax.models.base import Params
+from l2ejax.models.layers import has_closed_form
 from l2ejax.models.quick_fits import has_quick_fit, quick_fit
 from l2ejax.models.space import Space
 from l2ejax.search.descent import descend
@@ -29,7 +31,9 @@ def weighted_fits(
     space, rows = problem.space, samples.rows
     if not has_quick_fit(space.model):
         weight = weight * np.isfinite(finite_log_densities(problem, samples, theta))
-        objective = Objective.likelihood(space.uncensored)
+        # At α = 0 the default's objective is the likelihood, and it is compiled already.
+        shared = has_closed_form(space.model) and not space.layout.censored
+        objective = (Adaptive().objective if shared else Objective.likelihood)(space.uncensored)
         exact = samples._replace(rows=rows._replace(known=without_ends(rows.known)))
         candidates = descend(
             problem, objective, exact, theta, 0.0, weight=weight, iterations=_ROUGH_ITERATIONS

@@ -8,46 +8,64 @@ from typing import Any
 
 import numpy as np
 
-from l2ejax.execution.arrays import Arr, either, library, repeated, taken, written
+from l2ejax.execution.arrays import Arr, either, library, repeated, written
+from l2ejax.execution.stages import tiled, worth_gathering
 from l2ejax.solvers.status import Status
 
-_WORTH_DROPPING = 2048
-"""Starts × rows that must have ended, or a quarter of all, to go on without them."""
+Turn = Callable[[Any, Any, Any, Any, Any], Any]
+"""An evaluation and a step: from a `Stage`'s arguments and a state, to the next state."""
 
 
 def descended(
-    step: Callable[[Any, Any], Any],
-    evaluate: Callable[..., Any],
-    state: Any,
-    most: Any,
-    data: tuple[Any, ...] = (),
-    rows: int = 0,
+    step: Callable[[Any, Any], Any], evaluate: Callable[[Any], Any], state: Any, most: Any
 ) -> Any:
-    """`step(state, evaluate(state, *data))` up to `most` times. A start that has ended stays put.
-
-    Args:
-        data: For a state with the axes (member, start): arrays with the first, and with both.
-            In NumPy the starts that have ended are then no longer evaluated.
-        rows: The length of a member.
-    """
+    """`step(state, evaluate(state))` up to `most` times. A start that has ended stays put."""
 
     def once(state: Any) -> Any:
-        return either(is_running(state), step(state, evaluate(state, *data)), state)
+        return either(is_running(state), step(state, evaluate(state)), state)
 
-    if not data or library(state.status) is not np:
-        return repeated(once, state, most, is_running)
-    for done in range(most):
-        each = (running := is_running(state)).sum(1)
-        if not len(busy := np.flatnonzero(each)):
-            break
-        idle = running.size - len(busy) * each.max()
-        if idle * rows >= _WORTH_DROPPING or 4 * idle >= running.size:
-            at = busy[:, None], np.argsort(~running[busy], 1, stable=True)[:, : each.max()]
-            part = taken(data[0], busy), taken(data[1], at)
-            ended = descended(step, evaluate, taken(state, at), most - done, part, rows)
-            return written(state, at, ended)
-        state = once(state)
-    return state
+    return repeated(once, state, most, is_running)
+
+
+def carried(
+    turn: Turn,
+    arguments: tuple[Any, Any, Any, Any],
+    state: Any,
+    most: Any,
+    *,
+    rows: int,
+    driver: Callable[..., Any] = tiled,
+) -> Any:
+    """The same for many starts, in legs. Those that still run are gathered after each.
+
+    Args:
+        state: With the axes (member, start).
+        most: One number, or one for each start.
+        rows: The length of a member.
+    """
+    static, shared, members, starts = arguments
+    ahead = state, np.full(state.status.shape, most, int)
+    while (going := _may_go_on(ahead)).any():
+        own = starts, ahead
+        found = driver(_leg, (turn, static, rows), shared, members, own, rows=rows, only=going)
+        ahead = written(ahead, going, found)
+    return ahead[0]
+
+
+def _leg(static: tuple[Turn, Any, int], shared: Any, members: Any, starts: Any) -> Any:
+    """The stage. Each state has beside it the number of steps that it has left."""
+    (turn, static, rows), (starts, ahead) = static, starts
+    least = worth_gathering(ahead[1], rows)
+
+    def once(ahead: tuple[Any, Arr]) -> tuple[Any, Arr]:
+        (state, left), going = ahead, _may_go_on(ahead)
+        return either(going, turn(static, shared, members, starts, state), state), left - going
+
+    return repeated(once, ahead, ahead[1].max(), lambda ahead: _may_go_on(ahead).mean() > least)
+
+
+def _may_go_on(ahead: tuple[Any, Arr]) -> Arr:
+    return is_running(ahead[0]) & (ahead[1] > 0)
 
 
 def is_running(state: Any) -> Arr:

@@ -15,8 +15,6 @@ from l2ejax.solvers.status import Status, first_of
 
 TOLERANCE = 1e-11
 """On the squared Newton decrement. The last step is still taken, and leaves about this error."""
-FIRST_REGION = 1.0, 0.0
-"""Its radius and its metric."""
 
 _REMEMBERED = 0.5  # of the metric, from one step to the next
 _NOISE = 1e-10  # changes in the value below this may be rounding or quadrature error
@@ -72,21 +70,13 @@ def nowhere(theta: Arr, *, slips: bool) -> Evaluation:
     return Evaluation(zero + np.inf, zero + 1, xp.zeros_like(theta), None, slip)
 
 
-def region_of(state: State) -> tuple[Arr, Arr]:
-    """The radius and the metric with which a new descent from its point takes the same steps."""
-    return state.radius, state.metric / _REMEMBERED
-
-
-def init(
-    theta: Arr, floor: Arr, region: tuple[Arr, Arr] = FIRST_REGION, *, slips: bool = False
-) -> State:
+def init(theta: Arr, floor: Arr, *, slips: bool = False) -> State:
     """The state before the first evaluation."""
     before = nowhere(theta, slips=slips)
     zero, flat = 0 * before.unit, before.gradient
     before = before._replace(hessian=flat[..., None] + np.eye(theta.shape[-1]))
-    radius, metric = zero + region[0], flat + region[1]
     return State(
-        theta, theta, before, metric, radius, zero, zero, zero + np.nan, zero, zero + floor, zero
+        theta, theta, before, flat, zero + 1, zero, zero, zero + np.nan, zero, zero + floor, zero
     )
 
 

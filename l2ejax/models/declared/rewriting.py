@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 Operation = Callable[..., list[Array]]
@@ -19,7 +21,7 @@ MOST_ITERATIONS = 2000
 
 
 def rewritten(function: core.ClosedJaxpr, change: Change) -> core.ClosedJaxpr:
-    """The function with `change` applied to its equations, at any depth."""
+    """The function with `change` applied to its equations, at any depth. It repeats none."""
     jaxpr = function.jaxpr
 
     def operation(equation: Any) -> Operation:
@@ -33,6 +35,15 @@ def rewritten(function: core.ClosedJaxpr, change: Change) -> core.ClosedJaxpr:
             return tuple(map(inside, setting))
         return rewritten(setting, change) if isinstance(setting, core.ClosedJaxpr) else setting
 
+    def replaced(equation: Any) -> Operation:
+        if equation.primitive is core.primitives.remat_p:  # it only saves memory, so open it
+            inner = core.ClosedJaxpr(equation.params["jaxpr"], [])
+            return core.jaxpr_as_fun(rewritten(inner, change))
+        if (replacement := change(equation, operation(equation))) is not None:
+            return replacement
+        settings = {name: inside(value) for name, value in equation.params.items()}
+        return operation(equation.replace(params=settings))
+
     def run(*arguments: Array) -> list[Array]:
         known = dict(zip(jaxpr.constvars, function.consts, strict=True))
         known.update(zip(jaxpr.invars, arguments, strict=True))
@@ -40,15 +51,21 @@ def rewritten(function: core.ClosedJaxpr, change: Change) -> core.ClosedJaxpr:
         def read(atom: Any) -> Array:
             return atom.val if isinstance(atom, core.Literal) else known[atom]
 
+        def identity(atom: Any) -> Any:
+            if isinstance(atom, core.Literal):
+                return atom.aval, np.asarray(atom.val).tobytes()
+            return id(known[atom])
+
+        done: dict[Any, list[Array]] = {}
         for equation in jaxpr.eqns:
-            if equation.primitive is core.primitives.remat_p:  # it only saves memory, so open it
-                inner = core.ClosedJaxpr(equation.params["jaxpr"], [])
-                replacement: Any = core.jaxpr_as_fun(rewritten(inner, change))
-            elif (replacement := change(equation, operation(equation))) is None:
-                settings = {name: inside(value) for name, value in equation.params.items()}
-                replacement = operation(equation.replace(params=settings))
-            results = replacement(*map(read, equation.invars))
-            known.update(zip(equation.outvars, results, strict=True))
+            settings = {
+                name: value if isinstance(value, int | str | tuple) else id(value)
+                for name, value in equation.params.items()
+            }
+            key = equation.primitive, *settings.items(), *map(identity, equation.invars)
+            if equation.effects or key not in done:
+                done[key] = replaced(equation)(*map(read, equation.invars))
+            known.update(zip(equation.outvars, done[key], strict=True))
         return list(map(read, jaxpr.outvars))
 
     return jax.make_jaxpr(run)(*function.in_avals)
@@ -62,9 +79,7 @@ def limited(
     Args:
         hold: Applied to a loop's state before each iteration, to stop some of its derivatives.
     """
-    traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-    run = core.jaxpr_as_fun(rewritten(traced, partial(_counted, hold)))
-    return jax.jit(lambda *values: jax.tree.unflatten(jax.tree.structure(results), run(*values)))
+    return jax.jit(_changed(partial(_counted, hold), function, shapes))
 
 
 def _counted(hold: Hold, equation: Any, _: Operation) -> Operation | None:
@@ -105,15 +120,36 @@ def _chosen(which: Array, new: Any, old: Array) -> Array:
     return jnp.where(which.reshape(which.shape + (1,) * (old.ndim - which.ndim)), new, old)
 
 
-def with_strong_zeros(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The function's result if 0 times anything, and 0 over anything, were 0.
+def with_strong_zeros(value: Callable[..., Any], derivatives: Callable[..., Any], *at: Any) -> Any:
+    """A value, and its derivatives if 0 times anything, and 0 over anything, were 0.
 
     In the chain rule that is the limit: (x/a)**n does not move with a where x is 0, nor does
     1/(1 + exp(a)) once that overflows. A derivative that is really infinite stays so.
     """
-    traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    found = core.jaxpr_as_fun(rewritten(traced, _zero_first))(*jax.tree.leaves(arguments))
+    traced, results = jax.make_jaxpr(lambda *a: (value(*a), derivatives(*a)), return_shape=True)(
+        *at
+    )
+    # The value's own operations come first. They stay as they are, for the derivatives too.
+    equations, first = traced.jaxpr.eqns, traced.jaxpr.outvars[0]
+    count = sum(k + 1 for k, each in enumerate(equations) if any(a is first for a in each.outvars))
+    plain = set(map(id, equations[:count]))
+
+    def change(equation: Any, operation: Operation) -> Operation | None:
+        return operation if id(equation) in plain else _zero_first(equation, operation)
+
+    found = core.jaxpr_as_fun(rewritten(traced, change))(*jax.tree.leaves(at))
     return jax.tree.unflatten(jax.tree.structure(results), found)
+
+
+def with_shared_powers(function: Callable[..., Any], *shapes: Any) -> Callable[..., Any]:
+    """The function, such that all the derivatives of a power come from its one value."""
+    return _changed(_shared_power, function, shapes)
+
+
+def _changed(change: Change, function: Callable[..., Any], shapes: Any) -> Callable[..., Any]:
+    traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    run, structure = core.jaxpr_as_fun(rewritten(traced, change)), jax.tree.structure(results)
+    return lambda *values: jax.tree.unflatten(structure, run(*jax.tree.leaves(values)))
 
 
 def _zero_first(equation: Any, operation: Operation) -> Operation | None:
@@ -126,3 +162,24 @@ def _zero_first(equation: Any, operation: Operation) -> Operation | None:
         return [jnp.where((values[0] == 0) | (values[factors - 1] == 0), 0, result)]
 
     return strong
+
+
+def _shared_power(equation: Any, _: Operation) -> Operation | None:
+    return (lambda x, y: [_power(0, x, y)]) if equation.primitive.name == "pow" else None
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _power(less: int, x: Array, y: Array) -> Array:
+    """x to the power y − `less`."""
+    if not less:
+        return jax.lax.pow(x, y)
+    at_zero = jnp.where(y > less, 0.0, jnp.where(y == less, 1.0, jnp.inf))
+    return jnp.where(x == 0, at_zero, _power(less - 1, x, y) / x)
+
+
+@partial(_power.defjvp, symbolic_zeros=True)
+def _power_jvp(less: int, at: tuple[Array, Array], moves: tuple[Any, Any]) -> tuple[Array, Any]:
+    (x, y), value = at, _power(less, *at)
+    slopes = (y - less) * _power(less + 1, x, y), jnp.log(jnp.where(x == 0, 1, x)) * value
+    terms = zip(moves, slopes, strict=True)
+    return value, sum(move * slope for move, slope in terms if type(move) is not SymbolicZero)

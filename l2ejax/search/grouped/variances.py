@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from l2ejax.designs.groups import inverses, log_determinants
-from l2ejax.search.descent import answer
+from l2ejax.search.solving import answer
 from l2ejax.solvers import newton
 from l2ejax.solvers.loop import descended
 

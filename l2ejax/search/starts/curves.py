@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from l2ejax.criteria.curves import curve_positions
@@ -72,34 +71,46 @@ def has_curve_search(problem: Problem) -> bool:
     return few and not model.has_solver(layout) and has_quick_fit(_about_curve(model))
 
 
-def curve_starts(problem: Problem, samples: Samples) -> np.ndarray:
-    """A few θ for each member, the best first. They are NaN if no curve tried is defined."""
+def curve_starts(problem: Problem, samples: Samples, *, cautious: bool = False) -> np.ndarray:
+    """A few θ for each member, the best first. They are NaN if no curve tried is defined.
+
+    The last is the fit by least squares. A `cautious` search has no use for one that outliers hold.
+    """
     given = placed(
         problem, samples, np.full((len(samples.order), problem.space.size), np.nan), problem.start
     )
-    curve = Separable(problem)
     with np.errstate(all="ignore"):
-        return _searched(curve, samples.rows, samples.ordinary, given)
+        cells = 8 * samples.length
+        points = directly(partial(_points, problem), samples.rows, samples.ordinary, cells=cells)
+        solved = tuple(np.flatnonzero(points.linear.any(0)).tolist())
+        curve = Separable(problem.space, problem.fixed, solved)
+        found = _searched(curve, problem.seed, points, given[:, curve.positions])
+        return _finished(curve, points, found, cautious)
 
 
-def _searched(curve: Separable, rows: Rows, ordinary: np.ndarray, given: np.ndarray) -> np.ndarray:
-    (members, length), size = rows.weight.shape, len(curve.positions)
-    in_tiles, given = partial(directly, cells=8 * length), given[:, curve.positions]
-    points = in_tiles(partial(_points, curve), rows, ordinary)
+def _searched(curve: Separable, seed: int, points: Points, given: np.ndarray) -> _Found:
+    (members, length), size = points.target.shape, len(curve.positions)
     none = Curves(np.full((members, 1, size), np.nan), np.full((members, 1, length), np.nan))
     found = _Found(
         taken(none, np.s_[:, [0] * _KEPT]), none, np.zeros(members), np.ones(members) > 0
     )
     for number in range(len(_ROUNDS)):
-        work = partial(in_tiles, partial(_round, curve, number))
+        work = partial(_round, curve, number, np.random.default_rng([seed, number]))
         found = some(found.going, work, (points, given, found), found)
-    # Newton's method would crawl along a curved valley that the projection removes.
-    every = points.rows.weight[:, None]
+    return found
+
+
+def _finished(curve: Separable, points: Points, found: _Found, cautious: bool) -> np.ndarray:
+    every, best = points.rows.weight[:, None], taken(found.robust, np.s_[:, :1])
     plain = curve.projected(points, found.plain.theta, every)
-    plain = curve.descended(points, plain, every, _LAST_STEPS)
+    behind = np.subtract(*_cauchy_loss(curve, points, _side_by_side(plain, best).residual).T)
+    wanted = ~(behind > _RIVAL) | (not cautious)
+    # Newton's method would crawl along a curved valley that the projection removes.
+    plain = curve.descended(points, plain, every, _LAST_STEPS * wanted[:, None])
+    plain = either(wanted, plain, best)
     remote = ((every[:, 0] > 0) & ~points.ordinary).any(1)
     robust = some(remote, partial(_doubting_remote, curve), (points, found.robust), found.robust)
-    return _completed(curve, points, _side_by_side(robust, plain))
+    return _completed(curve, points, _side_by_side(robust, plain), wanted)
 
 
 def _doubting_remote(curve: Separable, inputs: tuple[Points, Curves]) -> Curves:
@@ -117,9 +128,9 @@ def _doubting_remote(curve: Separable, inputs: tuple[Points, Curves]) -> Curves:
     return either(contradicted, _side_by_side(own, taken(curves, np.s_[:, :-1])), curves)
 
 
-def _points(curve: Separable, rows: Rows, ordinary: np.ndarray) -> Points:
+def _points(problem: Problem, rows: Rows, ordinary: np.ndarray) -> Points:
     """The rows in order of x, with the curve's value that each suggests and how precisely."""
-    problem, model = curve.problem, unweighted(curve.problem.space.model)
+    curve, model = Separable(problem.space, problem.fixed), unweighted(problem.space.model)
     order = np.lexsort([*np.moveaxis(rows.x, -1, 0)[::-1], rows.weight == 0])
     rows, ordinary = picked((rows, ordinary), order)
     rows = rows._replace(known=without_ends(rows.known))
@@ -142,18 +153,15 @@ def _points(curve: Separable, rows: Rows, ordinary: np.ndarray) -> Points:
     return points._replace(linear=curve.linear(rows, probes))
 
 
-def _round(curve: Separable, number: int, inputs: tuple[Points, np.ndarray, _Found]) -> _Found:
+def _round(
+    curve: Separable, number: int, rng: Any, inputs: tuple[Points, np.ndarray, _Found]
+) -> _Found:
     (points, given, found), (chains, _, _, steps) = inputs, _ROUNDS[number]
-    rng = np.random.default_rng([curve.problem.seed, number])
     weight = _chain_weights(points, chains, rng)
     begun = _evolved(curve, number, rng, points, weight, given, found.robust)
     begun = _within_a_turn(curve, points, begun, weight)
-
-    each = taken(points, np.arange(len(given)).repeat(chains))
-    weight, begun = jax.tree.map(lambda a: a.reshape(-1, 1, a.shape[-1]), (weight, begun))
-    plain = curve.descended(each, begun, weight, steps)
-    robust = curve.descended(each, plain, None, steps // 2)
-    plain, robust = jax.tree.map(lambda a: a.reshape(-1, chains, a.shape[-1]), (plain, robust))
+    plain = curve.descended(points, begun, weight, steps)
+    robust = curve.descended(points, plain, None, steps // 2)
 
     plain, robust = _side_by_side(found.plain, plain), _side_by_side(found.robust, robust)
     plain = picked(plain, squares(plain, points.rows.weight[:, None]).argmin(1)[:, None])
@@ -171,26 +179,22 @@ def _evolved(
     curve: Separable, number: int, rng: Any, points: Points, weight: Any, given: Any, known: Curves
 ) -> Curves:
     """Each chain's best guess. Every other chain begins at a `known` curve, if there is one."""
-    problem, (chains, each, generations, _) = curve.problem, _ROUNDS[number]
-    members, size = given.shape
+    (chains, each, generations, _), size = _ROUNDS[number], given.shape[1]
     typical = np.nanmedian(np.where(weight[:, 0] > 0, points.target, np.nan), 1, keepdims=True)
     misfit = known.residual[:, 0] if number else (points.target - typical) * points.precision
     misfit = np.nan_to_num(misfit / np.abs(misfit).max(1, keepdims=True)) ** 2 * (weight[:, 0] > 0)
     parents = known.theta[:, np.arange(chains) // 2 % _KEPT]
     parents[:, ::2], best, least = np.nan, None, np.inf
     for _ in range(generations):
-        drawn = guesses(problem.space, curve.positions, points, misfit + 1e-6, chains * each, rng)
+        drawn = guesses(curve.space, curve.positions, points, misfit + 1e-6, chains * each, rng)
         # One or two of the coordinates that are searched are drawn again.
         order = rng.random((chains, each, size)) + points.linear[:, None, None]
         again = order.argsort().argsort() <= rng.integers(2, size=(chains, each, 1))
         theta = np.where(again, np.nan, parents[:, :, None])
         if number == 0:
             theta[:, 0] = np.where(np.isnan(given[:, None]), theta[:, 0], given[:, None])
-        theta = theta.reshape(members, -1, size)
-        own = weight.repeat(each, 1)
-        tried = curve.projected(points, np.where(np.isnan(theta), drawn, theta), own)
-        loss = squares(tried, own).reshape(members, chains, each)
-        tried, loss = picked(tried, loss.argmin(2) + each * np.arange(chains)), loss.min(2)
+        theta = np.where(np.isnan(theta), drawn.reshape(theta.shape), theta)
+        loss = squares(tried := curve.best(points, theta, weight), weight)
         best, least = either(loss < least, tried, best or tried), np.minimum(loss, least)
         parents = best.theta
     assert best is not None
@@ -260,17 +264,17 @@ def _has_pattern(curve: Separable, points: Points, residual: np.ndarray) -> np.n
     return np.vecdot(z[:, 1:], z[:, :-1]) / np.vecdot(z, z) * np.sqrt(count) > _PATTERN
 
 
-def _completed(curve: Separable, points: Points, curves: Curves) -> np.ndarray:
+def _completed(curve: Separable, points: Points, curves: Curves, plain: np.ndarray) -> np.ndarray:
     """θ, with the family's other parameters fitted to the rows near each curve."""
-    problem, (members, count, size) = curve.problem, curves.theta.shape
-    space, model = problem.space, unweighted(problem.space.model)
+    space, (members, count, size) = curve.space, curves.theta.shape
+    model = unweighted(space.model)
     theta = curve.whole(curves.theta)
     if size == space.size:
         return theta
     near = np.abs(curves.residual) <= _EXPLAINED * curve.scale(points, curves.residual)
-    near[:, -1] = True  # it is the fit by least squares
+    near[plain, -1] = True  # it is the fit by least squares
     rows = taken(points.rows, np.s_[np.arange(members).repeat(count), None])
-    known = {name: np.asarray(value)[None, None, None] for name, value in problem.fixed.items()}
+    known = {name: np.asarray(value)[None, None, None] for name, value in curve.fixed.items()}
     known = {k: v for k, v in (known | rows.known).items() if k not in model.curve_names}
     mean = curve.at(points.rows, curves.theta)[0].reshape(rows.y.shape)
     known |= {

@@ -66,7 +66,7 @@ def default_subsets(problem: Problem, samples: Samples) -> int:
     return math.ceil(np.clip(min(needed, _SCREENING_WORK / (length * size**2)), 11, most))
 
 
-def drawn(problem: Problem, samples: Samples) -> Draws:
+def drawn(problem: Problem, samples: Samples, *, cautious: bool) -> Draws:
     """All that the starts need from the host: random numbers, ranks and pilots."""
     number = None if problem.restarts is None else max(problem.restarts, 1)
     if problem.only_start:
@@ -74,7 +74,7 @@ def drawn(problem: Problem, samples: Samples) -> Draws:
     if problem.limited and not has_quick_fit(problem.space.model):
         return Draws(standard_pilots(problem, samples)[:, :number])  # a subset would need most rows
     if number is None and has_curve_search(problem):
-        return Draws(curve_starts(problem, samples))
+        return Draws(curve_starts(problem, samples, cautious=cautious))
     return subsets(problem, samples, number, beginnings(problem, samples))
 
 
@@ -99,7 +99,7 @@ def beginnings(problem: Problem, samples: Samples) -> np.ndarray:
 
 def starts(problem: Problem, samples: Samples, criterion: DPD) -> Starts:
     """The points to descend from. The user's own comes first."""
-    draws, free = drawn(problem, samples), problem.restarts is None
+    draws, free = drawn(problem, samples, cautious=criterion.adapts), problem.restarts is None
     ranked, theta = samples.ordinary | (criterion.ranking == "all"), draws.begin
     tightest = np.full(len(ranked), -np.inf)
     if draws.subsets is not None:

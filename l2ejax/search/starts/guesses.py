@@ -1,8 +1,10 @@
 """Random values for a curve's parameters, in each of the units that they might have."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
-from l2ejax.execution.arrays import picked
 from l2ejax.models.space import Space, limits
 from l2ejax.search.quantiles import reaching
 from l2ejax.search.starts.separable import Points
@@ -29,33 +31,38 @@ def guesses(
     column, kind = rng.integers(x.shape[-1], size=shape), rng.choice(len(_SHARES), shape, p=_SHARES)
     level, sign = rng.random(shape), np.where(rng.random(shape) < _NEGATIVE, -1, 1)
 
-    def between(low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
-        return sign * low * (high / low) ** level
+    base, power = rng.choice([1, np.log(10)], shape), rng.choice([-2, 2, 2, 3], shape)
+    size, span, members = np.abs(x), np.ptp(x, axis=1), np.arange(len(x))[:, None]
+    largest, least = size.max(1), size.min(1, where=size > 0, initial=1e300)
+    typical = np.sqrt(np.vecdot(weight, points.target**2) / weight.sum(1))[:, None]
+    finest = np.clip(np.count_nonzero(weight, 1), 10, 300)[:, None]
 
-    def row_by(mass: np.ndarray) -> np.ndarray:
+    def between(at: Any, low: Any, high: Any) -> np.ndarray:
+        return sign[at] * low * (high / low) ** level[at]
+
+    def row_by(at: Any, mass: np.ndarray) -> np.ndarray:
         through = np.cumsum(mass / mass.sum(1, keepdims=True), 1)
-        rows = reaching(through, np.tile(level.ravel(), (len(x), 1))).reshape(-1, *shape)
-        return np.take_along_axis(picked(x, rows), column[None, ..., None], -1)[..., 0]
+        return x[members, reaching(through, np.tile(level[at], (len(x), 1))), column[at]]
 
-    size, span = np.abs(x), np.ptp(x, axis=1)[:, column]
-    largest, least = size.max(1)[:, column], size.min(1, where=size > 0, initial=1e300)[:, column]
-    typical = np.sqrt(np.vecdot(weight, points.target**2) / weight.sum(1))[:, None, None]
-    finest = np.clip(np.count_nonzero(weight, 1), 10, 300)[:, None, None]
-    place = row_by(weight)
-    kinds = [
-        between(0.2, 8),
-        row_by(weight * misfit),
-        span * between(1 / finest, 3),
-        between(0.3, 2 * finest) / span,
-        between(least, 3 * largest),
-        1 / between(least, 3 * largest),
-        place,
-        np.where(sign > 0, np.log(np.abs(place)) / rng.choice([1, np.log(10)], shape), typical),
-        between(0.3, 100) / largest ** rng.choice([-2, 2, 2, 3], shape),
-        between(1e-5, 1e5),
+    def in_x(at: Any) -> np.ndarray:
+        return between(at, least[:, column[at]], 3 * largest[:, column[at]])
+
+    kinds: list[Callable[[Any], np.ndarray]] = [
+        lambda at: between(at, 0.2, 8),
+        lambda at: row_by(at, weight * misfit),
+        lambda at: span[:, column[at]] * between(at, 1 / finest, 3),
+        lambda at: between(at, 0.3, 2 * finest) / span[:, column[at]],
+        in_x,
+        lambda at: 1 / in_x(at),
+        lambda at: row_by(at, weight),
+        lambda at: np.where(sign[at] > 0, np.log(np.abs(row_by(at, weight))) / base[at], typical),
+        lambda at: between(at, 0.3, 100) / largest[:, column[at]] ** power[at],
+        lambda at: between(at, 1e-5, 1e5),
     ]
-    value = np.choose(kind, kinds)
-    value = np.where(np.isfinite(value) & (value != 0), value, kinds[0])
+    value = np.empty((len(x), *shape))
+    for number, drawn in enumerate(kinds):
+        value[:, kind == number] = drawn(kind == number)
+    value = np.where(np.isfinite(value) & (value != 0), value, kinds[0](...))
     interval = _is_interval(space)[positions]
     free = np.where(interval, 8 * level - 4, np.log(np.abs(value)))
     return np.where(space.unitless[positions], free, value)

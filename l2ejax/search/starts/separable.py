@@ -3,17 +3,22 @@
 Parameters that enter linearly are solved for at every point, so only the others are searched.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from l2ejax.criteria.curves import curve_jet, curve_positions
-from l2ejax.execution.arrays import either, some
+from l2ejax.execution.arrays import Arr, either, library, picked
+from l2ejax.execution.stages import by_starts
 from l2ejax.inputs.rows import Rows
-from l2ejax.search.problem import Problem
+from l2ejax.models.base import Params
+from l2ejax.models.matrices import gram_matrix, solve_small
+from l2ejax.models.space import Space
 from l2ejax.search.quantiles import weighted_quantile
+from l2ejax.solvers.loop import carried
+from l2ejax.solvers.status import Status, first_of
 
 _ABSENT = -200.0
 """The logarithm at which a positive coefficient adds nothing, yet shows what it multiplies."""
@@ -51,33 +56,34 @@ class _Steps(NamedTuple):
     curves: Curves
     damping: Any
     metric: Any
-    going: Any
+    status: Any
 
 
 @dataclass(frozen=True)
 class Separable:
-    """The curve of a problem."""
+    """The curve of a problem. All but `linear` and the methods that run stages is array code."""
 
-    problem: Problem
+    space: Space
+    fixed: Any
+    solved: tuple[int, ...] = ()
+    """The coordinates that are linear for some member."""
 
     @cached_property
     def positions(self) -> np.ndarray:
-        return curve_positions(self.problem.space)
+        return curve_positions(self.space)
 
     @cached_property
     def logarithms(self) -> np.ndarray:
-        return self.problem.space.unitless[self.positions]
+        return self.space.unitless[self.positions]
 
-    def at(self, rows: Rows, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def at(self, rows: Rows, theta: Arr) -> tuple[Arr, Arr]:
         """The curves at their own coordinates, and their slopes on an axis before the rows."""
-        found = curve_jet(self.problem.space, self.whole(theta), self.problem.fixed, rows, 1)
-        return found.value[..., 0], np.stack([each[..., 0] for each in found.slopes], -2)
+        value, slopes = self._jet(rows, theta)
+        return value, library(value).stack(slopes, -2)
 
-    def whole(self, theta: np.ndarray) -> np.ndarray:
+    def whole(self, theta: Arr) -> Arr:
         """With zeros for the family's coordinates."""
-        whole = np.zeros((*theta.shape[:-1], self.problem.space.size))
-        whole[..., self.positions] = theta
-        return whole
+        return _among(theta, self.positions, self.space.size)
 
     def linear(self, rows: Rows, theta: np.ndarray) -> np.ndarray:
         """Per member, coordinates that leave their own and each other's slopes alone at these θ."""
@@ -95,67 +101,96 @@ class Separable:
             linear[:, at] &= ~(disturbs[:, at] & linear)[:, : at + 1].any(1)
         return linear
 
-    def projected(self, points: Points, theta: np.ndarray, weight: np.ndarray) -> Curves:
+    def projected(self, points: Points, theta: Arr, weight: Arr) -> Curves:
         """With the linear coordinates at their best for these weights, by curve and row."""
-        linear, used = points.linear[:, None], points.linear.any(0)
-        theta = np.where(linear, _ABSENT * self.logarithms, theta)
-        value, slopes = self.at(points.rows, theta)
+        xp, linear, used = library(theta), points.linear[:, None], np.array(self.solved, int)
+        theta = xp.where(linear, _ABSENT * self.logarithms, theta)
+        value, slopes = self._jet(points.rows, theta)
         precision = points.precision[:, None]
         residual = (points.target[:, None] - value) * precision
-        basis = np.where(linear[..., used, None], slopes[:, :, used], 0) * precision[:, :, None]
-        coef, norm = _least_squares(basis, residual, weight)
-        least = _LEAST_SHARE * np.sqrt(np.vecdot(weight, residual**2))[..., None] / norm
-        coef = np.where(self.logarithms[used] & ~(coef > 0), least, coef)
-        solved = np.where(self.logarithms[used], _ABSENT + np.log(coef), coef)
-        theta[..., used] = np.where(linear[..., used], solved, theta[..., used])
-        return Curves(theta, residual - (coef[..., None, :] @ basis)[..., 0, :])
+        if not self.solved:
+            return Curves(theta, residual)
+        basis = [xp.where(linear[..., at, None], slopes[at], 0) * precision for at in self.solved]
+        coef, norm = _solved(*_products(basis, residual, weight))
+        least = _LEAST_SHARE * xp.sqrt((weight * residual**2).sum(-1))[..., None] / norm
+        coef = xp.where(self.logarithms[used] & ~(coef > 0), least, coef)
+        solved = xp.where(self.logarithms[used], _ABSENT + xp.log(coef), coef)
+        theta = xp.where(linear, _among(solved, used, theta.shape[-1]), theta)
+        return Curves(theta, residual - sum(coef[..., at, None] * a for at, a in enumerate(basis)))
+
+    def best(self, points: Points, guesses: np.ndarray, weight: np.ndarray) -> Curves:
+        """The best projection of each curve's guesses, which are on an axis after the curves'."""
+        cells = guesses.shape[2] * weight.shape[2]
+        return by_starts(_best, self._static, self.fixed, points, (guesses, weight), rows=cells)
 
     def descended(
-        self, points: Points, curves: Curves, weight: np.ndarray | None, steps: int
+        self, points: Points, curves: Curves, weight: np.ndarray | None, steps: Any
     ) -> Curves:
-        """By Levenberg and Marquardt's steps, for one curve a member.
+        """By Levenberg and Marquardt's steps.
 
         Args:
             weight: By member, curve and row; or None for a Cauchy's weights at each step.
         """
-        going = np.isfinite(curves.residual).all(-1)
-        state = _Steps(curves, np.full(going.shape, 0.01), np.zeros(curves.theta.shape), going)
-        for _ in range(steps):
-            state = some(state.going, self._step, (points, weight, state), state)
-        return state.curves
+        status = first_of((~np.isfinite(curves.residual).all(-1), Status.INVALID))
+        state = _Steps(curves, np.full(status.shape, 0.01), np.zeros(curves.theta.shape), status)
+        arguments = self._static, self.fixed, points, weight
+        return carried(_step, arguments, state, steps, rows=points.target.shape[1]).curves
 
-    def scale(self, points: Points, residual: np.ndarray) -> np.ndarray:
+    def scale(self, points: Points, residual: Arr) -> Arr:
         """The median size of the residuals that the parameters have not used up."""
-        weight = points.rows.weight[:, None]
-        middle = np.minimum(weight.sum(-1) + len(self.positions) + 1, 2 * weight.sum(-1)) / 2
-        rounding = 1e-14 * np.abs(points.target * points.precision).max(1, keepdims=True) + 1e-300
-        return np.maximum(weighted_quantile(np.abs(residual), weight, middle), rounding)[..., None]
+        xp, weight = library(residual), points.rows.weight[:, None]
+        middle = xp.minimum(weight.sum(-1) + len(self.positions) + 1, 2 * weight.sum(-1)) / 2
+        rounding = 1e-14 * abs(points.target * points.precision).max(1, keepdims=True) + 1e-300
+        return xp.maximum(weighted_quantile(abs(residual), weight, middle), rounding)[..., None]
 
-    def _step(self, inputs: tuple[Points, Any, _Steps]) -> _Steps:
-        points, weight, (curves, damping, metric, _) = inputs
-        if weight is None:
-            ratio = curves.residual / (2 * self.scale(points, curves.residual))
-            weight = points.rows.weight[:, None] / (1 + ratio**2)
-        slopes = self.at(points.rows, curves.theta)[1] * points.precision[:, None, None]
-        slopes = np.where(np.isfinite(slopes), slopes, 0)
-        metric = np.maximum(metric / 4, np.vecdot(slopes**2, weight[:, :, None]))
-        penalty = damping[..., None] * metric * ~points.linear[:, None]
-        step = _least_squares(slopes, curves.residual, weight, penalty)[0]
-        longest = np.abs(step * (self.logarithms & ~points.linear[:, None])).max(-1, keepdims=True)
-        step /= np.maximum(longest / _LONGEST_LOG_STEP, 1)
-        trial = self.projected(points, curves.theta + step, weight)
-        gain = 1 - squares(trial, weight) / squares(curves, weight)
-        # In a long valley even slight damping stops the steps, so they end only without it.
-        still = np.abs(gain) < _STILL
-        going = ~(still & (damping < _DAMPING[0])) & (damping < _DAMPING[1])
-        damping = damping * np.select([still & (damping < 1), gain > 0], [1e-5, 1 / 5], 8)
-        return _Steps(either(gain > 0, trial, curves), damping, metric, going)
+    @property
+    def _static(self) -> "Separable":
+        return replace(self, fixed=None)
+
+    def _jet(self, rows: Rows, theta: Arr) -> tuple[Arr, list[Arr]]:
+        found = curve_jet(self.space, self.whole(theta), self.fixed, rows, 1)
+        return found.value[..., 0], [each[..., 0] for each in found.slopes]
 
 
-def squares(curves: Curves, weight: np.ndarray) -> np.ndarray:
+def _best(static: Separable, fixed: Params, points: Points, starts: tuple[Arr, Arr]) -> Curves:
+    (guesses, weight), xp = starts, library(starts)
+    members, count, each, size = guesses.shape
+    weight = weight.repeat(each, 1)
+    tried = replace(static, fixed=fixed).projected(
+        points, guesses.reshape(members, -1, size), weight
+    )
+    loss = squares(tried, weight).reshape(members, count, each)
+    return picked(tried, loss.argmin(2) + each * xp.arange(count))
+
+
+def _step(static: Separable, fixed: Params, points: Points, weight: Arr, state: _Steps) -> _Steps:
+    curve, (curves, damping, metric, _), xp = replace(static, fixed=fixed), state, library(state)
+    if weight is None:
+        ratio = curves.residual / (2 * curve.scale(points, curves.residual))
+        weight = points.rows.weight[:, None] / (1 + ratio**2)
+    slopes = [each * points.precision[:, None] for each in curve._jet(points.rows, curves.theta)[1]]
+    slopes = [xp.where(xp.isfinite(each), each, 0) for each in slopes]
+    gram, right = _products(slopes, curves.residual, weight)
+    metric, searched = xp.maximum(metric / 4, gram.diagonal(0, -2, -1)), ~points.linear[:, None]
+    step = _solved(gram, right, damping[..., None] * metric * searched)[0]
+    longest = abs(step * (curve.logarithms & searched)).max(-1, keepdims=True)
+    step /= xp.maximum(longest / _LONGEST_LOG_STEP, 1)
+    trial = curve.projected(points, curves.theta + step, weight)
+    gain = 1 - squares(trial, weight) / squares(curves, weight)
+    # In a long valley even slight damping stops the steps, so they end only without it.
+    still = abs(gain) < _STILL
+    status = first_of(
+        (still & (damping < _DAMPING[0]), Status.CONVERGED),
+        (~(damping < _DAMPING[1]), Status.STALLED),
+    )
+    damping = damping * xp.where(still & (damping < 1), 1e-5, xp.where(gain > 0, 1 / 5, 8))
+    return _Steps(either(gain > 0, trial, curves), damping, metric, status)
+
+
+def squares(curves: Curves, weight: Arr) -> Arr:
     """The weighted sum of squared residuals, or ∞ for a curve that is not defined."""
-    total = np.vecdot(weight, curves.residual**2) + 0 * curves.theta.sum(-1)
-    return np.where(np.isfinite(total), total, np.inf)
+    xp, total = library(curves), (weight * curves.residual**2).sum(-1) + 0 * curves.theta.sum(-1)
+    return xp.where(xp.isfinite(total), total, np.inf)
 
 
 def own_norms(basis: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -164,20 +199,30 @@ def own_norms(basis: np.ndarray, weight: np.ndarray) -> np.ndarray:
     return norm / np.sqrt(np.abs(np.diagonal(np.linalg.inv(correlation), axis1=-2, axis2=-1)))
 
 
-def _least_squares(
-    basis: np.ndarray, target: np.ndarray, weight: np.ndarray, penalty: Any = 0.0
-) -> tuple[np.ndarray, np.ndarray]:
-    """The coefficients of the basis, whose axis is before the rows', and its norms."""
-    weighted = basis * weight[..., None, :]
-    correlation, norm = _correlations(weighted @ basis.mT, penalty)
-    norm = np.where(norm > 0, norm, 1)
-    right = np.vecdot(weighted, target[..., None, :]) / norm
-    return np.linalg.solve(correlation, right[..., None])[..., 0] / norm, norm
+def _among(values: Arr, positions: np.ndarray, size: int) -> Arr:
+    """Vectors of this size, with the values at these positions and zeros elsewhere."""
+    xp, source = library(values), np.full(size, len(positions))
+    source[positions] = np.arange(len(positions))
+    return xp.concatenate([values, xp.zeros((*values.shape[:-1], 1))], -1)[..., source]
 
 
-def _correlations(gram: np.ndarray, penalty: Any = 0.0) -> tuple[np.ndarray, np.ndarray]:
+def _products(basis: list[Arr], target: Arr, weight: Arr) -> tuple[Arr, Arr]:
+    """The weighted inner products of the basis with itself, and with the target."""
+    every = gram_matrix([*basis, target], weight)
+    return every[..., :-1, :-1], every[..., :-1, -1]
+
+
+def _solved(gram: Arr, right: Arr, penalty: Any = 0.0) -> tuple[Arr, Arr]:
+    """The coefficients of a basis with these `_products`, and its norms."""
+    correlation, norm = _correlations(gram, penalty)
+    norm = library(norm).where(norm > 0, norm, 1)
+    return solve_small(correlation, right / norm) / norm, norm
+
+
+def _correlations(gram: Arr, penalty: Any = 0.0) -> tuple[Arr, Arr]:
     """The penalised matrix, scaled to a unit diagonal and safe to invert; and the scales."""
-    norm, identity = np.sqrt(np.diagonal(gram, 0, -2, -1) + penalty), np.eye(gram.shape[-1])
-    unit = np.where(norm > 0, 1 / norm, 0)
+    xp, identity = library(gram), np.eye(gram.shape[-1])
+    norm = xp.sqrt(gram.diagonal(0, -2, -1) + penalty)
+    unit = xp.where(norm > 0, 1 / norm, 0)
     matrix = gram * unit[..., None] * unit[..., None, :] * (1 - identity) + (1 + _RIDGE) * identity
-    return np.where(np.isfinite(matrix).all((-2, -1), keepdims=True), matrix, identity), norm
+    return xp.where(xp.isfinite(matrix).all((-2, -1), keepdims=True), matrix, identity), norm
