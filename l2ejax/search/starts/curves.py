@@ -74,7 +74,7 @@ def has_curve_search(problem: Problem) -> bool:
 def curve_starts(problem: Problem, samples: Samples, *, cautious: bool = False) -> np.ndarray:
     """A few θ for each member, the best first. They are NaN if no curve tried is defined.
 
-    The last is the fit by least squares. A `cautious` search has no use for one that outliers hold.
+    The last is the fit by least squares. For a `cautious` search it stays rough if outliers hold it.
     """
     given = placed(
         problem, samples, np.full((len(samples.order), problem.space.size), np.nan), problem.start
@@ -107,10 +107,9 @@ def _finished(curve: Separable, points: Points, found: _Found, cautious: bool) -
     wanted = ~(behind > _RIVAL) | (not cautious)
     # Newton's method would crawl along a curved valley that the projection removes.
     plain = curve.descended(points, plain, every, _LAST_STEPS * wanted[:, None])
-    plain = either(wanted, plain, best)
     remote = ((every[:, 0] > 0) & ~points.ordinary).any(1)
     robust = some(remote, partial(_doubting_remote, curve), (points, found.robust), found.robust)
-    return _completed(curve, points, _side_by_side(robust, plain), wanted)
+    return _completed(curve, points, _side_by_side(robust, plain))
 
 
 def _doubting_remote(curve: Separable, inputs: tuple[Points, Curves]) -> Curves:
@@ -264,7 +263,7 @@ def _has_pattern(curve: Separable, points: Points, residual: np.ndarray) -> np.n
     return np.vecdot(z[:, 1:], z[:, :-1]) / np.vecdot(z, z) * np.sqrt(count) > _PATTERN
 
 
-def _completed(curve: Separable, points: Points, curves: Curves, plain: np.ndarray) -> np.ndarray:
+def _completed(curve: Separable, points: Points, curves: Curves) -> np.ndarray:
     """θ, with the family's other parameters fitted to the rows near each curve."""
     space, (members, count, size) = curve.space, curves.theta.shape
     model = unweighted(space.model)
@@ -272,7 +271,7 @@ def _completed(curve: Separable, points: Points, curves: Curves, plain: np.ndarr
     if size == space.size:
         return theta
     near = np.abs(curves.residual) <= _EXPLAINED * curve.scale(points, curves.residual)
-    near[plain, -1] = True  # it is the fit by least squares
+    near[:, -1] = True  # it is the fit by least squares
     rows = taken(points.rows, np.s_[np.arange(members).repeat(count), None])
     known = {name: np.asarray(value)[None, None, None] for name, value in curve.fixed.items()}
     known = {k: v for k, v in (known | rows.known).items() if k not in model.curve_names}
