@@ -90,10 +90,7 @@ def recorded(arguments):
             mock.patch.object(PagedSource, "_pass", autospec=True, side_effect=real)
         )
         l2.fit(*arguments)
-        tiled, original = mock.Mock(wraps=stages.tiled), stages.tiled
-        for module in [m for name, m in sys.modules.items() if name.startswith("l2ejax.")]:
-            if vars(module).get("tiled") is original:
-                stack.enter_context(mock.patch.object(module, "tiled", tiled))
+        tiled = stack.enter_context(mock.patch.object(stages, "in_numpy", wraps=stages.in_numpy))
         model, y, *X = arguments
         few = l2.Censored(y.low[:100], y.high[:100]) if isinstance(y, l2.Censored) else y[:100]
         l2.fit(model, few, *(each[:100] for each in X))
@@ -138,7 +135,7 @@ def heaviest_stage(calls, card, device):
     height, sharding = memory.members(MEMBERS, each(*call), card), SingleDeviceSharding(device)
     tiles = shaped(tuple(tiles), sharding, lambda shape: (1, height, *shape[1:]))
     with mock.patch.object(stages, "current_device", lambda: card):
-        program = stages._compiled.lower(stage, static, None, shaped(shared, sharding), tiles)
+        program = stages._compiled.lower(stage, static, None, *shaped((shared, 1), sharding), tiles)
     return program.compile(), -(-MEMBERS // height), 1
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from jax.experimental.ode import odeint
 from jax.scipy.special import betainc, gammainc
 from numpyro.distributions import constraints
@@ -11,6 +12,7 @@ from scipy import optimize, special
 
 import l2ejax as l2
 from l2ejax.models.declared.derivatives import Differentiable
+from l2ejax.models.declared.rewriting import with_shared_powers
 
 
 @jax.custom_vjp
@@ -88,3 +90,28 @@ def test_a_curve_from_an_adaptive_solver_has_errors():
     assert [fit.params[name] for name in start] == pytest.approx(expected, rel=1e-5)
     errors = [fit.stderr[name] for name in start]
     assert errors == pytest.approx(np.sqrt(np.diag(covariance)), rel=0.35)
+
+
+@pytest.mark.parametrize(
+    ("x", "y"), [(2.5, 0.7), (1e-30, -1.5), (0.0, 1.0), (0.0, 2.0), (0.0, 3.5), (-1.5, 3.0)]
+)
+def test_a_shared_power_has_the_derivatives_of_calculus(x, y):
+    with jax.enable_x64(True):
+        power = with_shared_powers(lambda x, y: x**y, x, y)
+        slope, bend = jax.jacfwd(power), jax.jacfwd(jax.jacfwd(power))
+        assert_allclose([power(x, y), slope(x, y)], [x**y, y * x ** (y - 1)], rtol=1e-13)
+        if x or y > 1:
+            assert_allclose(bend(x, y), y * (y - 1) * x ** (y - 2), rtol=1e-13)
+        if x > 0:
+            mixed = x ** (y - 1) * (1 + y * np.log(x))
+            assert_allclose(jax.jacfwd(slope, 1)(x, y), mixed, rtol=1e-13)
+            assert_allclose(jax.hessian(power, 1)(x, y), x**y * np.log(x) ** 2, rtol=1e-13)
+
+
+def test_operations_that_differ_in_a_last_digit_are_not_merged():
+    def gap(x):
+        return x * np.array(1 + 1e-12) - x * np.array(1.0) + x[::-1] - x[:]
+
+    with jax.enable_x64(True):
+        x = np.array([1e12, 1e12 + 4])
+        assert_allclose(with_shared_powers(gap, x)(x), gap(x), rtol=1e-3)

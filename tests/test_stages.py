@@ -1,5 +1,7 @@
 """Array code gives the same answer whether it runs in NumPy or is compiled."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +10,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import constraints
 
 import l2ejax as l2
+from benchmarks.catalogue import CURVES
 from l2ejax.execution import stages
 from l2ejax.execution.arrays import some
+from l2ejax.execution.place import working
 from l2ejax.search.quantiles import reaching, weighted_quantile
 from l2ejax.solvers.eigen import eigh
+from l2ejax.solvers.loop import carried
+from l2ejax.solvers.status import Status, first_of
 
 rng = np.random.default_rng
 LINE = l2.Regression(l2.Normal())
@@ -56,6 +62,29 @@ def test_rotations_find_the_eigenvalues(order):
     assert_allclose(vectors @ vectors.mT - np.eye(order), 0, atol=1e-13)
 
 
+class Count(NamedTuple):
+    value: Any
+    status: Any
+
+
+def count_up(_, stride, offset, goal, state):
+    value = state.value + stride + offset[:, None]
+    return Count(value, first_of((value >= goal, Status.CONVERGED)))
+
+
+@pytest.mark.parametrize(("members", "batch_rows"), [(1, 0), (700, 0), (700, 10**6)])
+def test_each_start_takes_its_own_steps_whatever_its_neighbours_do(members, batch_rows):
+    offset = rng(0).integers(3, size=members) * 1.0
+    goal, most = rng(1).geometric(0.1, (members, 9)) * 1.0, rng(2).integers(12, size=(members, 9))
+    with working(), stages.batch_of(batch_rows):
+        begun = Count(0 * goal, 0 * goal)
+        ended = carried(count_up, (None, 1.0, offset, goal), begun, most, rows=32)
+    stride = 1 + offset[:, None]
+    needed = np.ceil(goal / stride)
+    assert_array_equal(ended.value, stride * np.minimum(needed, most))
+    assert_array_equal(ended.status == Status.CONVERGED, needed <= most)
+
+
 def lines(count=12, rows=45):
     """Clean, or with outliers in y, or in x too; or with good rows far out in x."""
     X, kind = rng(0).normal(size=(count, rows, 2)), np.arange(count) % 4
@@ -72,12 +101,18 @@ def logistic(p, y):
 
 Y, X = lines()
 OWN = l2.Density(logistic, {"loc": constraints.real, "scale": constraints.positive})
+HILL = CURVES["Hill"]
 PLAIN = {"criterion": l2.DPD(0.3)}
 CASES = {
     "the default": (LINE, (Y, X), {}),
     "counts": (l2.Regression(l2.Poisson()), (abs(Y).round(), X / 8), PLAIN),
     "a kink": (l2.Laplace(), (Y,), PLAIN),
     "a density": (OWN, (Y,), PLAIN | {"start": {"loc": 1.0}}),
+    "a curve": (
+        HILL.model,
+        (HILL.sample(rng(0), 24, 0.1)[0], np.tile(HILL.x[:, None], (24, 1, 1))),
+        {},
+    ),
     "a mixture": (
         l2.Mixture(l2.Normal(), 2),
         (Y + 9 * (np.arange(45) % 2),),

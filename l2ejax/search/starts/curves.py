@@ -74,7 +74,7 @@ def has_curve_search(problem: Problem) -> bool:
 def curve_starts(problem: Problem, samples: Samples, *, cautious: bool = False) -> np.ndarray:
     """A few θ for each member, the best first. They are NaN if no curve tried is defined.
 
-    The last is the fit by least squares. For a `cautious` search it stays rough if outliers hold it.
+    The last is the fit by least squares. A `cautious` search leaves it rough if outliers hold it.
     """
     given = placed(
         problem, samples, np.full((len(samples.order), problem.space.size), np.nan), problem.start
