@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 from jax.experimental.ode import odeint
 from jax.scipy.special import betainc, gammainc
+from numpy.testing import assert_allclose
 from numpyro.distributions import constraints
 from scipy import optimize, special
 

@@ -499,6 +499,20 @@ def test_a_known_label_in_another_form_is_no_new_group(fitted, new):
     assert fit.predict({"x": [0], "g": [new(9999)]}) == fit.predict({"x": [0]}, effects=False)
 
 
+@pytest.mark.parametrize("formula", ["y ~ x + (1 | g)", "y ~ x | g"])
+@pytest.mark.parametrize("noise", [1e-8, 0])
+def test_gross_errors_do_not_stand_in_for_slight_noise(formula, noise):
+    rng, g = np.random.default_rng(3), np.arange(480) // 12
+    x, errors = rng.normal(size=480), (rng.random(480) < 0.2) * rng.normal(0, 30, 480)
+    y = rng.normal(0, 50, 40)[g] + 2 * x + rng.normal(0, noise, 480) + errors
+    data = {"y": y, "x": x, "g": g}
+    if noise:
+        assert l2.fit_formula(formula, data).params["scale"] == pytest.approx(noise, rel=0.15)
+    else:
+        with pytest.raises(l2.FitError, match="exactly"):
+            l2.fit_formula(formula, data)
+
+
 def test_rows_without_noise_get_their_cause():
     with pytest.raises(l2.FitError, match="exactly"):
         l2.fit_formula("y ~ x + (1 | g)", panel().assign(y=3.0))

@@ -23,6 +23,8 @@ _ABSORBED = 1e-13
 """The share of a column's sum of squares that is left, if the effects absorb it."""
 _EXACT, _RUNNING = 50.0, 0.1
 """A rise in log W, and a last step in a standard coefficient, that mean no finite fit."""
+_HELD_UP = 1e-3
+"""The rejected rows' mean squared pull, in deviations. With any real noise it is under 1e-6."""
 
 
 class FewTrialsError(InputError):
@@ -142,12 +144,20 @@ def require_finite(
             f"{lost.sum():,} row(s) are outside the support of {family.objective.space.model!r}, "
             "so their likelihood is 0. Mend them, or use the default criterion."
         )
-    if not family.discrete and np.log(np.median(last.expected.information) / first) > _EXACT:
+    if not family.discrete and _has_no_noise(scoring, found, first):
         raise FitError(NO_NOISE)
     stride = np.abs(last.stride[coordinates.linked.constant :])
     if family.discrete and family.linked and (stride > _RUNNING).any():
         name = (labels.x or ())[stride.argmax()]
         raise SeparationError.of(f"The coefficient of {name!r} runs off: drop it.", None, False)
+
+
+def _has_no_noise(scoring: Scoring, found: Weighed, first: float) -> bool:
+    """Whether the scale fell to rounding, or to the bias from rejected rows' least weights."""
+    information, frequency = found.last.expected.information, scoring.frequency
+    pulls = (found.beliefs.rows * found.last.observed.scores[0]) ** 2 / information
+    held_up = np.nansum(frequency * pulls, where=found.weights == 0) > _HELD_UP * frequency.sum()
+    return bool(held_up or np.log(np.median(information) / first) > _EXACT)
 
 
 NO_NOISE = "The effects and the predictors fit most rows exactly, so there is no scale to estimate."

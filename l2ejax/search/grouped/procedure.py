@@ -23,6 +23,8 @@ _MOSTLY = 0.75
 """Remote rows are tried only if the others predict this share of them."""
 _BELIEVED = 0.6
 """About the mean weight of a row under a cautious fit, which the rule for remote rows assumes."""
+_MOST_PULL = 1e-3
+"""A rejected row's, in deviations. Its least weight would otherwise bias a fit of slight noise."""
 _SLOWEST, _FASTEST = 0.02, 1.8
 _SETTLED = 1e-5, 1e-4
 """The mean squared change in weight, at first and once it is damped. In long data a few rows take
@@ -111,11 +113,11 @@ class _Judge:
         for number in range(_JUDGED_ROUNDS):
             last: Any = None  # let the old round go before the next is made
             last, before = scoring(point, beliefs), weights
-            rows, taper = self._rows(_squares(scoring, last, point, beliefs))
+            rows, taper = self._rows(squares := _squares(scoring, last, point, beliefs))
+            most = np.where(squares < LARGEST, _MOST_PULL / np.sqrt(squares), 1)
+            floor = np.minimum(self.start.floor * (rows + 0.01), most)
             levels = map(_levels, scoring.levels(last), point.covariances, point.effects)
-            weights, floors = map(
-                list, zip((rows * allowed, self.start.floor * (rows + 0.01)), *levels, strict=True)
-            )
+            weights, floors = map(list, zip((rows * allowed, floor), *levels, strict=True))
             if number >= _FREE_ROUNDS:
                 weights = list(map(_damped, before, weights))
             own, *held = map(np.maximum, weights, floors)
