@@ -9,7 +9,7 @@ from jax import Array
 
 _OPTIONS: dict[str, int | bool] = {
     "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_parallel_codegen_split_count": 2,  # more parts each cost more than they save
 }
 if jax.__version_info__ < (0, 11):
     # The older code generator, which later versions lack, takes half the time and is as good.
