@@ -11,6 +11,9 @@ from l2ejax.compiling import row_sums
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.models.special import cholesky_pair
 
+_SMALL = 8
+"""Up to this order, LAPACK's cost is mostly that of a call for each matrix."""
+
 
 def times(vectors: Arr, matrix: Arr) -> Arr:
     """Each vector @ its matrix. Along the last leading axes that share one, it is one product."""
@@ -35,6 +38,8 @@ def whitener(matrix: Arr) -> Arr:
 def solve(matrix: Arr, right: Arr) -> Arr:
     """matrix⁻¹ @ right, for positive definite matrices. Both have the same leading axes."""
     if library(matrix, right) is not np:
+        if matrix.shape[-1] <= _SMALL:
+            return _eliminated(matrix, right)
         return cho_solve((jnp.linalg.cholesky(matrix, symmetrize_input=False), True), right)
     unit = matrix.diagonal(0, -2, -1)[..., None] ** -0.5  # or the units would choose the pivots
     return unit * _or_nan(np.linalg.solve, matrix * unit * unit.mT, right * unit)
@@ -53,17 +58,17 @@ def gram_matrix(vectors: list[Arr], weight: Arr) -> Arr:
     return jnp.stack(sums, -1)[..., place]
 
 
-def solve_small(matrix: Arr, right: Arr) -> Arr:
-    """matrix⁻¹ @ a vector, for positive definite matrices that are too small to repay LAPACK."""
-    if library(matrix, right) is np:
-        return np.linalg.solve(matrix, right[..., None])[..., 0]
-    system = jnp.moveaxis(jnp.concatenate([matrix, right[..., None]], -1), (-2, -1), (0, 1))
-    size = len(system)
+def _eliminated(matrix: Arr, right: Arr) -> Arr:
+    """By Gauss and Jordan, with the stack on the last axes, where it fills the vector units."""
+    system, size = (
+        jnp.moveaxis(jnp.concatenate([matrix, right], -1), (-2, -1), (0, 1)),
+        matrix.shape[-1],
+    )
     for k in range(size):
-        row = system[k] / system[k, k]
+        row = system[k, 1:] / system[k, 0]
         others = (np.arange(size) != k).reshape(size, *[1] * row.ndim)
-        system = jnp.where(others, system - system[:, k, None] * row, row)
-    return jnp.moveaxis(system[:, -1], 0, -1)
+        system = jnp.where(others, system[:, 1:] - system[:, :1] * row, row)
+    return jnp.moveaxis(system, (0, 1), (-2, -1))
 
 
 def _or_nan(function: Callable[..., np.ndarray], *stacks: np.ndarray) -> np.ndarray:

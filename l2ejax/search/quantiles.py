@@ -49,7 +49,12 @@ def _bisected(values: Array, weight: Array, mass: Array) -> Array:
         enough = total >= mass
         return jnp.where(enough, low, jnp.minimum(above, high)), jnp.where(enough, below, high)
 
-    ends = keys.min(-1), keys.max(-1)
+    ends = jax.lax.reduce(
+        (keys, keys),
+        (_GREATEST, _LEAST),
+        lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])),
+        (keys.ndim - 1,),
+    )
     ends = jax.lax.while_loop(lambda ends: jnp.less(*ends).any(), halved, ends)
     return _as_ordered(ends[1]).view(jnp.float64)
 

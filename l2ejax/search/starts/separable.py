@@ -14,7 +14,7 @@ from l2ejax.execution.arrays import Arr, either, library, picked
 from l2ejax.execution.stages import by_starts
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
-from l2ejax.models.matrices import gram_matrix, solve_small
+from l2ejax.models.matrices import gram_matrix, solve
 from l2ejax.models.space import Space
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.solvers.loop import carried
@@ -216,7 +216,7 @@ def _solved(gram: Arr, right: Arr, penalty: Any = 0.0) -> tuple[Arr, Arr]:
     """The coefficients of a basis with these `_products`, and its norms."""
     correlation, norm = _correlations(gram, penalty)
     norm = library(norm).where(norm > 0, norm, 1)
-    return solve_small(correlation, right / norm) / norm, norm
+    return solve(correlation, (right / norm)[..., None])[..., 0] / norm, norm
 
 
 def _correlations(gram: Arr, penalty: Any = 0.0) -> tuple[Arr, Arr]:
