@@ -36,7 +36,7 @@ from l2ejax.execution.arrays import Arr, added, library
 from l2ejax.execution.kernels import over_rows
 from l2ejax.inputs.rows import Rows
 from l2ejax.integrals.rule import Rule
-from l2ejax.models.base import Params
+from l2ejax.models.base import Model
 from l2ejax.models.composite.components import (
     Parts,
     Series,
@@ -45,9 +45,10 @@ from l2ejax.models.composite.components import (
     log_sum_and_shares,
 )
 from l2ejax.models.composite.mixture_integral import of_normals
+from l2ejax.models.composite.regression import Regression
 from l2ejax.models.families.multivariate_normal import Normals, NormalTerms
 from l2ejax.models.families.normal import Normal
-from l2ejax.models.methods import is_shifted_pair
+from l2ejax.models.methods import is_shifted_pair, locations
 from l2ejax.models.special import HALF_LOG_2PI
 
 _NUMBERS = 2**17
@@ -106,10 +107,17 @@ def _component_jet(static: tuple[Coordinates, int], common: Any, row: Any) -> Je
     return jet(log_density, coordinates.size, order if coordinates.size else 0)
 
 
-def _normal_jets(params: Params, y: Arr) -> _Jets:
+def _normal_location(family: Model) -> str | None:
+    """The parameter that is the mean, if this is a plain normal or a linear regression of one."""
+    if type(family) is Regression and type(family.inner) is Normal:
+        return "intercept" if "intercept" in locations(family) and not family.driven else None
+    return "loc" if type(family) is Normal else None
+
+
+def _normal_jets(loc: Arr, scale: Arr, y: Arr) -> _Jets:
     """The same in `loc` and log `scale`. Doing without the kernel saves a third of the time."""
-    xp, inverse = library(params, y), 1 / params["scale"][..., None]
-    z = (y[:, :, None] - params["loc"][..., None]) * inverse
+    xp, inverse = library(loc, scale, y), 1 / scale
+    z = (y[..., None, :] - loc) * inverse
     slope, square = z * inverse, z * z
     curves = [xp.broadcast_to(-(inverse**2), z.shape), -2 * slope, -2 * square]
     return _Jets(xp.log(inverse) - HALF_LOG_2PI - square / 2, [slope, square - 1], curves)
@@ -215,15 +223,14 @@ class Mixtures:
         """Each row's, which are sums over one point with the rows as an axis of groups."""
         if not rows.known:
             return self._row_terms(rows, weight, y)
-        known = self._by_distance(self._at(rows))
+        known = self._by_distance(self._at(rows)) or self._by_blocks(rows, weight)
 
         def of_block(block: slice) -> RowTerms:
             own = (a[:, :, block] if a.shape[2] > 1 else a for a in (weight, y, *known))
             return self._row_terms(rows.take(np.s_[:, block]), *own)
 
-        numbers = self.design.stacked_size
-        numbers *= self._nodes // 2 if self._integrates and not known else numbers
-        parts = [of_block(block) for block in self._blocks(rows, weight, numbers, _BLOCK // 8)]
+        blocks = self._blocks(rows, weight, self.design.stacked_size, _BLOCK // 8)
+        parts = [of_block(block) for block in blocks]
         join = library(parts).concatenate
         return RowTerms(*(None if a[0] is None else join(a, 2) for a in zip(*parts, strict=True)))
 
@@ -280,28 +287,27 @@ class Mixtures:
         if family.model.multivariate:
             normals = Normals.of(family.common)
             return lambda y: normals.at(y[:, :, None].mT)
-        if type(family.model) is Normal and self.design.coordinates.size == 2:
-            return partial(_normal_jets, family.common)
-        common = family.common, self.theta[..., self.design.shared]
+        if (location := _normal_location(family.model)) and self.design.coordinates.size == 2:
+            params = {name: value[..., None] for name, value in family.common.items()} | family.own
+            return partial(_normal_jets, params[location], params["scale"])
+        shared = self.theta[..., self.design.shared]
+        common = family.common, shared if family.axes == 3 else shared[:, :, None]
 
         def jets(y: Arr) -> _Jets:
-            rows = family.own, y[:, :, None]
+            rows = family.own, y[..., None, :]
             order = 2 if library(common, rows) is np else min(self.order, 2)  # one kernel for all
             static = self.design.coordinates, order
-            return _Jets(*over_rows(_component_jet, static, common, rows, 3, _BLOCK))
+            return _Jets(*over_rows(_component_jet, static, common, rows, family.axes, _BLOCK))
 
         return jets
 
-    def _at_nodes(self, parts: Parts, y: Arr) -> _Jets:
-        """The same at several y for each row. The rows become an axis of groups."""
-        xp, (rows, count) = library(parts.family[1:3], y), y.shape[2:]
-        own = {
-            name: xp.repeat(value, count * rows // value.shape[3], 3)
-            for name, value in parts.family.own.items()
-        }
-        spread = parts._replace(family=parts.family._replace(own=own))
-        found = self._terms(spread)(y.reshape(*y.shape[:2], -1))
-        return jax.tree.map(lambda a: a.reshape(*a.shape[:3], rows, count).swapaxes(2, 3), found)
+    def _by_blocks(self, rows: Rows, weight: Arr) -> Series:
+        """Each row's own `_integral`, a few rows at a time; or nothing, if they share one."""
+        if not (self._integrates and self._at(rows).own):
+            return ()
+        blocks = self._blocks(rows, weight, self.design.stacked_size * self._nodes // 2, 1)
+        parts = [self._integral(self._at(rows.take(np.s_[:, block]))) for block in blocks]
+        return tuple(library(each).concatenate(each, 2) for each in zip(*parts, strict=True))
 
     def _by_distance(self, at: Any) -> Series:
         """The `_integral` of a shifted pair, interpolated in their distance; or else nothing."""
@@ -342,7 +348,7 @@ class Mixtures:
 
         y, log_weight = at.rule(alpha[..., 0])
         power, rule = 1 + alpha[..., None], Rule(y, log_weight)
-        terms = self._at_nodes(parts, y)
+        terms = self._terms(by_row)(y)
         log_f, shares = log_sum_and_shares(terms.log_f + by_row.log_weights)
         value = rule.log_sum(power * log_f)
         if not order:

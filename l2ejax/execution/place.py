@@ -18,6 +18,10 @@ MEMBERS = "members"
 batch_mesh: ContextVar[Mesh | None] = ContextVar("batch_mesh", default=None)
 """The devices that share a batch, along the axis `MEMBERS`, if there are several."""
 
+# glibc returns to the system every array that is larger than any it has freed, up to 32 MB. Page
+# faults could then take two thirds of a fit. This one is freed at once, and is never touched.
+np.empty(31 * 2**20, np.uint8)
+
 
 @contextmanager
 def numpy_rules() -> Iterator[None]:
