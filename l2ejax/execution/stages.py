@@ -26,11 +26,11 @@ MOST_DIRECT_ROWS = 20_000
 """A pass over more is compiled."""
 _MIDDLING_BATCH, _LARGE_BATCH = 2**14, 2**18
 """Members × rows, from which a batch repays the compiling of its own kernels, and of its stages."""
-_DIRECT_CELLS, _COMPILED_CELLS = 2**16, 2**13
+_DIRECT_CELLS, _COMPILED_CELLS = 2**16, 2**14
 """Members × starts × rows in a tile on a CPU."""
 _IDLE_CELLS = 2048
 """Starts × rows, whose evaluation in NumPy costs as much as gathering the others."""
-_MOST_ABREAST, _TILES = 64, 8
+_MOST_ABREAST, _TILES = 128, 8
 """On a CPU, the most members in a tile, and the fewest tiles in a call."""
 
 Stage = Callable[[Any, Any, Any, Any], Any]
