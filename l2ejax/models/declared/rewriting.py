@@ -21,7 +21,7 @@ MOST_ITERATIONS = 2000
 
 
 def rewritten(function: core.ClosedJaxpr, change: Change) -> core.ClosedJaxpr:
-    """The function with `change` applied to its equations, at any depth. It repeats none."""
+    """The function with `change` applied to its equations, at any depth. Repeats are merged."""
     jaxpr = function.jaxpr
 
     def operation(equation: Any) -> Operation:
@@ -126,9 +126,8 @@ def with_strong_zeros(value: Callable[..., Any], derivatives: Callable[..., Any]
     In the chain rule that is the limit: (x/a)**n does not move with a where x is 0, nor does
     1/(1 + exp(a)) once that overflows. A derivative that is really infinite stays so.
     """
-    traced, results = jax.make_jaxpr(lambda *a: (value(*a), derivatives(*a)), return_shape=True)(
-        *at
-    )
+    both = jax.make_jaxpr(lambda *a: (value(*a), derivatives(*a)), return_shape=True)
+    traced, results = both(*at)
     # The value's own operations come first. They stay as they are, for the derivatives too.
     equations, first = traced.jaxpr.eqns, traced.jaxpr.outvars[0]
     count = sum(k + 1 for k, each in enumerate(equations) if any(a is first for a in each.outvars))
