@@ -15,7 +15,7 @@ from scipy.special import expit
 
 import l2ejax as l2
 from l2ejax.inputs.rows import PREDICTORS, Rows
-from l2ejax.search import descent, remote
+from l2ejax.search import descent, remote, solving
 
 LINE = l2.Regression(l2.Normal())
 COUNTS = l2.NegativeBinomial()
@@ -366,7 +366,7 @@ def test_giving_up_hopeless_starts_saves_work_and_changes_no_fit(monkeypatch):
     y[:, :12] += 50
     model = l2.Mixture(l2.MultivariateNormal(), 3)
 
-    def counted(objective, theta, *rest, evaluate=descent.evaluate):
+    def counted(objective, theta, *rest, evaluate=solving.evaluate):
         evaluated[-1] += theta.shape[0] * theta.shape[1]
         return evaluate(objective, theta, *rest)
 
@@ -374,7 +374,7 @@ def test_giving_up_hopeless_starts_saves_work_and_changes_no_fit(monkeypatch):
         evaluated.append(0)
         return l2.fit_many(model, y).params["loc"]
 
-    monkeypatch.setattr(descent, "evaluate", counted)
+    monkeypatch.setattr(solving, "evaluate", counted)
     raced = fitted()
     monkeypatch.setattr(descent, "_FIRST_LEG", descent.ITERATIONS)
     np.testing.assert_allclose(raced, fitted(), atol=1e-7)
