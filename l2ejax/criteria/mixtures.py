@@ -10,7 +10,7 @@ multivariate normal is a mixture of one.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array
 
 from l2ejax.criteria.interpolation import interpolated
-from l2ejax.criteria.jets import Jet, jet, pairs
+from l2ejax.criteria.jets import Jet, jet
 from l2ejax.criteria.objective import (
     Objective,
     Pulls,
@@ -48,6 +48,7 @@ from l2ejax.models.composite.mixture_integral import of_normals
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.families.multivariate_normal import Normals, NormalTerms
 from l2ejax.models.families.normal import Normal
+from l2ejax.models.matrices import triangle_places
 from l2ejax.models.methods import is_shifted_pair, locations
 from l2ejax.models.special import HALF_LOG_2PI
 
@@ -79,21 +80,13 @@ class _Jets(NamedTuple):
         return _totals(self.slopes, weight)
 
     def curvature(self, weight: Arr) -> Arr:
-        return _totals(self.curves, weight)[..., 1 + _square(len(self.slopes))]
+        return _totals(self.curves, weight)[..., 1 + triangle_places(len(self.slopes))]
 
 
 def _totals(terms: list[Arr], weight: Arr) -> Arr:
     """The weight's own sum, and then the weighted sum of each."""
     xp = library(terms, weight)
     return xp.stack([weight.sum(-1), *(xp.vecdot(each, weight) for each in terms)], -1)
-
-
-@lru_cache
-def _square(size: int) -> np.ndarray:
-    """Each entry's place among the `pairs`."""
-    every = range(size)
-    places = [[pairs(size).index((min(i, j), max(i, j))) for j in every] for i in every]
-    return np.array(places, int).reshape(size, size)
 
 
 def _component_jet(static: tuple[Coordinates, int], common: Any, row: Any) -> Jet:
@@ -223,7 +216,8 @@ class Mixtures:
         """Each row's, which are sums over one point with the rows as an axis of groups."""
         if not rows.known:
             return self._row_terms(rows, weight, y)
-        known = self._by_distance(self._at(rows)) or self._by_blocks(rows, weight)
+        at = self._at(rows)
+        known = self._by_distance(at) or (self._by_blocks(rows, weight) if at.own else ())
 
         def of_block(block: slice) -> RowTerms:
             own = (a[:, :, block] if a.shape[2] > 1 else a for a in (weight, y, *known))
@@ -302,8 +296,8 @@ class Mixtures:
         return jets
 
     def _by_blocks(self, rows: Rows, weight: Arr) -> Series:
-        """Each row's own `_integral`, a few rows at a time; or nothing, if they share one."""
-        if not (self._integrates and self._at(rows).own):
+        """Each row's own `_integral`, a few rows at a time; or nothing, if none is needed."""
+        if not self._integrates:
             return ()
         blocks = self._blocks(rows, weight, self.design.stacked_size * self._nodes // 2, 1)
         parts = [self._integral(self._at(rows.take(np.s_[:, block]))) for block in blocks]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import jax.numpy as jnp
 import numpy as np
@@ -53,9 +54,15 @@ def gram_matrix(vectors: list[Arr], weight: Arr) -> Arr:
         return (stacked * weight[..., None, :]) @ stacked.mT
     left, right = np.triu_indices(len(vectors))
     sums = row_sums([weight * vectors[i] * vectors[j] for i, j in zip(left, right, strict=True)])
-    place = np.zeros((len(vectors),) * 2, int)
-    place[left, right] = place[right, left] = np.arange(len(sums))
-    return jnp.stack(sums, -1)[..., place]
+    return jnp.stack(sums, -1)[..., triangle_places(len(vectors))]
+
+
+@lru_cache
+def triangle_places(size: int) -> np.ndarray:
+    """Where each entry of a symmetric matrix is, in its upper triangle read row by row."""
+    places, (left, right) = np.zeros((size, size), int), np.triu_indices(size)
+    places[left, right] = places[right, left] = np.arange(len(left))
+    return places
 
 
 def _eliminated(matrix: Arr, right: Arr) -> Arr:

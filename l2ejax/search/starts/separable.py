@@ -195,7 +195,7 @@ def squares(curves: Curves, weight: Arr) -> Arr:
 
 def own_norms(basis: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """The norm of the part of each vector of a basis that the others do not span."""
-    correlation, norm = _correlations((basis * weight[..., None, :]) @ basis.mT)
+    correlation, norm = _correlations(gram_matrix(list(np.moveaxis(basis, -2, 0)), weight))
     return norm / np.sqrt(np.abs(np.diagonal(np.linalg.inv(correlation), axis1=-2, axis2=-1)))
 
 
