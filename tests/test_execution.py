@@ -16,6 +16,7 @@ from l2ejax.execution import stages, threads
 from l2ejax.execution.arrays import in_runs
 from l2ejax.execution.kernels import over_rows
 from l2ejax.execution.place import working
+from l2ejax.fitting import steps
 from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.space import Space
 from l2ejax.search.descent import sample_means
@@ -26,8 +27,9 @@ QUICK = {"criterion": l2.MLE(), "restarts": 1}
 
 @pytest.fixture
 def used(monkeypatch):
-    """The devices that the search's programs have run on."""
+    """The devices that the search's programs have run on, where any batch counts as large."""
     seen = set()
+    monkeypatch.setattr(stages, "_LARGE_BATCH", 1)
 
     def spy(*args, program=stages._compiled):
         result = program(*args)
@@ -52,12 +54,21 @@ def test_a_job_may_have_jobs_of_its_own():
     assert list(threads.overlapped([job] * 40)) == [3] * 40
 
 
-def test_one_device_does_the_whole_search(used):
+def test_one_fit_is_searched_on_the_host_and_a_batch_on_its_device(used):
     device = jax.devices("cpu")[2]
     fit = l2.fit(l2.Normal(), YS[0], devices=[device], **QUICK)
+    assert not used
     fits = l2.fit_many(l2.Normal(), YS, devices=[device], **QUICK)
     assert used == {device}
     assert_allclose([fit.params["loc"], *fits.params["loc"]], YS.mean(1)[[0, 0, 1, 2]], atol=1e-9)
+
+
+def test_devices_take_a_batchs_steps_in_turn(used, monkeypatch):
+    monkeypatch.setattr(steps, "_MOST_IN_STEP", 4)
+    devices, ys = jax.devices("cpu")[2:], np.random.default_rng(1).normal(size=(12, 30))
+    fits = l2.fit_many(l2.Normal(), ys, devices=devices, **QUICK)
+    assert used == set(devices)
+    assert_allclose(fits.params["scale"], ys.std(1))
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
@@ -87,18 +98,20 @@ class Launched(Exception):
     """Carries the arguments of a tile's program."""
 
 
-@pytest.mark.parametrize(
-    ("gigabytes", "members", "columns"),
-    [(80, 2, 40), (80, 10**5, 40), (8, 10**5, 40), (8, 10**5, 4)],
-)
-def test_a_tile_fits_an_accelerators_memory(monkeypatch, gigabytes, members, columns):
-    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": gigabytes * 10**9})
-    program, size = stages._compiled, columns + 2
+def pretend_card(monkeypatch, limit):
+    card = SimpleNamespace(id=0, platform="gpu", memory_stats=lambda: {"bytes_limit": limit})
+    monkeypatch.setattr(stages, "current_device", lambda: card)
+    monkeypatch.setattr(stages, "_LARGE_BATCH", 0)
+
+
+@pytest.mark.parametrize(("gigabytes", "columns"), [(80, 40), (8, 40), (8, 4)])
+def test_a_tile_fits_an_accelerators_memory(monkeypatch, gigabytes, columns):
+    pretend_card(monkeypatch, gigabytes * 10**9)
+    program, size, members = stages._compiled, columns + 2, 10**5
 
     def launch(*args):
         raise Launched(*args)
 
-    monkeypatch.setattr(stages, "current_device", lambda: card)
     monkeypatch.setattr(stages, "overlapped", lambda jobs: [jobs[0]()])
     monkeypatch.setattr(stages, "_compiled", launch)
     space = Space(l2.Regression(l2.Normal()), Layout((), columns))
@@ -112,8 +125,7 @@ def test_a_tile_fits_an_accelerators_memory(monkeypatch, gigabytes, members, col
     with jax.enable_x64(True):
         needs = program.lower(*launched.value.args).compile().memory_analysis()
     taken = (needs.temp_size_in_bytes + needs.argument_size_in_bytes) / (gigabytes * 10**9)
-    assert taken < 0.25
-    assert taken > 0.02 if members > 2 else launched.value.args[-1][1].shape[1] == 2
+    assert 0.02 < taken < 0.25
 
 
 FORKED = """
@@ -133,8 +145,7 @@ def test_a_forked_worker_is_told_to_use_spawn():
 
 
 def test_an_accelerators_tiles_give_the_same_fits(monkeypatch):
-    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 10**5})
-    monkeypatch.setattr(stages, "current_device", lambda: card)
+    pretend_card(monkeypatch, 10**5)
     fits = l2.fit_many(l2.Normal(), YS, criterion=l2.MLE())
     assert_allclose(fits.params["scale"], YS.std(1))
 

@@ -1,5 +1,6 @@
 """How much memory a program needs, and so how many members a tile or rows a block can hold."""
 
+from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from threading import Lock
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 from jax.extend import core
 
 _UNKNOWN_BYTES = 2**33
-_MOST_MEMBERS = 4096
-"""A tile waits for its slowest member, and this many fill any accelerator."""
+_MOST_MEMBERS, _MOST_CELLS = 2**14, 2**22
+"""These fill any accelerator: members in a tile, and those times their starts and rows."""
 _SHARE = 4
 """A tile gets one part in so many of a device's memory. Rows and other tiles need the rest."""
-_TURN = Lock()
+_TURNS: defaultdict[int, Lock] = defaultdict(Lock)
 
 
 def budget(device: Any) -> int:
@@ -25,18 +26,22 @@ def budget(device: Any) -> int:
 
 def turn(device: Any) -> AbstractContextManager:
     """To hold while a program is in flight. An accelerator has the budget for one at a time."""
-    return nullcontext() if device.platform == "cpu" else _TURN
+    return nullcontext() if device.platform == "cpu" else _TURNS[device.id]
 
 
 def rows(most: int, each: int, device: Any) -> int:
     """How many rows of `each` bytes a block holds. Two blocks may be in flight."""
-    return min(1 << (max(budget(device) // (2 * each), 1).bit_length() - 1), most)
+    return min(floored(budget(device) // (2 * each)), most)
 
 
-def members(wanted: int, each: int, device: Any) -> int:
-    """How many members of `each` bytes a tile holds: a power of 2, so that few shapes compile."""
-    most = 1 << (max(budget(device) // each, 1).bit_length() - 1)
-    return min(1 << (wanted - 1).bit_length(), most, _MOST_MEMBERS)
+def members(cells: int, each: int, device: Any) -> int:
+    """How many members a tile holds, where each has so many starts × rows, and so many bytes."""
+    return floored(min(budget(device) // each, _MOST_CELLS // cells, _MOST_MEMBERS))
+
+
+def floored(count: int) -> int:
+    """The largest power of 2 within a count, or 1. With such sizes, few shapes compile."""
+    return 1 << (max(count, 1).bit_length() - 1)
 
 
 def footprint(jaxpr: Any) -> int:

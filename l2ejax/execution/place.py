@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from itertools import cycle
 from typing import Any
 
 import jax
@@ -14,9 +15,7 @@ from l2ejax.execution.forks import refuse_fork
 
 Devices = tuple[Any, ...]
 
-MEMBERS = "members"
-batch_mesh: ContextVar[Mesh | None] = ContextVar("batch_mesh", default=None)
-"""The devices that share a batch, along the axis `MEMBERS`, if there are several."""
+_batch_devices: ContextVar[Devices] = ContextVar("batch_devices", default=())
 
 # glibc returns to the system every array that is larger than any it has freed, up to 32 MB. Page
 # faults could then take two thirds of a fit. This one is freed at once, and is never touched.
@@ -59,12 +58,17 @@ def sharded(devices: Any) -> Iterator[None]:
             "`devices` belong to several processes. Give each process its own samples, or its "
             "own `seed`, and `jax.local_devices()`."
         )
-    token = batch_mesh.set(Mesh(np.array(chosen), (MEMBERS,)) if len(chosen) > 1 else None)
+    token = _batch_devices.set(chosen)
     try:
         with working(chosen):
             yield
     finally:
-        batch_mesh.reset(token)
+        _batch_devices.reset(token)
+
+
+def in_turn() -> Iterator[Any]:
+    """The device for each step of a batch."""
+    return cycle(_batch_devices.get() or [current_device()])
 
 
 def current_device() -> Any:

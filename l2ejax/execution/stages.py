@@ -13,12 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
 
 from l2ejax.compiling import program
 from l2ejax.execution import memory
 from l2ejax.execution.arrays import library, taken
-from l2ejax.execution.place import MEMBERS, batch_mesh, current_device, host_device
+from l2ejax.execution.place import current_device
 from l2ejax.execution.stalls import may_stall
 from l2ejax.execution.threads import overlapped
 
@@ -32,6 +31,8 @@ _IDLE_CELLS = 2048
 """Starts × rows, whose evaluation in NumPy costs as much as gathering the others."""
 _MOST_ABREAST, _TILES = 128, 8
 """On a CPU, the most members in a tile, and the fewest tiles in a call."""
+_SHARING = 4
+"""A call has room for the rows of one member for so many starts."""
 
 Stage = Callable[[Any, Any, Any, Any], Any]
 """Array code at module level: (static, what all share, arrays by member, arrays by start)."""
@@ -69,8 +70,7 @@ def repays_kernels() -> bool:
 
 
 def compiles_stages() -> bool:
-    large = _batch_rows.get() >= _LARGE_BATCH
-    return large or bool(batch_mesh.get()) or current_device() != host_device()
+    return _batch_rows.get() >= _LARGE_BATCH
 
 
 def tiled(
@@ -93,38 +93,47 @@ def tiled(
             one axis of them, in place of the first two.
     """
     count, each = jax.tree.leaves(starts)[0].shape[:2]
-    device, mesh = current_device(), batch_mesh.get()
-    if (count == 1 and device == host_device()) or not compiles_stages():
+    if count == 1 or not compiles_stages():
         return in_numpy(stage, static, shared, members, starts, rows=rows, only=only)
 
-    on_cpu = device.platform == "cpu"
-    if only is not None and on_cpu:
+    if only is None:
+        member, start = np.arange(count), np.broadcast_to(np.arange(each), (count, each))
+    else:
         # Each start counts as a member, so that one program serves any number of them.
         member, start = np.nonzero(only)[0], np.argwhere(only)[:, 1:]
-    else:
-        member = np.arange(count)
-        start = np.broadcast_to(np.arange(each), (count, each))
-    devices = mesh.size if mesh else 1
-    if on_cpu:
-        cells = start.shape[1] * rows
-        height = min(1 << max(_COMPILED_CELLS // cells, 1).bit_length() - 1, _MOST_ABREAST)
+    device, cells = current_device(), start.shape[1] * rows
+    if device.platform == "cpu":
+        height = min(memory.floored(_COMPILED_CELLS // cells), _MOST_ABREAST)
         depth = max(_DIRECT_CELLS // (height * cells), _TILES)
     else:
-        one = shared, taken(members, np.s_[:1]), taken(starts, np.s_[:1])
-        depth = 1
-        height = memory.members(-(-count // devices), _footprint(stage, static, one), device)
-    span = depth * height * devices
+        one = shared, taken(members, np.s_[:1]), taken(starts, np.s_[:1, : start.shape[1]])
+        depth, height = 1, memory.members(cells, _footprint(stage, static, one), device)
+    span = depth * height
+    held = span if only is None else max(span // _SHARING, 1)
 
-    def run(first: int) -> Any:
-        used = min(len(member) - first, span)
-        at = np.minimum(np.arange(first, first + span), len(member) - 1).reshape(depth, -1)
-        tiles = taken(members, member[at]), taken(starts, (member[at, None], start[at]))
+    def run(first: int, stop: int) -> Any:
+        at = np.minimum(np.arange(first, first + span), stop - 1).reshape(depth, height)
+        owners, owner = np.unique(member[at], return_inverse=True)
+        own = taken(members, owners.take(np.arange(held), mode="clip"))
+        tiles = owner, taken(starts, (member[at, None], start[at]))
         with memory.turn(device):
-            found = _compiled(stage, static, mesh, shared, -(-used * depth // span), tiles)
-            return jax.tree.map(lambda a: np.asarray(a).reshape(span, *a.shape[2:])[:used], found)
+            found = _compiled(stage, static, shared, -((first - stop) // height), own, tiles)
+            found = jax.device_get(found)
+        return jax.tree.map(
+            lambda array: array.reshape(span, *array.shape[2:])[: stop - first], found
+        )
 
-    found = _joined(overlapped([partial(run, first) for first in range(0, len(member), span)]))
-    return found if only is None else taken(found, np.s_[:, 0] if on_cpu else only)
+    found = _joined(overlapped([partial(run, *call) for call in _calls(member, span, held)]))
+    return found if only is None else taken(found, np.s_[:, 0])
+
+
+def _calls(member: np.ndarray, span: int, held: int) -> Iterator[tuple[int, int]]:
+    """Runs of the sorted `member`, each of up to `span` entries and `held` different ones."""
+    first, rank = 0, np.unique(member, return_inverse=True)[1]
+    while first < len(member):
+        stop = min(first + span, int(np.searchsorted(rank, rank[first] + held)))
+        yield first, stop
+        first = stop
 
 
 def by_starts(
@@ -185,35 +194,28 @@ def _joined(parts: Iterable[Any]) -> Any:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
-@partial(program, static_argnums=(0, 1, 2))
-def _compiled(
-    stage: Stage, static: Any, mesh: Mesh | None, shared: Any, used: int, tiles: Any
-) -> Any:
-    """So many of a stack of tiles, each shared out among the devices."""
+@partial(program, static_argnums=(0, 1))
+def _compiled(stage: Stage, static: Any, shared: Any, used: int, members: Any, tiles: Any) -> Any:
+    """So many of a stack of tiles. Each has the positions of its members, and their starts."""
+    together = jax.jit(lambda tile: stage(static, shared, *tile))
 
-    def stack(shared: Any, used: Any, tiles: Any) -> Any:
-        together = jax.jit(lambda tile: stage(static, shared, *tile))
+    def apart(tile: Any) -> Any:
+        return taken(jax.lax.map(together, taken(tile, np.s_[:, None])), np.s_[:, 0])
 
-        def apart(tile: Any) -> Any:
-            return taken(jax.lax.map(together, taken(tile, np.s_[:, None])), np.s_[:, 0])
+    def tile_at(at: Any) -> Any:
+        owner, starts = taken(tiles, at)
+        return taken(members, owner), starts
 
-        traced = together.trace(taken(tiles, 0))
-        stalls = current_device().platform == "cpu" and may_stall(traced.jaxpr.jaxpr)
+    traced = together.trace(tile_at(0))
+    stalls = current_device().platform == "cpu" and may_stall(traced.jaxpr.jaxpr)
 
-        def step(at: Any, stacks: Any) -> Any:
-            found = (apart if stalls else together)(taken(tiles, at))
-            return jax.tree.map(lambda stack, one: stack.at[at].set(one), stacks, found)
+    def step(at: Any, stacks: Any) -> Any:
+        found = (apart if stalls else together)(tile_at(at))
+        return jax.tree.map(lambda stack, one: stack.at[at].set(one), stacks, found)
 
-        depth = len(jax.tree.leaves(tiles)[0])
-        blank = jax.tree.map(lambda a: jnp.zeros((depth, *a.shape), a.dtype), traced.out_info)
-        return jax.lax.fori_loop(0, used if depth > 1 else 1, step, blank)
-
-    if mesh is None:
-        return stack(shared, used, tiles)
-    whole, split = PartitionSpec(), PartitionSpec(None, MEMBERS)
-    return jax.shard_map(
-        stack, mesh=mesh, in_specs=(whole, whole, split), out_specs=split, check_vma=False
-    )(shared, used, tiles)
+    depth = len(tiles[0])
+    blank = jax.tree.map(lambda a: jnp.zeros((depth, *a.shape), a.dtype), traced.out_info)
+    return jax.lax.fori_loop(0, used if depth > 1 else 1, step, blank)
 
 
 def _footprint(stage: Stage, static: Any, arguments: Any) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from l2ejax.execution.place import batch_mesh, current_device, working
+from l2ejax.execution.place import current_device, working
 
 MOST_THREADS = 16
 """Beyond this the threads mostly wait for Python's lock."""
@@ -61,8 +61,7 @@ def streamed(jobs: Iterable[Callable[[], Any]], ahead: int) -> Iterator[Any]:
 
 def overlapped(jobs: Sequence[Callable[[], Any]]) -> Iterator[Any]:
     """The results of a batch's jobs, in order."""
-    # Threads could enqueue their programs on several devices in different orders.
-    if len(jobs) == 1 or batch_mesh.get():
+    if len(jobs) == 1:
         return (job() for job in jobs)
     return streamed(jobs, len(jobs))
 

@@ -13,7 +13,7 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.errors import InputError
 from l2ejax.estimators.base import ALONE, Estimator
 from l2ejax.execution.arrays import taken
-from l2ejax.execution.place import working
+from l2ejax.execution.place import in_turn, working
 from l2ejax.execution.progress import Advance
 from l2ejax.execution.stages import batch_of
 from l2ejax.execution.threads import overlapped
@@ -60,7 +60,11 @@ class BatchFitter:
         shared = [] if problem.penalty else steps(self._estimator, count)
         left = np.ones(len(count), bool)
         with batch_of(count.sum() * max(self.planned / len(count), 1)), problem.context():
-            for done in overlapped([partial(self._step, step, outcomes) for step in shared]):
+            jobs = [
+                partial(self._step, *each, outcomes)
+                for each in zip(shared, in_turn(), strict=False)
+            ]
+            for done in overlapped(jobs):
                 left[done] = False
                 advance(len(done))
         for member in np.flatnonzero(left).tolist():
@@ -105,16 +109,17 @@ class BatchFitter:
     def _estimator(self) -> Estimator:
         return estimator_for(self.problem, self.criterion)
 
-    def _step(self, step: Step, outcomes: Outcomes) -> list[int]:
+    def _step(self, step: Step, device: Any, outcomes: Outcomes) -> list[int]:
         """Record the members that can share a search, and return them."""
         (members, length), done = step, []
         short = length <= 2 * search_size(self.problem)
-        for own, group in self._short(members, length) if short else self._long(members):
-            kinds = self._estimator.kinds(group)
-            for kind in np.unique(kinds[kinds != ALONE]):
-                alike = np.flatnonzero(kinds == kind)
-                done += own[alike].tolist()
-                self._together(own[alike], group.take(alike), outcomes)
+        with working([device]):
+            for own, group in self._short(members, length) if short else self._long(members):
+                kinds = self._estimator.kinds(group)
+                for kind in np.unique(kinds[kinds != ALONE]):
+                    alike = np.flatnonzero(kinds == kind)
+                    done += own[alike].tolist()
+                    self._together(own[alike], group.take(alike), outcomes)
         return done
 
     def _short(self, members: np.ndarray, length: int) -> Iterator[tuple[np.ndarray, Members]]:

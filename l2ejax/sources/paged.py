@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from l2ejax.execution.arrays import added
-from l2ejax.execution.place import current_device, host_device
+from l2ejax.execution.place import current_device
 from l2ejax.execution.progress import progress
 from l2ejax.execution.stages import MOST_DIRECT_ROWS, compiles_passes
 from l2ejax.inputs.rows import Rows
@@ -91,10 +91,10 @@ class PagedSource(Source):
 def plan(like: Rows, count: int, devices: Sequence[Any] | None) -> Runner:
     """How to run passes over `count` rows shaped as `like`. None means JAX's default device."""
     devices = devices or [current_device()]
+    if len(devices) == 1 and count <= MOST_DIRECT_ROWS:
+        return _DIRECT
     if len(devices) > 1 or devices[0].platform != "cpu":
         return Shards.plan(like, count, devices)
-    if count <= MOST_DIRECT_ROWS and devices[0] == host_device():
-        return _DIRECT
     # JAX keys its caches on this setting, so leave it unset where that means the same.
     return Cores.plan(like, count, None if devices[0] == jax.local_devices()[0] else devices[0])
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from l2ejax.execution.memory import floored
 from l2ejax.execution.place import working
 from l2ejax.inputs.rows import Rows
 
@@ -83,7 +84,7 @@ def working_width(rows: Rows) -> int:
 
 def fitting(budget: int, each: int, low: int, high: int) -> int:
     """The largest power of two of items, of size `each`, within `budget`, clipped to a range."""
-    return min(max(1 << (max(budget // each, 1).bit_length() - 1), low), high)
+    return min(max(floored(budget // each), low), high)
 
 
 def split(rows: Rows, size: int) -> Iterator[Rows]:
