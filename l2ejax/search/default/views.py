@@ -1,6 +1,5 @@
 """How a fit sees each row, on a scale that every family shares."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ from l2ejax.criteria.evaluation import row_terms
 from l2ejax.criteria.objective import Objective, Setting, by_start, distributions
 from l2ejax.criteria.row_kernel import RowTerms
 from l2ejax.execution.arrays import Arr, library
-from l2ejax.execution.stages import directly
+from l2ejax.execution.stages import by_starts
 from l2ejax.inputs.rows import Layout, Rows
 from l2ejax.models.base import Params
 from l2ejax.models.layers import mixture_of
@@ -57,10 +56,8 @@ def viewed(
     problem: Problem, objective: Objective, samples: Samples, theta: np.ndarray, alpha: np.ndarray
 ) -> View:
     """The rows under each θ, of shape (members, starts, q)."""
-    cells = theta.shape[1] * samples.rows.weight.shape[1]
-    return directly(
-        partial(_view, objective, problem.fixed), samples.rows, alpha, theta, cells=cells
-    )
+    members, length = (samples.rows, alpha), samples.rows.weight.shape[1]
+    return by_starts(_view, objective, problem.fixed, members, theta, rows=length)
 
 
 def surprises(
@@ -98,18 +95,17 @@ def deviations(surprise: np.ndarray, space: Space) -> np.ndarray:
     return np.minimum(z, -special.ndtri(special.gammaincc(space.dimension / 2, surprise) / 2))
 
 
-def _view(
-    objective: Objective, fixed: Params, rows: Rows, alpha: np.ndarray, theta: np.ndarray
-) -> View:
+def _view(objective: Objective, fixed: Params, members: tuple[Rows, Arr], theta: Arr) -> View:
+    (rows, alpha), xp = members, library(theta)
     space, setting, y = objective.space, Setting(fixed, alpha, 0.0), rows.y[:, None]
     at = distributions(space, theta, fixed, rows)
     terms = row_terms(objective, theta, rows, setting, 0)
     log_f = at.log_likelihood(y)
-    residual = np.zeros_like(log_f)
+    residual = xp.zeros_like(log_f)
     if predicts(space) and not space.layout.censored:
         centre = distributions(space, theta, fixed, rows._replace(width=None)).centre()
-        residual += np.fmax(np.fmin(y - centre, IMPOSSIBLE**2), -(IMPOSSIBLE**2))
-    finite = np.where(log_f > -IMPOSSIBLE, np.minimum(log_f, IMPOSSIBLE), -IMPOSSIBLE)
-    power = np.nan_to_num(alpha[:, None, None] * terms.log_f - terms.log_integral, nan=-np.inf)
-    explained = np.exp(np.minimum(power, _MOST_POWER))
+        residual += xp.fmax(xp.fmin(y - centre, IMPOSSIBLE**2), -(IMPOSSIBLE**2))
+    finite = xp.where(log_f > -IMPOSSIBLE, xp.minimum(log_f, IMPOSSIBLE), -IMPOSSIBLE)
+    power = xp.nan_to_num(alpha[:, None, None] * terms.log_f - terms.log_integral, nan=-np.inf)
+    explained = xp.exp(xp.minimum(power, _MOST_POWER))
     return View(finite, surprises(objective, theta, rows, setting, terms), residual, explained)
