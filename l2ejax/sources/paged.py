@@ -21,7 +21,7 @@ from l2ejax.sources.sampling import Picked
 from l2ejax.sources.shards import Shards
 from l2ejax.sources.source import Source
 
-_DIRECT = Direct(16384, 16384)
+_DIRECT = Direct(MOST_DIRECT_ROWS, MOST_DIRECT_ROWS)
 
 
 class PagedSource(Source):
