@@ -94,9 +94,7 @@ def recorded(arguments):
         model, y, *X = arguments
         few = l2.Censored(y.low[:100], y.high[:100]) if isinstance(y, l2.Censored) else y[:100]
         l2.fit(model, few, *(each[:100] for each in X))
-    return [call.args for call in passes.call_args_list], [
-        call.args for call in tiled.call_args_list
-    ]
+    return [call.args for call in passes.call_args_list], tiled.call_args_list
 
 
 def shaped(tree, sharding, leading=lambda shape: shape):
@@ -125,18 +123,36 @@ def heaviest_pass(passes, card, device):
     return program.compile(), -(-ROWS // plan.rows), 2
 
 
+class Launch(Exception):
+    """Carries the arguments of a stage's program."""
+
+
 def heaviest_stage(calls, card, device):
-    from l2ejax.execution import memory, stages
+    from l2ejax.execution import stages
 
     def each(stage, static, *arrays):
         return stages._footprint(stage, static, arrays)
 
-    stage, static, shared, *tiles = call = max(calls, key=lambda call: each(*call))
-    height, sharding = memory.members(MEMBERS, each(*call), card), SingleDeviceSharding(device)
-    tiles = shaped(tuple(tiles), sharding, lambda shape: (1, height, *shape[1:]))
-    with mock.patch.object(stages, "current_device", lambda: card):
-        program = stages._compiled.lower(stage, static, None, *shaped((shared, 1), sharding), tiles)
-    return program.compile(), -(-MEMBERS // height), 1
+    def launch(*arguments):
+        raise Launch(*arguments)
+
+    heaviest = max(calls, key=lambda call: each(*call.args))
+    (stage, static, shared, *arrays), options = heaviest.args, dict(heaviest.kwargs)
+    arrays, options["only"] = jax.tree.map(
+        lambda a: np.broadcast_to(a[:1], (2, *a.shape[1:])), (arrays, options["only"])
+    )
+    with (
+        mock.patch.multiple(stages, current_device=lambda: card, _LARGE_BATCH=0),
+        mock.patch.object(stages, "overlapped", lambda jobs: [jobs[0]()]),
+    ):
+        try:
+            with mock.patch.object(stages, "_compiled", launch):
+                stages.tiled(stage, static, shared, *arrays, **options)
+        except Launch as launched:
+            arguments = shaped(launched.args[2:], SingleDeviceSharding(device))
+        program = stages._compiled.lower(stage, static, *arguments)
+    wanted = MEMBERS * (1 if options["only"] is None else options["only"][0].sum())
+    return program.compile(), -(-wanted // arguments[-1][0].size), 1
 
 
 def cell(compiled, launches, in_flight):
@@ -156,7 +172,7 @@ def main(names):
             continue
         cards = [
             SimpleNamespace(
-                platform="gpu", memory_stats=lambda size=size: {"bytes_limit": size * 10**9}
+                id=0, platform="gpu", memory_stats=lambda size=size: {"bytes_limit": size * 10**9}
             )
             for size in CARDS
         ]
