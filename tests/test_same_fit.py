@@ -119,3 +119,10 @@ def test_two_processes_agree_and_fail_together(expected, request):
     assert "NaN) at row 7" in first[2]
     assert "NaN) at row 7" in second[2]
     assert "Another process has died" in first[3]
+
+
+def test_rounding_does_not_choose_among_a_mixtures_labellings():
+    rng = np.random.default_rng(0)
+    ys = rng.normal(size=(12, 80)) + 5 * rng.integers(3, size=(12, 80))
+    fits, moved = (l2.fit_many(l2.Mixture(l2.Normal(), 3), each) for each in (ys, ys + 0.1))
+    assert_allclose(moved.outcomes.stderr, fits.outcomes.stderr, rtol=1e-7)

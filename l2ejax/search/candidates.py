@@ -13,6 +13,7 @@ from l2ejax.solvers.status import Status
 
 SOUND_SHARE = 0.45
 """A minimum that explains this share of the rows is a fit to the majority."""
+_ROUNDING = 1e-13
 
 
 class Candidates(NamedTuple):
@@ -86,10 +87,15 @@ def same(problem: Problem, found: Candidates, start: np.ndarray, samples: Sample
 
 
 def best_of(problem: Problem, found: Candidates, samples: Samples, among: np.ndarray) -> np.ndarray:
-    """Each member's start with the best score or, among its twins, the lowest objective."""
+    """Each member's start with the best score or, among its twins, the lowest objective.
+
+    Twins may label their components differently. Rounding must not choose, so the first wins a tie.
+    """
     best = np.where(among, found.score, np.inf).argmin(1)
     twins = among & same(problem, found, best, samples)
-    return np.where(twins.any(1), np.where(twins, found.nats, np.inf).argmin(1), best)
+    least = found.nats.min(1, where=twins, initial=np.inf, keepdims=True)
+    tied = twins & (found.nats <= least + _ROUNDING * (1 + np.abs(least)))
+    return np.where(tied.any(1), tied.argmax(1), best)
 
 
 def merged(problem: Problem, found: Candidates, samples: Samples, among: np.ndarray) -> Candidates:
