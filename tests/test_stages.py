@@ -50,7 +50,7 @@ def test_work_for_some_members_leaves_the_others(share):
     assert_array_equal(found, np.where(wanted[:, None], values + 1, -values))
 
 
-@pytest.mark.parametrize("order", [2, 3, 6, 7])
+@pytest.mark.parametrize("order", [2, 3, 6, 7, 14])
 def test_rotations_find_the_eigenvalues(order):
     roots = rng(order).normal(size=(8, 5, order, order))
     matrices = roots @ (rng(0).integers(-1, 2, (8, 5, order, 1)) * roots.mT)  # some are singular

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from l2ejax.criteria.base import Criterion
+from l2ejax.execution.stages import compiles_stages
 from l2ejax.inference.covariance import Errors
 from l2ejax.models.base import Params
 from l2ejax.results.fit import Fit
@@ -35,7 +36,8 @@ class Estimator(ABC, Generic[_Criterion, _Found]):
     def numbers(self, length: int) -> int:
         """About the size of the largest array in the search of a member of this padded length."""
         size = min(self.problem.subset_size, 12)
-        starts = self.problem.restarts or (12 if size <= 2 else min(10 + 5 / 0.6**size, 500))
+        most = 40 if compiles_stages() else 500  # a compiled stage returns only the best
+        starts = self.problem.restarts or (12 if size <= 2 else min(10 + 5 / 0.6**size, most))
         return int(length * (starts + 2 * self.problem.space.size))
 
     def size(self, source: Source) -> int | None:

@@ -11,7 +11,7 @@ from jax import Array
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.place import numpy_rules
 
-_LARGEST, _FEWEST = 8, 32
+_LARGEST, _FEWEST = 14, 32
 """Rotations win up to this order, once there are so many matrices to fill the vector units."""
 _SWEEPS, _SLIGHT, _ROUNDING = 12, 1e-7, 1e-15
 """An entry that is slight beside its two diagonal ones changes the values by its square."""
