@@ -18,7 +18,7 @@ from l2ejax.compiling import program
 from l2ejax.execution import memory
 from l2ejax.execution.arrays import library, taken
 from l2ejax.execution.place import current_device
-from l2ejax.execution.stalls import may_stall
+from l2ejax.execution.stalls import in_parts
 from l2ejax.execution.threads import overlapped
 
 MOST_DIRECT_ROWS = 20_000
@@ -197,24 +197,17 @@ def _joined(parts: Iterable[Any]) -> Any:
 @partial(program, static_argnums=(0, 1))
 def _compiled(stage: Stage, static: Any, shared: Any, used: int, members: Any, tiles: Any) -> Any:
     """So many of a stack of tiles. Each has the positions of its members, and their starts."""
-    together = jax.jit(lambda tile: stage(static, shared, *tile))
+    work = in_parts(partial(stage, static))
 
-    def apart(tile: Any) -> Any:
-        return taken(jax.lax.map(together, taken(tile, np.s_[:, None])), np.s_[:, 0])
-
-    def tile_at(at: Any) -> Any:
+    def of_tile(at: Any) -> Any:
         owner, starts = taken(tiles, at)
-        return taken(members, owner), starts
-
-    traced = together.trace(tile_at(0))
-    stalls = current_device().platform == "cpu" and may_stall(traced.jaxpr.jaxpr)
+        return work(shared, taken(members, owner), starts)
 
     def step(at: Any, stacks: Any) -> Any:
-        found = (apart if stalls else together)(tile_at(at))
-        return jax.tree.map(lambda stack, one: stack.at[at].set(one), stacks, found)
+        return jax.tree.map(lambda stack, one: stack.at[at].set(one), stacks, of_tile(at))
 
-    depth = len(tiles[0])
-    blank = jax.tree.map(lambda a: jnp.zeros((depth, *a.shape), a.dtype), traced.out_info)
+    depth, shapes = len(tiles[0]), jax.eval_shape(of_tile, 0)
+    blank = jax.tree.map(lambda a: jnp.zeros((depth, *a.shape), a.dtype), shapes)
     return jax.lax.fori_loop(0, used if depth > 1 else 1, step, blank)
 
 

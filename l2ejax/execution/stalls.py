@@ -1,11 +1,12 @@
-"""Notice programs that could hang a CPU, and keep `vmap` from making them.
+"""Keep programs from hanging a CPU.
 
 jaxlib splits a large batch of matrix factorisations or solves over XLA's thread pool, and waits for
 the parts on a thread of that same pool. Once every thread is waiting, nothing runs again.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from l2ejax.execution.jaxprs import Operation, changed, equations, rewritten
 from l2ejax.execution.place import current_device, numpy_rules
 
 _SPLIT_AT = 200_000  # floating-point operations
@@ -20,34 +22,60 @@ _OPERATIONS = {"cholesky": 1, "triangular_solve": 1, "lu": 1, "qr": 2, "eigh": 5
 """For each matrix, in units of its entries times its order."""
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """A program's operations, at any depth."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
-
-
 def may_stall(jaxpr: Any) -> bool:
     """Whether jaxlib would split some batch of matrices."""
-    for equation in equations(jaxpr):
-        if operations := _OPERATIONS.get(equation.primitive.name):
-            shape, entries = equation.invars[0].aval.shape, equation.invars[-1].aval.size
-            if math.prod(shape[:-2]) > 1 and operations * entries * shape[-1] >= _SPLIT_AT:
-                return True
-    return False
+    return any(map(_most_unsplit, equations(jaxpr)))
+
+
+def _most_unsplit(equation: Any) -> int:
+    """If jaxlib would split this operation, how many matrices it would not split; otherwise 0."""
+    if not (operations := _OPERATIONS.get(equation.primitive.name)):
+        return 0
+    shape, entries = equation.invars[0].aval.shape, equation.invars[-1].aval.size
+    count, work = math.prod(shape[:-2]), operations * entries * shape[-1]
+    return max((_SPLIT_AT - 1) * count // work, 1) if count > 1 and work >= _SPLIT_AT else 0
+
+
+def in_parts(function: Callable) -> Callable:
+    """The same function, which a CPU runs with a loop over any batch that could hang it."""
+    function = jax.jit(function)  # so that it is traced once
+
+    def call(*args: Any) -> Any:
+        if current_device().platform == "cpu" and may_stall(function.trace(*args).jaxpr):
+            return changed(_looped, function, args)(*args)
+        return function(*args)
+
+    return call
+
+
+def _looped(equation: Any, _: Operation) -> Operation | None:
+    bind, settings = equation.primitive.bind, equation.params
+    if equation.primitive.name == "custom_linear_solve":  # `rewritten` leaves its parts alone
+        parts = settings["jaxprs"]
+        parts = parts._make(each and rewritten(each, _looped) for each in parts)
+        return partial(bind, **settings | {"jaxprs": parts})
+    if not (most := _most_unsplit(equation)):
+        return None
+    batch = equation.invars[0].aval.shape[:-2]
+
+    def loop(*stacks: Any) -> list[Any]:
+        flat = [each.reshape(-1, *each.shape[-2:]) for each in stacks]
+        found = jax.lax.map(lambda each: bind(*each, **settings), flat, batch_size=most)
+        return [each.reshape(*batch, *each.shape[1:]) for each in jax.tree.leaves(found)]
+
+    return loop
 
 
 def unstalled(function: Callable) -> Callable:
-    """The same function, except that `vmap` loops over it wherever a batch could hang.
+    """The function `in_parts`, under a caller's `vmap` too.
 
-    So it does over the function's derivatives, of any order and in either mode. Like all of
-    l2ejax, it is traced with NumPy's broadcasting.
+    So are its derivatives, of any order and in either mode. Like all of l2ejax, it is traced with
+    NumPy's broadcasting.
     """
 
     def call(*args: Any) -> Any:
         with numpy_rules():
-            traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+            traced, shapes = jax.make_jaxpr(in_parts(function), return_shape=True)(*args)
         operands = (*traced.consts, *jax.tree.leaves(args))
         whole = jax.make_jaxpr(
             lambda consts, *rest: jax.core.eval_jaxpr(traced.jaxpr, consts, *rest)
@@ -75,11 +103,7 @@ def _varying(program: Any, args: Sequence[Any], chosen: Sequence[int]) -> Callab
 def _batched(args: Sequence[Any], axes: Sequence[Any], *, program: Any) -> Any:
     chosen = [at for at, axis in enumerate(axes) if axis is not None]
     stacks = [jnp.moveaxis(args[at], axes[at], 0) for at in chosen]
-    one = _varying(program, args, chosen)
-    if current_device().platform == "cpu" and may_stall(jax.make_jaxpr(jax.vmap(one))(*stacks)):
-        results = unstalled(lambda *stacks: jax.lax.map(lambda each: one(*each), stacks))(*stacks)
-    else:
-        results = unstalled(jax.vmap(one))(*stacks)
+    results = unstalled(jax.vmap(_varying(program, args, chosen)))(*stacks)
     return results, [0] * len(results)
 
 

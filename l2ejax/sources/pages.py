@@ -18,6 +18,7 @@ from jax import lax
 
 from l2ejax.execution.memory import floored
 from l2ejax.execution.place import working
+from l2ejax.execution.stalls import in_parts
 from l2ejax.inputs.rows import Rows
 
 Kernel = Callable[..., Any]
@@ -133,7 +134,7 @@ def sweep(task: Task, size: int, page: Rows, blocks: Any, args: tuple) -> Any:
     the one before.
     """
     length = len(page.y if page.weight is None else page.weight)
-    kernel = jax.jit(partial(task.kernel, task.static))  # traced once for its two uses
+    kernel = in_parts(partial(task.kernel, task.static))
 
     def start_of(index: Any) -> Any:
         return jnp.minimum(index * size, length - size) if length % size else index * size

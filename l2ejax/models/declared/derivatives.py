@@ -15,7 +15,8 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxpr_as_fun
 
-from l2ejax.models.declared.rewriting import Operation, limited, rewritten
+from l2ejax.execution.jaxprs import Operation, rewritten
+from l2ejax.models.declared.rewriting import limited
 from l2ejax.models.nesting import in_order
 
 _TRANSPARENT = frozenset({"jit", "scan", "cond", "closed_call"})

@@ -1,4 +1,4 @@
-"""Replace some of a traced function's operations, such as loops that might never end."""
+"""Changes to a user's function: loops that end, strong zeros, and powers computed once."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,69 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
-Operation = Callable[..., list[Array]]
+from l2ejax.execution.jaxprs import Operation, changed, rewritten
+
 Hold = Callable[[list[Array]], list[Array]]
-Change = Callable[[Any, Operation], Operation | None]
-"""From an equation and what it computes to a replacement, or to None to look inside it."""
 
 MOST_ITERATIONS = 2000
 """An adaptive solver takes tens or hundreds of steps, but billions at absurd parameters."""
-
-
-def rewritten(function: core.ClosedJaxpr, change: Change) -> core.ClosedJaxpr:
-    """The function with `change` applied to its equations, at any depth. Repeats are merged."""
-    jaxpr = function.jaxpr
-
-    def operation(equation: Any) -> Operation:
-        inputs = [core.Var(atom.aval) for atom in equation.invars]
-        parts = {"constvars": [], "invars": inputs, "outvars": equation.outvars}
-        alone = jaxpr.replace(eqns=[equation.replace(invars=inputs)], **parts)
-        return core.jaxpr_as_fun(core.ClosedJaxpr(alone, []))
-
-    def inside(setting: Any) -> Any:
-        if type(setting) is tuple:
-            return tuple(map(inside, setting))
-        return rewritten(setting, change) if isinstance(setting, core.ClosedJaxpr) else setting
-
-    def replaced(equation: Any) -> Operation:
-        if equation.primitive is core.primitives.remat_p:  # it only saves memory, so open it
-            inner = core.ClosedJaxpr(equation.params["jaxpr"], [])
-            return core.jaxpr_as_fun(rewritten(inner, change))
-        if (replacement := change(equation, operation(equation))) is not None:
-            return replacement
-        settings = {name: inside(value) for name, value in equation.params.items()}
-        return operation(equation.replace(params=settings))
-
-    def run(*arguments: Array) -> list[Array]:
-        known = dict(zip(jaxpr.constvars, function.consts, strict=True))
-        known.update(zip(jaxpr.invars, arguments, strict=True))
-
-        def read(atom: Any) -> Array:
-            return atom.val if isinstance(atom, core.Literal) else known[atom]
-
-        def identity(atom: Any) -> Any:
-            if isinstance(atom, core.Literal):
-                return atom.aval, np.asarray(atom.val).tobytes()
-            return id(known[atom])
-
-        done: dict[Any, list[Array]] = {}
-        for equation in jaxpr.eqns:
-            settings = {
-                name: value if isinstance(value, int | str | tuple) else id(value)
-                for name, value in equation.params.items()
-            }
-            key = equation.primitive, *settings.items(), *map(identity, equation.invars)
-            if equation.effects or key not in done:
-                done[key] = replaced(equation)(*map(read, equation.invars))
-            known.update(zip(equation.outvars, done[key], strict=True))
-        return list(map(read, jaxpr.outvars))
-
-    return jax.make_jaxpr(run)(*function.in_avals)
 
 
 def limited(
@@ -79,7 +26,7 @@ def limited(
     Args:
         hold: Applied to a loop's state before each iteration, to stop some of its derivatives.
     """
-    return jax.jit(_changed(partial(_counted, hold), function, shapes))
+    return jax.jit(changed(partial(_counted, hold), function, shapes))
 
 
 def _counted(hold: Hold, equation: Any, _: Operation) -> Operation | None:
@@ -142,13 +89,7 @@ def with_strong_zeros(value: Callable[..., Any], derivatives: Callable[..., Any]
 
 def with_shared_powers(function: Callable[..., Any], *shapes: Any) -> Callable[..., Any]:
     """The function, such that all the derivatives of a power come from its one value."""
-    return _changed(_shared_power, function, shapes)
-
-
-def _changed(change: Change, function: Callable[..., Any], shapes: Any) -> Callable[..., Any]:
-    traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-    run, structure = core.jaxpr_as_fun(rewritten(traced, change)), jax.tree.structure(results)
-    return lambda *values: jax.tree.unflatten(structure, run(*jax.tree.leaves(values)))
+    return changed(_shared_power, function, shapes)
 
 
 def _zero_first(equation: Any, operation: Operation) -> Operation | None:
