@@ -106,6 +106,7 @@ PLAIN = {"criterion": l2.DPD(0.3)}
 CASES = {
     "the default": (LINE, (Y, X), {}),
     "counts": (l2.Regression(l2.Poisson()), (abs(Y).round(), X / 8), PLAIN),
+    "a trimmed fit to tied rows": (LINE, (Y.round(), X.round()), {"criterion": l2.Trimmed()}),
     "a kink": (l2.Laplace(), (Y,), PLAIN),
     "a density": (OWN, (Y,), PLAIN | {"start": {"loc": 1.0}}),
     "a curve": (
@@ -132,7 +133,7 @@ def test_a_large_batch_gives_the_fits_of_a_small_one(monkeypatch, case):
     monkeypatch.setattr(stages, "_LARGE_BATCH", 1)
     monkeypatch.setattr(stages, "_DIRECT_CELLS", 2**10)
     compiled = l2.fit_many(model, *data, **options)
-    assert "_leg" in {stage.__name__ for stage in launched}
+    assert {"_leg", "_from_subsets"} & {stage.__name__ for stage in launched}
     assert compiled.messages == direct.messages
     tolerance = 1e-7 if model.smooth else 1e-3
     for field in ("natural", "stderr", "dof", "objective"):

@@ -1,7 +1,7 @@
 """The one concentration step: refit each start to the rows that it fits best.
 
 It screens the starts of a divergence, and is the search of a trimmed likelihood. With flat ranks
-and all ties kept it is array code.
+and a quick fit it is array code.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import numpy as np
 
 from l2ejax.criteria.objective import distributions
 from l2ejax.criteria.trimmed import EQUAL, Ranks
-from l2ejax.execution.arrays import Arr, library, picked, some
+from l2ejax.execution.arrays import Arr, library, picked, repeated, some
 from l2ejax.models.array_code import is_array_code
 from l2ejax.models.composite.components import Parts
 from l2ejax.models.composite.wrapper import innermost
@@ -79,9 +79,12 @@ class TrimmedRows:
         kept = weight * (loss <= cut)
         if self.all_ties:
             return kept
-        lines = [each.reshape(-1, each.shape[-1]) for each in (kept, loss, cut)]
-        excess = (kept.sum(-1) - keep).ravel()
-        return some(excess > 0, _without_ties, (*lines, excess), lines[0]).reshape(kept.shape)
+        excess = (kept.sum(-1) - keep)[..., None]
+        if library(kept) is not np:  # a loop of one turn, or of none if nothing ties
+            whole = kept, loss, cut, excess
+            return repeated(lambda _: _without_ties(whole), kept, 1, lambda _: excess > 0)
+        lines = [each.reshape(-1, each.shape[-1]) for each in (kept, loss, cut, excess)]
+        return some(excess.ravel() > 0, _without_ties, lines, lines[0]).reshape(kept.shape)
 
     def judged(self, theta: Arr, log_f: Arr) -> "TrimmedCandidates":
         """The candidates at θ, where the rows have these log densities."""
@@ -132,16 +135,16 @@ class TrimmedCandidates(NamedTuple):
     drift: Any
 
 
-def _without_ties(lines: tuple[Any, ...]) -> Any:
+def _without_ties(lines: Any) -> Any:
     kept, loss, cut, excess = lines
     tied = kept * (loss == cut)
     later = tied.sum(-1, keepdims=True) - tied.cumsum(-1)
-    return kept - np.clip(excess[:, None] - later, 0, tied)
+    return kept - (excess - later).clip(0, tied)
 
 
 def best(task: TrimmedRows, candidates: TrimmedCandidates, number: int) -> TrimmedCandidates:
     """The candidates of lowest objective. Repeats come last, and give their hits to the first."""
-    space = task.problem.space
+    space, xp = task.problem.space, library(candidates)
     if mixture_of(space.model) and task.scale_ratio < np.inf:
         # A mixture's likelihood grows without limit along a spike.
         first = task.samples.rows.take(np.s_[:, :1])
@@ -149,9 +152,8 @@ def best(task: TrimmedRows, candidates: TrimmedCandidates, number: int) -> Trimm
             distributions(space, candidates.theta, task.problem.fixed, first)
         ).scale_ratio()
         candidates = candidates._replace(
-            value=np.where(ratio <= task.scale_ratio, candidates.value, np.inf)
+            value=xp.where(ratio <= task.scale_ratio, candidates.value, np.inf)
         )
-    xp = library(candidates)
     order = xp.argsort(candidates.value, 1, stable=True)
     value, hits = picked((candidates.value, candidates.hits), order)
     repeat, total = xp.diff(value, prepend=-np.inf) < _SAME, hits.sum(1, keepdims=True)

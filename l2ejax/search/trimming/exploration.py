@@ -1,11 +1,16 @@
 """The search on a small sample: many subsets, concentration, and hops between nearby minima."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from l2ejax.execution.arrays import Arr
+from l2ejax.execution.stages import tiled
+from l2ejax.models.base import Params
+from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.search.candidates import side_by_side
 from l2ejax.search.concentration import TrimmedCandidates, TrimmedRows, best, screened
 from l2ejax.search.given import placed
@@ -35,10 +40,17 @@ def explore(task: TrimmedRows, *, whole: bool) -> Explored:
     """
     problem, subsets = task.problem, subsets_for(task, whole=whole)
     begin = (own_start if problem.only_start else beginnings)(problem, task.samples)
-    candidates = task.at(begin) if problem.only_start else _begun(task, subsets, begin)
-    starts = np.full(len(task.keep), candidates.value.shape[1])
-    if not subsets.complete:
-        candidates = _screened(task, candidates)
+    tried = 1 if problem.only_start else subsets.masks.shape[1] + bool(problem.start)
+    starts, quick = np.full(len(task.keep), tried), has_quick_fit(problem.space.model)
+    if quick and task.ranks.flat and not (problem.start or subsets.complete):
+        static = replace(problem, fixed=(), start=()), task.scale_ratio  # type: ignore[arg-type]
+        members = task.samples._replace(order=None), task.keep, begin
+        candidates = tiled(
+            _from_subsets, static, problem.fixed, members, subsets.masks, rows=task.length
+        )
+    else:
+        candidates = task.at(begin) if problem.only_start else _begun(task, subsets, begin)
+        candidates = candidates if subsets.complete else _screened(task, candidates)
     candidates = best(
         task, concentrated(task, best(task, candidates, 4 * FINALISTS), 30), FINALISTS
     )
@@ -48,6 +60,13 @@ def explore(task: TrimmedRows, *, whole: bool) -> Explored:
         candidates, hops = _hopped(task, candidates, int(task.samples.count[0]))
         starts += hops
     return Explored(best(task, settled(task, candidates), FINALISTS), starts, subsets.note)
+
+
+def _from_subsets(static: Any, fixed: Params, members: Any, masks: Arr) -> TrimmedCandidates:
+    """The next two as one stage, where they are array code."""
+    (problem, scale_ratio), (samples, keep, begin) = static, members
+    task = TrimmedRows(replace(problem, fixed=fixed), samples, keep, scale_ratio=scale_ratio)
+    return _screened(task, _begun(task, Subsets(masks), begin))
 
 
 def _begun(task: TrimmedRows, subsets: Subsets, begin: np.ndarray) -> TrimmedCandidates:
