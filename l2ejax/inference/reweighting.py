@@ -15,14 +15,15 @@ import numpy as np
 from jax import Array
 from scipy.special import gammaincinv
 
-from l2ejax.execution.arrays import either
-from l2ejax.execution.stages import directly
+from l2ejax.execution.arrays import Arr, either
+from l2ejax.execution.stages import tiled
 from l2ejax.inference import truncation
 from l2ejax.inference.covariance import Errors, Spread, errors_of, inverted, jacobians
 from l2ejax.inference.leverage import representatives
 from l2ejax.inference.truncation import TaperedSums, block_weights, taper, typical_cut
 from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows, bucket
+from l2ejax.models.base import Params
 from l2ejax.models.composite.wrapper import is_normal
 from l2ejax.models.space import Space
 from l2ejax.search.concentration import TrimmedRows
@@ -71,12 +72,17 @@ class Reweighted(NamedTuple):
 
 
 def _each(function: Callable, task: TrimmedRows, theta: np.ndarray, *others: np.ndarray) -> Any:
-    """`function(space, rows, θ, fixed, *others)`, where θ and the others are by member."""
+    """`function(space, rows, θ, fixed, *others)`, where θ and the others are by member.
 
-    def part(rows: Rows, theta: np.ndarray, *others: np.ndarray) -> Any:
-        return function(task.problem.space, rows, theta, task.problem.fixed, *others)
+    The work grows with θ's length, so its coordinates stand where a stage has its starts.
+    """
+    static, members = (function, task.problem.space), (task.samples.rows, others)
+    return tiled(_of_members, static, task.problem.fixed, members, theta, rows=task.length)
 
-    return directly(part, task.samples.rows, theta, *others, cells=task.length * theta.shape[1])
+
+def _of_members(static: tuple[Callable, Space], fixed: Params, members: Any, theta: Arr) -> Any:
+    (function, space), (rows, others) = static, members
+    return function(space, rows, theta, fixed, *others)
 
 
 def _crowding(task: TrimmedRows) -> np.ndarray:
