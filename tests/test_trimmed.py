@@ -6,6 +6,7 @@ Shapes follow the reference cases, so that they share compiled code.
 import pickle
 from dataclasses import dataclass
 from itertools import combinations
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,8 @@ from scipy import optimize, stats
 
 import l2ejax as l2
 from benchmarks.trimming import TRIMMED_CASES, reference_fit
+from l2ejax.search.concentration import TrimmedCandidates, best
+from l2ejax.solvers.status import Status
 from tests.reference import CASES, data_of
 
 LINE = l2.Regression(l2.Normal())
@@ -439,3 +442,13 @@ def test_a_subclass_with_its_own_start_is_fitted_to_every_kept_row():
     y = np.sort(np.random.default_rng(0).normal(size=3000))
     fit = l2.fit(Own(), y, criterion=l2.Trimmed(2400))
     assert_allclose([*fit.raw.params.values()], [y[fit.kept].mean(), y[fit.kept].std()], 1e-8)
+
+
+def test_a_checked_minimum_stands_for_a_repeat_that_ran_out_of_steps():
+    """Rounding may put the repeat first. The fit was then refused, for want of a checked one."""
+    value, hits = np.array([[1.0, 1 + 1e-12, 2.0]]), np.ones((1, 3), int)
+    status = np.array([[Status.RUNNING, Status.CONVERGED, Status.CONVERGED]])
+    task = SimpleNamespace(problem=SimpleNamespace(space=SimpleNamespace(model=LINE)))
+    found = best(task, TrimmedCandidates(None, None, None, value, status, hits, None), 2)
+    assert_array_equal(found.status, Status.CONVERGED)
+    assert_array_equal(found.hits, [[2, 1]])

@@ -154,7 +154,8 @@ def best(task: TrimmedRows, candidates: TrimmedCandidates, number: int) -> Trimm
         candidates = candidates._replace(
             value=xp.where(ratio <= task.scale_ratio, candidates.value, np.inf)
         )
-    order = xp.argsort(candidates.value, 1, stable=True)
+    unchecked = candidates.status != Status.CONVERGED.value  # a checked repeat goes before it
+    order = xp.argsort(candidates.value + _SAME * unchecked, 1, stable=True)
     value, hits = picked((candidates.value, candidates.hits), order)
     repeat, total = xp.diff(value, prepend=-np.inf) < _SAME, hits.sum(1, keepdims=True)
     chosen = xp.argsort(repeat, 1, stable=True)
