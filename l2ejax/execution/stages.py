@@ -118,7 +118,7 @@ def tiled(
         tiles = owner, taken(starts, (member[at, None], start[at]))
         with memory.turn(device):
             found = _compiled(stage, static, shared, -((first - stop) // height), own, tiles)
-            found = jax.device_get(found)
+            found = jax.tree.map(np.asarray, found)
         return jax.tree.map(
             lambda array: array.reshape(span, *array.shape[2:])[: stop - first], found
         )
