@@ -140,3 +140,17 @@ def test_a_large_batch_gives_the_fits_of_a_small_one(monkeypatch, case):
         found, expected = (getattr(each.outcomes, field) for each in (compiled, direct))
         assert_allclose(found, expected, tolerance, tolerance)
     assert_allclose(compiled.weights, direct.weights, atol=100 * tolerance)
+
+
+def test_a_trimmed_batch_does_not_compile_for_each_size_of_sample(monkeypatch):
+    shapes, program = set(), stages._compiled
+
+    def spy(stage, static, *arrays):
+        shapes.add((stage, tuple(map(np.shape, jax.tree.leaves(arrays)))))
+        return program(stage, static, *arrays)
+
+    monkeypatch.setattr(stages, "_compiled", spy)
+    monkeypatch.setattr(stages, "_LARGE_BATCH", 1)
+    ys = [rng(seed).normal(size=40 + seed // 2) for seed in range(16)]
+    assert l2.fit_many(l2.Normal(), ys, criterion=l2.Trimmed()).converged.all()
+    assert 0 < len(shapes) < 4

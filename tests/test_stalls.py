@@ -12,7 +12,7 @@ import l2ejax as l2
 from benchmarks import data
 from l2ejax.execution import kernels, stages
 from l2ejax.execution.place import working
-from l2ejax.execution.stalls import in_parts, may_stall
+from l2ejax.execution.stalls import may_stall, unsplit
 from l2ejax.inputs.rows import Rows
 from l2ejax.sources import pages
 
@@ -35,8 +35,8 @@ def test_a_batch_in_parts_gives_numpys_values(name):
 
     with working():
         assert may_stall(jax.make_jaxpr(function)(MATRICES))
-        assert not may_stall(jax.make_jaxpr(in_parts(function))(MATRICES))
-        found = jax.jit(in_parts(function))(MATRICES)
+        assert not may_stall(jax.make_jaxpr(unsplit(function))(MATRICES))
+        found = jax.jit(unsplit(function))(MATRICES)
     assert_allclose(found, ALGEBRA[name](np, MATRICES), atol=1e-9)
 
 

@@ -21,7 +21,7 @@ from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.jaxprs import equations
 from l2ejax.execution.place import host_device
 from l2ejax.execution.stages import repays_kernels
-from l2ejax.execution.stalls import in_parts
+from l2ejax.execution.stalls import unsplit
 
 BLOCK = 128
 """The rows that a kernel takes at a time."""
@@ -144,7 +144,7 @@ class _Kernel:
         self.capacity = abreast * min(max(most // numbers, 1), _MOST_TURNS)
         run = jax.extend.core.jaxpr_as_fun(traced.jaxpr)
 
-        @in_parts
+        @unsplit
         def of_turn(first: Arr, common: Arr, rows: Arr) -> list[Arr]:
             if abreast == 1:
                 return run(common[first], rows[:, first])

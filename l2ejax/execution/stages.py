@@ -18,7 +18,7 @@ from l2ejax.compiling import program
 from l2ejax.execution import memory
 from l2ejax.execution.arrays import library, taken
 from l2ejax.execution.place import current_device
-from l2ejax.execution.stalls import in_parts
+from l2ejax.execution.stalls import unsplit
 from l2ejax.execution.threads import overlapped
 
 MOST_DIRECT_ROWS = 20_000
@@ -197,7 +197,7 @@ def _joined(parts: Iterable[Any]) -> Any:
 @partial(program, static_argnums=(0, 1))
 def _compiled(stage: Stage, static: Any, shared: Any, used: int, members: Any, tiles: Any) -> Any:
     """So many of a stack of tiles. Each has the positions of its members, and their starts."""
-    work = in_parts(partial(stage, static))
+    work = unsplit(partial(stage, static))
 
     def of_tile(at: Any) -> Any:
         owner, starts = taken(tiles, at)

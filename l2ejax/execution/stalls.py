@@ -36,7 +36,7 @@ def _most_unsplit(equation: Any) -> int:
     return max((_SPLIT_AT - 1) * count // work, 1) if count > 1 and work >= _SPLIT_AT else 0
 
 
-def in_parts(function: Callable) -> Callable:
+def unsplit(function: Callable) -> Callable:
     """The same function, which a CPU runs with a loop over any batch that could hang it."""
     function = jax.jit(function)  # so that it is traced once
 
@@ -67,7 +67,7 @@ def _looped(equation: Any, _: Operation) -> Operation | None:
 
 
 def unstalled(function: Callable) -> Callable:
-    """The function `in_parts`, under a caller's `vmap` too.
+    """The function `unsplit`, under a caller's `vmap` too.
 
     So are its derivatives, of any order and in either mode. Like all of l2ejax, it is traced with
     NumPy's broadcasting.
@@ -75,7 +75,7 @@ def unstalled(function: Callable) -> Callable:
 
     def call(*args: Any) -> Any:
         with numpy_rules():
-            traced, shapes = jax.make_jaxpr(in_parts(function), return_shape=True)(*args)
+            traced, shapes = jax.make_jaxpr(unsplit(function), return_shape=True)(*args)
         operands = (*traced.consts, *jax.tree.leaves(args))
         whole = jax.make_jaxpr(
             lambda consts, *rest: jax.core.eval_jaxpr(traced.jaxpr, consts, *rest)

@@ -8,7 +8,7 @@ import numpy as np
 from l2ejax.criteria.dpd import DPD
 from l2ejax.estimators.base import Estimator
 from l2ejax.execution.place import current_device
-from l2ejax.execution.stages import compiles_stages
+from l2ejax.execution.stages import batch_of, compiles_stages
 from l2ejax.fitting.single import estimator_for
 from l2ejax.inputs.rows import bucket
 from l2ejax.search.problem import Problem
@@ -43,7 +43,8 @@ def steps(estimator: Estimator, count: np.ndarray) -> Iterator[Step]:
 
 def held_at_once(problem: Problem, length: int) -> int:
     """How many samples of this padded length a study should make at a time."""
-    return 8 * _step_size(estimator_for(problem, DPD()), length)
+    with batch_of(np.inf):  # a study that needs several rounds is a large one
+        return 8 * _step_size(estimator_for(problem, DPD()), length)
 
 
 def buckets(count: np.ndarray) -> np.ndarray:

@@ -61,6 +61,11 @@ class Problem:
         """Whether the user's `start` is to be the only one."""
         return self.restarts == 0 and bool(self.start)
 
+    @property
+    def static(self) -> "Problem":
+        """Without its arrays, so that it can key a compiled program."""
+        return replace(self, fixed=(), start=())  # type: ignore[arg-type]
+
     @contextmanager
     def context(self) -> Iterator[None]:
         """That to work in. Only large matrices gain from BLAS's own threads.

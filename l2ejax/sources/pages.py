@@ -18,7 +18,7 @@ from jax import lax
 
 from l2ejax.execution.memory import floored
 from l2ejax.execution.place import working
-from l2ejax.execution.stalls import in_parts
+from l2ejax.execution.stalls import unsplit
 from l2ejax.inputs.rows import Rows
 
 Kernel = Callable[..., Any]
@@ -134,7 +134,7 @@ def sweep(task: Task, size: int, page: Rows, blocks: Any, args: tuple) -> Any:
     the one before.
     """
     length = len(page.y if page.weight is None else page.weight)
-    kernel = in_parts(partial(task.kernel, task.static))
+    kernel = unsplit(partial(task.kernel, task.static))
 
     def start_of(index: Any) -> Any:
         return jnp.minimum(index * size, length - size) if length % size else index * size

@@ -103,7 +103,7 @@ def starts(problem: Problem, samples: Samples, criterion: DPD) -> Starts:
     ranked, theta = samples.ordinary | (criterion.ranking == "all"), draws.begin
     tightest = np.full(len(ranked), -np.inf)
     if draws.subsets is not None:
-        static = replace(problem, fixed=(), start=()), draws.large, criterion.adapts and free  # type: ignore[arg-type]
+        static = problem.static, draws.large, criterion.adapts and free
         members, length = (samples._replace(order=None), ranked, draws.begin), ranked.shape[1]
         if has_quick_fit(problem.space.model):
             theta, tightest = tiled(

@@ -42,8 +42,8 @@ def explore(task: TrimmedRows, *, whole: bool) -> Explored:
     begin = (own_start if problem.only_start else beginnings)(problem, task.samples)
     tried = 1 if problem.only_start else subsets.masks.shape[1] + bool(problem.start)
     starts, quick = np.full(len(task.keep), tried), has_quick_fit(problem.space.model)
-    if quick and task.ranks.flat and not (problem.start or subsets.complete):
-        static = replace(problem, fixed=(), start=()), task.scale_ratio  # type: ignore[arg-type]
+    if quick and task.ranks.flat and subsets.random and not problem.start:
+        static = problem.static, task.scale_ratio
         members = task.samples._replace(order=None), task.keep, begin
         candidates = tiled(
             _from_subsets, static, problem.fixed, members, subsets.masks, rows=task.length

@@ -27,6 +27,11 @@ class Subsets(NamedTuple):
     runs: bool = False
     """Whether they are runs of sorted values, which is what a density with one mode keeps."""
 
+    @property
+    def random(self) -> bool:
+        """Only then is their number the same for samples of nearly equal size."""
+        return not (self.note or self.runs)
+
 
 def budget(problem: Problem, samples: Samples) -> int:
     """How many random subsets to try."""
