@@ -110,12 +110,12 @@ def tiled(
         depth, height = 1, memory.members(cells, _footprint(stage, static, one), device)
     span = depth * height
     held = span if only is None else max(span // _SHARING, 1)
+    owners, rank = np.unique(member, return_inverse=True)
 
     def run(first: int, stop: int) -> Any:
         at = np.minimum(np.arange(first, first + span), stop - 1).reshape(depth, height)
-        owners, owner = np.unique(member[at], return_inverse=True)
-        own = taken(members, owners.take(np.arange(held), mode="clip"))
-        tiles = owner, taken(starts, (member[at, None], start[at]))
+        own = taken(members, owners.take(rank[first] + np.arange(held), mode="clip"))
+        tiles = rank[at] - rank[first], taken(starts, (member[at, None], start[at]))
         with memory.turn(device):
             found = _compiled(stage, static, shared, -((first - stop) // height), own, tiles)
             found = jax.tree.map(np.asarray, found)
@@ -123,14 +123,14 @@ def tiled(
             lambda array: array.reshape(span, *array.shape[2:])[: stop - first], found
         )
 
-    found = _joined(overlapped([partial(run, *call) for call in _calls(member, span, held)]))
+    found = _joined(overlapped([partial(run, *call) for call in _calls(rank, span, held)]))
     return found if only is None else taken(found, np.s_[:, 0])
 
 
-def _calls(member: np.ndarray, span: int, held: int) -> Iterator[tuple[int, int]]:
-    """Runs of the sorted `member`, each of up to `span` entries and `held` different ones."""
-    first, rank = 0, np.unique(member, return_inverse=True)[1]
-    while first < len(member):
+def _calls(rank: np.ndarray, span: int, held: int) -> Iterator[tuple[int, int]]:
+    """Runs of the members' ranks, each of up to `span` entries and `held` different ones."""
+    first = 0
+    while first < len(rank):
         stop = min(first + span, int(np.searchsorted(rank, rank[first] + held)))
         yield first, stop
         first = stop

@@ -7,6 +7,7 @@ import numpy as np
 
 from l2ejax.criteria.dpd import DPD
 from l2ejax.estimators.base import Estimator
+from l2ejax.execution.memory import floored
 from l2ejax.execution.place import current_device
 from l2ejax.execution.stages import batch_of, compiles_stages
 from l2ejax.fitting.single import estimator_for
@@ -54,8 +55,8 @@ def buckets(count: np.ndarray) -> np.ndarray:
 
 def _step_size(estimator: Estimator, length: int) -> int:
     """How many members to search at once: a power of 2, so that they fill whole tiles."""
-    members = np.clip(_HOST_NUMBERS / estimator.numbers(length), 1, _MOST_IN_STEP)
-    return (1 if current_device().platform == "cpu" else 8) << int(np.log2(members))
+    members = floored(min(_HOST_NUMBERS // estimator.numbers(length), _MOST_IN_STEP))
+    return (1 if current_device().platform == "cpu" else 8) * members
 
 
 def _lengths(count: np.ndarray, short: int) -> Iterator[tuple[np.ndarray, int]]:
