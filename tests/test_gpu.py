@@ -27,6 +27,21 @@ def on_cpu(function, *arguments, **options):
 
 
 @pytest.mark.parametrize(
+    ("model", "make"),
+    [
+        (LINE, data.stars),
+        (LINE, lambda: data.regression(1_000_003, 20)),
+        (l2.Regression(l2.Poisson()), lambda: data.poisson(100_003, 5)),
+        (l2.MultivariateNormal(), lambda: data.multivariate(100_003, 5)),
+        (l2.Mixture(l2.Normal(), 3), lambda: data.mixture(100_003)),
+    ],
+)
+def test_one_fit(model, make):
+    arrays, _ = make()
+    assert_same_fit(l2.fit(model, **arrays), on_cpu(l2.fit, model, **arrays))
+
+
+@pytest.mark.parametrize(
     "name",
     ["Normal", "Poisson", "Gamma", "censoring", "mixture", "vector mixture", "Density", "curve"],
 )
@@ -59,8 +74,15 @@ def test_a_density_may_hold_arrays_of_the_device():
     assert_allclose(l2.fit(model, y, criterion=l2.MLE()).params["loc"], y.mean())
 
 
+def test_a_batch():
+    ys = np.random.default_rng(0).standard_normal((5000, 100))
+    fits, expected = l2.fit_many(l2.Normal(), ys), on_cpu(l2.fit_many, l2.Normal(), ys)
+    for name, values in expected.params.items():
+        assert_allclose(fits.params[name], values, atol=1e-6)
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_a_batch(monkeypatch, case):
+def test_each_kind_of_batch(monkeypatch, case):
     model, arrays, options = CASES[case]
     expected = l2.fit_many(model, *arrays, **options)
     monkeypatch.setattr(stages, "_LARGE_BATCH", 1)

@@ -330,10 +330,13 @@ def test_a_loop_of_fits_compiles_once_and_keeps_nothing(compilations):
     assert (growth < 10).all()  # anything kept by every call would add 50
 
 
-def test_devices_share_the_members():
+def test_devices_share_the_members(monkeypatch):
     ys = normals(40)
     ys[9, 0] = np.nan
-    one, three = (l2.fit_many(NORMAL, ys, devices=devices, restarts=1) for devices in (None, 3))
+    one = l2.fit_many(NORMAL, ys, restarts=1)
+    monkeypatch.setattr("l2ejax.execution.stages._LARGE_BATCH", 1)
+    monkeypatch.setattr("l2ejax.fitting.steps._MOST_IN_STEP", 16)
+    three = l2.fit_many(NORMAL, ys, devices=3, restarts=1)
     assert_array_equal(three.status, one.status)
     assert_allclose(three.outcomes.natural, one.outcomes.natural, rtol=1e-9)
     assert_allclose(three.outcomes.stderr, one.outcomes.stderr, rtol=1e-9)

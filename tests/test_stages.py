@@ -133,7 +133,8 @@ def test_a_large_batch_gives_the_fits_of_a_small_one(monkeypatch, case):
     monkeypatch.setattr(stages, "_LARGE_BATCH", 1)
     monkeypatch.setattr(stages, "_DIRECT_CELLS", 2**10)
     compiled = l2.fit_many(model, *data, **options)
-    assert {"_leg", "_from_subsets"} & {stage.__name__ for stage in launched}
+    wanted = "_from_subsets" if "trimmed" in case else "_leg"
+    assert wanted in {stage.__name__ for stage in launched}
     assert compiled.messages == direct.messages
     tolerance = 1e-7 if model.smooth else 1e-3
     for field in ("natural", "stderr", "dof", "objective"):
