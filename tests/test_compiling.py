@@ -81,7 +81,7 @@ def test_small_batches_compile_no_search(compilations):
     assert compilations == []
 
 
-def test_a_users_copy_of_a_family_compiles_no_more_often(compilations):
+def test_a_users_copy_of_a_family_compiles_only_its_integral_besides(compilations):
     def programs(model, y):
         jax.clear_caches()
         compilations.clear()
@@ -101,4 +101,5 @@ def test_a_users_copy_of_a_family_compiles_no_more_often(compilations):
         support=constraints.positive,
     )
     y = np.random.default_rng(0).gamma(3, size=200)
-    assert 0 < programs(copy, y) <= programs(Original(), y)
+    assert 0 < programs(Original(), y) <= 3
+    assert 0 < programs(copy, y) <= 4

@@ -14,7 +14,7 @@ from jax.custom_batching import custom_vmap
 from l2ejax.execution.arrays import Arr, library, taken
 
 _LEVELS = 256
-_TIE = 1e-10
+TIE = 1e-10
 
 
 class Cells(NamedTuple):
@@ -89,7 +89,7 @@ def _shared(direct: Callable[..., Arr], tabulated: Callable[..., Arr]) -> Callab
 
 def _points_below(points: tuple[Arr, Arr], level: Arr) -> Arr:
     levels, mass = points
-    below = library(mass).where(levels <= level[..., None] + _TIE, mass, 0.0)
+    below = library(mass).where(levels <= level[..., None] + TIE, mass, 0.0)
     return below.sum(-1) / mass.sum(-1)
 
 
@@ -97,12 +97,12 @@ def _points_table(points: tuple[Arr, Arr], level: Arr) -> Arr:
     xp = library(points)
     levels, mass = taken(points, xp.argsort(points[0]))
     through = xp.append(0.0, xp.cumsum(mass))
-    return through[xp.searchsorted(levels, level + _TIE, side="right")] / through[-1]
+    return through[xp.searchsorted(levels, level + TIE, side="right")] / through[-1]
 
 
 def _cells_below(cells: Cells, level: Arr) -> Arr:
     xp = library(cells)
-    position = xp.clip(0.5 + (level[..., None] + _TIE - cells.level) / abs(cells.rise), 0.0, 1.0)
+    position = xp.clip(0.5 + (level[..., None] + TIE - cells.level) / abs(cells.rise), 0.0, 1.0)
     tilt = cells.tilt * xp.sign(cells.rise)
     below = cells.mass / xp.expm1(tilt) * xp.expm1(tilt * position)
     return xp.where(cells.mass > 0, below, 0.0).sum(-1) / cells.mass.sum(-1)
@@ -116,7 +116,7 @@ def _cells_table(cells: Cells, level: Arr) -> Arr:
     depth = xp.sort(xp.sqrt(xp.where(alive, top - highest, np.inf)))
     depth = depth[xp.arange(_LEVELS) * (alive.sum() - 1) // (_LEVELS - 1)]
     table = _cells_below(cells, top - depth**2)
-    wanted = xp.sqrt(xp.maximum(top - level - _TIE, 0.0))
+    wanted = xp.sqrt(xp.maximum(top - level - TIE, 0.0))
     found = xp.interp(wanted, depth, xp.log(xp.maximum(table, 1e-300)), right=-np.inf)
     return xp.where(wanted > 0, xp.exp(found), 1.0)
 

@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.execution.kernels import BLOCK, over_rows
 from l2ejax.inputs.rows import ENDS, PREDICTORS
+from l2ejax.integrals import laws
 from l2ejax.integrals.univariate import Univariate
 from l2ejax.models import methods, within
 from l2ejax.models.array_code import is_array_code
@@ -23,7 +25,7 @@ from l2ejax.models.composite import mixture_integral
 from l2ejax.models.composite.components import Parts, by_parts
 from l2ejax.models.composite.truncated import RECORDED
 from l2ejax.models.composite.wrapper import innermost
-from l2ejax.models.layers import is_mixed, mass_name, mixture_of, refined, unshifted
+from l2ejax.models.layers import is_mixed, log_mass, mass_name, mixture_of, refined, unshifted
 from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE, STRETCHED, on_a_line
 from l2ejax.models.support import wrapped
 
@@ -137,18 +139,33 @@ class Distributions(NamedTuple):
         xp, whole = library(self.common, self.own, y), self._normalised(y)
         level, own = whole.log_density(y), innermost(self.model).tail_probability
         if self._adaptive("tail_probability", y):
-            found = np.clip(whole._standard()._each("mass_below", level), 0.0, 1.0)
+            found = whole._mass_below(level).clip(0.0, 1.0)
             if is_mixed(self.model):  # an atom is as unusual as it is improbable
                 found = np.where(at_atoms(self.model, y), np.exp(level), found)
         elif parts := self._parts(y):
             found = mixture_integral.tail_probability(parts, level)
         elif xp is np and is_array_code(own) and not methods.is_users(self.model, own.__name__):
-            found = own(self._asked(methods.family_params), y)
+            found = own(self._closed("family_params"), y)
         else:
             found = whole.apply(_tail_probability, y)
         return xp.where(xp.isfinite(level), found, 0.0)
 
+    def _mass_below(self, level: Arr) -> Arr:
+        """Rows of one shape share a table, which is then quicker than any closed form."""
+
+        def log_f(y: Arr) -> Arr:
+            return np.moveaxis(self.log_density_at(np.moveaxis(y, 0, -1)), -1, 0)
+
+        if self._varies() and (law := self._law()) and law.mass_below:
+            return law.mass_below(log_f, level)
+        return self._standard()._each("mass_below", level)
+
+    def cdf(self, y: Arr) -> Arr:
+        return law.below(y) if (law := self._law(y)) else self.apply(_cdf, y)
+
     def quantile(self, probability: Arr) -> Arr:
+        if law := self._law(probability):
+            return law.quantile(probability)
         if not self._adaptive("quantile", probability):
             return self._without(*_AIDS).apply(_quantile, probability)
         centred, shift = self._normalised()._centred()
@@ -161,7 +178,7 @@ class Distributions(NamedTuple):
             return self._closed("mean")
         centred, shift = self._normalised()._centred()
         if self.model.circular:
-            return wrapped(centred._each("mean_direction")[..., 0], self.bounds()[0])
+            return wrapped(centred._each("mean_direction")[..., 0] + shift, self.bounds()[0])
         return centred._each("mean")[..., 0] + shift
 
     def centre(self) -> Arr:
@@ -300,7 +317,9 @@ class Distributions(NamedTuple):
     def _centred(self) -> tuple["Distributions", Arr]:
         """Without any location that varies by row, and that location."""
         name = self.model.location
-        if name in methods.locations(self.model) and name in self.own and not self.model.circular:
+        # Only a symmetric angle is sure to take the ends of its turn along.
+        follows = not self.model.circular or getattr(innermost(self.model), "symmetric", False)
+        if name in methods.locations(self.model) and name in self.own and follows:
             return self._given({name: self._filled(0.0)}, by_row=True), self.own[name]
         return self, self._filled(0.0)
 
@@ -332,8 +351,8 @@ class Distributions(NamedTuple):
         if not (wanted and self._adaptive("log_integral", *arguments)):
             return self._without(*_AIDS)
         written = self._as_written()
-        log_mass = written._standard()._each("log_integral", self._filled(1.0))
-        return written._given({name: log_mass - self.log_mass()}, by_row=name in written.own)
+        total = written._standard()._each("log_integral", self._filled(1.0))
+        return written._given({name: total - self.log_mass()}, by_row=name in written.own)
 
     # Closed forms, through kernels
 
@@ -351,6 +370,15 @@ class Distributions(NamedTuple):
         together = library(self.common, self.own) is np and method in methods.quick(self.model)
         together = together and not by_parts(self.model)
         return self._asked(methods.described)[method] if together else self._asked(method)
+
+    def _law(self, *arguments: Arr) -> laws.Law | None:
+        """In NumPy, the distribution function if SciPy has it."""
+        if (parts := self._parts(*arguments)) and not self.model.discrete:
+            each = parts.family._law()
+            return laws.of_mixture(each, np.exp(parts.log_weights)) if each else None
+        if library(self.common, self.own, arguments) is np and methods.has_law(self.model):
+            return innermost(self.model).law(self._closed("family_params"))
+        return None
 
     def _parts(self, *arguments: Arr) -> Parts | None:
         """In NumPy, a mixture's components, so that nothing compiled depends on their number."""
@@ -492,6 +520,11 @@ def _tail_probability(model: Model, params: Params, y: Arr) -> Arr:
 
 def _log_density(model: Model, params: Params, y: Arr) -> Arr:
     return model.log_density(params, y)
+
+
+def _cdf(model: Model, params: Params, y: Arr) -> Arr:
+    log_share = within.log_within(model, params, -jnp.inf, y)[0] - log_mass(model, params)
+    return jnp.exp(jnp.minimum(log_share, 0))
 
 
 def _quantile(model: Model, params: Params, probability: Arr) -> Arr:

@@ -73,6 +73,16 @@ def is_users(model: Model, method: str) -> bool:
     return not all(each.__module__.startswith("l2ejax.") for each in own)
 
 
+@lru_cache(maxsize=1024)
+def has_law(model: Model) -> bool:
+    """Whether SciPy has its distribution function, which no user's subclass has changed."""
+    family = innermost(model)
+    changed = "log_density", "log_within", "quantile", "tail_probability"
+    if not hasattr(family, "law") or any(is_users(model, method) for method in changed):
+        return False
+    return plain(family) is family or (hasattr(family.family, "law") and has_law(family.family))
+
+
 def has_terms(model: Model) -> bool:
     """Whether its integral is a sum over the family's `terms`."""
     return hasattr(innermost(model), "terms") and not is_users(model, "log_integral")
@@ -123,12 +133,13 @@ def _is_closed(model: Model, method: str) -> bool:
 def quick(model: Model) -> tuple[str, ...]:
     """The methods of the parameters alone that compile in a moment."""
     closed = [method for method in ("mean", "centre", "log_peak") if _is_closed(model, method)]
-    return ("bounds", *closed)
+    for_scipy = has_law(model) and is_numerical(model, "quantile")
+    return ("bounds", *closed, *["family_params"] * for_scipy)
 
 
 def asked(model: Model, method: str) -> Callable[..., Any]:
-    """A method by name, with the defaults of the two that are optional."""
-    optional = {"centre": centre, "nodes": numeric.nodes}
+    """A method by name, or a function that stands in for one."""
+    optional = {"centre": centre, "nodes": numeric.nodes, "family_params": family_params}
     return partial(optional[method], model) if method in optional else getattr(model, method)
 
 

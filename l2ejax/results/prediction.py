@@ -107,7 +107,8 @@ class NewRows(Uncertainty):
         values = np.asarray(table.values, float)
         if table.names and values.shape[1:] == (1,):  # a frame's one column runs along its rows
             values = values[:, 0]
-        return self._elementwise(rowwise.cdf, values, "y", X, fixed)
+        function = rowwise.reaches_centre if self.status == "exact_fit" else rowwise.cdf
+        return self._elementwise(function, values, "y", X, fixed)
 
     def quantile(
         self,

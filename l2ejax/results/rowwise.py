@@ -24,11 +24,10 @@ from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.execution.place import working
 from l2ejax.inference.truncation import falls, taper
 from l2ejax.inputs.rows import ENDS, OPEN, Rows
-from l2ejax.models import within
 from l2ejax.models.base import Model, Params
 from l2ejax.models.declared.rewriting import with_strong_zeros
 from l2ejax.models.distributions import Distributions
-from l2ejax.models.layers import curve_of, log_mass
+from l2ejax.models.layers import curve_of
 from l2ejax.models.space import Origin, Space
 from l2ejax.models.support import wrapped
 from l2ejax.search.default.views import surprises
@@ -62,6 +61,15 @@ def residual(at: Distributions, y: Arr) -> Arr:
     return wrapped(difference) if at.model.circular else difference
 
 
+def cdf(at: Distributions, y: Arr) -> Arr:
+    return at.cdf(y)
+
+
+def reaches_centre(at: Distributions, y: Arr) -> Arr:
+    """The `cdf` of an exact fit."""
+    return 1.0 * (y >= at.centre())
+
+
 def quantile(at: Distributions, probability: np.ndarray) -> np.ndarray:
     return np.select([probability == 0, probability == 1], at.bounds(), at.quantile(probability))
 
@@ -73,12 +81,6 @@ def quantiles(at: Distributions, y: np.ndarray, probabilities: np.ndarray) -> np
 def of_each_row(function: Callable[..., Any]) -> RowFunction:
     """From a JAX function of (model, one row's params, its y, *args)."""
     return lambda at, y, *args: at.apply(function, y, *args)
-
-
-@of_each_row
-def cdf(model: Model, params: Params, y: Array) -> Array:
-    log_share = within.log_within(model, params, -jnp.inf, y)[0] - log_mass(model, params)
-    return jnp.exp(jnp.minimum(log_share, 0))
 
 
 @of_each_row

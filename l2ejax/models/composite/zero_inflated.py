@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import Arr
 from l2ejax.inputs.rows import PREDICTORS, Layout
+from l2ejax.integrals import laws
 from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Model, Parameter, Params
@@ -115,6 +116,9 @@ class ZeroInflated(Modified):
     def quantile(self, params: Params, probability: Array) -> Array:
         share = (probability - params["zero_prob"]) / (1 - params["zero_prob"])
         return jnp.where(share > 0, self.family.quantile(params, jnp.maximum(share, 0.0)), 0.0)
+
+    def law(self, params: Params) -> laws.Law:
+        return laws.with_zeros(self.family.law(params), params["zero_prob"])  # type: ignore[attr-defined]
 
     def sample(self, params: Params, key: Array) -> Array:
         first, second = jax.random.split(key)

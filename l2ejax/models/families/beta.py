@@ -1,6 +1,7 @@
 """Beta family."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import betainc
 from numpyro.distributions import constraints
+from scipy import special
 
 from l2ejax.execution.arrays import Arr, library
+from l2ejax.integrals.laws import Law
 from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Model, Params
@@ -83,6 +86,12 @@ class Beta(Linkable):
         tail = jnp.where(turns & (a < 1), 1 - outer, jnp.where((a == 1) & (b == 1), 1.0, outer))
         return jnp.where(interior, tail, 0.0)
 
+    def law(self, params: Params) -> Law:
+        shapes = self.shapes(params)
+        return Law(
+            lambda y: special.betainc(*shapes, y.clip(0, 1)), partial(special.betaincinv, *shapes)
+        )
+
     def mean(self, params: Params) -> Array:
         a, b = self.shapes(params)
         return a / (a + b)
@@ -111,8 +120,9 @@ class BetaByMean(Beta):
     parameters: ClassVar = {"mean": constraints.unit_interval, "precision": constraints.positive}
 
     def shapes(self, params: Params) -> tuple[Any, Any]:
-        shares = params["mean"], jnp.exp(log_complement_of(params, "mean"))
-        a, b = (params["precision"] * jnp.maximum(share, 1e-60) for share in shares)
+        xp = library(params)
+        shares = params["mean"], xp.exp(log_complement_of(params, "mean"))
+        a, b = (params["precision"] * xp.maximum(share, 1e-60) for share in shares)
         return a, b
 
     def working(self, params: Params, y: Arr) -> tuple[Arr, Arr]:

@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.execution.arrays import Arr, library
+from l2ejax.integrals import laws
 from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Parameter, Params
@@ -66,6 +68,11 @@ class Binomial(Count):
             return powered - (1 + alpha) * total - alpha * jnp.log(step)
 
         return _by_trials(params, grouped, single)
+
+    def law(self, params: Params) -> laws.Law:
+        trials, odds = params["trials"], params["prob"] / np.exp(log_complement_of(params, "prob"))
+        mode = np.minimum((trials + 1) * params["prob"], trials)
+        return laws.of_trials(lambda k: trials - k, odds, mode)
 
     def mean(self, params: Params) -> Array:
         return params["trials"] * params["prob"]

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
+from scipy.special import gammainc, gammaincinv
 
 from l2ejax.execution.arrays import Arr, library, repeated
+from l2ejax.integrals.laws import Law
 from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code, special
 from l2ejax.models.base import Model, Params
@@ -68,6 +70,13 @@ class Gamma(Linkable):
         left = xp.where(shape > 1, special(low).gammainc(shape, mode * xp.exp(low)), 0.0)
         right = upper_gamma(shape, xp.where(shape > 1, mode * xp.exp(high), xp.exp(log_x)))
         return xp.where(y > 0, left + right, 0.0)
+
+    def law(self, params: Params) -> Law:
+        shape, scale = params["shape"], np.exp(self.log_mean(params)) / params["shape"]
+        return Law(
+            lambda y: gammainc(shape, y.clip(min=0) / scale),
+            lambda probability: scale * gammaincinv(shape, probability),
+        )
 
     def mean(self, params: Params) -> Array:
         return jnp.exp(self.log_mean(params))

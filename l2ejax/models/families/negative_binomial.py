@@ -10,6 +10,7 @@ from jax import Array
 from numpyro.distributions import constraints
 
 from l2ejax.execution.arrays import Arr, library
+from l2ejax.integrals import laws
 from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
@@ -19,6 +20,8 @@ from l2ejax.models.links import inside, log_of
 from l2ejax.models.special import HALF_LOG_2PI, stirling_error, stirling_series
 
 _DEPTH = 24.0  # the sum leaves out tails of mass exp(−_DEPTH)
+_POISSON = 1e-30
+"""A dispersion that stands for 0."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,11 @@ class NegativeBinomial(Count):
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
         shape = params["mean"], params["dispersion"]
         return counts.sums_within(partial(self.log_density, params), *shape, low, high, alpha)
+
+    def law(self, params: Params) -> laws.Law:
+        mean, dispersion = params["mean"], params["dispersion"].clip(min=_POISSON)
+        mode = mean * (1 - dispersion).clip(min=0)
+        return laws.of_trials(lambda _: 1 / dispersion, mean * dispersion, mode)
 
     def mean(self, params: Params) -> Array:
         return params["mean"]

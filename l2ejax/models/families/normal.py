@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import erfc, ndtri
+from scipy import special
 
 from l2ejax.execution.arrays import Arr
+from l2ejax.integrals.laws import Law
 from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.families.incomplete import log_between, normal_tail
@@ -53,6 +55,13 @@ class Normal(LocationScale):
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         return erfc(jnp.abs(self.standardise(params, y)) / math.sqrt(2))
+
+    def law(self, params: Params) -> Law:
+        loc, scale = params["loc"], params["scale"]
+        return Law(
+            lambda y: special.ndtr((y - loc) / scale),
+            lambda probability: loc + scale * special.ndtri(probability),
+        )
 
     def quantile(self, params: Params, probability: Array) -> Array:
         return params["loc"] + params["scale"] * ndtri(probability)

@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 from scipy import special
 
 from l2ejax.execution.arrays import Arr, library
+from l2ejax.integrals import laws
 from l2ejax.models import weighted
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Params
@@ -56,6 +57,12 @@ class Poisson(Count):
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
         log_term = partial(self.log_density, params)
         return counts.sums_within(log_term, params["rate"], 0.0, low, high, alpha)
+
+    def law(self, params: Params) -> laws.Law:
+        rate = params["rate"]
+        return laws.of_counts(
+            lambda k: special.pdtr(k, rate), lambda k: special.pdtrc(k, rate), rate
+        )
 
     def mean(self, params: Params) -> Array:
         return params["rate"]

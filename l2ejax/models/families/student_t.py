@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from numpyro.distributions import constraints
+from scipy.special import stdtr, stdtrit
 
 from l2ejax.execution.arrays import Arr
+from l2ejax.integrals.laws import Law
 from l2ejax.models.base import Params
 from l2ejax.models.families import elliptical_t
 from l2ejax.models.families.location_scale import LocationScale
@@ -36,6 +38,13 @@ class StudentT(LocationScale):
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         return elliptical_t.tail_probability(params["df"], 1, self.standardise(params, y) ** 2)
+
+    def law(self, params: Params) -> Law:
+        loc, scale, df = params["loc"], params["scale"], params["df"]
+        return Law(
+            lambda y: stdtr(df, (y - loc) / scale),
+            lambda probability: loc + scale * stdtrit(df, probability),
+        )
 
     def sample(self, params: Params, key: Array) -> Array:
         return params["loc"] + params["scale"] * jax.random.t(key, params["df"])

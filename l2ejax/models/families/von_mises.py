@@ -42,6 +42,7 @@ class VonMises(Linkable):
     location = "loc"
     linked = "loc"
     circular = True
+    symmetric = True
 
     def bounds(self, params: Params) -> tuple[Any, Any]:
         return params["loc"] - math.pi, params["loc"] + math.pi
@@ -65,6 +66,10 @@ class VonMises(Linkable):
 
     def mean(self, params: Params) -> Array:
         return params["loc"]
+
+    def sample(self, params: Params, key: Array) -> Array:
+        """Rows that differ only in `loc` share one table."""
+        return wrapped(params["loc"] + super().sample(params | {"loc": 0.0}, key))
 
     def guess(self, y: Arr, known: Params) -> Arr:
         return wrapped(y, _direction(y, 1.0) - math.pi)

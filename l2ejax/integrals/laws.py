@@ -1,0 +1,149 @@
+"""Quantiles and tail probabilities from a distribution function that SciPy has in closed form.
+
+They take a microsecond a row where a table of cells takes a hundred, and nothing is compiled.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betainc, betaincc, ndtr
+
+from l2ejax.integrals.locate import SIDES, Curve
+from l2ejax.integrals.tables import TIE
+
+_NO_MASS = -800.0
+"""A log probability that no float can tell from none."""
+_ROUNDING = 1e-13
+_GRID = ndtr(np.array([-8, -5.5, *np.linspace(-4, 4, 17), 5.5, 8]))
+"""Quantiles of each component, between which a mixture's density turns once at most."""
+_TURN_STEPS, _LEVEL_STEPS, _QUANTILE_STEPS = 12, 30, 64
+
+
+class Law(NamedTuple):
+    """Distributions of a scalar y. Their parameters broadcast against each function's argument."""
+
+    below: Curve
+    """P(Y ≤ y)."""
+    quantile: Curve
+    mass_below: Callable[[Curve, np.ndarray], np.ndarray] | None = None
+    """P(log f(Y) ≤ level), from the level and a log f that takes several y along a first axis."""
+
+
+def of_counts(through: Curve, beyond: Curve, mode: np.ndarray) -> Law:
+    """From P(Y ≤ k) and P(Y > k) for whole k ≥ 0, whose terms rise to a `mode` and then fall."""
+    mode = np.floor(mode)
+
+    def below(y: np.ndarray) -> np.ndarray:
+        inside = through(np.floor(y).clip(0, np.finfo(float).max))
+        return np.select([y < 0, y == np.inf], [0.0, 1.0], inside)
+
+    def quantile(probability: np.ndarray) -> np.ndarray:
+        least = probability * (1 - _ROUNDING * (1 - probability))
+        return _last(lambda k: through(k - 1) < least, mode + least)
+
+    def mass_below(log_f: Curve, level: np.ndarray) -> np.ndarray:
+        level = np.maximum(level, _NO_MASS) + TIE
+        sides = np.multiply.outer(SIDES, np.ones_like(mode + level))
+        left, right = _last(lambda k: log_f(mode + sides * k) > level, sides)
+        outside = below(mode - left - 1) + beyond(mode + right)
+        return np.where(log_f(mode[None])[0] > level, outside, 1.0)
+
+    return Law(below, quantile, mass_below)
+
+
+def of_trials(failures: Curve, odds: np.ndarray, mode: np.ndarray) -> Law:
+    """That of a count which is over k if k + 1 successes come before so many `failures(k)`."""
+    rare, chance = odds < 1, 1 / (1 + np.maximum(odds, 1 / odds))  # the lesser keeps its digits
+
+    def side(k: np.ndarray, over: bool) -> np.ndarray:
+        a, b = np.where(rare, k + 1, failures(k)), np.where(rare, failures(k), k + 1)
+        found = np.empty(np.broadcast_shapes(a.shape, chance.shape))
+        betainc(a, b, chance, out=found, where=rare == over)
+        betaincc(a, b, chance, out=found, where=rare != over)
+        return np.where(failures(k) <= 0, float(not over), found)
+
+    return of_counts(partial(side, over=False), partial(side, over=True), mode)
+
+
+def with_zeros(law: Law, share: np.ndarray) -> Law:
+    """0 with this probability, and otherwise a draw from a `law` that has no negative values."""
+
+    def below(y: np.ndarray) -> np.ndarray:
+        return share * (y >= 0) + (1 - share) * law.below(y)
+
+    def quantile(probability: np.ndarray) -> np.ndarray:
+        rest = ((probability - share) / (1 - share)).clip(0, 1)
+        return np.where(rest > 0, law.quantile(rest), 0.0)
+
+    def mass_below(log_f: Curve, level: np.ndarray) -> np.ndarray:
+        assert law.mass_below
+        own = (1 - share) * law.below(np.zeros(1))
+        log_own = np.log(own)
+        drawn = law.mass_below(lambda k: np.where(k == 0, log_own, log_f(k)), level)
+        counted = own * (log_own <= level + TIE)
+        zero = (share + own) * (log_f(np.zeros_like(level)[None])[0] <= level + TIE)
+        return (1 - share) * drawn - counted + zero
+
+    return Law(below, quantile, law.mass_below and mass_below)
+
+
+def of_mixture(each: Law, weights: np.ndarray) -> Law:
+    """That of continuous components, which are the last axis but one."""
+
+    def below(y: np.ndarray) -> np.ndarray:
+        return (weights * each.below(y[..., None, :])).sum(-2)
+
+    def quantile(probability: np.ndarray) -> np.ndarray:
+        own = each.quantile(probability[..., None, :])
+        ends = own.min(-2), own.max(-2)
+        return _crossing(lambda y: below(y) < probability, *ends, _QUANTILE_STEPS)
+
+    def mass_below(log_f: Curve, level: np.ndarray) -> np.ndarray:
+        y = np.moveaxis(each.quantile(_GRID.reshape(-1, *[1] * weights.ndim)), -2, 0)
+        y = _with_turns(log_f, np.sort(y.reshape(-1, *y.shape[2:]), 0) + np.zeros_like(level))
+        dense = log_f(y) > level
+        at = _places(dense[1:] != dense[:-1])
+        low, high, before, after = (
+            np.take_along_axis(a, at + i, 0) for a in (y, dense) for i in (0, 1)
+        )
+        ends = below(_crossing(lambda y: (log_f(y) > level) == before, low, high, _LEVEL_STEPS))
+        return ((after * 1.0 - before) * ends).sum(0) + ~dense[-1]
+
+    return Law(below, quantile, mass_below)
+
+
+def _with_turns(log_f: Curve, y: np.ndarray) -> np.ndarray:
+    """Points in order along the first axis, and among them the peaks and troughs that they show."""
+    rises = np.diff(log_f(y), axis=0) > 0
+    at = _places(rises[1:] != rises[:-1])
+    low, high, first = (np.take_along_axis(a, at, 0) for a in (y[:-2], y[2:], rises))
+    nudge = (high - low) / 2**_TURN_STEPS
+    turns = _crossing(lambda y: (log_f(y + nudge) > log_f(y)) == first, low, high, _TURN_STEPS)
+    return np.sort(np.concatenate([y, turns]), 0)
+
+
+def _places(wanted: np.ndarray) -> np.ndarray:
+    """Indices along the first axis: those `wanted`, and others to make all equally many."""
+    return np.argsort(~wanted, 0, kind="stable")[: wanted.sum(0).max(initial=1)]
+
+
+def _crossing(holds: Curve, low: np.ndarray, high: np.ndarray, steps: int) -> np.ndarray:
+    """By bisection, where something that holds at `low` ceases to."""
+    for _ in range(steps):
+        middle = (low + high) / 2
+        held = holds(middle)
+        low, high = np.where(held, middle, low), np.where(held, high, middle)
+    return (low + high) / 2
+
+
+def _last(holds: Curve, like: np.ndarray) -> np.ndarray:
+    """The greatest whole k for which something holds at all of 1, …, k. It fails ever after."""
+    low, high = np.zeros(like.shape), np.full(like.shape, np.inf)
+    while True:
+        k = np.where(high < np.inf, np.floor((low + high) / 2), 2 * low + 1)
+        if not (going := (low < k) & (k < high)).any():
+            return low
+        held = holds(np.where(going, k, 1.0))
+        low, high = np.where(going & held, k, low), np.where(going & ~held, k, high)
