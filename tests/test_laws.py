@@ -144,7 +144,7 @@ def test_angles_on_a_line_have_the_quantiles_and_draws_of_their_own_direction():
     assert stats.kstest(np.angle(np.exp(1j * (draws - loc))), law.cdf).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("family", [l2.Normal(), l2.StudentT(), l2.Gumbel()], ids=repr)
+@pytest.mark.parametrize("family", [l2.Normal(), l2.StudentT(), l2.Laplace()], ids=repr)
 def test_an_exact_fit_has_a_step_for_its_cdf(family):
     with pytest.warns(l2.ExactFitWarning):
         fit = l2.fit(family, [3.0] * 20 + [1.0, 7.0])

@@ -10,7 +10,9 @@ from numpyro.distributions import constraints
 import l2ejax as l2
 from l2ejax.search import answers as solutions
 from l2ejax.search import passes
-from l2ejax.solvers import bfgs
+from l2ejax.solvers import bfgs, newton
+from l2ejax.solvers.loop import descended
+from l2ejax.solvers.status import Status
 from tests.passes import assert_same_fit, chunked, regression
 
 LINE = l2.Regression(l2.Normal())
@@ -131,3 +133,26 @@ def test_correlated_columns_cost_l_bfgs_few_steps(model, monkeypatch):
     assert 0 < len(steps) < 300
     for name, value in expected.params.items():
         assert (abs(found.params[name] - value) < 1e-4 * expected.stderr[name]).all()
+
+
+@pytest.mark.parametrize("rows", [300, 30_000])
+@pytest.mark.parametrize("seed", [3, 7])
+def test_a_kink_that_many_rows_share_does_not_halt_the_scale(rows, seed):
+    y = np.random.default_rng(seed).laplace(5, 2, rows).round()
+    fit = l2.fit(l2.Laplace(), y, criterion=l2.MLE())
+    assert fit.params["loc"] == pytest.approx(np.median(y))
+    assert fit.params["scale"] == pytest.approx(np.abs(y - np.median(y)).mean(), rel=1e-6)
+
+
+def test_bfgs_slides_along_a_kink_on_which_it_starts():
+    """The minimum of 5|a| + a + (b − 3)² is at (0, 3), and the first direction only goes uphill."""
+
+    def evaluation(state):
+        a, b = state.trial
+        gradient = np.array([5 * np.sign(a) + 1, 2 * (b - 3)])
+        return newton.Evaluation(5 * abs(a) + a + (b - 3) ** 2, np.float64(1), gradient, None)
+
+    with np.errstate(all="ignore"):
+        end = descended(bfgs.step, evaluation, bfgs.init(np.array([0.0, 2.9])), 500)
+    assert end.status == Status.CONVERGED
+    assert_allclose(end.point, [0, 3], atol=1e-6)

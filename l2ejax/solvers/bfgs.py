@@ -17,7 +17,7 @@ from l2ejax.solvers.status import Status, first_of
 
 TOLERANCE = 1e-15
 """On the decrease that a step promises, in an evaluation's `unit`."""
-_LONGEST_SEARCH = 40
+_LONGEST_SEARCH, _HALVINGS = 40, 8
 _PAIRS = 20
 
 Times = Callable[[Arr], Arr]
@@ -127,19 +127,23 @@ def step(
     last = (state.tries == _LONGEST_SEARCH) | (new.value < floor)
     accept = finite & (first | (lower & (flatter | last)))
 
+    # On a kink that many rows share, every step may go uphill. Then learn from one, and stay.
+    turned = _dot(new.gradient, state.direction) > 0
+    blocked = finite & ~accept & turned & (state.low == 0) & (state.tries >= _HALVINGS)
+    point, here = either(blocked, (state.point, old), (state.trial, new))
     memory, direction = state.memory.updated(
-        taken, new.gradient - old.gradient, new, first, flatter, guess
+        taken, new.gradient - old.gradient, here, first, flatter, guess
     )
     # Against a cliff, steps too short to cross it would creep on for ever.
     crept = ~first & ~flatter & (fallen < 1e-7 * new.unit)
-    decrement = xp.where(crept, 0, -_dot(direction, new.gradient) / new.unit)
+    decrement = xp.where(crept, 0, -_dot(direction, here.gradient) / here.unit)
     length, zero = xp.minimum(1, decrement**-0.5), xp.zeros_like(decrement)
-    trial = state.trial + xp.where((decrement > 0)[..., None], length[..., None] * direction, 0)
+    trial = point + xp.where((decrement > 0)[..., None], length[..., None] * direction, 0)
     status = first_of(
         (new.value < floor, Status.UNBOUNDED), (~(decrement > tolerance), Status.CONVERGED)
     )
     search = direction, length, zero, zero + np.inf, zero
-    moved = BFGSState(trial, state.trial, new, memory, *search, floor, status)
+    moved = BFGSState(trial, point, here, memory, *search, floor, status)
 
     low = xp.where(lower, state.length, state.low)
     high = xp.where(lower, state.high, state.length)
@@ -154,4 +158,4 @@ def step(
         tries=state.tries + 1,
         status=first_of((first, Status.INVALID), (spent, Status.CONVERGED)),
     )
-    return either(accept, moved, searching)
+    return either(accept | blocked, moved, searching)
