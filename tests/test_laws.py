@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
+from scipy.special import softmax
 
 import l2ejax as l2
+from l2ejax.execution.arrays import taken
 from l2ejax.execution.place import working
+from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.distributions import Distributions
 
 ROWS = 60
@@ -150,3 +153,61 @@ def test_an_exact_fit_has_a_step_for_its_cdf(family):
         fit = l2.fit(family, [3.0] * 20 + [1.0, 7.0])
     assert_array_equal(fit.cdf([2.9, 3.0, 3.1]), [0, 1, 1])
     assert_array_equal(fit.quantile([0.1, 0.9]), 3)
+
+
+@pytest.mark.parametrize("ends", [(1, np.inf), (0.5, np.inf), (3, np.inf), (0, 6), (2, 40)])
+@pytest.mark.parametrize("name", ["Poisson", "negative binomial"])
+def test_truncated_counts_agree_with_sums_over_every_term(name, ends):
+    family, own, law = COUNTS[name]
+    common, k = {"low": np.array(ends[0] * 1.0), "high": np.array(ends[1] * 1.0)}, np.arange(3e4)
+    log_terms = np.where((k >= ends[0]) & (k <= ends[1]), law.logpmf(k[:, None]).T, -np.inf)
+    terms = softmax(log_terms, 1)
+    for rows in (np.s_[:25], np.s_[:]):  # the first have all their mass in a few terms
+        at, f = Distributions(l2.Truncated(family), common, taken(own, rows), 0), terms[rows]
+        assert_allclose(np.exp(at.log_density(np.array([4.0]))), f[:, 4], rtol=1e-8)
+        assert_allclose(at.mean(), f @ k, rtol=1e-6)
+        assert_allclose(at.log_peak(), np.log(f.max(1)), atol=1e-8)
+    at, f = at._replace(own=taken(own, np.s_[:25])), terms[:25]
+    assert_allclose(at.tail_probability(np.array([4.0])), (f * (f <= f[:, 4:5])).sum(1), atol=1e-9)
+
+
+def test_a_count_that_is_never_zero_keeps_its_digits_at_a_tiny_rate():
+    rate, ends = np.geomspace(1e-200, 1, 50), {"low": np.array(1.0), "high": np.array(np.inf)}
+    at = Distributions(l2.Truncated(l2.Poisson()), ends, {"rate": rate}, 0)
+    assert_allclose(at.log_density(np.ones(1)), np.log(rate / np.expm1(rate)), atol=1e-12)
+    assert_allclose(at.mean(), rate / -np.expm1(-rate), rtol=1e-11)
+
+
+@pytest.mark.parametrize("ends", [(0, np.inf), (-np.inf, 1), (-1, 2.5)])
+def test_a_truncated_normal_agrees_with_scipy(ends):
+    loc, low, high = np.linspace(-30, 30, ROWS), *np.array(ends, float)
+    common = {"scale": np.array(2.0), "low": np.array(low), "high": np.array(high)}
+    at = Distributions(l2.Truncated(l2.Normal()), common, {"loc": loc}, 0)
+    law = stats.truncnorm((low - loc) / 2, (high - loc) / 2, loc, 2)
+    assert_allclose(at.mean(), law.mean(), atol=1e-9)
+    assert_allclose(at.log_peak(), law.logpdf(loc.clip(low, high)), atol=1e-9)
+    y, grid = law.ppf(SHARE), law.ppf((np.arange(500)[:, None] + 0.5) / 500)
+    assert_allclose(at.tail_probability(y), (law.pdf(grid) <= law.pdf(y)).mean(0), atol=3e-3)
+
+
+def test_a_truncated_exponential_forgets_its_lower_end():
+    ends = {"low": np.array(2.0), "high": np.array(np.inf)}
+    at = Distributions(l2.Truncated(l2.Exponential()), ends, {"scale": MEAN}, 0)
+    assert_allclose(at.mean(), 2 + MEAN)
+
+
+def test_amounts_among_zeros_have_their_own_familys_tails():
+    own = {"scale": MEAN, "zero_prob": SHARE}
+    at = Distributions(l2.ZeroInflated(l2.Exponential()), {}, own, 0)
+    assert_allclose(at.tail_probability(3 * MEAN), (1 - SHARE) * np.exp(-3))
+    assert_allclose(at.tail_probability(np.zeros(1)), SHARE)
+
+
+@pytest.mark.parametrize("link", ["log", "identity"])
+def test_the_nodes_of_a_gamma_regression_have_each_rows_moments(link):
+    common = {"intercept": np.array(2.0), "coef": np.ones(1), "shape": np.array(3.0)}
+    x, model = np.linspace(-1, 4, 9), l2.Regression(l2.Gamma(), link=link)
+    at = Distributions.of(model, common, {PREDICTORS: x[:, None]}, 0)
+    (y, log_weight), mean = at.nodes(), np.exp(2 + x) if link == "log" else 2 + x
+    mass = np.exp(log_weight + at.log_density_at(y))
+    assert_allclose([(mass * y**power).sum(1) for power in (1, 2)], [mean, mean**2 * 4 / 3], 1e-6)

@@ -100,6 +100,15 @@ def every_term(low: Arr, high: Arr, terms: int) -> Ranges:
     return Ranges(starts, library(starts).clip(high + 1 - starts, 0, ORDER), starts[..., :1])
 
 
+def holding_all(log_f: Curve, low: np.ndarray) -> float:
+    """The number of terms from `low` that leave nothing of any distribution, if they are `FEW`."""
+    terms = np.exp(log_f(low + np.arange(FEW + 1.0)))
+    left = terms[..., ::-1].cumsum(-1)
+    if not (abs(left[..., -1] - 1) < 1e-8).all():
+        return np.inf
+    return float((left > np.exp(-locate.NEGLIGIBLE - 2)).sum(-1).max())
+
+
 def panels(log_g: Curve, low: Arr, high: Arr, marks: Arr, count: int, flat: float) -> Ranges:
     """Cover the mass of g with `count` panels, some of which meet at its mode and the marks.
 

@@ -137,8 +137,13 @@ class Univariate(NamedTuple):
         found = self._panels()
         rule = found.rule()
         heights = finite(self.log_f(rule.y))
-        median = self._quantile(found, library(heights).full_like(heights[..., :1], 0.5))
-        return mean(rule.y, rule.completed(heights) + heights, median)
+        xp, log_mass = library(heights), rule.completed(heights) + heights
+        if xp is np:  # the median costs more than all the rest, and is seldom the answer
+            mode = locate.at_highest(rule.y, log_mass)
+            if ((average := mean(rule.y, log_mass, mode)) != mode).all():
+                return average
+        median = self._quantile(found, xp.full_like(heights[..., :1], 0.5))
+        return mean(rule.y, log_mass, median)
 
     def mean_direction(self) -> Arr:
         """That of an angle."""

@@ -233,7 +233,9 @@ class Optional(Protocol):
     mass_name: str
     """The parameter that is ∫f, in a model for only a share of the rows."""
     symmetric: bool
-    """Whether the mean is the `location`, whatever the `spread`."""
+    """Whether f falls alike on both sides of its `location`."""
+    scaled: bool
+    """Whether the parameter that a regression links multiplies y, all else unchanged."""
 
     def centre(self, params: Params) -> Array:
         """The value that y takes when `spread` is 0, if that is not the location or the mean."""
@@ -243,6 +245,9 @@ class Optional(Protocol):
 
     def terms(self, params: Params, alpha: Array) -> tuple[Array, Array]:
         """Values of y, and weights, for which Σ weight·f(y)^(1+α) is its `log_integral`."""
+
+    def stein_kernel(self, params: Params, y: Array) -> Array:
+        """E[(Y − mean)·1(Y ≥ y)]/f(y), from which a truncated family has its mean."""
 
     def embedding(self, params: Params) -> transforms.Transform:
         """The map from all of space onto the support of a vector y."""

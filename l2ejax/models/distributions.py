@@ -15,7 +15,7 @@ import numpy as np
 from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.execution.kernels import BLOCK, over_rows
 from l2ejax.inputs.rows import ENDS, PREDICTORS
-from l2ejax.integrals import laws
+from l2ejax.integrals import counts, laws
 from l2ejax.integrals.univariate import Univariate
 from l2ejax.models import methods, within
 from l2ejax.models.array_code import is_array_code
@@ -25,6 +25,7 @@ from l2ejax.models.composite import mixture_integral
 from l2ejax.models.composite.components import Parts, by_parts
 from l2ejax.models.composite.truncated import RECORDED
 from l2ejax.models.composite.wrapper import innermost
+from l2ejax.models.composite.zero_inflated import ZeroInflated
 from l2ejax.models.layers import is_mixed, log_mass, mass_name, mixture_of, refined, unshifted
 from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE, STRETCHED, on_a_line
 from l2ejax.models.support import wrapped
@@ -139,7 +140,7 @@ class Distributions(NamedTuple):
         xp, whole = library(self.common, self.own, y), self._normalised(y)
         level, own = whole.log_density(y), innermost(self.model).tail_probability
         if self._adaptive("tail_probability", y):
-            found = whole._mass_below(level).clip(0.0, 1.0)
+            found = whole._mass_below(y, level).clip(0.0, 1.0)
             if is_mixed(self.model):  # an atom is as unusual as it is improbable
                 found = np.where(at_atoms(self.model, y), np.exp(level), found)
         elif parts := self._parts(y):
@@ -150,12 +151,21 @@ class Distributions(NamedTuple):
             found = whole.apply(_tail_probability, y)
         return xp.where(xp.isfinite(level), found, 0.0)
 
-    def _mass_below(self, level: Arr) -> Arr:
+    def _mass_below(self, y: Arr, level: Arr) -> Arr:
         """Rows of one shape share a table, which is then quicker than any closed form."""
 
         def log_f(y: Arr) -> Arr:
             return np.moveaxis(self.log_density_at(np.moveaxis(y, 0, -1)), -1, 0)
 
+        family = innermost(self.model)
+        if (
+            self._varies()
+            and isinstance(family, ZeroInflated)
+            and methods.has_own_tails(family.rest)
+        ):
+            params = self._closed("family_params")
+            rest = Distributions(family.rest, {}, params, self.axes)
+            return (1 - params["zero_prob"]) * rest._tail_probability(y)
         if self._varies() and (law := self._law()) and law.mass_below:
             return law.mass_below(log_f, level)
         return self._standard()._each("mass_below", level)
@@ -202,6 +212,10 @@ class Distributions(NamedTuple):
         if not self._adaptive("nodes"):
             return self._asked("nodes")
         centred, shift = self._normalised()._centred()
+        if methods.is_scaled(self.model) and "intercept" in self.own and not self._has_columns:
+            unit = self._given({"intercept": self._filled(0.0)}, by_row=True)._each("nodes")
+            log_factor = self.predictor[..., None]
+            return unit[0] * np.exp(log_factor), unit[1] + log_factor
         y, log_weight = centred._each("nodes")
         y = y + shift[..., None]
         return y, np.broadcast_to(log_weight, y.shape)
@@ -416,6 +430,18 @@ class Distributions(NamedTuple):
         line = line._replace(terms=min(line.terms, terms))
         return Mixed.of(self.model, line) if is_mixed(self.model) else line
 
+    def _terms(self, parts: list["Distributions"]) -> float:
+        """How many of the first counts hold all the mass. A few are quicker to add than to seek."""
+        low, high = self.bounds()
+        every, most = np.max(high - low) + 1, 0.0
+        if every <= counts.FEW or not self._varies():
+            return every
+        for part in parts:
+            most = max(most, counts.holding_all(part._log_f, part.bounds()[0]))
+            if most > counts.FEW:
+                return every
+        return most
+
     def _each(
         self,
         method: str,
@@ -434,6 +460,8 @@ class Distributions(NamedTuple):
         axes, given = self.axes, [] if argument is None else [argument]
         ends = {name: self.own[name][..., :1] for name in ENDS if name in self.own}
         own = self.own | ends
+        if self._varies() and methods.is_truncated(self.model) and RECORDED not in own:
+            own[RECORDED] = self._asked(methods.recorded)  # or every node would sum it again
         arrays = [*self.common.values(), *own.values(), *given]
         groups = np.broadcast_shapes(*(each.shape[:axes] for each in arrays))
         rows = max((each.shape[axes] for each in own.values()), default=1)
@@ -441,20 +469,22 @@ class Distributions(NamedTuple):
         common = {name: _flat(value, groups) for name, value in self.common.items()}
         own = {name: _flat(value, (*groups, rows))[:, None] for name, value in own.items()}
         given = [_flat(each, groups) for each in given]
-        group, terms = np.arange(math.prod(groups)).repeat(rows), np.inf
+        group = np.arange(math.prod(groups)).repeat(rows)
         if rows > 1:
             given = [_flat(each, (len(each), rows))[:, None] for each in given]
-        if self.model.discrete and not same_size:
-            low, high = self.bounds()
-            terms = np.max(high - low) + 1
-
-        def answer(some: np.ndarray) -> Any:
-            part = Distributions(self.model, taken(common, group[some]), taken(own, some), 1)
-            line = part._univariate(bool(stretched), terms)
-            return getattr(line, method)(*taken(given, some), **options)
-
         distinct, inverse = _distinct([group, *own.values(), *given]) if rows > 1 else (group, ...)
-        answers = [answer(distinct[at : at + _CHUNK]) for at in range(0, len(distinct), _CHUNK)]
+        chunks = [distinct[at : at + _CHUNK] for at in range(0, len(distinct), _CHUNK)]
+        parts = [
+            Distributions(self.model, taken(common, group[some]), taken(own, some), 1)
+            for some in chunks
+        ]
+        terms = self._terms(parts) if self.model.discrete and not same_size else np.inf
+        answers = [
+            getattr(part._univariate(bool(stretched), terms), method)(
+                *taken(given, some), **options
+            )
+            for part, some in zip(parts, chunks, strict=True)
+        ]
         shape = (*groups, rows, -1) if argument is None or same_size else (*groups, -1)
         return jax.tree.map(lambda *parts: np.concatenate(parts)[inverse].reshape(shape), *answers)
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from l2ejax.models import numeric
-from l2ejax.models.base import Model, Params
+from l2ejax.models.base import Family, Model, Params
 from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.truncated import RECORDED as RECORDED
 from l2ejax.models.composite.truncated import Truncated
 from l2ejax.models.composite.wrapper import centre, innermost, innermost_params, wrappers
-from l2ejax.models.layers import gives, is_mixed, mass_name, mixture_of
+from l2ejax.models.layers import Layer, gives, is_mixed, layers, mass_name, mixture_of
 from l2ejax.models.numeric import CONSTANT
 
 _INTEGRALS = "log_integral", "nodes"
@@ -23,6 +23,14 @@ _INTEGRALS = "log_integral", "nodes"
 def locations(model: Model) -> set[str]:
     """The parameters that each shift all of a distribution, and do nothing else."""
     return {each.location for each in wrappers(model) if each.location and not mixture_of(model)}
+
+
+def is_scaled(model: Model) -> bool:
+    """Whether it is a regression whose intercept is the log of a factor on y."""
+    *outer, family = wrappers(model)
+    links = [(each.link_name, each.linked_name) for each in outer if hasattr(each, "link_name")]  # type: ignore[attr-defined]
+    own = getattr(family, "scaled", False) and not is_users(model, "log_density")
+    return own and links == [("log", getattr(family, "linked", ""))]
 
 
 @lru_cache(maxsize=1024)
@@ -83,6 +91,11 @@ def has_law(model: Model) -> bool:
     return plain(family) is family or (hasattr(family.family, "law") and has_law(family.family))
 
 
+def has_own_tails(model: Model) -> bool:
+    """Whether it is a continuous family with a closed `tail_probability`."""
+    return isinstance(model, Family) and not model.discrete and gives(model, "tail_probability")
+
+
 def has_terms(model: Model) -> bool:
     """Whether its integral is a sum over the family's `terms`."""
     return hasattr(innermost(model), "terms") and not is_users(model, "log_integral")
@@ -90,6 +103,16 @@ def has_terms(model: Model) -> bool:
 
 def terms(model: Model, params: Params, alpha: Array) -> tuple[Array, Array]:
     return innermost(model).terms(innermost_params(model, params), alpha)
+
+
+def is_truncated(model: Model) -> bool:
+    """Whether each row has one share that is `recorded`."""
+    return not mixture_of(model) and any(isinstance(each, Truncated) for each in layers(model))
+
+
+def recorded(model: Model, params: Params) -> Array:
+    """The log of the share that a truncation keeps."""
+    return innermost(model).derived(innermost_params(model, params))[RECORDED]
 
 
 def family_params(model: Model, params: Params) -> Params:
@@ -125,7 +148,7 @@ def is_adaptive(model: Model, method: str, columns: bool) -> bool:
 def _is_closed(model: Model, method: str) -> bool:
     """Whether it is a closed form, and so is that of any family from which the model is made."""
     family = innermost(model)
-    part = mixture_of(family).family if mixture_of(family) else plain(family)
+    part = layers(mixture_of(family) or family)[1] if isinstance(family, Layer) else family
     return not is_numerical(model, method) and (part is family or _is_closed(part, method))
 
 

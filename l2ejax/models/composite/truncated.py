@@ -15,7 +15,7 @@ from l2ejax.inputs.rows import Layout
 from l2ejax.models.array_code import array_code
 from l2ejax.models.base import Parameter, Params
 from l2ejax.models.composite.modified import Modified
-from l2ejax.models.layers import is_dear, is_recordable
+from l2ejax.models.layers import gives, is_dear, is_recordable
 from l2ejax.models.links import inside
 from l2ejax.models.quick_fits import quick_fit
 from l2ejax.models.within import log_within
@@ -105,6 +105,44 @@ class Truncated(Modified):
         recorded = self.derived(params)[RECORDED]
         share, power = log_within(self.family, params, *self._narrowed(params, low, high), alpha)
         return share - recorded, power - (1 + alpha) * recorded
+
+    @property
+    def left_out(self) -> list[str]:
+        """The methods below, where the family lacks what they rest on."""
+        closed, family = gives(self.family, "log_within"), self.family
+        mean = closed and hasattr(family, "stein_kernel")
+        peak = closed and getattr(family, "symmetric", False)
+        return ["mean"] * (not mean) + ["log_peak", "tail_probability"] * (not peak)
+
+    def mean(self, params: Params) -> Array:
+        if "mean" in self.left_out:
+            return super().mean(params)
+        family: Any = self.family
+        (low, high), whole = self.bounds(params), family.mean(params)
+        recorded = self.derived(params)[RECORDED]
+
+        def excess(end: Array) -> Array:
+            y = jnp.where(jnp.isinf(end), whole, end)
+            log_f = jnp.where(jnp.isinf(end), -jnp.inf, family.log_density(params, y))
+            return family.stein_kernel(params, y) * jnp.exp(log_f - recorded)
+
+        found = whole + excess(low) - excess(high + self.discrete)
+        return jnp.clip(jnp.where(recorded > -jnp.inf, found, whole), low, high)
+
+    def log_peak(self, params: Params) -> Array:
+        if "log_peak" in self.left_out:
+            return super().log_peak(params)
+        return self.log_density(params, jnp.clip(self.family.mean(params), *self.bounds(params)))
+
+    def tail_probability(self, params: Params, y: Array) -> Array:
+        if "tail_probability" in self.left_out:
+            return super().tail_probability(params, y)
+        (low, high), mirrored = self.bounds(params), 2 * self.family.mean(params) - y
+        sides = (low, jnp.minimum(y, mirrored)), (jnp.maximum(y, mirrored), high)
+        shares = [
+            jnp.where(a < b, self.log_within(params, a, b, 0.0)[0], -jnp.inf) for a, b in sides
+        ]
+        return jnp.minimum(jnp.exp(shares[0]) + jnp.exp(shares[1]), 1.0)
 
     def is_dear(self, layout: Layout) -> bool:
         varying = layout.censored or layout.columns is not None

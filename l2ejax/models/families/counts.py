@@ -1,13 +1,15 @@
 """Sums of f^(1+α) over the counts that are cheap enough to take once a row."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from l2ejax.models.families.incomplete import exponential_tail, log_between
 
 _DEPTH = 28.0
 """A sum within an interval leaves out tails of mass exp(−_DEPTH)."""
@@ -66,12 +68,26 @@ def enclosure(mean: Any, dispersion: Any, depth: Any) -> tuple[Array, Array]:
 
 
 def sums_within(
+    log_term: Callable[[Any], Array], log_mean: Array, dispersion: Any, ends: Any, alpha: Any
+) -> tuple[Array, Array]:
+    """log Σf and log Σf^(1+α) between two ends, for a negative binomial or a limit of one."""
+    mean, (low, high) = jnp.exp(jnp.minimum(log_mean, 300.0)), ends
+
+    def of_positives() -> Array:
+        """The chance of a 0 is exp(−x), so this is that of an exponential variable under x."""
+        excess = jnp.maximum(mean * dispersion, 1e-30)
+        log_x = log_mean + jnp.log(jnp.log1p(excess) / excess)
+        return log_between(exponential_tail, (-jnp.inf, log_x), 0.0, 1.0)
+
+    summed = partial(_summed, log_term, mean, dispersion, low, high, alpha)
+    positives = (low > 0) & (low <= 1) & (high == jnp.inf)
+    return jax.lax.cond(positives, of_positives, lambda: summed()[0]), summed()[1]
+
+
+def _summed(
     log_term: Callable[[Any], Array], mean: Array, dispersion: Any, low: Any, high: Any, alpha: Any
 ) -> tuple[Array, Array]:
-    """log Σf and log Σf^(1+α) from `low` to `high`, for a negative binomial or a limit of one.
-
-    The terms at each end are added, and those between are integrated in log k.
-    """
+    """The terms at each end are added, and those between are integrated in log k."""
     end_weights, points, weights = _rule()
     mean, dispersion = jax.lax.stop_gradient((mean, dispersion))
     least, most = enclosure(mean, dispersion, _DEPTH)

@@ -25,6 +25,7 @@ class Exponential(Linkable):
 
     parameters: ClassVar = {"scale": constraints.positive}
     linked = "scale"
+    scaled = True
 
     def bounds(self, params: Params) -> tuple[float, float]:
         return 0.0, math.inf
@@ -52,6 +53,9 @@ class Exponential(Linkable):
 
     def quantile(self, params: Params, probability: Array) -> Array:
         return -params["scale"] * jnp.log1p(-probability)
+
+    def stein_kernel(self, params: Params, y: Array) -> Array:
+        return y * params["scale"]
 
     def sample(self, params: Params, key: Array) -> Array:
         return params["scale"] * jax.random.exponential(key)

@@ -62,8 +62,8 @@ class NegativeBinomial(Count):
         return counts.long_tailed_sum(log_term, self.terms(params, alpha), alpha)
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
-        shape = params["mean"], params["dispersion"]
-        return counts.sums_within(partial(self.log_density, params), *shape, low, high, alpha)
+        shape = log_of(params, "mean"), params["dispersion"]
+        return counts.sums_within(partial(self.log_density, params), *shape, (low, high), alpha)
 
     def law(self, params: Params) -> laws.Law:
         mean, dispersion = params["mean"], params["dispersion"].clip(min=_POISSON)
@@ -72,6 +72,9 @@ class NegativeBinomial(Count):
 
     def mean(self, params: Params) -> Array:
         return params["mean"]
+
+    def stein_kernel(self, params: Params, y: Array) -> Array:
+        return y * (1 + params["mean"] * params["dispersion"])
 
     def sample(self, params: Params, key: Array) -> Array:
         first, second = jax.random.split(key)

@@ -66,6 +66,9 @@ class Normal(LocationScale):
     def quantile(self, params: Params, probability: Array) -> Array:
         return params["loc"] + params["scale"] * ndtri(probability)
 
+    def stein_kernel(self, params: Params, y: Array) -> Array:
+        return params["scale"] ** 2
+
     def sample(self, params: Params, key: Array) -> Array:
         return params["loc"] + params["scale"] * jax.random.normal(key)
 

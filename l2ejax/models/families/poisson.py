@@ -56,7 +56,7 @@ class Poisson(Count):
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
         log_term = partial(self.log_density, params)
-        return counts.sums_within(log_term, params["rate"], 0.0, low, high, alpha)
+        return counts.sums_within(log_term, log_of(params, "rate"), 0.0, (low, high), alpha)
 
     def law(self, params: Params) -> laws.Law:
         rate = params["rate"]
@@ -66,6 +66,9 @@ class Poisson(Count):
 
     def mean(self, params: Params) -> Array:
         return params["rate"]
+
+    def stein_kernel(self, params: Params, y: Array) -> Array:
+        return y
 
     def sample(self, params: Params, key: Array) -> Array:
         return counts.poisson_draw(key, params["rate"])
