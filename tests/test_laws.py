@@ -203,11 +203,12 @@ def test_amounts_among_zeros_have_their_own_familys_tails():
     assert_allclose(at.tail_probability(np.zeros(1)), SHARE)
 
 
-@pytest.mark.parametrize("link", ["log", "identity"])
-def test_the_nodes_of_a_gamma_regression_have_each_rows_moments(link):
-    common = {"intercept": np.array(2.0), "coef": np.ones(1), "shape": np.array(3.0)}
-    x, model = np.linspace(-1, 4, 9), l2.Regression(l2.Gamma(), link=link)
+@pytest.mark.parametrize("shape", [0.7, 3.0, 1e5])
+def test_the_nodes_of_a_gamma_regression_have_each_rows_moments(shape):
+    """Crowded rows share their nodes, which cannot serve those that are remote or narrow."""
+    common = {"intercept": np.array(2.0), "coef": np.ones(1), "shape": np.array(shape)}
+    x, model = np.append(np.random.default_rng(0).normal(size=300), 30), l2.Regression(l2.Gamma())
     at = Distributions.of(model, common, {PREDICTORS: x[:, None]}, 0)
-    (y, log_weight), mean = at.nodes(), np.exp(2 + x) if link == "log" else 2 + x
-    mass = np.exp(log_weight + at.log_density_at(y))
-    assert_allclose([(mass * y**power).sum(1) for power in (1, 2)], [mean, mean**2 * 4 / 3], 1e-6)
+    (y, log_weight), mean = at.nodes(), np.exp(2 + x)
+    mass, square = np.exp(log_weight + at.log_density_at(y)), mean**2 * (1 + 1 / shape)
+    assert_allclose([(mass * y**power).sum(1) for power in (1, 2)], [mean, square], 1e-4)

@@ -177,3 +177,17 @@ def test_reweighting_does_not_take_back_a_near_cluster():
     flagged = l2.fit_many(l2.MultivariateNormal(), Y, criterion=l2.Trimmed()).outliers(0.975)
     # The true model flags 96% of the cluster, and robustbase's covMcd about 90%.
     assert flagged[:, :40].mean() > 0.85 and flagged[:, 40:].mean() < 0.06
+
+
+def test_a_dispersion_that_trimming_drives_to_zero_comes_back():
+    """The likeliest half of these counts vary no more than a Poisson's would."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 2))
+    y = rng.poisson(10 * np.exp(1 + X @ [0.4, -0.3]) * rng.gamma(5, 0.2, 3000))
+    y = np.where(rng.random(3000) < 0.05, 30 * y.max(), y)
+    fit = l2.fit(l2.Regression(l2.NegativeBinomial()), y, X, criterion=l2.Trimmed())
+    assert fit.raw.params["dispersion"] < 0.01
+    truth = np.array([1 + np.log(10), 0.4, -0.3, 0.2])
+    assert (
+        abs(np.hstack(list(fit.params.values())) - truth) < 4 * fit.covariance().diagonal() ** 0.5
+    ).all()

@@ -234,8 +234,6 @@ class Optional(Protocol):
     """The parameter that is ∫f, in a model for only a share of the rows."""
     symmetric: bool
     """Whether f falls alike on both sides of its `location`."""
-    scaled: bool
-    """Whether the parameter that a regression links multiplies y, all else unchanged."""
 
     def centre(self, params: Params) -> Array:
         """The value that y takes when `spread` is 0, if that is not the location or the mean."""

@@ -36,6 +36,7 @@ _AIDS = RULE, MASS_RULE, STRETCHED
 """Values for an integral alone. Left in, they would make other kernels compile again."""
 _CHUNK = 128
 """The distributions whose nodes are placed together."""
+_NEIGHBOURS, _MOST_LOST = 16, 1e-6
 _FROM_PARTS: dict[Any, Callable[..., Any]] = {
     "bounds": Parts.bounds,
     "mean": Parts.mean,
@@ -212,11 +213,7 @@ class Distributions(NamedTuple):
         if not self._adaptive("nodes"):
             return self._asked("nodes")
         centred, shift = self._normalised()._centred()
-        if methods.is_scaled(self.model) and "intercept" in self.own and not self._has_columns:
-            unit = self._given({"intercept": self._filled(0.0)}, by_row=True)._each("nodes")
-            log_factor = self.predictor[..., None]
-            return unit[0] * np.exp(log_factor), unit[1] + log_factor
-        y, log_weight = centred._each("nodes")
+        y, log_weight = centred._borrowed_nodes()
         y = y + shift[..., None]
         return y, np.broadcast_to(log_weight, y.shape)
 
@@ -429,6 +426,30 @@ class Distributions(NamedTuple):
         )
         line = line._replace(terms=min(line.terms, terms))
         return Mixed.of(self.model, line) if is_mixed(self.model) else line
+
+    def _borrowed_nodes(self) -> tuple[Arr, Arr]:
+        """Rows with near values share the nodes of one of them, unless those miss some mass."""
+        axes, names = self.axes, sorted(self.own.keys() - {*ENDS})
+        varying = [self.own[name] for name in names if self.own[name].shape[axes] > _NEIGHBOURS]
+        if not varying or any(each.ndim > axes + 1 for each in varying):
+            return self._each("nodes")
+        order = np.argsort(max(varying, key=np.size))
+        middle = np.argsort(order) // _NEIGHBOURS * _NEIGHBOURS + _NEIGHBOURS // 2
+        lender = np.take_along_axis(order, middle.clip(max=order.shape[-1] - 1), -1)
+
+        def those_of(rows: np.ndarray) -> tuple[Arr, Arr]:
+            own = {
+                name: np.take_along_axis(value, rows, axes) if value.shape[axes] > 1 else value
+                for name, value in self.own.items()
+            }
+            return self._replace(own=own)._each("nodes")
+
+        y, log_weight = those_of(lender)
+        mass = np.exp(log_weight + self.log_density_at(y)).sum(-1)
+        served = abs(mass - np.take_along_axis(mass, lender, -1)) < _MOST_LOST
+        if served.all():
+            return y, log_weight
+        return those_of(np.where(served, lender, np.arange(order.shape[-1])))
 
     def _terms(self, parts: list["Distributions"]) -> float:
         """How many of the first counts hold all the mass. A few are quicker to add than to seek."""

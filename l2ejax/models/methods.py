@@ -25,14 +25,6 @@ def locations(model: Model) -> set[str]:
     return {each.location for each in wrappers(model) if each.location and not mixture_of(model)}
 
 
-def is_scaled(model: Model) -> bool:
-    """Whether it is a regression whose intercept is the log of a factor on y."""
-    *outer, family = wrappers(model)
-    links = [(each.link_name, each.linked_name) for each in outer if hasattr(each, "link_name")]  # type: ignore[attr-defined]
-    own = getattr(family, "scaled", False) and not is_users(model, "log_density")
-    return own and links == [("log", getattr(family, "linked", ""))]
-
-
 @lru_cache(maxsize=1024)
 def is_shifted_pair(model: Model) -> bool:
     """Whether it mixes two components of a scalar y that have a spread, and that X only shifts."""

@@ -122,6 +122,9 @@ def step(state: State, new: Evaluation, unitless: np.ndarray) -> State:
     change = log_det - state.log_det
     fading = (decrement < 1e-6) & convex & (change < -0.3)
     fading = xp.where(accept, fading * (state.fading + 1), state.fading)
+    # The curvature also fades on the way to a minimum that lies close to a limit.
+    before, after = ((abs(each) * unitless).max(-1) for each in (taken, trial - point))
+    slowing = (before > 0.1) & (after < 0.8 * before)
     steady = convex & (abs(change) < 0.1)
 
     stationary = decrement < TOLERANCE + xp.minimum(grain, 1e-6)
@@ -129,7 +132,7 @@ def step(state: State, new: Evaluation, unitless: np.ndarray) -> State:
         (first & ~finite, Status.INVALID),
         (here.value < state.floor, Status.UNBOUNDED),
         (steady & stationary, Status.CONVERGED),
-        (fading >= 3, Status.DRIFTED),
+        ((fading >= 3) & ~slowing, Status.DRIFTED),
         (radius < 1e-9, Status.STALLED),
     )
     predicted = -(move * (slope + 0.5 * curvature * move)).sum(-1)

@@ -25,7 +25,6 @@ class Exponential(Linkable):
 
     parameters: ClassVar = {"scale": constraints.positive}
     linked = "scale"
-    scaled = True
 
     def bounds(self, params: Params) -> tuple[float, float]:
         return 0.0, math.inf

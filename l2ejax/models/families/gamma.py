@@ -31,7 +31,6 @@ class Gamma(Linkable):
 
     parameters: ClassVar = {"shape": constraints.positive, "scale": constraints.positive}
     linked = "mean"
-    scaled = True
     stretchable = "log"
 
     def log_mean(self, params: Params) -> Arr:

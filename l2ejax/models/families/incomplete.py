@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import erfc
 
-from l2ejax.models.special import HALF_LOG_2PI, log_gamma
+from l2ejax.models.special import HALF_LOG_2PI, log_beta, log_gamma
 
 Tail = Callable[[Array], tuple[Array, Array]]
 """z → the log probability on one side of it, and whether that side is the lower."""
@@ -22,6 +22,7 @@ _NORMAL_SERIES = 20.0
 """From here the normal tail's asymptotic series has 14 digits. `erfc` underflows at 37."""
 _GAMMA_SERIES, _TERMS, _DEPTH = 4.0, 32, 18
 """Below this x a series of so many terms, and above it a continued fraction, has 14 digits."""
+_BETA_TERMS = 52
 _LOG_LARGEST = 300.0
 
 
@@ -52,6 +53,17 @@ def log_ends(low: Any, high: Any) -> list[Array]:
 
 def laplace_tail(z: Array) -> tuple[Array, Array]:
     return jnp.where(z < 0, z, -z) - math.log(2), z < 0
+
+
+def logistic_tail(alpha: Any, z: Array) -> tuple[Array, Array]:
+    """That of the logistic density's normalised power 1 + α: an incomplete beta function."""
+    size, shape, k = jnp.where(z < 0, -z, z), 1 + alpha, np.arange(_BETA_TERMS)
+    log_u = -jax.nn.softplus(size)
+    factors = jnp.cumprod((2 * shape + k) / (shape + 1 + k))
+    series = 1 + jnp.exp(log_u) * jnp.polyval(factors[::-1], jnp.exp(log_u), unroll=_BETA_TERMS)
+    return shape * (log_u - jax.nn.softplus(-size)) + jnp.log(series / shape) - log_beta(
+        shape, shape
+    ), z < 0
 
 
 def normal_tail(z: Array) -> tuple[Array, Array]:

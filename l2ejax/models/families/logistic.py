@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jax.scipy.special import logit
 
 from l2ejax.execution.arrays import Arr, library
 from l2ejax.models.base import Params
+from l2ejax.models.families.incomplete import Tail, log_between, logistic_tail
 from l2ejax.models.families.location_scale import LocationScale
 from l2ejax.models.special import log_gamma
 
@@ -31,6 +34,13 @@ class Logistic(LocationScale):
     def pull(self, params: Params, z: Arr) -> Arr:
         size = abs(z).clip(min=1e-8)
         return library(z).tanh(size / 2) / size
+
+    def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
+        def between(tail: Tail) -> Array:
+            return log_between(tail, (low, high), params["loc"], params["scale"])
+
+        power = self.log_integral(params, alpha) + between(partial(logistic_tail, alpha))
+        return between(lambda z: (-jax.nn.softplus(jnp.where(z < 0, -z, z)), z < 0)), power
 
     def tail_probability(self, params: Params, y: Array) -> Array:
         return 2 * jax.nn.sigmoid(-jnp.abs(self.standardise(params, y)))

@@ -30,7 +30,6 @@ class Weibull(Linkable):
 
     parameters: ClassVar = {"shape": constraints.positive, "scale": constraints.positive}
     linked = "scale"
-    scaled = True
     stretchable = "log"
 
     def bounds(self, params: Params) -> tuple[float, float]:

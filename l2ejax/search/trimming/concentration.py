@@ -20,6 +20,8 @@ SAME_BASIN = 0.6
 """Minima that share more than this part of their kept rows tell the same story."""
 _GAIN = 1e-12
 """A step that lowers the objective by less ends a candidate."""
+_RUN_UP = 4.0
+"""How far a descent runs to see a limit. Step after step, it would run on into rounding error."""
 _MOST_STEPS = 200
 _MOST_REPAIRED = 2**13
 
@@ -97,7 +99,7 @@ def exact_step(task: TrimmedRows, candidates: TrimmedCandidates) -> TrimmedCandi
         weight = weight + (with_full_rank(task.samples, weight > 0, problem.seed) & (weight == 0))
     if task.closed_form:
         return task.fitted(weight, candidates.theta)
-    ended = _descended(task, candidates.theta, weight)
+    ended = _descended(task, candidates.theta - _RUN_UP * candidates.drift, weight)
     status = np.where(valid(problem, ended), Status.CONVERGED, ended.status)
     return task.at(ended.theta)._replace(status=status.astype(int), drift=ended.drift)
 
