@@ -6,6 +6,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 from numpyro.distributions import constraints
+from scipy.optimize import linprog
 
 import l2ejax as l2
 from l2ejax.search import answers as solutions
@@ -156,3 +157,21 @@ def test_bfgs_slides_along_a_kink_on_which_it_starts():
         end = descended(bfgs.step, evaluation, bfgs.init(np.array([0.0, 2.9])), 500)
     assert end.status == Status.CONVERGED
     assert_allclose(end.point, [0, 3], atol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [10, 30])
+def test_a_laplace_regression_on_many_columns_is_the_linear_programmes(columns):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, columns))
+    y, A = rng.laplace(X.sum(1)), np.c_[np.ones(400), X]
+    least = -linprog(-y, A_eq=A.T, b_eq=np.zeros(1 + columns), bounds=(-1, 1)).fun / 400
+    fit = l2.fit(l2.Regression(l2.Laplace()), y, X, criterion=l2.MLE())
+    assert_allclose([abs(fit.residuals).mean(), fit.params["scale"]], least, rtol=1e-5)
+
+
+def test_a_trimmed_laplace_regression_on_ten_columns_has_a_fit():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 10))
+    y = rng.laplace(X.sum(1)) + 30 * (rng.random(1000) < 0.05)
+    fit = l2.fit(l2.Regression(l2.Laplace()), y, X, criterion=l2.Trimmed())
+    assert_allclose([*fit.params["coef"], fit.params["scale"]], 1, atol=0.15)

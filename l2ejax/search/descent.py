@@ -79,7 +79,7 @@ def descend(
         descents, state = descents.by_bfgs(
             theta, gain, samples.ordinary, problem.limited, tolerance
         )
-        each = _LBFGS_EVALUATIONS if problem.limited else _BFGS_EVALUATIONS
+        each = _LBFGS_EVALUATIONS if problem.limited else max(_BFGS_EVALUATIONS, theta.shape[-1])
 
     def judged(state: Any, driver: Callable[..., Any]) -> Candidates:
         members = rows, samples.origin, ranked
@@ -92,6 +92,7 @@ def descend(
 
     first = _FIRST_LEG if hopeless and problem.newton else iterations
     state = descents.carried(state, first * each)
+    state = state if problem.newton or problem.limited else bfgs.concluded(state)
     found = judged(state, by_starts)
     so_far, going = checked(found), is_running(found) & (first < iterations)
     if hopeless and going.any():

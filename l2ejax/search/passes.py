@@ -184,6 +184,7 @@ class Descent:
             start.theta, partial(guess, start.theta), _floor(start), limited=limited, slips=slips
         )
         state = descended(step, evaluation, first, passes)
+        state = state if limited else bfgs.concluded(state)
         if state.status != Status.CONVERGED and not (limited and state.status == Status.RUNNING):
             return None
         sums = self.sums(start, state.point, 1)

@@ -17,6 +17,7 @@ from l2ejax.solvers.status import Status, first_of
 
 TOLERANCE = 1e-15
 """On the decrease that a step promises, in an evaluation's `unit`."""
+_NOTHING = 1e-7
 _LONGEST_SEARCH, _HALVINGS = 40, 8
 _PAIRS = 20
 
@@ -111,6 +112,14 @@ def init(
         memory = _Dense(guess(before.gradient[..., None] + np.eye(size)))
     search = before.gradient, zero + 1, zero, zero + np.inf, zero
     return BFGSState(theta, theta, before, memory, *search, zero + floor, zero)
+
+
+def concluded(state: BFGSState) -> BFGSState:
+    """Out of evaluations. Among many kinks it creeps on long after nothing is left to gain."""
+    promised = -_dot(state.direction, state.at_point.gradient) / state.at_point.unit
+    done = (state.status == Status.RUNNING.value) & (promised < _NOTHING)
+    ended = state._replace(trial=state.point, status=0 * state.status + Status.CONVERGED.value)
+    return either(done, ended, state)
 
 
 def step(
