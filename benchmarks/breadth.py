@@ -95,6 +95,18 @@ def after_fit(call, peer):
     return case
 
 
+def after_counts(call, peer):
+    """`peer(y, size, probability)` is at the true negative binomial."""
+
+    def case(d):
+        law = 3, 3 / (3 + np.exp(d.eta))
+        y = d.rng.negative_binomial(*law)
+        fit = l2.fit(l2.Regression(l2.NegativeBinomial()), y, d.X)
+        return partial(call, fit, d.X), partial(peer, y, *law)
+
+    return case
+
+
 def censored(d):
     time, end = np.exp(d.eta) * d.rng.weibull(2, len(d.eta)), d.rng.exponential(6, len(d.eta))
     y, event = np.minimum(time, end) * np.where(d.bad, 1000, 1), time < end
@@ -198,6 +210,15 @@ FITS = {
         lambda r, eta: counts(r, eta) * (r.random(len(eta)) > 0.3),
         lambda y, X: sm.ZeroInflatedPoisson(y, sm.add_constant(X)).fit(disp=0).bse,
     ),
+    "never zero": regression(
+        l2.Truncated(l2.Poisson(), low=1),
+        lambda r, eta: stats.poisson(np.exp(eta)).ppf(r.uniform(np.exp(-np.exp(eta)), 1)),
+        lambda y, X: sm.TruncatedLFPoisson(y, sm.add_constant(X)).fit(disp=0).bse,
+    ),
+    "truncated": regression(
+        l2.Truncated(l2.Normal(), low=0),
+        lambda r, eta: stats.truncnorm(-eta, np.inf, eta).rvs(random_state=r),
+    ),
     "censoring": censored,
     "mixture": clusters(1),
     "vector mixture": clusters(4),
@@ -222,6 +243,10 @@ FITS = {
     "predict": after_fit(
         lambda fit, X: fit.predict(X, interval="confidence"),
         lambda fit, X: fit.get_prediction(sm.add_constant(X)).conf_int(),
+    ),
+    "outliers of counts": after_counts(lambda fit, X: fit.outliers(), stats.nbinom.sf),
+    "quantiles of counts": after_counts(
+        lambda fit, X: fit.quantile(0.9, X), lambda _, *law: stats.nbinom.ppf(0.9, *law)
     ),
 }
 BY_MEMBER = {

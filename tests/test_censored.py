@@ -125,6 +125,25 @@ def test_the_integrals_over_an_interval(model, params, law):
         assert_allclose(ours, np.log(np.vectorize(total)(low, high, power)), atol=1e-7)
 
 
+@pytest.mark.parametrize("z", [-3.0, 0.0, 0.4, 5.0, 19.9, 20.1, 35.0])
+@pytest.mark.parametrize(
+    ("model", "law"),
+    [(l2.Normal(), stats.norm), (l2.Logistic(), stats.logistic)],
+    ids=["z", "logit"],
+)
+def test_the_slopes_of_an_open_interval_are_the_hazard_and_its_slope(model, law, z):
+    def both(loc):
+        return jnp.stack(log_within(model, {"loc": loc, "scale": 1.0}, z, jnp.inf, jnp.zeros(())))
+
+    def hazard(z):
+        return np.exp(law.logpdf(z) - law.logsf(z))
+
+    with jax.enable_x64(True):
+        first, second = jax.jacfwd(both)(0.0), jax.jacfwd(jax.jacfwd(both))(0.0)
+    assert_allclose(first, hazard(z), rtol=1e-10)
+    assert_allclose(second, (hazard(z - 1e-4) - hazard(z + 1e-4)) / 2e-4, atol=1e-6)
+
+
 def equations(natural, alpha, low, high, X):
     """Each row's estimating function for a Weibull regression, by quadrature over log y."""
     centre, shape = natural[0] + X @ natural[1:3], natural[3]

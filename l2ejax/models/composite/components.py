@@ -135,7 +135,7 @@ class Parts(NamedTuple):
     def log_peak(self) -> Arr:
         """The highest log f on the lines between the components' centres."""
         axis, at = self.family.axes - 1, self.by_row()
-        centres = self.of_each(landmark).swapaxes(axis, axis + 1)
+        centres = self.family.centre().swapaxes(axis, axis + 1)
         event = centres.shape[axis + 2 :]
         centres = centres.reshape(*centres.shape[: axis + 2], 1, -1)
         first, second = (centres[..., k, :, :] for k in np.triu_indices(centres.shape[-3], 1))

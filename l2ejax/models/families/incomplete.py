@@ -57,23 +57,50 @@ def laplace_tail(z: Array) -> tuple[Array, Array]:
 
 def logistic_tail(alpha: Any, z: Array) -> tuple[Array, Array]:
     """That of the logistic density's normalised power 1 + α: an incomplete beta function."""
-    size, shape, k = jnp.where(z < 0, -z, z), 1 + alpha, np.arange(_BETA_TERMS)
-    log_u = -jax.nn.softplus(size)
+    return _logistic_tail(1.0 + alpha, jnp.where(z < 0, -z, z))[0], z < 0
+
+
+@jax.custom_jvp
+@jax.jit
+def _logistic_tail(shape: Array, z: Array) -> tuple[Array, Array]:
+    """The log probability above z ≥ 0, and its slope. The `shape` is not differentiated."""
+    u, k = jax.nn.sigmoid(-z), np.arange(_BETA_TERMS)
     factors = jnp.cumprod((2 * shape + k) / (shape + 1 + k))
-    series = 1 + jnp.exp(log_u) * jnp.polyval(factors[::-1], jnp.exp(log_u), unroll=_BETA_TERMS)
-    return shape * (log_u - jax.nn.softplus(-size)) + jnp.log(series / shape) - log_beta(
-        shape, shape
-    ), z < 0
+    series = 1 + u * jnp.polyval(factors[::-1], u, unroll=_BETA_TERMS)
+    log_density = shape * (2 * jnp.log1p(-u) - z) - log_beta(shape, shape)
+    return log_density + jnp.log(series / shape), -shape / series
+
+
+@_logistic_tail.defjvp
+def _logistic_tail_jvp(primals: Any, tangents: Any) -> Any:
+    (value, slope), (shape, z) = _logistic_tail(*primals), primals
+    bend = -slope * (shape * jnp.tanh(z / 2) + slope)
+    return (value, slope), (slope * tangents[1], bend * tangents[1])
 
 
 def normal_tail(z: Array) -> tuple[Array, Array]:
-    size = jnp.where(z < 0, -z, z)
-    far, beyond = size > _NORMAL_SERIES, jnp.maximum(size, _NORMAL_SERIES)
-    series: Any = 1.0
-    for odd in range(15, 0, -2):
-        series = 1 - odd * series * (1 / beyond**2)
-    factor = jnp.where(far, series / beyond, erfc(jnp.where(far, 0.0, size) / math.sqrt(2)) / 2)
-    return jnp.log(factor) - jnp.where(far, beyond**2 / 2 + HALF_LOG_2PI, 0.0), z < 0
+    return _normal_tail(jnp.where(z < 0, -z, z))[0], z < 0
+
+
+@jax.custom_jvp
+@jax.jit
+def _normal_tail(z: Array) -> tuple[Array, Array]:
+    """The log probability above z ≥ 0, and how far the mean there is beyond z."""
+    far, near, beyond = z > _NORMAL_SERIES, jnp.minimum(z, _NORMAL_SERIES), jnp.maximum(z, 1.0)
+    rest: Any = 1.0
+    for odd in range(15, 2, -2):
+        rest = 1 - odd * rest * (1 / beyond**2)
+    series = 1 - rest * (1 / beyond**2)
+    factor = jnp.where(far, series / beyond, erfc(near / math.sqrt(2)) / 2)
+    hazard = jnp.exp(-(near**2) / 2 - HALF_LOG_2PI) / factor
+    value = jnp.log(factor) - jnp.where(far, z**2 / 2 + HALF_LOG_2PI, 0.0)
+    return value, jnp.where(far, rest / (beyond * series), hazard - z)
+
+
+@_normal_tail.defjvp
+def _normal_tail_jvp(primals: Any, tangents: Any) -> Any:
+    (value, excess), (z,), (tangent,) = _normal_tail(*primals), primals, tangents
+    return (value, excess), (-(z + excess) * tangent, ((z + excess) * excess - 1) * tangent)
 
 
 def exponential_tail(log_x: Array) -> tuple[Array, Array]:
