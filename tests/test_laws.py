@@ -212,3 +212,14 @@ def test_the_nodes_of_a_gamma_regression_have_each_rows_moments(shape):
     (y, log_weight), mean = at.nodes(), np.exp(2 + x)
     mass, square = np.exp(log_weight + at.log_density_at(y)), mean**2 * (1 + 1 / shape)
     assert_allclose([(mass * y**power).sum(1) for power in (1, 2)], [mean, square], 1e-4)
+
+
+def test_the_outliers_of_long_counts_compile_no_pass(compilations):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=25_000)
+    y = rng.poisson(np.exp(1 + x / 2))
+    fit = l2.fit(l2.Regression(l2.Poisson()), y, x, criterion=l2.MLE())
+    compilations.clear()
+    found, f = fit.outliers(), stats.poisson(fit.predict(x)).pmf(np.arange(90)[:, None])
+    assert_array_equal(found, (f * (f <= f[y, np.arange(len(y))])).sum(0) < 0.01)
+    assert "jit(sweep)" not in compilations

@@ -4,7 +4,6 @@ They take a microsecond a row where a table of cells takes a hundred, and nothin
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from l2ejax.integrals.tables import TIE
 
 _NO_MASS = -800.0
 """A log probability that no float can tell from none."""
-_ROUNDING = 1e-13
+_ROUNDING, _NEAR_ONE = 1e-13, 1e-4
 _GRID = ndtr(np.array([-8, -5.5, *np.linspace(-4, 4, 17), 5.5, 8]))
 """Quantiles of each component, between which a mixture's density turns once at most."""
 _TURN_STEPS, _LEVEL_STEPS, _QUANTILE_STEPS = 12, 30, 64
@@ -55,16 +54,21 @@ def of_counts(through: Curve, beyond: Curve, mode: np.ndarray) -> Law:
 
 def of_trials(failures: Curve, odds: np.ndarray, mode: np.ndarray) -> Law:
     """That of a count which is over k if k + 1 successes come before so many `failures(k)`."""
-    rare, chance = odds < 1, 1 / (1 + np.maximum(odds, 1 / odds))  # the lesser keeps its digits
+    success, failure = 1 / (1 + 1 / odds), 1 / (1 + odds)
 
-    def side(k: np.ndarray, over: bool) -> np.ndarray:
-        a, b = np.where(rare, k + 1, failures(k)), np.where(rare, failures(k), k + 1)
-        found = np.empty(np.broadcast_shapes(a.shape, chance.shape))
-        betainc(a, b, chance, out=found, where=rare == over)
-        betaincc(a, b, chance, out=found, where=rare != over)
-        return np.where(failures(k) <= 0, float(not over), found)
+    def through(k: np.ndarray) -> np.ndarray:
+        return np.where(failures(k) <= 0, 1.0, _beta(failures(k), k + 1, failure, success))
 
-    return of_counts(partial(side, over=False), partial(side, over=True), mode)
+    def beyond(k: np.ndarray) -> np.ndarray:
+        return np.where(failures(k) <= 0, 0.0, _beta(k + 1, failures(k), success, failure))
+
+    return of_counts(through, beyond, mode)
+
+
+def _beta(a: np.ndarray, b: np.ndarray, x: np.ndarray, rest: np.ndarray) -> np.ndarray:
+    """The incomplete beta function. Near 1 it takes the `rest`, 1 − x, which is far slower."""
+    found = np.asarray(betainc(a, b, x))
+    return betaincc(b, a, rest, out=found, where=rest < _NEAR_ONE)
 
 
 def with_zeros(law: Law, share: np.ndarray) -> Law:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from l2ejax.models import numeric
+from l2ejax.models.array_code import is_array_code
 from l2ejax.models.base import Family, Model, Params
 from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.truncated import RECORDED as RECORDED
@@ -135,6 +136,11 @@ def is_adaptive(model: Model, method: str, columns: bool) -> bool:
     # Rows of such a regression share one integral, which only its own methods know.
     moved = any(getattr(each, "linked_name", "") == family.location for each in outer)
     return not (moved and method == "log_integral" and (columns or not model.location))
+
+
+def prefers_numpy(model: Model, method: str) -> bool:
+    """Whether SciPy or the adaptive rules give the method, which is then slow in JAX."""
+    return is_adaptive(model, method, False) or is_array_code(getattr(innermost(model), method))
 
 
 def _is_closed(model: Model, method: str) -> bool:

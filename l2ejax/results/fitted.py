@@ -92,7 +92,7 @@ class BaseFit(Margins):
         if self.status == "exact_fit":
             return self._iter_tails()
         objective, tuning = self.solution.objective, self.solution.setting[1:]
-        return self._mapped(rowwise.block_weights, objective, tuning)
+        return self._mapped(rowwise.block_weights, objective, tuning, asks="log_peak")
 
     def iter_outliers(self, level: float = 0.99) -> Iterator[np.ndarray]:
         """`outliers` of the rows used, piece by piece."""
@@ -217,13 +217,14 @@ class BaseFit(Margins):
         if self.status == "exact_fit":
             exact = self._mapped(fits_exactly, self._space, self.solution.slack)
             return (piece.astype(float) for piece in exact)
-        return self._mapped(rowwise.block_tails, self._space, self.solution.setting.widths)
+        widths = self.solution.setting.widths
+        return self._mapped(rowwise.block_tails, self._space, widths, asks="tail_probability")
 
     def _fitted(self) -> np.ndarray:
         return self._aligned(self._over_rows(rowwise.mean), np.nan) + self.solution.origin.y
 
     def _over_rows(self, function: rowwise.RowFunction) -> Iterator[Any]:
-        return self._mapped(rowwise.on_fitted_rows, (self._space, function))
+        return self._mapped(rowwise.on_fitted_rows, (self._space, function), asks="mean")
 
     def _aligned(self, pieces: Iterable[np.ndarray], fill: Any) -> np.ndarray:
         return self.labels.align(np.concatenate(list(pieces)), fill)

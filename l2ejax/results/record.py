@@ -13,6 +13,7 @@ from l2ejax.criteria.base import Criterion
 from l2ejax.criteria.penalties import Penalty
 from l2ejax.errors import InputError
 from l2ejax.execution.place import working
+from l2ejax.execution.stages import uncompiled_passes
 from l2ejax.inference.covariance import Errors
 from l2ejax.inputs.arrays import LARGE
 from l2ejax.inputs.groups import Effects, Smooth
@@ -20,6 +21,7 @@ from l2ejax.inputs.labels import Labels
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Model, Params
 from l2ejax.models.composite.precise import unweighted
+from l2ejax.models.methods import prefers_numpy
 from l2ejax.models.nesting import flattened, nested
 from l2ejax.models.space import Space
 from l2ejax.search.given import natural_values
@@ -247,12 +249,17 @@ class Record:
         with working():
             return source.sample(most or source.count, 0)
 
-    def _mapped(self, kernel: Any, static: Any, *args: Any) -> Iterator[Any]:
-        """A pass over the rows, which holds JAX in float64 only while it works."""
+    def _mapped(self, kernel: Any, static: Any, *args: Any, asks: str = "") -> Iterator[Any]:
+        """A pass over the rows, which holds JAX in float64 only while it works.
+
+        Args:
+            asks: The model's method on which the kernel rests.
+        """
+        in_numpy = bool(asks) and prefers_numpy(self._space.model, asks)
         point = self.solution.theta, self.problem.fixed, self.solution.origin
         pieces = self._intact_source.map(kernel, static, *point, *args)
         while True:
-            with working():
+            with working(), uncompiled_passes(in_numpy):
                 piece = next(pieces, None)
             if piece is None:
                 return

@@ -55,7 +55,7 @@ class TrimmedFit(Fit):
     def iter_weights(self) -> Iterator[np.ndarray]:
         """Each row's weight in the reweighted fit; in `raw`, that of its rank, with a top of 1."""
         if self.taper is not None:
-            return self._mapped(block_weights, self._space, self.taper)
+            return self._mapped(block_weights, self._space, self.taper, asks="log_peak")
         if self.status == "exact_fit" or self.solution is not self.optimum:
             return super().iter_weights()
         ranks = self.rank_weights or (np.zeros(1), np.ones(1))
