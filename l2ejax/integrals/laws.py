@@ -84,10 +84,11 @@ def with_zeros(law: Law, share: np.ndarray) -> Law:
     def mass_below(log_f: Curve, level: np.ndarray) -> np.ndarray:
         assert law.mass_below
         own = (1 - share) * law.below(np.zeros(1))
-        log_own = np.log(own)
+        log_zero = log_f(np.zeros_like(level)[None])[0]
+        log_own = log_zero + np.log(own / (share + own))
         drawn = law.mass_below(lambda k: np.where(k == 0, log_own, log_f(k)), level)
         counted = own * (log_own <= level + TIE)
-        zero = (share + own) * (log_f(np.zeros_like(level)[None])[0] <= level + TIE)
+        zero = (share + own) * (log_zero <= level + TIE)
         return (1 - share) * drawn - counted + zero
 
     return Law(below, quantile, law.mass_below and mass_below)

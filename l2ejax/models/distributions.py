@@ -3,21 +3,19 @@
 A regression's columns are multiplied out first, so that nothing compiled depends on their number.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from l2ejax.execution.arrays import Arr, library, taken
 from l2ejax.execution.kernels import BLOCK, over_rows
 from l2ejax.inputs.rows import ENDS, PREDICTORS
-from l2ejax.integrals import counts, laws
+from l2ejax.integrals import laws
 from l2ejax.integrals.univariate import Univariate
-from l2ejax.models import methods, within
+from l2ejax.models import adaptive, methods, within
 from l2ejax.models.array_code import is_array_code
 from l2ejax.models.atoms import Mixed, at_atoms
 from l2ejax.models.base import Model, Params, Predictor
@@ -25,7 +23,6 @@ from l2ejax.models.composite import mixture_integral
 from l2ejax.models.composite.components import Parts, by_parts
 from l2ejax.models.composite.truncated import RECORDED
 from l2ejax.models.composite.wrapper import innermost
-from l2ejax.models.composite.zero_inflated import ZeroInflated
 from l2ejax.models.layers import is_mixed, log_mass, mass_name, mixture_of, refined, unshifted
 from l2ejax.models.numeric import CONSTANT, MASS_RULE, RULE, STRETCHED, on_a_line
 from l2ejax.models.support import wrapped
@@ -34,9 +31,6 @@ _SOLVED_BLOCK = 512
 """Rows in a block for a constant that is an integral, which each block finds again."""
 _AIDS = RULE, MASS_RULE, STRETCHED
 """Values for an integral alone. Left in, they would make other kernels compile again."""
-_CHUNK = 128
-"""The distributions whose nodes are placed together."""
-_NEIGHBOURS, _MOST_LOST = 16, 1e-6
 _FROM_PARTS: dict[Any, Callable[..., Any]] = {
     "bounds": Parts.bounds,
     "mean": Parts.mean,
@@ -158,14 +152,9 @@ class Distributions(NamedTuple):
         def log_f(y: Arr) -> Arr:
             return np.moveaxis(self.log_density_at(np.moveaxis(y, 0, -1)), -1, 0)
 
-        family = innermost(self.model)
-        if (
-            self._varies()
-            and isinstance(family, ZeroInflated)
-            and methods.has_own_tails(family.rest)
-        ):
+        if self._varies() and methods.is_amount_or_zero(self.model):
             params = self._closed("family_params")
-            rest = Distributions(family.rest, {}, params, self.axes)
+            rest = Distributions(innermost(self.model).rest, {}, params, self.axes)
             return (1 - params["zero_prob"]) * rest._tail_probability(y)
         if self._varies() and (law := self._law()) and law.mass_below:
             return law.mass_below(log_f, level)
@@ -213,7 +202,7 @@ class Distributions(NamedTuple):
         if not self._adaptive("nodes"):
             return self._asked("nodes")
         centred, shift = self._normalised()._centred()
-        y, log_weight = centred._borrowed_nodes()
+        y, log_weight = adaptive.nodes(centred)
         y = y + shift[..., None]
         return y, np.broadcast_to(log_weight, y.shape)
 
@@ -410,7 +399,7 @@ class Distributions(NamedTuple):
         in_numpy = library(self.common, self.own, arguments) is np
         return in_numpy and methods.is_adaptive(self.model, method, self._has_columns)
 
-    def _univariate(self, stretched: bool, terms: float) -> Univariate | Mixed:
+    def univariate(self, stretched: bool) -> Univariate | Mixed:
         """One axis of groups, each of one row. The nodes take the place of that row."""
         if parts := self._parts():
             described = {"bounds": self.bounds(), "marks": parts.marks()}
@@ -424,103 +413,17 @@ class Distributions(NamedTuple):
             by_row=self._varies(),
             stretched=stretched,
         )
-        line = line._replace(terms=min(line.terms, terms))
         return Mixed.of(self.model, line) if is_mixed(self.model) else line
 
-    def _borrowed_nodes(self) -> tuple[Arr, Arr]:
-        """Rows with near values share the nodes of one of them, unless those miss some mass."""
-        axes, names = self.axes, sorted(self.own.keys() - {*ENDS})
-        varying = [self.own[name] for name in names if self.own[name].shape[axes] > _NEIGHBOURS]
-        if not varying or any(each.ndim > axes + 1 for each in varying):
-            return self._each("nodes")
-        order = np.argsort(max(varying, key=np.size))
-        middle = np.argsort(order) // _NEIGHBOURS * _NEIGHBOURS + _NEIGHBOURS // 2
-        lender = np.take_along_axis(order, middle.clip(max=order.shape[-1] - 1), -1)
+    def with_recorded(self) -> "Distributions":
+        """With each row's share under a truncation, which every node would otherwise find again."""
+        wanted = self._varies() and RECORDED not in self.common | self.own
+        if not (wanted and methods.is_truncated(self.model)):
+            return self
+        return self._given({RECORDED: self._asked(methods.recorded)}, by_row=True)
 
-        def those_of(rows: np.ndarray) -> tuple[Arr, Arr]:
-            own = {
-                name: np.take_along_axis(value, rows, axes) if value.shape[axes] > 1 else value
-                for name, value in self.own.items()
-            }
-            return self._replace(own=own)._each("nodes")
-
-        y, log_weight = those_of(lender)
-        mass = np.exp(log_weight + self.log_density_at(y)).sum(-1)
-        served = abs(mass - np.take_along_axis(mass, lender, -1)) < _MOST_LOST
-        if served.all():
-            return y, log_weight
-        return those_of(np.where(served, lender, np.arange(order.shape[-1])))
-
-    def _terms(self, parts: list["Distributions"]) -> float:
-        """How many of the first counts hold all the mass. A few are quicker to add than to seek."""
-        low, high = self.bounds()
-        every, most = np.max(high - low) + 1, 0.0
-        if every <= counts.FEW or not self._varies():
-            return every
-        for part in parts:
-            most = max(most, counts.holding_all(part._log_f, part.bounds()[0]))
-            if most > counts.FEW:
-                return every
-        return most
-
-    def _each(
-        self,
-        method: str,
-        argument: Arr | None = None,
-        stretched: bool = False,
-        same_size: bool = False,
-        **options: Any,
-    ) -> Any:
-        """The answer of a method of `Univariate`, found once for each distinct distribution.
-
-        Args:
-            argument: It has the axes of the groups and one of rows, and so has the answer. The
-                answer has a further axis, of points, without an argument or with `same_size`.
-            same_size: Whether the number of nodes must not depend on the values.
-        """
-        axes, given = self.axes, [] if argument is None else [argument]
-        ends = {name: self.own[name][..., :1] for name in ENDS if name in self.own}
-        own = self.own | ends
-        if self._varies() and methods.is_truncated(self.model) and RECORDED not in own:
-            own[RECORDED] = self._asked(methods.recorded)  # or every node would sum it again
-        arrays = [*self.common.values(), *own.values(), *given]
-        groups = np.broadcast_shapes(*(each.shape[:axes] for each in arrays))
-        rows = max((each.shape[axes] for each in own.values()), default=1)
-
-        common = {name: _flat(value, groups) for name, value in self.common.items()}
-        own = {name: _flat(value, (*groups, rows))[:, None] for name, value in own.items()}
-        given = [_flat(each, groups) for each in given]
-        group = np.arange(math.prod(groups)).repeat(rows)
-        if rows > 1:
-            given = [_flat(each, (len(each), rows))[:, None] for each in given]
-        distinct, inverse = _distinct([group, *own.values(), *given]) if rows > 1 else (group, ...)
-        chunks = [distinct[at : at + _CHUNK] for at in range(0, len(distinct), _CHUNK)]
-        parts = [
-            Distributions(self.model, taken(common, group[some]), taken(own, some), 1)
-            for some in chunks
-        ]
-        terms = self._terms(parts) if self.model.discrete and not same_size else np.inf
-        answers = [
-            getattr(part._univariate(bool(stretched), terms), method)(
-                *taken(given, some), **options
-            )
-            for part, some in zip(parts, chunks, strict=True)
-        ]
-        shape = (*groups, rows, -1) if argument is None or same_size else (*groups, -1)
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[inverse].reshape(shape), *answers)
-
-
-def _flat(array: Arr, leading: tuple[int, ...]) -> Arr:
-    """With its first axes broadcast to these lengths, and then as one."""
-    rest = array.shape[len(leading) :]
-    return np.broadcast_to(array, leading + rest).reshape(math.prod(leading), *rest)
-
-
-def _distinct(columns: list[Arr]) -> tuple[np.ndarray, np.ndarray]:
-    """The first of each set of equal rows, and each row's place among those."""
-    table = np.column_stack([each.reshape(len(each), each[0].size) for each in columns])
-    keys = np.ascontiguousarray(table).view((np.void, table.itemsize * table.shape[1]))
-    return np.unique(keys[:, 0], return_index=True, return_inverse=True)[1:]
+    def _each(self, method: str, *arguments: Any, **options: Any) -> Any:
+        return adaptive.answers(self, method, *arguments, **options)
 
 
 def _product(predictor: Predictor, x: Arr, coef: Arr, axes: int) -> Arr:

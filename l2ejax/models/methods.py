@@ -15,6 +15,7 @@ from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.truncated import RECORDED as RECORDED
 from l2ejax.models.composite.truncated import Truncated
 from l2ejax.models.composite.wrapper import centre, innermost, innermost_params, wrappers
+from l2ejax.models.composite.zero_inflated import ZeroInflated
 from l2ejax.models.layers import Layer, gives, is_mixed, layers, mass_name, mixture_of
 from l2ejax.models.numeric import CONSTANT
 
@@ -84,9 +85,12 @@ def has_law(model: Model) -> bool:
     return plain(family) is family or (hasattr(family.family, "law") and has_law(family.family))
 
 
-def has_own_tails(model: Model) -> bool:
-    """Whether it is a continuous family with a closed `tail_probability`."""
-    return isinstance(model, Family) and not model.discrete and gives(model, "tail_probability")
+def is_amount_or_zero(model: Model) -> bool:
+    """Whether it adds zeros to a continuous family that has a closed `tail_probability`."""
+    family = innermost(model)
+    if not isinstance(family, ZeroInflated) or family.discrete:
+        return False
+    return isinstance(family.rest, Family) and gives(family.rest, "tail_probability")
 
 
 def has_terms(model: Model) -> bool:
