@@ -449,3 +449,13 @@ def test_long_data_lose_their_gross_errors_and_keep_a_level_of_any_size(level_ro
     classical = np.linalg.lstsq(np.c_[np.ones(count), X][~bad], y[~bad])[0][1:]
     assert fit.weights[bad].max() == 0
     np.testing.assert_allclose(fit.params["coef"], classical, rtol=0.05, atol=0.02)
+
+
+@pytest.mark.parametrize("step", [4.5, 6.0])
+def test_ratings_that_are_mostly_one_value_have_the_slope_of_least_squares(step):
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(400, 10))
+    y = ((2 * X[:, 0] + rng.normal(size=400)) / step).round()
+    miscoded = np.where(rng.random(400) < 0.05, 99, y)
+    fit = l2.fit(l2.Regression(l2.Normal()), miscoded, X, penalty=l2.Lasso())
+    assert fit.params["coef"][0] == pytest.approx(np.polyfit(X[:, 0], y, 1)[0], rel=0.25)

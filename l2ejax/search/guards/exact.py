@@ -130,16 +130,17 @@ def is_rounding(problem: Problem, samples: Samples, exact: ExactFit) -> bool:
     residual = _residuals(problem.space, sample.rows, exact.theta, problem.fixed)
     columns = (each[:count].reshape(count, -1).T for each in (sample.rows.y, residual))
     weight = sample.rows.weight[:count]
-    return any(_rounded(y, own, weight) for y, own in zip(*columns, strict=True))
+    return any(rounding_step(y, own, weight) for y, own in zip(*columns, strict=True))
 
 
-def _rounded(y: np.ndarray, residual: np.ndarray, weight: np.ndarray) -> bool:
+def rounding_step(y: np.ndarray, residual: np.ndarray, weight: np.ndarray) -> float:
+    """That of y's grid, if most residuals are 0 only because of it; or else 0."""
     values, total = np.unique(y), weight.sum()
     if not 2 <= len(values) <= total / 2:
-        return False
+        return 0.0
     off = np.abs(residual) > 1e-3 * np.diff(values).min()
     if not 0 < weight[off].sum() <= total / 2:
-        return False
+        return 0.0
     step = weighted_quantile(np.abs(residual), weight * off, _ONE_STEP * weight[off].sum())
     steps = (y - y[~off][0]) / step
     on_grid = np.abs(steps - np.round(steps)) < 1e-3
@@ -148,7 +149,7 @@ def _rounded(y: np.ndarray, residual: np.ndarray, weight: np.ndarray) -> bool:
     used = np.unique(np.round(steps[on_grid]))
     shown = (used[2:] - used[:-2] == 2).any() or abs(step - 1) < 1e-6
     many = one_away >= max(_FEWEST_STEPS, _ONE_STEP * weight[off].sum())
-    return bool(shown and many and weight @ on_grid >= _ON_GRID * total)
+    return float(step) if shown and many and weight @ on_grid >= _ON_GRID * total else 0.0
 
 
 def fits_exactly(

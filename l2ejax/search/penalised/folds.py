@@ -214,14 +214,21 @@ class Folds:
         return PenalisedDescent(self.design, self.losses.likelihood, weight)
 
     def _limited(self, point: Standing) -> PenalisedDescent:
-        """With Huber's limit at the median held-out slope. A count may always be off by one."""
+        """With Huber's limit at the median held-out slope."""
         if not self.resistant:
             return self._descent
         size = np.linalg.norm(self._own(point.terms.slope), axis=0)
         weight = self.weight * (size > 0)
         limit = float(weighted_quantile(size, weight, weight.sum() / 2))
-        discrete = self.losses.solution.objective.space.model.discrete
-        return replace(self._descent, limit=max(limit, float(discrete)))
+        return replace(self._descent, limit=max(limit, self._least_limit))
+
+    @cached_property
+    def _least_limit(self) -> float:
+        """A count may always be off by one, and so may a rating of which most are the same."""
+        losses, near = self.losses, self.losses.remainder.near_mode
+        if not near.any():
+            return float(losses.solution.objective.space.model.discrete)
+        return float(abs(losses.likelihood.as_fitted(self.design.unit).slope[..., near]).max() / 2)
 
     def _hopeless(self, best: Stand, new: Stand, *, clearly: bool) -> bool:
         """Whether to stop at a stand that predicts worse than the best."""

@@ -26,9 +26,11 @@ from l2ejax.inputs.rows import PREDICTORS, Layout, Rows
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.default.views import surprises
 from l2ejax.search.divergence import answer_of, minimised
+from l2ejax.search.guards.exact import rounding_step
 from l2ejax.search.members import Estimate, Members
 from l2ejax.search.penalised.columns import ScaledColumns
 from l2ejax.search.problem import Answer, Problem
+from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.sources.memory import MemorySource
 
 _LARGEST = 1e100
@@ -100,6 +102,15 @@ class Remainder:
     def others(self) -> list[str]:
         """The free parameters that are no part of the predictor."""
         return [name for name in self.problem.space.slots if name != "intercept"]
+
+    @cached_property
+    def near_mode(self) -> np.ndarray:
+        """Where most of a scalar y are one rating, the rows that are at most a step from it."""
+        y, weight = self.rows.y, self.rows.weight
+        if y.ndim > 1 or self.problem.space.model.discrete:
+            return np.zeros(len(y), bool)
+        off = y - weighted_quantile(y, weight, weight.sum() / 2)
+        return abs(off) < 1.5 * rounding_step(y, off, weight)
 
     def unit(self, weight: np.ndarray) -> np.ndarray:
         """For each output, the robust standard deviation of y if the predictor has its units."""

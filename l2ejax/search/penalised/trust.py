@@ -176,6 +176,8 @@ def _concentrated(folds: Folds, stand: Stand) -> tuple[np.ndarray, Stand]:
         The rows that were fitted, and their fits.
     """
     remainder = folds.losses.remainder
+    if remainder.near_mode.any():
+        return folds.kept, stand  # the nearest rows would all be tied
     losses = remainder.fitted(folds.predictor(stand), folds.kept, Adaptive())
 
     def seen(stand: Stand) -> tuple[np.ndarray, float]:
@@ -235,4 +237,5 @@ def _plausible(losses: Losses, folds: Folds, stand: Stand) -> np.ndarray:
         surprise /= _level(losses, surprise, used)
         return possible & (surprise < np.log(folds.weight.sum() / _FALSE_COUNTS))
     near = 2 * ndtr(-deviations(surprise * _median(losses, widening, used), space)) > _RARE
+    near |= losses.remainder.near_mode & folds.judged
     return possible & (near if near.all() else near | (losses.tails() > _RARE))  # for long tails
