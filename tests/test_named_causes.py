@@ -64,3 +64,13 @@ def test_the_column_that_leaves_no_rows_is_named():
         l2.fit_formula("y ~ x + area", frame, missing="drop")
     with pytest.raises(ValueError, match="column 'area' of `X`, in 120 rows"):
         l2.fit(l2.Regression(l2.Normal()), frame.y, frame[["x", "area"]], missing="drop")
+
+
+@pytest.mark.parametrize("criterion", [l2.Adaptive(), l2.MLE()], ids=["default", "likelihood"])
+def test_a_t_that_collapses_on_tied_ratings_is_no_fit(criterion):
+    """Four fifths of y are 0, so the likelihood has no limit as the scale falls."""
+    rng = np.random.default_rng(300)
+    X = rng.normal(size=(300, 2))
+    y = ((2 * X[:, 0] + 1.2 * rng.normal(size=300)) / 6).round()
+    with pytest.raises(l2.FitError, match="collapse"):
+        l2.fit(l2.Regression(l2.StudentT()), y, X, criterion=criterion)

@@ -26,11 +26,8 @@ class Subsets(NamedTuple):
     """Whether they are every choice of the rows to keep."""
     runs: bool = False
     """Whether they are runs of sorted values, which is what a density with one mode keeps."""
-
-    @property
-    def random(self) -> bool:
-        """Only then is their number the same for samples of nearly equal size."""
-        return not (self.note or self.runs)
+    random: bool = False
+    """Only then is their number the same for samples of nearly equal size."""
 
 
 def budget(problem: Problem, samples: Samples) -> int:
@@ -69,7 +66,8 @@ def subsets_for(task: TrimmedRows, *, whole: bool) -> Subsets:
         masks = every(size)
         chosen = Subsets(masks, f"All {masks.shape[1]:,} subsets of {size} rows were tried.")
     else:
-        chosen = Subsets(random_subsets(samples, size, number - large.shape[1], problem.seed))
+        masks = random_subsets(samples, size, number - large.shape[1], problem.seed)
+        chosen = Subsets(masks, random=True)
     masks = with_full_rank(samples, np.concatenate([large, chosen.masks], 1), problem.seed)
     return chosen._replace(masks=packed(masks))
 
