@@ -139,7 +139,7 @@ def step(
     # On a kink that many rows share, every step may go uphill. Then learn from one, and stay.
     turned = _dot(new.gradient, state.direction) > 0
     blocked = finite & ~accept & turned & (state.low == 0) & (state.tries >= _HALVINGS)
-    point, here = either(blocked, (state.point, old), (state.trial, new))
+    point, here = either(~blocked, (state.trial, new), (state.point, old))
     memory, direction = state.memory.updated(
         taken, new.gradient - old.gradient, here, first, flatter, guess
     )
