@@ -223,3 +223,13 @@ def test_the_outliers_of_long_counts_compile_no_pass(compilations):
     found, f = fit.outliers(), stats.poisson(fit.predict(x)).pmf(np.arange(90)[:, None])
     assert_array_equal(found, (f * (f <= f[y, np.arange(len(y))])).sum(0) < 0.01)
     assert "jit(sweep)" not in compilations
+
+
+def test_a_truncated_mean_holds_however_far_off_its_family_is():
+    far, ends = np.geomspace(100, 1e12, 40), {"low": np.array(0.0), "high": np.array(np.inf)}
+    at = Distributions(l2.Truncated(l2.Normal()), ends | {"scale": np.array(1.0)}, {"loc": -far}, 0)
+    assert_allclose(at.mean(), 1 / far - 2 / far**3, rtol=1e-4)
+    at = Distributions(
+        l2.Truncated(l2.Poisson()), ends | {"high": np.array(6.0)}, {"rate": 9 * far}, 0
+    )
+    assert_allclose(at.mean(), 6 - 6 / (9 * far), atol=1e-4)

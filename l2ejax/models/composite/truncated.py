@@ -21,6 +21,8 @@ from l2ejax.models.quick_fits import quick_fit
 from l2ejax.models.within import log_within
 
 RECORDED = "log share recorded"
+_REMOTE = -1e5
+"""Under this log share, a mean loses its digits, and f is as good as an exponential."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,15 +121,19 @@ class Truncated(Modified):
             return super().mean(params)
         family: Any = self.family
         (low, high), whole = self.bounds(params), family.mean(params)
-        recorded = self.derived(params)[RECORDED]
+        recorded, nearest = self.derived(params)[RECORDED], jnp.clip(whole, low, high)
+        remote = recorded < _REMOTE
 
         def excess(end: Array) -> Array:
             y = jnp.where(jnp.isinf(end), whole, end)
             log_f = jnp.where(jnp.isinf(end), -jnp.inf, family.log_density(params, y))
-            return family.stein_kernel(params, y) * jnp.exp(log_f - recorded)
+            return family.stein_kernel(params, y) * jnp.exp(
+                jnp.where(remote, 0.0, log_f - recorded)
+            )
 
         found = whole + excess(low) - excess(high + self.discrete)
-        return jnp.clip(jnp.where(recorded > -jnp.inf, found, whole), low, high)
+        decay = family.stein_kernel(params, nearest) / jnp.where(remote, nearest - whole, 1.0)
+        return jnp.clip(jnp.where(remote, nearest + decay * (not self.discrete), found), low, high)
 
     def log_peak(self, params: Params) -> Array:
         if "log_peak" in self.left_out:
