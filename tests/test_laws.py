@@ -233,3 +233,15 @@ def test_a_truncated_mean_holds_however_far_off_its_family_is():
         l2.Truncated(l2.Poisson()), ends | {"high": np.array(6.0)}, {"rate": 9 * far}, 0
     )
     assert_allclose(at.mean(), 6 - 6 / (9 * far), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Poisson", "its Poisson limit"])
+def test_a_small_count_is_an_outlier_under_any_huge_mean(name):
+    family, own, _ = COUNTS[name]
+    huge = np.geomspace(1e4, 1e140, ROWS)
+    own = {key: huge if key != "dispersion" else value for key, value in own.items()}
+    at = Distributions(family, {}, own, 0)
+    assert_array_equal(at.tail_probability(np.array([3.0])), 0)
+    assert_allclose(
+        at._replace(own=taken(own, np.s_[::20])).quantile(np.array([0.5])), huge[::20], 1e-3
+    )

@@ -1,6 +1,6 @@
 """Quantiles and tail probabilities from a distribution function that SciPy has in closed form.
 
-They take a microsecond a row where a table of cells takes a hundred, and nothing is compiled.
+They take a few microseconds a row, where a table of cells for each takes a hundred.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,8 @@ from l2ejax.integrals.tables import TIE
 
 _NO_MASS = -800.0
 """A log probability that no float can tell from none."""
+_VAST = 1e3
+"""Past this a search squares its step, so that one wild row does not hold up the rest."""
 _ROUNDING, _NEAR_ONE = 1e-13, 1e-4
 _GRID = ndtr(np.array([-8, -5.5, *np.linspace(-4, 4, 17), 5.5, 8]))
 """Quantiles of each component, between which a mixture's density turns once at most."""
@@ -43,11 +45,12 @@ def of_counts(through: Curve, beyond: Curve, mode: np.ndarray) -> Law:
         return _last(lambda k: through(k - 1) < least, mode + least)
 
     def mass_below(log_f: Curve, level: np.ndarray) -> np.ndarray:
-        level = np.maximum(level, _NO_MASS) + TIE
+        possible = level > _NO_MASS
+        level = np.where(possible, level + TIE, np.inf)
         sides = np.multiply.outer(SIDES, np.ones_like(mode + level))
         left, right = _last(lambda k: log_f(mode + sides * k) > level, sides)
         outside = below(mode - left - 1) + beyond(mode + right)
-        return np.where(log_f(mode[None])[0] > level, outside, 1.0)
+        return np.select([~possible, log_f(mode[None])[0] > level], [0.0, outside], 1.0)
 
     return Law(below, quantile, mass_below)
 
@@ -147,7 +150,8 @@ def _last(holds: Curve, like: np.ndarray) -> np.ndarray:
     """The greatest whole k for which something holds at all of 1, …, k. It fails ever after."""
     low, high = np.zeros(like.shape), np.full(like.shape, np.inf)
     while True:
-        k = np.where(high < np.inf, np.floor((low + high) / 2), 2 * low + 1)
+        middle = np.where(high > 4 * low + 4, np.sqrt(low) * np.sqrt(high), (low + high) / 2)
+        k = np.floor(np.where(high < np.inf, middle, low * (2 + low / _VAST) + 1))
         if not (going := (low < k) & (k < high)).any():
             return low
         held = holds(np.where(going, k, 1.0))

@@ -18,6 +18,7 @@ from l2ejax.solvers.status import Status, first_of
 TOLERANCE = 1e-15
 """On the decrease that a step promises, in an evaluation's `unit`."""
 _NOTHING = 1e-7
+"""The same, once the evaluations are spent."""
 _LONGEST_SEARCH, _HALVINGS = 40, 8
 _PAIRS = 20
 

@@ -127,9 +127,8 @@ class Truncated(Modified):
         def excess(end: Array) -> Array:
             y = jnp.where(jnp.isinf(end), whole, end)
             log_f = jnp.where(jnp.isinf(end), -jnp.inf, family.log_density(params, y))
-            return family.stein_kernel(params, y) * jnp.exp(
-                jnp.where(remote, 0.0, log_f - recorded)
-            )
+            density = jnp.exp(jnp.where(remote, 0.0, log_f - recorded))
+            return family.stein_kernel(params, y) * density
 
         found = whole + excess(low) - excess(high + self.discrete)
         decay = family.stein_kernel(params, nearest) / jnp.where(remote, nearest - whole, 1.0)
