@@ -452,3 +452,10 @@ def test_a_checked_minimum_stands_for_a_repeat_that_ran_out_of_steps():
     found = best(task, TrimmedCandidates(None, None, None, value, status, hits, None), 2)
     assert_array_equal(found.status, Status.CONVERGED)
     assert_array_equal(found.hits, [[2, 1]])
+
+
+def test_a_sharp_edge_found_on_a_sample_carries_to_all_rows():
+    y = np.random.default_rng(0).random(10_000)
+    fit = l2.fit(l2.ExponentialPower(), y, criterion=l2.Trimmed(0.9))
+    assert fit.params["loc"] == pytest.approx(0.5, abs=0.005)
+    assert fit.params["scale"] == pytest.approx(0.5, abs=0.005)

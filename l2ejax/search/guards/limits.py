@@ -41,4 +41,9 @@ def short_of_limits(descent: Descent, start: Refined) -> Refined:
     """A sample's minimum as a start for more rows, which may not share its limits."""
     own = Descent.of_sample(descent.problem, descent.objective, descent.setting, descent.sample)
     drift = at_limits(own, start).found.drift
-    return start.changed(theta=np.where(drift != 0, _SHORT * drift, start.theta))
+    return start.changed(theta=pulled_back(start.theta, drift))
+
+
+def pulled_back(theta: np.ndarray, drift: np.ndarray) -> np.ndarray:
+    """θ, with the coordinates that have run off well short of their limits."""
+    return np.where(drift != 0, _SHORT * drift, theta)

@@ -13,6 +13,7 @@ from l2ejax.inputs.rows import Rows
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.concentration import TrimmedCandidates, TrimmedRows, best
 from l2ejax.search.guards.edges import slid
+from l2ejax.search.guards.limits import pulled_back
 from l2ejax.search.members import SUBSAMPLE
 from l2ejax.search.passes import Descent
 from l2ejax.search.quantiles import weighted_quantile
@@ -124,6 +125,8 @@ def _on_all_rows(
 ) -> tuple[TrimmedCandidates, list[Cut]]:
     guide, source, keep = passes.guide, passes.source, passes.keep
     theta, share = candidates.theta[0], keep / source.total
+    if not guide.problem.smooth:  # a sharp edge that holds enough of a sample may not of all rows
+        theta = pulled_back(theta, candidates.drift[0])
     for rows in stages(source, guide.problem.seed, int(guide.samples.count[0])):
         stage = passes if rows is source else replace(passes, source=rows, keep=share * rows.total)
         stage, ranks = _smoothed(stage, guide.ranks)
