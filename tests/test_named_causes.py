@@ -66,11 +66,24 @@ def test_the_column_that_leaves_no_rows_is_named():
         l2.fit(l2.Regression(l2.Normal()), frame.y, frame[["x", "area"]], missing="drop")
 
 
-@pytest.mark.parametrize("criterion", [l2.Adaptive(), l2.MLE()], ids=["default", "likelihood"])
-def test_a_t_that_collapses_on_tied_ratings_is_no_fit(criterion):
-    """Four fifths of y are 0, so the likelihood has no limit as the scale falls."""
-    rng = np.random.default_rng(300)
+def tied_ratings(seed):
+    """Four fifths of y are 0, so a t's likelihood has no limit as its scale falls."""
+    rng = np.random.default_rng(seed)
     X = rng.normal(size=(300, 2))
-    y = ((2 * X[:, 0] + 1.2 * rng.normal(size=300)) / 6).round()
+    return ((2 * X[:, 0] + 1.2 * rng.normal(size=300)) / 6).round(), X
+
+
+@pytest.mark.parametrize(("criterion", "seed"), [(l2.Adaptive(), 308), (l2.MLE(), 305)])
+def test_a_t_that_collapses_on_tied_ratings_is_no_fit(criterion, seed):
     with pytest.raises(l2.FitError, match="collapse"):
-        l2.fit(l2.Regression(l2.StudentT()), y, X, criterion=criterion)
+        l2.fit(l2.Regression(l2.StudentT()), *tied_ratings(seed), criterion=criterion)
+
+
+@pytest.mark.parametrize("origin", [0, 3])
+def test_a_t_keeps_its_local_maximum_beside_a_collapse_wherever_the_ties_are(origin):
+    """These residuals have short tails, so it is the normal's."""
+    y, X = tied_ratings(300)
+    fit = l2.fit(l2.Regression(l2.StudentT()), y + origin, X, criterion=l2.MLE())
+    coef, squares = np.linalg.lstsq(np.column_stack([np.ones(300), X]), y)[:2]
+    np.testing.assert_allclose(fit.params["coef"], coef[1:], atol=1e-6)
+    assert fit.params["scale"] == pytest.approx(np.sqrt(squares[0] / 300), rel=1e-5)

@@ -14,6 +14,7 @@ from l2ejax.execution.stages import by_starts, tiled
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.layers import log_stretch
+from l2ejax.models.space import Space
 from l2ejax.search.candidates import Candidates
 from l2ejax.search.guards.spurious import is_spurious
 from l2ejax.search.problem import Problem
@@ -154,8 +155,8 @@ def _judged(objective: Objective, fixed: Params, members: Any, starts: Any) -> C
     mass = power.sum(-1)
     if not space.model.discrete:
         # Rounding error in y halts a collapsing scale at what looks like a minimum.
-        nudge = 16 * np.finfo(float).eps * (abs(rows.y) + abs(origin.y[:, None]))
-        nudged = log_densities(space, theta, setting.fixed, rows._replace(y=rows.y + nudge))
+        moved = rows._replace(y=rows.y + _rounding(space, rows.y, origin.y))
+        nudged = log_densities(space, theta, setting.fixed, moved)
         if objective.stretched:
             nudged = nudged + log_stretch(space.model, rows.y)[:, None]
         jump = xp.fmin(abs(nudged - terms.log_density), 1)
@@ -183,6 +184,15 @@ def _judged(objective: Objective, fixed: Params, members: Any, starts: Any) -> C
         hits=every,
         rows=every * (rows.weight > 0).sum(1, keepdims=True),
     )
+
+
+def _rounding(space: Space, y: Arr, origin: Arr) -> Arr:
+    """A few times that of each y. To a model with a location, 0 is no more exact than the rest."""
+    xp, size = library(y, origin), abs(y) + abs(origin[:, None])
+    if space.model.movable(space.fixed, space.layout)[0]:
+        least = xp.where(size > 0, size, np.inf).min(1, keepdims=True)
+        size = xp.maximum(size, xp.where(least < np.inf, least, 0))
+    return 16 * np.finfo(float).eps * size
 
 
 def _without_best(log_f: Arr, weight: Arr, number: int) -> Arr:

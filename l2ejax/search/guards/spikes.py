@@ -29,7 +29,6 @@ _COLLAPSED = 1e6
 """A lesser one this much narrower, in any direction, has closed in on rows that it fits exactly."""
 _FEWEST_EXPLAINED = 0.2
 """Under the smallest share that a single cluster must hold to be a minimum of L2E, about 0.35."""
-_NO_SCALE = 1e-60
 _OUTSIDE = 1e-3
 """The tail probability under which a row is not explained."""
 
@@ -89,10 +88,8 @@ def explains_few(members: Members, point: Point) -> np.ndarray:
     theta = point.theta
     alpha = point.setting.alpha
     space, few = problem.space, np.zeros(len(theta), bool)
-    if mass_name(space.model) or space.model.spread in space.fixed:
+    if not np.any(alpha) or mass_name(space.model) or space.model.spread in space.fixed:
         return few
-    if not np.any(alpha):
-        return _has_collapsed(space, theta, samples.rows)
     weight = samples.rows.weight / samples.rows.weight.sum(1, keepdims=True)
     log_f = finite_log_densities(problem, samples, theta[:, None])[:, 0]
     power = np.exp(np.reshape(alpha, (-1, 1)) * (log_f - log_f.max(1, initial=-1e300)[:, None]))
@@ -108,27 +105,13 @@ def explains_few(members: Members, point: Point) -> np.ndarray:
     return few
 
 
-def _has_collapsed(space: Space, theta: np.ndarray, rows: Rows) -> np.ndarray:
-    """Whether a scale is next to 0. A t's tails can grow so heavy that its likelihood then ends."""
-    if space.layout.event or space.model.spread not in space.slots:
-        return np.zeros(len(theta), bool)
-    scale = space.constrain(theta)[space.model.spread].reshape(len(theta), -1).max(1)
-    return scale < _NO_SCALE * np.minimum(abs(rows.y).max(1), 1)
-
-
 def refuse_spike(members: Members, point: Point) -> None:
     """Raise if one member's minimum `explains_few` rows."""
     problem, alpha = members.problem, point.setting.alpha[0]
-    if not explains_few(members, point)[0]:
-        return
-    if alpha == 0:
+    if explains_few(members, point)[0]:
         raise FitError(
-            f"The likelihood has no maximum: `{problem.space.model.spread}` collapses on rows that "
-            "are fitted exactly. If the values are rounded, use Normal() or a discrete family."
+            f"The best minimum of the {type(problem.space.model).__name__} fit at "
+            f"alpha={alpha:.3g} is a spike, which explains under {_FEWEST_EXPLAINED:.0%} of the "
+            "rows. Try a smaller alpha, the default criterion, or a family with more spread. To "
+            "fit a small part of the rows on purpose, use Partial(...)."
         )
-    raise FitError(
-        f"The best minimum of the {type(problem.space.model).__name__} fit at "
-        f"alpha={alpha:.3g} is a spike, which explains under {_FEWEST_EXPLAINED:.0%} of the "
-        "rows. Try a smaller alpha, the default criterion, or a family with more spread. To "
-        "fit a small part of the rows on purpose, use Partial(...)."
-    )
