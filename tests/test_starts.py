@@ -325,3 +325,25 @@ def test_without_a_start_there_is_no_quick_fit(family, rng):
     for model, columns in (family, None), (l2.Regression(family), 1), (l2.Mixture(family, 2), None):
         assert not has_quick_fit(model)
         assert quick_fit(model, *_two_members(model, columns, rng)) is None
+
+
+def crowded_clusters(seed, count=12, rows=15_000):
+    """Normals of unequal weights and spreads, of which some nearly merge; and their parameters."""
+    rng = np.random.default_rng(seed)
+    weights, scale = rng.dirichlet(np.full(count, 5.0)), rng.lognormal(0, 0.4, count)
+    loc = np.cumsum(rng.uniform(2.5, 7, count) * np.maximum(scale, np.roll(scale, 1)))
+    label = rng.choice(count, rows, p=weights)
+    return rng.normal(loc[label], scale[label]), (weights, loc, scale)
+
+
+def test_a_mixture_of_many_leaves_no_two_clusters_as_one():
+    """A maximum of the likelihood is above its value at the truth, and a poor one is far below."""
+
+    def log_likelihood(y, weights, loc, scale):
+        return np.log(stats.norm.pdf(y[:, None], loc, scale) @ weights).sum()
+
+    cases = [crowded_clusters(seed) for seed in (3, 4)]
+    fits = l2.fit_many(l2.Mixture(l2.Normal(), 12), np.stack([y for y, _ in cases]))
+    for at, (y, truth) in enumerate(cases):
+        found = (fits.params[name][at] for name in ("weights", "loc", "scale"))
+        assert log_likelihood(y, *found) > log_likelihood(y, *truth)

@@ -25,7 +25,7 @@ from l2ejax.solvers.loop import is_running
 from l2ejax.solvers.status import Status
 
 ITERATIONS = 60
-_FIRST_LEG = 20
+FIRST_LEG = 20
 """Newton's iterations after which a caller may give up starts. Most have ended by half as many."""
 GAIN = 10.0
 """It is a spike once the typical log f is this far, per dimension, above the start's best."""
@@ -55,6 +55,7 @@ def descend(
     gain: float = GAIN,
     rough: bool = False,
     hopeless: Callable[[Candidates], np.ndarray] | None = None,
+    first_leg: int = FIRST_LEG,
 ) -> Candidates:
     """Minimise from each θ, of shape (members, starts, q).
 
@@ -63,7 +64,7 @@ def descend(
         ranked: Per member and row, whether it counts in the score. By default all do.
         weight: Per member, start and row, weights that replace the rows' own.
         rough: Whether more rows will follow, so that a solver that creeps may stop early.
-        hopeless: From where all the starts stand after a first leg, those that need not go on.
+        hopeless: From where all the starts stand after `first_leg`, those that need not go on.
     """
     rows, fixed = design_of(objective.space).compact(samples.rows), problem.fixed
     ranked = np.ones_like(samples.ordinary) if ranked is None else ranked
@@ -91,7 +92,7 @@ def descend(
         spurious = is_spurious(problem, samples, found.theta)
         return found._replace(status=np.where(spurious, Status.SPURIOUS, found.status))
 
-    first = _FIRST_LEG if hopeless and problem.newton else iterations
+    first = first_leg if hopeless and problem.newton else iterations
     state = descents.carried(state, first * each)
     state = state if problem.newton or problem.limited else bfgs.concluded(state)
     found = judged(state, by_starts)

@@ -15,7 +15,7 @@ from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin
 from l2ejax.search.problem import Problem
-from l2ejax.search.samples import Samples, padded_length, prepare, rows_to_search, within
+from l2ejax.search.samples import Samples, padded_length, prepare, rows_to_search, sampled, within
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.source import Source
 
@@ -61,7 +61,7 @@ class Members:
         def drawn(number: int) -> Rows:
             if size <= samples.length:
                 return rows[number]
-            return sources[number].miniature(size, problem.seed)
+            return sampled(problem, sources[number], size)
 
         members = samples, count.astype(int), total, numbers, sources.__getitem__
         whole = bool((samples.count == count).all())

@@ -10,10 +10,11 @@ from l2ejax.execution.stages import compiles_stages
 from l2ejax.inputs.collinearity import dependent_columns
 from l2ejax.inputs.rows import OPEN, Rows, bucket
 from l2ejax.models.atoms import at_atoms
-from l2ejax.models.layers import core_share, embedding
+from l2ejax.models.layers import core_share, embedding, mixture_of
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import reaching, weighted_quantile
+from l2ejax.sources.sampling import RESERVOIR
 from l2ejax.sources.source import Source
 
 _FENCE = 6.0  # standard deviations
@@ -63,16 +64,35 @@ def padded_length(count: int) -> int:
 
 def search_size(problem: Problem) -> int:
     """How many rows are searched. Data up to twice this size are searched whole."""
-    size = problem.subset_size
-    each = max(16, round(4 / (1 - core_share(problem.space.model))))  # to see a small component
-    return bucket(max(512, min(each * size, 2**15), 2 * size))
+    size, each = problem.subset_size, 16
+    if not _stratifies(problem.space):  # a random sample must be larger to show a small component
+        each = max(each, round(4 / (1 - core_share(problem.space.model))))
+    return bucket(max(512, min(each * size, RESERVOIR), 2 * size))
+
+
+def _stratifies(space: Space) -> bool:
+    """Whether this is a mixture of one continuous variable, whose quantiles show all there is."""
+    layout, model = space.layout, space.model
+    alone = not (layout.event or layout.columns or layout.censored)
+    return alone and bool(mixture_of(model)) and not model.discrete
+
+
+def sampled(problem: Problem, source: Source, size: int) -> Rows:
+    """So many rows to stand for all: random ones, or else evenly spaced quantiles of many more."""
+    if source.count <= size or not _stratifies(problem.space):
+        return source.miniature(size, problem.seed)
+    rows = source.miniature(max(RESERVOIR, size), problem.seed)
+    order = np.argsort(rows.y)
+    through = rows.weight[order].cumsum()
+    at = np.searchsorted(through, (np.arange(size) + 0.5) / size * through[-1])
+    at, copies = np.unique(order[at], return_counts=True)
+    return rows.take(at)._replace(weight=copies * min(through[-1] / size, 1.0))
 
 
 def rows_to_search(problem: Problem, source: Source, size: int | None = None) -> Rows:
     """They are padded, after a check that their columns can determine a fit."""
-    size = size or search_size(problem)
-    rows = source.miniature(source.count if source.count <= 2 * size else size, problem.seed)
-    space = problem.space
+    space, size = problem.space, size or search_size(problem)
+    rows = sampled(problem, source, source.count if source.count <= 2 * size else size)
     for name, columns in space.reads.items():
         x, names = rows.x[:, columns], source.labels.x and [source.labels.x[at] for at in columns]
         constant = name.replace("coef", "intercept") in space.slots

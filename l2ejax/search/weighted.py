@@ -46,13 +46,17 @@ def weighted_fits(
 
 def _quick_theta(space: Space, fixed: Params, rows: Rows, weight: Arr, last: Arr = None) -> Arr:
     """The model's own quick fit to each weighting of the rows, which may go on from the `last`."""
-    known = {name: library(v).asarray(v)[None, None, None] for name, v in fixed.items()}
-    known |= {name: value[:, None] for name, value in rows.known.items()}
     before = None if last is None else row_parameters(space, last, fixed, rows)[0]
     weight = weight * _possible(space, fixed, rows)
-    params = quick_fit(space.model, rows.y[:, None], weight, known, before)
+    params = quick_fit(space.model, rows.y[:, None], weight, known_values(fixed, rows), before)
     assert params is not None
     return space.unconstrain(params)
+
+
+def known_values(fixed: Params, rows: Rows) -> Params:
+    """With the axes that a `quick_fit` takes."""
+    known = {name: library(v).asarray(v)[None, None, None] for name, v in fixed.items()}
+    return known | {name: value[:, None] for name, value in rows.known.items()}
 
 
 def finite_log_densities(problem: Problem, samples: Samples, theta: Arr) -> Arr:

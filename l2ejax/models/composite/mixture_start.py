@@ -30,7 +30,7 @@ def clustered(mixture: Any, y: Arr, weight: Arr, known: Params) -> Params | None
     key = (weight > 0) @ np.sqrt(np.arange(2.0, weight.shape[-1] + 2))
     if not mixture.circular:
         y, weight, known = condensed(y, weight, known)
-    points = _standardised(y, weight, known)
+    points = standardised(y, weight, known)
     trials = max(count // _COMPONENTS_A_TRIAL, 1)
     # The cap on the distance keeps a wild row from being a sure choice.
     cap = 4.0 * points.shape[-2] / trials**2
@@ -45,7 +45,7 @@ def clustered(mixture: Any, y: Arr, weight: Arr, known: Params) -> Params | None
     return params and repeated(em.step, params, _STEPS)
 
 
-def _standardised(y: Arr, weight: Arr, known: Params) -> Arr:
+def standardised(y: Arr, weight: Arr, known: Params) -> Arr:
     """y and x about their means, over their mean deviations, with the axes (..., value, row)."""
     xp = library(y, weight, known)
     parts = [y.mT if y.ndim > weight.ndim else y[..., None, :]]

@@ -40,8 +40,16 @@ def may_have_peaks(problem: Problem, samples: Samples) -> bool:
     return plain and model.constant != "exact" and space.size in _SIZES and problem.restarts != 0
 
 
-def at_peak(problem: Problem, sample: Samples, theta: np.ndarray) -> np.ndarray | None:
-    """Variants of one member's θ that cover its worst clump, or None if it has missed none."""
+def at_peaks(problem: Problem, samples: Samples, theta: np.ndarray) -> np.ndarray:
+    """Variants of each member's θ that cover its worst clump. They are NaN if it missed none."""
+    found = np.full((len(theta), _STARTS, theta.shape[1]), np.nan)
+    for member, own in enumerate(theta):
+        if (variants := _at_peak(problem, samples.take([member]), own)) is not None:
+            found[member] = np.resize(variants, found.shape[1:])
+    return found
+
+
+def _at_peak(problem: Problem, sample: Samples, theta: np.ndarray) -> np.ndarray | None:
     count = int(sample.count[0])
     y, weight = sample.rows.y[0, :count], sample.rows.weight[0, :count]
     log_f = finite_log_densities(problem, sample, theta[None, None])[0, 0, :count]
