@@ -150,7 +150,7 @@ class _LogSum:
         """Σ `weight`·(∇²log f + `power`·∇log f·∇log fᵀ)."""
         blocks = bordered(self.terms.curvature(self.shares * weight[..., None, :]))
         if self.shares.shape[-2] > 1:
-            blocks = blocks + _outer_products(self._slopes, self.shares * weight[..., None, :])
+            blocks = blocks + self._shared_out * weight[..., None, None, :] @ self._slopes.mT
             power = power - 1
         return block_diagonal(blocks) + power[..., None] * _outer_products(self.scores, weight)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from l2ejax.criteria.evaluation import design_of, evaluate, row_terms
 from l2ejax.criteria.objective import Objective, Setting, Sums, log_densities
-from l2ejax.execution.arrays import Arr, library, repeated, written
+from l2ejax.execution.arrays import Arr, either, library, repeated, written
 from l2ejax.execution.stages import by_starts, tiled
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
@@ -55,7 +55,7 @@ def descend(
     gain: float = GAIN,
     rough: bool = False,
     hopeless: Callable[[Candidates], np.ndarray] | None = None,
-    first_leg: int = FIRST_LEG,
+    first_leg: Any = FIRST_LEG,
 ) -> Candidates:
     """Minimise from each θ, of shape (members, starts, q).
 
@@ -65,6 +65,7 @@ def descend(
         weight: Per member, start and row, weights that replace the rows' own.
         rough: Whether more rows will follow, so that a solver that creeps may stop early.
         hopeless: From where all the starts stand after `first_leg`, those that need not go on.
+        first_leg: Iterations, which may differ by start. One with none waits to be needed.
     """
     rows, fixed = design_of(objective.space).compact(samples.rows), problem.fixed
     ranked = np.ones_like(samples.ordinary) if ranked is None else ranked
@@ -92,16 +93,24 @@ def descend(
         spurious = is_spurious(problem, samples, found.theta)
         return found._replace(status=np.where(spurious, Status.SPURIOUS, found.status))
 
-    first = first_leg if hopeless and problem.newton else iterations
-    state = descents.carried(state, first * each)
-    state = state if problem.newton or problem.limited else bfgs.concluded(state)
+    def carried(state: Any, most: np.ndarray) -> Any:
+        state = descents.carried(state, most * each)
+        return (
+            state
+            if problem.newton or problem.limited
+            else either(most > 0, bfgs.concluded(state), state)
+        )
+
+    first = np.full(shape, first_leg if hopeless else iterations)
+    first = first if problem.newton else iterations * (first > 0)  # BFGS tells little on its way
+    state = carried(state, first)
     found = judged(state, by_starts)
     so_far, going = checked(found), is_running(found) & (first < iterations)
     if hopeless and going.any():
         going &= ~hopeless(so_far)
     if not going.any():
         return so_far
-    state = descents.carried(state, going * (iterations - first))
+    state = carried(state, going * (iterations - first))
     return checked(written(found, going, judged(state, partial(tiled, only=going))))
 
 

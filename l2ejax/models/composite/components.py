@@ -190,8 +190,8 @@ def log_sum_and_shares(terms: Arr) -> tuple[Arr, Arr]:
 def block_diagonal(blocks: Arr) -> Arr:
     """One matrix from a square block for each component."""
     count, size = blocks.shape[-3:-1]
-    spread = blocks[..., None, :] * np.eye(count)[:, None, :, None]
-    return spread.reshape(*blocks.shape[:-3], count * size, count * size)
+    stacked, own = blocks.reshape(*blocks.shape[:-3], -1, size), np.arange(count * size) // size
+    return library(blocks).tile(stacked, count) * (own[:, None] == own)
 
 
 def bordered(blocks: Arr) -> Arr:

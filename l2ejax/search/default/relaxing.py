@@ -25,7 +25,7 @@ from l2ejax.search.default.steps import (
 )
 from l2ejax.search.default.views import View, predicts
 from l2ejax.search.default.widths import QUIET, unequal_widths
-from l2ejax.search.descent import descend
+from l2ejax.search.descent import FIRST_LEG, descend
 from l2ejax.search.guards.spikes import without_spikes
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
@@ -117,9 +117,13 @@ class Relaxation(CautiousSamples):
             likeliest = weighted_fits(*self._where, *whole, first=True)[0]
             starts = np.where(np.arange(len(STEPS))[:, None] < FROM_MAJORITY, starts, likeliest)
         hopeless = partial(self._strayed, inner, judged) if pinned is None else None
-        rungs = self.descend(starts, ladder, inner, hopeless)
+        # With no predictions to be nearer, a last resort is needed only if every other step fails.
+        needed = predicts(self.problem.space) | (np.arange(len(STEPS)) < WALKED)
+        rungs = self.descend(starts, ladder, inner, hopeless=hopeless, first_leg=FIRST_LEG * needed)
         view = self._view(rungs.theta)
-        usable = self._founded(valid(self.problem, rungs), view, inner)
+        ended = valid(self.problem, rungs)
+        usable = ended & self._founded(view, inner)
+        usable = either(usable.any(1), usable, ended)
 
         unbiased = (self._pulls(view.surprise, ladder, apart) * inner[:, None]).sum(-1) < _MOST_PULL
         if self.problem.space.layout.censored:
@@ -154,9 +158,7 @@ class Relaxation(CautiousSamples):
         reasons = (step > 0) & (step == usable.argmax(1)), step > walked
         return Relaxed(candidate, found, alpha, fences, step, *reasons, lost, widths)
 
-    def descend(
-        self, theta: np.ndarray, alpha: np.ndarray, inner: Any, hopeless: Any = None
-    ) -> Candidates:
+    def descend(self, theta: np.ndarray, alpha: np.ndarray, inner: Any, **legs: Any) -> Candidates:
         """Minimise the normalised loss of the `inner` rows, with an α for each candidate."""
         problem, samples = self._where
         rows = samples.rows._replace(weight=samples.rows.weight * inner)
@@ -164,9 +166,7 @@ class Relaxation(CautiousSamples):
         power = normaliser(alpha, spent(problem.space, self.total)[:, None])
         rough = bool((self._weight.sum(1) < self.total / 2).all())
         options: Any = {"normaliser": power, "ranked": samples.ordinary, "rough": rough}
-        candidates = descend(
-            problem, self._objective, samples, theta, alpha, hopeless=hopeless, **options
-        )
+        candidates = descend(problem, self._objective, samples, theta, alpha, **options, **legs)
         # The rows that are fenced off count too.
         candidates = candidates._replace(rows=candidates.hits * self.samples.count[:, None])
         return without_spikes(problem, samples, candidates, self._weight.sum(1) / self.total)
@@ -175,7 +175,7 @@ class Relaxation(CautiousSamples):
         """The last resorts that could not be chosen, since an earlier step fits the rows better."""
         space, view = self.problem.space, self._view(rungs.theta)
         rungs = without_spikes(*self._where, rungs, self._weight.sum(1) / self.total)
-        usable = self._founded(valid(self.problem, rungs), view, inner)
+        usable = valid(self.problem, rungs) & self._founded(view, inner)
         strayed = usable[:, :WALKED].any(1, keepdims=True) & (np.arange(len(STEPS)) >= WALKED)
         if not predicts(space):
             return strayed
@@ -272,15 +272,12 @@ class Relaxation(CautiousSamples):
         highest = first_alpha(self.problem.space, np.inf) / self.cautious.excess
         return np.clip(_WEIGHTLESS / closest, self.cautious.alpha, highest)
 
-    def _founded(self, usable: np.ndarray, view: View, inner: np.ndarray) -> np.ndarray:
-        """Less the steps that have closed in on a dense minority, as in skewed data they may."""
+    def _founded(self, view: View, inner: np.ndarray) -> np.ndarray:
+        """False for steps that have closed in on a dense minority, as in skewed data they may."""
         if self.problem.space.model.discrete:
-            founded = usable & self._passes_zeros(view, inner)
-        else:
-            weight = self._weight[:, None]
-            share = np.vecdot(weight, view.explained) / weight.sum(-1)
-            founded = usable & self.cautious.sound(share)
-        return either(founded.any(1), founded, usable)
+            return self._passes_zeros(view, inner)
+        weight = self._weight[:, None]
+        return self.cautious.sound(np.vecdot(weight, view.explained) / weight.sum(-1))
 
     def _passes_zeros(self, view: View, inner: np.ndarray) -> np.ndarray:
         """False for a fit to the zeros alone, which passes through a few of many other counts."""
