@@ -25,15 +25,13 @@ def answers(
     method: str,
     argument: Arr | None = None,
     stretched: bool = False,
-    same_size: bool = False,
     **options: Any,
 ) -> Any:
     """Those of a method of `Univariate`, found once for each distinct distribution.
 
     Args:
         argument: It has the axes of the groups and one of rows, and so has the answer. The
-            answer has a further axis, of points, without an argument or with `same_size`.
-        same_size: Whether the number of nodes must not depend on the values.
+            answer has a further axis, of points, for a rule or without an argument.
     """
     at, axes, given = at.with_recorded(), at.axes, [] if argument is None else [argument]
     own = at.own | {name: at.own[name][..., :1] for name in ENDS if name in at.own}
@@ -51,14 +49,14 @@ def answers(
     chunks = [distinct[first : first + _CHUNK] for first in range(0, len(distinct), _CHUNK)]
     parts = (type(at)(at.model, taken(common, group[some]), taken(own, some), 1) for some in chunks)
     lines: list[Any] = [part.univariate(bool(stretched)) for part in parts]
-    if at.model.discrete and not same_size:
+    if at.model.discrete and method != "packed_rule":  # a kernel is compiled for the size of that
         terms = _terms(lines)
         lines = [line._replace(terms=terms) for line in lines]
     found = [
         getattr(line, method)(*taken(given, some), **options)
         for line, some in zip(lines, chunks, strict=True)
     ]
-    shape = (*groups, rows, -1) if argument is None or same_size else (*groups, -1)
+    shape = (*groups, rows, -1) if argument is None or method.endswith("rule") else (*groups, -1)
     return jax.tree.map(lambda *parts: np.concatenate(parts)[inverse].reshape(shape), *found)
 
 

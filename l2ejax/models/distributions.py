@@ -212,7 +212,7 @@ class Distributions(NamedTuple):
             return self.nodes()
         if not self._adaptive("log_integral", alpha):
             return self._asked(methods.rule, alpha)
-        rule, heights = self._normalised()._each("rule", 1 + alpha[..., None], same_size=True)
+        rule, heights = self._normalised()._each("rule", 1 + alpha[..., None])
         return rule.y, rule.completed(heights)
 
     def terms(self, alpha: Arr) -> tuple[Arr, Arr]:
@@ -254,7 +254,7 @@ class Distributions(NamedTuple):
         if not self._adaptive("log_integral", power):
             return self
         standard = self._as_written()._standard()
-        packed = standard._each("packed_rule", power, stretched, same_size=True)[..., None, :]
+        packed = standard._each("packed_rule", power, stretched)[..., None, :]
         copies = mixture_of(self.model).components if mixture_of(self.model) else 1
         return self._given({name: packed.repeat(copies, -2)}, by_row=standard._varies())
 
