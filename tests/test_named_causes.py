@@ -87,3 +87,23 @@ def test_a_t_keeps_its_local_maximum_beside_a_collapse_wherever_the_ties_are(ori
     coef, squares = np.linalg.lstsq(np.column_stack([np.ones(300), X]), y)[:2]
     np.testing.assert_allclose(fit.params["coef"], coef[1:], atol=1e-6)
     assert fit.params["scale"] == pytest.approx(np.sqrt(squares[0] / 300), rel=1e-5)
+
+
+def test_a_steep_edge_on_tied_ratings_is_no_minimum():
+    """A high power makes a narrow box round the zeros, at whose edge a descent stops."""
+    y = np.repeat([-2.0, -1, 0, 1, 2], [2, 33, 130, 33, 2])
+    with pytest.raises(l2.FitError, match="collapse"):
+        l2.fit(l2.ExponentialPower(), y)
+
+
+def test_a_shape_that_closes_in_on_tied_ratings_is_no_fit():
+    y = np.repeat([0.3, 0.4, 0.5, 0.6, 0.7], [1, 18, 162, 18, 1])
+    with pytest.raises(l2.FitError, match="collapse"):
+        l2.fit(l2.Gamma(), y, criterion=l2.DPD(0.5))
+
+
+def test_trimming_treats_ties_at_zero_as_any_others():
+    y = np.repeat([-1.0, 0, 1], [19, 162, 19])
+    at_zero, at_three = (l2.fit(l2.Gumbel(), y + by, criterion=l2.Trimmed()) for by in (0, 3))
+    assert at_zero.params["loc"] + 3 == pytest.approx(at_three.params["loc"])
+    assert at_zero.params["scale"] == pytest.approx(at_three.params["scale"])

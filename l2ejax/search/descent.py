@@ -13,9 +13,8 @@ from l2ejax.execution.arrays import Arr, either, library, repeated, written
 from l2ejax.execution.stages import by_starts, tiled
 from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
-from l2ejax.models.layers import log_stretch
-from l2ejax.models.space import Space
 from l2ejax.search.candidates import Candidates
+from l2ejax.search.guards.collapse import has_collapsed
 from l2ejax.search.guards.spurious import is_spurious
 from l2ejax.search.problem import Problem
 from l2ejax.search.samples import Samples
@@ -164,15 +163,8 @@ def _judged(objective: Objective, fixed: Params, members: Any, starts: Any) -> C
     )
     mass = power.sum(-1)
     if not space.model.discrete:
-        # Rounding error in y halts a collapsing scale at what looks like a minimum.
-        moved = rows._replace(y=rows.y + _rounding(space, rows.y, origin.y))
-        nudged = log_densities(space, theta, setting.fixed, moved)
-        if objective.stretched:
-            nudged = nudged + log_stretch(space.model, rows.y)[:, None]
-        jump = xp.fmin(abs(nudged - terms.log_density), 1)
-        exact = xp.equal(*rows.ends)[:, None] if space.layout.censored else True
-        jump = xp.where((power > 0) & exact, power * jump, 0).sum(-1)
-        status = xp.where(jump > 0.2 * mass, Status.UNBOUNDED.value, status)
+        collapsed = has_collapsed(objective, theta, fixed, rows, origin, terms, power)
+        status = xp.where(collapsed, Status.UNBOUNDED.value, status)
 
     mass = mass / total
     integral = value + 1 + (1 + alpha) * (mass - 1) / xp.maximum(alpha, 1e-6)
@@ -194,15 +186,6 @@ def _judged(objective: Objective, fixed: Params, members: Any, starts: Any) -> C
         hits=every,
         rows=every * (rows.weight > 0).sum(1, keepdims=True),
     )
-
-
-def _rounding(space: Space, y: Arr, origin: Arr) -> Arr:
-    """A few times that of each y. To a model with a location, 0 is no more exact than the rest."""
-    xp, size = library(y, origin), abs(y) + abs(origin[:, None])
-    if space.model.movable(space.fixed, space.layout)[0]:
-        least = xp.where(size > 0, size, np.inf).min(1, keepdims=True)
-        size = xp.maximum(size, xp.where(least < np.inf, least, 0))
-    return 16 * np.finfo(float).eps * size
 
 
 def _without_best(log_f: Arr, weight: Arr, number: int) -> Arr:

@@ -11,6 +11,7 @@ from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.space import Origin, Space
 from l2ejax.search.concentration import TrimmedRows, best
+from l2ejax.search.guards.collapse import can_fit_exactly, rounding
 from l2ejax.search.problem import Problem
 from l2ejax.search.quantiles import weighted_quantile
 from l2ejax.search.samples import Samples
@@ -38,11 +39,6 @@ class ExactFit(NamedTuple):
     """The weight of the rows that fit."""
 
 
-def can_fit_exactly(space: Space) -> bool:
-    continuous = not (space.model.discrete or space.model.atoms or space.layout.censored)
-    return continuous and space.model.spread in space.slots
-
-
 def exact_fit(problem: Problem, source: Source, samples: Samples) -> ExactFit | None:
     """The fit through at least (n + d)/2 rows, if there is one and it is not mere rounding."""
     if not can_fit_exactly(problem.space):
@@ -67,6 +63,7 @@ def through(
     """θ, which was fitted to the sample's `kept` rows, if it passes through the `needed` weight."""
     space, sample = problem.space, samples.take(0)
     slack: Any = _EXACT * float(np.median(np.abs(sample.rows.y[kept])))
+    slack += float(rounding(space, samples.rows.y, samples.origin.y).min())
     if space.layout.event:
         weight = (samples.rows.weight * kept)[:, None]
         theta = weighted_fits(problem, samples, weight, theta[None, None], first=False)[0][0, 0]
@@ -157,10 +154,10 @@ def fits_exactly(
 ) -> Arr:
     """Per row, whether y is at the model's centre, or a vector y on the hyperplane through it."""
     residual = _residuals(space, origin.centred(block), theta, fixed)
-    rounding = 64 * np.finfo(float).eps * (abs(block.y) + abs(origin.y))
+    error = 64 * np.finfo(float).eps * (abs(block.y) + abs(origin.y))
     if space.layout.event:
-        return (abs(residual @ slack) <= 1 + rounding @ abs(slack)).all(1)
-    return abs(residual) <= slack + rounding
+        return (abs(residual @ slack) <= 1 + error @ abs(slack)).all(1)
+    return abs(residual) <= slack + error
 
 
 def contradicts(problem: Problem, samples: Samples, exact: ExactFit, theta: np.ndarray) -> bool:

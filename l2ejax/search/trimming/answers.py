@@ -9,7 +9,8 @@ from l2ejax.inputs.rows import PREDICTORS
 from l2ejax.models.layers import mixture_of
 from l2ejax.search.concentration import TrimmedCandidates, TrimmedRows
 from l2ejax.search.given import natural_values
-from l2ejax.search.guards.exact import ExactFit, can_fit_exactly, through
+from l2ejax.search.guards.collapse import can_fit_exactly
+from l2ejax.search.guards.exact import ExactFit, through
 from l2ejax.search.problem import Answer, Minimum
 from l2ejax.search.trimming.concentration import SAME_BASIN
 from l2ejax.search.trimming.keep import USE_DPD
