@@ -81,3 +81,18 @@ def test_a_mixture_finds_the_species_of_iris():
     fit = l2.fit(l2.Mixture(l2.MultivariateNormal(), 3), iris.data)
     rank = np.argsort(np.argsort(fit.params["loc"][:, 2]))  # the species, by petal length
     assert (rank[fit.membership().argmax(1)] == iris.target).sum() >= 140  # the likelihood has 145
+
+
+@pytest.mark.parametrize("columns", [0, 1])
+def test_a_mixture_of_lognormals_is_that_of_normals_for_the_logarithms(columns):
+    """So a component of large values, whose density is low, counts as much as any other."""
+    rng = np.random.default_rng(0)
+    X = [rng.normal(size=(60, 1))] * columns
+    log_y = rng.normal(5.0 * (rng.random(60) < 0.4), 0.5) + sum(x[:, 0] / 2 for x in X)
+    log_y[:2] += 15
+    family = l2.Regression if columns else lambda each: each
+    found = l2.fit(l2.Mixture(family(l2.LogNormal()), 2), np.exp(log_y), *X)
+    expected = l2.fit(l2.Mixture(family(l2.Normal()), 2), log_y, *X)
+    for name, value in expected.params.items():
+        np.testing.assert_allclose(found.params[name], value, atol=1e-5)
+        np.testing.assert_allclose(found.stderr[name], expected.stderr[name], rtol=1e-3)

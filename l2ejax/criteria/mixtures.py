@@ -48,6 +48,7 @@ from l2ejax.models.composite.mixture_integral import of_normals
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.families.multivariate_normal import Normals, NormalTerms
 from l2ejax.models.families.normal import Normal
+from l2ejax.models.layers import log_stretch
 from l2ejax.models.matrices import triangle_places
 from l2ejax.models.methods import is_shifted_pair, locations
 from l2ejax.models.special import HALF_LOG_2PI
@@ -191,9 +192,9 @@ class Mixtures:
         terms_at = self._terms(parts)
 
         def of_block(block: slice) -> Sums:
-            terms, own = terms_at(rows.y[:, None, block]), weight[..., block]
+            terms, own = terms_at(y := rows.y[:, None, block]), weight[..., block]
             log_f, shares = log_sum_and_shares(terms.log_f + parts.log_weights)
-            found, outside = self._pulls(log_f, g[0][..., None], own)
+            found, outside = self._pulls(log_f + self._stretch(y), g[0][..., None], own)
             f = _LogSum.where(found.pull != 0, terms, shares)
             totals = (own * each for each in (1 + 0 * found.mass, *found[:2], outside))
             series = _derivatives(f, g, own * found.pull, own * found.push, setting, order)
@@ -235,6 +236,7 @@ class Mixtures:
         log_f, shares = log_sum_and_shares(
             parts.terms(y) if terms is None else terms.log_f + parts.log_weights
         )
+        log_f = log_f + self._stretch(y)
         found, outside = self._pulls(log_f, g[0], weight)
         values = RowTerms(*xp.broadcast_arrays(log_f, log_f, g[0], *found[:2], outside))
         if terms is None:
@@ -256,6 +258,10 @@ class Mixtures:
     @property
     def _nodes(self) -> int:
         return _NODES * len(self.design.positions)
+
+    def _stretch(self, y: Arr) -> Arr:
+        """What takes log f to the objective's scale."""
+        return log_stretch(self.objective.space.model, y) if self.objective.stretched else 0.0
 
     def _at(self, rows: Rows) -> Any:
         return distributions(self.objective.space, self.theta, self.setting.fixed, rows)
@@ -340,7 +346,8 @@ class Mixtures:
             series = of_normals(normals, log_weights, alpha, at.model.resolution, order)
             return series[0], *(_finite(series[0], each) for each in series[1:])
 
-        y, log_weight = at.rule(alpha[..., 0])
+        y, log_weight = at.rule(alpha[..., 0], self.objective.stretched)
+        log_weight = log_weight + alpha[..., None] * self._stretch(y)
         power, rule = 1 + alpha[..., None], Rule(y, log_weight)
         terms = self._terms(by_row)(y)
         log_f, shares = log_sum_and_shares(terms.log_f + by_row.log_weights)

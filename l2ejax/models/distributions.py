@@ -206,13 +206,13 @@ class Distributions(NamedTuple):
         y = y + shift[..., None]
         return y, np.broadcast_to(log_weight, y.shape)
 
-    def rule(self, alpha: Arr) -> tuple[Arr, Arr]:
+    def rule(self, alpha: Arr, stretched: bool = False) -> tuple[Arr, Arr]:
         """The same for f^(1+α) of a mixture, with an α for each group. They have no derivatives."""
         if methods.has_own_nodes(self.model):
             return self.nodes()
         if not self._adaptive("log_integral", alpha):
-            return self._asked(methods.rule, alpha)
-        rule, heights = self._normalised()._each("rule", 1 + alpha[..., None])
+            return self._asked(methods.rule, alpha, stretched=stretched)
+        rule, heights = self._normalised()._each("rule", 1 + alpha[..., None], stretched)
         return rule.y, rule.completed(heights)
 
     def terms(self, alpha: Arr) -> tuple[Arr, Arr]:

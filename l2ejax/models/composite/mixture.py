@@ -71,8 +71,8 @@ class Mixture(Components, Composite, WithAtoms):
         return f"Mixture({self.family!r}, {self.components})"
 
     @property
-    def stretchable(self) -> Literal["atoms"] | None:
-        return "atoms" if is_mixed(self) else None
+    def stretchable(self) -> Literal["log", "logit", "atoms"] | None:
+        return "atoms" if is_mixed(self) else self.family.stretchable
 
     @property
     def location(self) -> str | None:

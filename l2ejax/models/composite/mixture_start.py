@@ -13,6 +13,7 @@ from l2ejax.models import weighted
 from l2ejax.models.base import Params
 from l2ejax.models.composite.components import as_groups, split
 from l2ejax.models.distributions import Distributions
+from l2ejax.models.layers import log_stretch
 from l2ejax.models.quick_fits import condensed, quick_fit
 
 _STEPS = 3
@@ -30,7 +31,7 @@ def clustered(mixture: Any, y: Arr, weight: Arr, known: Params) -> Params | None
     key = (weight > 0) @ np.sqrt(np.arange(2.0, weight.shape[-1] + 2))
     if not mixture.circular:
         y, weight, known = condensed(y, weight, known)
-    points = standardised(y, weight, known)
+    points = standardised(mixture, y, weight, known)
     trials = max(count // _COMPONENTS_A_TRIAL, 1)
     # The cap on the distance keeps a wild row from being a sure choice.
     cap = 4.0 * points.shape[-2] / trials**2
@@ -45,9 +46,10 @@ def clustered(mixture: Any, y: Arr, weight: Arr, known: Params) -> Params | None
     return params and repeated(em.step, params, _STEPS)
 
 
-def standardised(y: Arr, weight: Arr, known: Params) -> Arr:
+def standardised(mixture: Any, y: Arr, weight: Arr, known: Params) -> Arr:
     """y and x about their means, over their mean deviations, with the axes (..., value, row)."""
     xp = library(y, weight, known)
+    y = log_stretch(mixture, y) if mixture.stretchable == "log" else y  # that is log y
     parts = [y.mT if y.ndim > weight.ndim else y[..., None, :]]
     parts += [known[PREDICTORS].mT] if PREDICTORS in known else []
     weight = weight[..., None, :]

@@ -14,7 +14,7 @@ from l2ejax.execution.arrays import picked
 from l2ejax.execution.stages import directly
 from l2ejax.models.composite.components import Parts
 from l2ejax.models.composite.mixture_start import EM, shares_of, standardised
-from l2ejax.models.layers import mixture_of
+from l2ejax.models.layers import log_stretch, mixture_of
 from l2ejax.models.quick_fits import has_quick_fit
 from l2ejax.search.candidates import side_by_side
 from l2ejax.search.problem import Problem
@@ -45,11 +45,13 @@ def _likeliest(problem: Problem, samples: Samples, theta: np.ndarray) -> np.ndar
     rows, weight = samples.rows, samples.rows.weight
     at = distributions(problem.space, theta[:, None], problem.fixed, rows)
     terms = np.nan_to_num(Parts.of(at).terms(rows.y[:, None])[:, 0], nan=-np.inf)
-    floor = weighted_quantile(terms.max(1), weight, weight.sum(1) / 2)[:, None] - _DEPTH
+    stretch = log_stretch(at.model, rows.y) if at.model.stretchable else 0.0
+    typical = weighted_quantile(terms.max(1) + stretch, weight, weight.sum(1) / 2)
+    floor = typical[:, None] - _DEPTH - stretch
     spares = _spares(shares_of(terms, 1) * np.sqrt(weight[:, None]))
     fits = [_without(problem, samples, terms, spare, floor) for spare in spares.T]
     trials, log_f = side_by_side(*fits)
-    fitted = np.vecdot(np.maximum(log_f, floor[..., None]), weight[:, None])
+    fitted = np.vecdot(np.maximum(log_f, floor[:, None]), weight[:, None])
     order = np.argsort(-fitted, stable=True)
     return picked(trials, order[:, : min((terms.shape[1] + 1) // 2, _MOST_STARTS)])
 
@@ -77,7 +79,7 @@ def _without(
     terms = np.where(each[spare, :, None] == 0, terms, -np.inf)
     shares, weight = shares_of(terms, 1), (rows.weight * (terms.max(1) > floor))[:, None]
     own = picked(shares, others)
-    halves = own * _on_one_side(standardised(y, own * weight, known), own * weight)
+    halves = own * _on_one_side(standardised(space.model, y, own * weight, known), own * weight)
     moves = each[spare, None] - each[others]
     shares = shares[:, None] + moves[..., None] * halves[:, :, None]
     weight = np.broadcast_to(weight, own.shape)
