@@ -22,7 +22,6 @@ from l2ejax.models.base import Model, Params
 from l2ejax.models.composite.columns import by_position
 from l2ejax.models.composite.precise import Precise
 from l2ejax.models.composite.wrapper import check_wrapped
-from l2ejax.models.layers import is_mixed, mixture_of
 from l2ejax.models.space import Origin, Space
 from l2ejax.results.fit import Fit
 from l2ejax.search.problem import Answer, Minimum, Problem
@@ -137,14 +136,6 @@ def _require_known_format(path: Path) -> None:
         )
 
 
-def _objective(criterion: Any, space: Space, stretched: bool | None) -> Objective:
-    """Version 1 does not give the scale. There a mixture without atoms was always on that of y."""
-    objective = criterion.objective(space) if isinstance(criterion, DPD) else Objective(space)
-    if stretched is None:
-        stretched = is_mixed(space.model) or not mixture_of(space.model)
-    return replace(objective, stretched=objective.stretched and stretched)
-
-
 def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: Any) -> Fit:
     rows, names, fixed = document["rows"], document["names"], document["fixed"]
     labels = Labels(names["y"], names["x"], dropped=rows["dropped"], intercept=names["intercept"])
@@ -163,7 +154,7 @@ def _restored(document: dict[str, Any], model: Model, layout: Layout, encoder: A
     shrinkage, effects, widths = map(document.get, ("shrinkage", "effects", "widths"))
     solution = Answer(
         criterion=criterion,
-        objective=_objective(criterion, space, document.get("stretched")),
+        objective=criterion.objective(space) if isinstance(criterion, DPD) else Objective(space),
         setting=Setting(
             shared, np.float64(criterion.power), zero, widths=widths and Widths(*widths)
         ),

@@ -34,7 +34,6 @@ def _document(fit: BaseFit) -> dict[str, Any]:
         "model": model,
         "own_model": own,
         "criterion": catalogue.criterion_entry(fit.criterion),
-        "stretched": fit.solution.objective.stretched,
         "shrinkage": shrinkage and catalogue.shrinkage_entry(shrinkage),
         "effects": effects and effects_entry(effects),
         "smooths": [each._asdict() for each in fit.solution.smooths],
