@@ -107,3 +107,11 @@ def test_trimming_treats_ties_at_zero_as_any_others():
     at_zero, at_three = (l2.fit(l2.Gumbel(), y + by, criterion=l2.Trimmed()) for by in (0, 3))
     assert at_zero.params["loc"] + 3 == pytest.approx(at_three.params["loc"])
     assert at_zero.params["scale"] == pytest.approx(at_three.params["scale"])
+
+
+def test_ties_that_the_model_cannot_pass_through_are_no_collapse():
+    x, y, likelihood = np.linspace(1, 3, 40), np.full(40, 5.0), {"criterion": l2.MLE()}
+    line = l2.fit(l2.Regression(l2.Normal(), intercept=False), y, x, **likelihood)
+    assert line.params["coef"][0] == pytest.approx(x @ y / (x @ x))
+    held = l2.fit(l2.Normal(), y, fixed={"loc": 1.0}, **likelihood)
+    assert held.params["scale"] == pytest.approx(4)

@@ -347,3 +347,11 @@ def test_a_mixture_of_many_leaves_no_two_clusters_as_one():
     for at, (y, truth) in enumerate(cases):
         found = (fits.params[name][at] for name in ("weights", "loc", "scale"))
         assert log_likelihood(y, *found) > log_likelihood(y, *truth)
+
+
+def test_the_quantiles_that_a_mixture_searches_follow_the_weights(rng):
+    """Most rows are light ones between the clusters, which an unweighted sample would fit."""
+    y = np.concatenate([rng.normal(-8, 1, 100), rng.normal(8, 1, 100), rng.normal(0, 1, 5000)])
+    weights = np.repeat([1000.0, 0.01], [200, 5000])
+    fit = l2.fit(l2.Mixture(l2.Normal(), 2), y, weights=weights)
+    assert_allclose(fit.params["loc"], [y[:100].mean(), y[100:200].mean()], atol=0.1)

@@ -94,11 +94,9 @@ def descend(
 
     def carried(state: Any, most: np.ndarray) -> Any:
         state = descents.carried(state, most * each)
-        return (
-            state
-            if problem.newton or problem.limited
-            else either(most > 0, bfgs.concluded(state), state)
-        )
+        if problem.newton or problem.limited:
+            return state
+        return either(most > 0, bfgs.concluded(state), state)
 
     first = np.full(shape, first_leg if hopeless else iterations)
     first = first if problem.newton else iterations * (first > 0)  # BFGS tells little on its way

@@ -85,8 +85,7 @@ def sampled(problem: Problem, source: Source, size: int) -> Rows:
     order = np.argsort(rows.y)
     through = rows.weight[order].cumsum()
     at = np.searchsorted(through, (np.arange(size) + 0.5) / size * through[-1])
-    at, copies = np.unique(order[at], return_counts=True)
-    return rows.take(at)._replace(weight=copies * min(through[-1] / size, 1.0))
+    return rows.take(order[at])._replace(weight=np.full(size, min(through[-1] / size, 1.0)))
 
 
 def rows_to_search(problem: Problem, source: Source, size: int | None = None) -> Rows:

@@ -26,13 +26,18 @@ def can_fit_exactly(space: Space) -> bool:
     return continuous and space.model.spread in space.slots
 
 
+def _has_place_and_scale(space: Space) -> bool:
+    return can_fit_exactly(space) and space.model.movable(space.fixed, space.layout)[0]
+
+
 def _can_close_in(space: Space) -> bool:
-    """Whether a scalar y's density is free to narrow without limit, by a scale or by a shape."""
-    model = space.model
-    if space.layout.event or space.layout.censored or model.atoms:
+    """Whether every row's density is free to narrow on one value, by a scale or by a shape."""
+    model, layout = space.model, space.layout
+    if space.fixed or layout.censored or model.atoms:
         return False
     shaped = model.constant == "exact" and (innermost(model).fullness(Layout()) or 0) > 1
-    return model.spread in space.slots or (shaped and not space.fixed)
+    level = layout.columns is None or "intercept" in space.slots
+    return level and (shaped or _has_place_and_scale(space))
 
 
 def rounding(space: Space, y: Arr, origin: Arr) -> Arr:
@@ -62,12 +67,12 @@ def has_collapsed(
     jump = xp.fmin(abs(nudged - terms.log_density), 1)
     exact = xp.equal(*rows.ends)[:, None] if space.layout.censored else True
     found = xp.where((pull > 0) & exact, pull * jump, 0).sum(-1) > _JUMP * total
-    if not _can_close_in(space):
+    if space.layout.event:
         return found
-    # A steep edge stops a descent long before rounding would, and a cusp long after.
-    closest = xp.take_along_axis(rows.y, pull.argmax(-1), 1)
-    found |= (pull * (rows.y[:, None] != closest[..., None])).sum(-1) < _NO_SAY * total
-    if can_fit_exactly(space) and space.model.movable(space.fixed, space.layout)[0]:
+    if _can_close_in(space):  # a steep edge stops a descent long before rounding would
+        closest = xp.take_along_axis(rows.y, pull.argmax(-1), 1)
+        found |= (pull * (rows.y[:, None] != closest[..., None])).sum(-1) < _NO_SAY * total
+    if _has_place_and_scale(space):  # and a cusp long after
         scale = space.constrain(theta)[str(space.model.spread)].reshape(*total.shape, -1).max(-1)
         found |= scale < _EPSILON * nudge.min(1, keepdims=True)
     return found
