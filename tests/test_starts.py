@@ -353,5 +353,5 @@ def test_the_quantiles_that_a_mixture_searches_follow_the_weights(rng):
     """Most rows are light ones between the clusters, which an unweighted sample would fit."""
     y = np.concatenate([rng.normal(-8, 1, 100), rng.normal(8, 1, 100), rng.normal(0, 1, 5000)])
     weights = np.repeat([1000.0, 0.01], [200, 5000])
-    fit = l2.fit(l2.Mixture(l2.Normal(), 2), y, weights=weights)
+    fit = l2.fit(l2.Mixture(l2.Normal(), 2), y, sample_weight=weights, weight_kind="frequency")
     assert_allclose(fit.params["loc"], [y[:100].mean(), y[100:200].mean()], atol=0.1)
