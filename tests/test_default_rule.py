@@ -15,7 +15,7 @@ from scipy.special import expit
 
 import l2ejax as l2
 from l2ejax.inputs.rows import PREDICTORS, Rows
-from l2ejax.search import descent, remote, solving
+from l2ejax.search import descent, minima, remote, solving
 
 LINE = l2.Regression(l2.Normal())
 COUNTS = l2.NegativeBinomial()
@@ -376,7 +376,7 @@ def test_giving_up_hopeless_starts_saves_work_and_changes_no_fit(monkeypatch):
 
     monkeypatch.setattr(solving, "evaluate", counted)
     raced = fitted()
-    monkeypatch.setattr(descent, "_FIRST_LEG", descent.ITERATIONS)
+    monkeypatch.setattr(minima, "FIRST_LEG", descent.ITERATIONS)
     np.testing.assert_allclose(raced, fitted(), atol=1e-7)
     assert np.abs(raced - 5 * np.arange(3)[:, None]).max() < 0.5
     assert evaluated[0] < evaluated[1]
