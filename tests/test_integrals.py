@@ -175,6 +175,23 @@ def test_normal_mixture():
         assert row[-1] == pytest.approx(exact[-1], abs=1e-10)
 
 
+@pytest.mark.parametrize(
+    ("family", "law"),
+    [(l2.Logistic(), stats.logistic), (l2.Laplace(), stats.laplace), (l2.Gumbel(), stats.gumbel_r)],
+)
+def test_mixtures_of_other_families_with_light_tails(family, law):
+    sets = [([0.75, 0.25], [0, 3], [1, 1 / 3]), ([0.5, 0.5], [0, 0.2], [1, 0.02])]
+    sets += [([0.99, 0.01], [0, 40], [1, 2])]
+    found = log_integrals(l2.Mixture(family, 2), ["weights", "loc", "scale"], sets)
+    for (weights, loc, scale), row in zip(sets, found, strict=True):
+
+        def log_f(y, w=weights, m=loc, s=scale):
+            return np.logaddexp(*(np.log(w) + law.logpdf(y, m, s)))
+
+        cuts = np.sort(np.ravel(loc + np.outer([-30, -3, 0, 3, 30], scale)))
+        np.testing.assert_allclose(row, by_quadrature(log_f, cuts), rtol=0, atol=1e-8)
+
+
 def test_multivariate_normal_mixture_in_twelve_dimensions():
     """The components differ in one direction, so the integral factorises."""
     turn = np.linalg.qr(np.random.default_rng(0).normal(size=(12, 12)))[0]

@@ -25,7 +25,7 @@ from l2ejax.models.space import Space
 ROWS = 24
 
 
-def assert_derivatives(space, rows, setting, density, integral, *, traced=False):
+def assert_derivatives(space, rows, setting, density, integral, *, traced=False, stretched=False):
     """`density` and `integral` give f and ∫f^(1+α) for every row, from the parameters."""
     theta = np.random.default_rng(1).normal(0, 0.4, space.size)
     alpha, normaliser, weight = setting.alpha, setting.normaliser, rows.weight
@@ -37,7 +37,8 @@ def assert_derivatives(space, rows, setting, density, integral, *, traced=False)
         return data + total * (normaliser == 0)
 
     def ours(theta, rows):
-        arguments = Objective(space), theta[None, None], rows.take(None), setting
+        objective = Objective(space, stretched=stretched)
+        arguments = objective, theta[None, None], rows.take(None), setting
         return evaluate(*arguments, 3), evaluate(*arguments, 1), row_derivatives(*arguments, 2)
 
     with working():
@@ -108,6 +109,44 @@ def test_a_mixture_of_regressions(components, count, fixed, traced):
 
     rows, setting = weighted(y, {PREDICTORS: x}), Setting(fixed, 0.5, 0.0, 0.0)
     assert_derivatives(space, rows, setting, f, integral, traced=traced)
+
+
+def gamma_of_log(t, params):
+    """The density of log y less the predictor."""
+    shape = params["shape"]
+    return jnp.exp(shape * (jnp.log(shape) + t - jnp.exp(t)) - gammaln(shape))
+
+
+def weibull_of_log(t, params):
+    return params["shape"] * jnp.exp(params["shape"] * t - jnp.exp(params["shape"] * t))
+
+
+@pytest.mark.parametrize(
+    ("family", "of_log", "stretched"),
+    [
+        (l2.Gamma(), gamma_of_log, True),
+        (l2.Weibull(), weibull_of_log, False),
+        (l2.LogNormal(), lambda t, params: norm.pdf(t, 0, params["scale"]), False),
+        (l2.Exponential(), lambda t, _: jnp.exp(t - jnp.exp(t)), False),
+    ],
+)
+def test_two_regressions_of_a_positive_y(family, of_log, stretched):
+    """Their integral is interpolated in the distance between them in log y."""
+    rng, grid = np.random.default_rng(0), np.linspace(-40, 12, 521)
+    space = Space(l2.Mixture(l2.Regression(family), 2), Layout(columns=2))
+    t, x = rng.normal(size=60), rng.normal(size=(60, 2))
+
+    def f(params, t=t):
+        eta = params["intercept"] + x @ params["coef"].T
+        density = of_log(t[..., None] - eta, params) @ params["weights"]
+        return density if stretched else density * np.exp(-t)
+
+    def integral(params):
+        slope = 1 if stretched else np.exp(grid[:, None])
+        return jnp.trapezoid(slope * (f(params, grid[:, None]) + 1e-99) ** 1.25, grid, axis=0)
+
+    rows, setting = weighted(np.exp(t), {PREDICTORS: x}), Setting({}, 0.25, 0.0, 0.0)
+    assert_derivatives(space, rows, setting, f, integral, stretched=stretched)
 
 
 @pytest.mark.parametrize("traced", [False, True])

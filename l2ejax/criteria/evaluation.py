@@ -41,7 +41,7 @@ from l2ejax.execution.arrays import Arr, library
 from l2ejax.execution.kernels import over_groups, over_rows
 from l2ejax.inputs.rows import Layout, Rows, without_ends
 from l2ejax.models.base import Model, Params
-from l2ejax.models.composite.components import by_parts
+from l2ejax.models.composite.components import by_parts, closed_up
 from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.wrapper import innermost
 from l2ejax.models.distributions import Distributions
@@ -289,10 +289,12 @@ def _integrals(objective: Objective, form: Form, at: Distributions, theta: Arr, 
     def computed(at: Distributions, theta: Arr, alpha: Arr) -> Arr:
         if library(at[1:3], theta, alpha) is np and form.order and has_terms(at.model):
             return _summed_jet(form, at, theta, alpha)
+        at, near = closed_up(at)
         at = at.with_nodes(alpha, objective.stretched)
         if not at.own:
             return over_groups(_shared_jet, form, (at.common, theta, alpha), 2)[:, :, None]
-        return over_rows(row_integral, form, (at.common, theta, alpha), at.own, 2, _DEAR_BLOCK)
+        jets = over_rows(row_integral, form, (at.common, theta, alpha), at.own, 2, _DEAR_BLOCK)
+        return jets if near is None or not form.order else _only_in(near, jets, form)
 
     eta: Any = at.own.get(next(iter(form.coordinates.predictors), ""))
     if len(at.own) > 1 or np.ndim(eta) != 3 or library(at[1:3], theta, alpha) is not np:
@@ -302,6 +304,14 @@ def _integrals(objective: Objective, form: Form, at: Distributions, theta: Arr, 
         return computed(at._replace(common=shared[0], own=dict.fromkeys(at.own, eta)), *shared[1:])
 
     return interpolated(at_points, (at.common, theta, alpha), eta)
+
+
+def _only_in(moving: Arr, jets: Arr, form: Form) -> Arr:
+    """Stacked jets, with no derivative in those of the first coordinates that are not `moving`."""
+    size = form.coordinates.size
+    entries = [(), *((i,) for i in range(size)), *pairs(size)][: jets.shape[-1]]
+    involved = np.array([[i in entry for entry in entries] for i in range(moving.shape[-1])])
+    return library(jets, moving).where(~moving @ involved, 0, jets)
 
 
 def _summed_jet(form: Form, at: Distributions, theta: Arr, alpha: Arr) -> np.ndarray:

@@ -42,6 +42,7 @@ from l2ejax.models.composite.components import (
     Series,
     block_diagonal,
     bordered,
+    closed_up,
     log_sum_and_shares,
 )
 from l2ejax.models.composite.mixture_integral import of_normals
@@ -49,8 +50,9 @@ from l2ejax.models.composite.regression import Regression
 from l2ejax.models.families.multivariate_normal import Normals, NormalTerms
 from l2ejax.models.families.normal import Normal
 from l2ejax.models.layers import log_stretch
+from l2ejax.models.links import LOG_LARGEST
 from l2ejax.models.matrices import triangle_places
-from l2ejax.models.methods import is_shifted_pair, locations
+from l2ejax.models.methods import is_shifted_pair, locations, shifts_log
 from l2ejax.models.special import HALF_LOG_2PI
 
 _NUMBERS = 2**17
@@ -217,8 +219,7 @@ class Mixtures:
         """Each row's, which are sums over one point with the rows as an axis of groups."""
         if not rows.known:
             return self._row_terms(rows, weight, y)
-        at = self._at(rows)
-        known = self._by_distance(at) or (self._by_blocks(rows, weight) if at.own else ())
+        known = self._own_integrals(rows, weight)
 
         def of_block(block: slice) -> RowTerms:
             own = (a[:, :, block] if a.shape[2] > 1 else a for a in (weight, y, *known))
@@ -301,23 +302,37 @@ class Mixtures:
 
         return jets
 
-    def _by_blocks(self, rows: Rows, weight: Arr) -> Series:
-        """Each row's own `_integral`, a few rows at a time; or nothing, if none is needed."""
-        if not self._integrates:
+    def _own_integrals(self, rows: Rows, weight: Arr) -> Series:
+        """Each row's own `_integral`; or nothing, if none is needed."""
+        at = self._at(rows)
+        if not (at.own and self._integrates):
             return ()
+        pair = is_shifted_pair(self.objective.space.model) and len(at.own) == 1
+        if not (pair and library(at[1:3], self.setting) is np):
+            return self._by_blocks(rows, weight)
+        found = self._by_distance(at)
+        if not shifts_log(at.model.inner):
+            return found
+        if not self.objective.stretched:  # the second predictor is the log of y's unit
+            found[0][...] -= self.setting.alpha * at.predictor[..., 1]
+        # A component whose scale is beyond the floats has no mass, which no distance can show.
+        if (wild := (abs(at.predictor) > LOG_LARGEST / 2).any((0, 1, 3))).any():
+            direct = self._by_blocks(rows.take(np.s_[:, wild]), weight)
+            for each, own in zip(found, direct, strict=True):
+                each[:, :, wild] = own
+        return found
+
+    def _by_blocks(self, rows: Rows, weight: Arr) -> Series:
+        """The same, a few rows at a time."""
         blocks = self._blocks(rows, weight, self.design.stacked_size * self._nodes // 2, 1)
         parts = [self._integral(self._at(rows.take(np.s_[:, block]))) for block in blocks]
         return tuple(library(each).concatenate(each, 2) for each in zip(*parts, strict=True))
 
     def _by_distance(self, at: Any) -> Series:
-        """The `_integral` of a shifted pair, interpolated in their distance; or else nothing."""
-        pair = is_shifted_pair(self.objective.space.model) and len(at.own) == 1
-        if not (pair and self._integrates and library(at[1:3], self.setting) is np):
-            return ()
-        (name, centres), family = next(iter(at.own.items())), Parts.of(at).family
-        scales, size = family.common[family.model.spread], self.design.stacked_size
-        units = _units(scales, size)[: min(self.order, 2) + 1]
-        reach = _EVEN * scales.max(-1, keepdims=True)
+        """The same for a shifted pair whose second is at 0, interpolated in their distance."""
+        (name, centres), size = next(iter(at.own.items())), self.design.stacked_size
+        scales = Parts.of(at._replace(own={name: np.zeros((1, 1, 1, 2))})).widths()
+        units, reach = _units(scales, size)[: min(self.order, 2) + 1], _EVEN * scales.max(-1)
 
         def standardised(shared: Any, stretched: np.ndarray) -> np.ndarray:
             common, theta, alpha, reach, units = shared
@@ -336,6 +351,14 @@ class Mixtures:
 
     def _integral(self, at: Any) -> Series:
         """log ∫f^(1+α) and its derivatives, with an axis of rows whose length may be 1."""
+        at, near = closed_up(at)
+        series = self._quadrature(at)
+        if near is None or not self._integrates:
+            return series
+        masks = _units(near, self.design.stacked_size)
+        return tuple(each * mask for each, mask in zip(series, masks, strict=False))
+
+    def _quadrature(self, at: Any) -> Series:
         order, alpha, parts = min(self.order, 2), self.setting.alpha, Parts.of(at)
         xp, by_row = library(at[1:3], alpha), parts.by_row()
         if not self._integrates:
@@ -363,11 +386,10 @@ class Mixtures:
         return value, gradient, f.hessian(weight, power) - _outer(gradient, gradient)
 
 
-def _units(scales: np.ndarray, size: int) -> Series:
-    """What makes a shifted pair's `Series` free of y's unit. A predictor follows its log weight."""
-    each = np.ones((*scales.shape[:2], 2, size // 2))
-    each[..., 1] = scales
-    unit = each.reshape(*scales.shape[:2], 1, size)
+def _units(units: Arr, size: int) -> Series:
+    """The factors of a `Series`, from one for each predictor, which follows its log weight."""
+    is_predictor = np.arange(size // units.shape[-1]) == 1
+    unit = library(units).where(is_predictor, units[..., None], 1.0).reshape(*units.shape[:3], size)
     return np.ones(unit.shape[:3]), unit, _outer(unit, unit)
 
 

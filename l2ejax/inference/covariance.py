@@ -28,6 +28,7 @@ _JACKKNIFE_WORK = 2**27  # rows × q³
 LEAST_PIVOT = 0.1
 _MOST_EXCESS = 0.25  # in a logarithm or a logit
 _SINGULAR = "none, as the rows that the fit believes leave its Hessian singular"
+_MOST_INFLATION = 1e13  # of the variances, summed
 _NO_PULL = 1e-8  # of the mean f^α
 _MOSTLY_KNOWN = 0.25
 """Where less than this share of the variance is estimated, the degrees of freedom grow."""
@@ -252,9 +253,10 @@ def inverted(matrix: np.ndarray, held: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         scale = np.diagonal(matrix, axis1=-2, axis2=-1)[..., None] ** -0.5
         scale = scale * scale.swapaxes(-1, -2)
-        values, vectors = np.linalg.eigh(np.nan_to_num(matrix * scale, posinf=0, neginf=0))
-        values = np.where(values > 1e-13, values, np.nan)
-        return free * scale * ((vectors / values[..., None, :]) @ vectors.swapaxes(-1, -2))
+        root = whitener(matrix * scale)
+        inverse = root.mT @ root
+        regular = np.linalg.trace(inverse)[..., None, None] < _MOST_INFLATION
+        return np.where(regular, free * scale * inverse, np.nan)
 
 
 def _jackknife(objective: Objective, fixed: Params, members: Any, rows: Rows) -> Spread:

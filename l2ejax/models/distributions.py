@@ -20,7 +20,7 @@ from l2ejax.models.array_code import is_array_code
 from l2ejax.models.atoms import Mixed, at_atoms
 from l2ejax.models.base import Model, Params, Predictor
 from l2ejax.models.composite import mixture_integral
-from l2ejax.models.composite.components import Parts, by_parts
+from l2ejax.models.composite.components import Parts, by_parts, closed_up
 from l2ejax.models.composite.truncated import RECORDED
 from l2ejax.models.composite.wrapper import innermost
 from l2ejax.models.layers import is_mixed, log_mass, mass_name, mixture_of, refined, unshifted
@@ -221,10 +221,11 @@ class Distributions(NamedTuple):
 
     def log_integral(self, alpha: Arr, stretched: bool = False, *, finer: bool = False) -> Arr:
         """log ∫f^(1+α), with an α for each group. In NumPy it has no derivatives."""
+        at = closed_up(self)[0]
         if self._adaptive("log_integral", alpha):
-            standard = self._normalised()._standard()
+            standard = at._normalised()._standard()
             return standard._each("log_integral", 1 + alpha[..., None], stretched, doublings=finer)
-        at = self._replace(model=refined(self.model)) if finer else self
+        at = at._replace(model=refined(self.model)) if finer else at
         return at._asked("log_integral", alpha, stretched=stretched)
 
     def integral_error(self, alpha: Arr, stretched: bool = False) -> tuple[Arr, Arr]:

@@ -173,6 +173,8 @@ class Linkable(Family):
     """The parameter of `regressed()` that follows the predictors."""
     least_squares: ClassVar[bool] = False
     """Whether least squares on `guess` is the maximum likelihood under the identity link."""
+    scaling_link: ClassVar[str | None] = None
+    """The link under which a change in the predictor adds to log y, and does nothing else."""
 
     def regressed(self) -> Model:
         """The same family, in the parameters that a regression uses."""

@@ -12,11 +12,13 @@ from l2ejax.models import numeric
 from l2ejax.models.array_code import is_array_code
 from l2ejax.models.base import Family, Model, Params
 from l2ejax.models.composite.modified import plain
+from l2ejax.models.composite.regression import Regression
 from l2ejax.models.composite.truncated import RECORDED as RECORDED
 from l2ejax.models.composite.truncated import Truncated
 from l2ejax.models.composite.wrapper import centre, innermost, innermost_params, wrappers
 from l2ejax.models.composite.zero_inflated import ZeroInflated
 from l2ejax.models.layers import Layer, gives, is_mixed, layers, mass_name, mixture_of
+from l2ejax.models.links import Linkable
 from l2ejax.models.numeric import CONSTANT
 
 _INTEGRALS = "log_integral", "nodes"
@@ -27,18 +29,21 @@ def locations(model: Model) -> set[str]:
     return {each.location for each in wrappers(model) if each.location and not mixture_of(model)}
 
 
+def shifts_log(model: Model) -> bool:
+    """Whether it is a regression whose intercept shifts log y, and does nothing else."""
+    if not isinstance(model, Regression) or is_users(model, "log_density"):
+        return False
+    return isinstance(model.inner, Linkable) and model.inner.scaling_link == model.link_name
+
+
 @lru_cache(maxsize=1024)
 def is_shifted_pair(model: Model) -> bool:
-    """Whether it mixes two components of a scalar y that have a spread, and that X only shifts."""
+    """Whether it mixes two components of a scalar y, which X only shifts in y or in log y."""
     if not (model.predicted and (mixture := mixture_of(model.predicted.model))):
         return False
-    shifted = {each.intercept for each in model.predicted.predictors} <= locations(mixture.family)
-    return (
-        shifted
-        and mixture.components == 2
-        and bool(mixture.family.spread)
-        and not model.multivariate
-    )
+    family, moved = mixture.family, {each.intercept for each in model.predicted.predictors}
+    in_y = moved <= locations(family) and bool(family.spread) and not model.multivariate
+    return mixture.components == 2 and (in_y or (len(moved) == 1 and shifts_log(family)))
 
 
 @lru_cache(maxsize=1024)

@@ -26,6 +26,8 @@ Series = tuple[Arr, ...]
 
 _NEGLIGIBLE = -100.0
 """The log of a share that counts as 0, since products of subnormal numbers are slow."""
+_APART = 1e4
+"""In the widest component's width. Even Cauchy components then hardly feel each other."""
 
 
 def split(params: Params, axes: int = 0) -> tuple[Params, Params]:
@@ -142,6 +144,12 @@ class Parts(NamedTuple):
         y = first + np.linspace(0, 1, 33)[:, None] * (second - first)
         return at.log_density(y.reshape(*y.shape[: axis + 1], -1, *event)).max(-1)
 
+    def widths(self) -> Arr:
+        """Each component's spread, or else 1 over its peak, on a last axis."""
+        if spread := self.family.model.spread:
+            return self.by_row().family.common[spread]
+        return library(self.family[1:3]).exp(-self.family.log_peak()).mT
+
     def narrowness(self) -> Arr:
         """How many times narrower each component is than the heaviest other, in the first row."""
         xp, ratios = library(self.family[1:3]), self.ratios()
@@ -170,6 +178,27 @@ class Parts(NamedTuple):
         known = xp.isfinite(squares).all((-2, -1))
         largest = xp.linalg.eigvalsh(xp.where(known[..., None, None], squares, 0))[..., -1]
         return xp.where(known, xp.sqrt(largest), np.inf)
+
+
+def closed_up(at: Distributions) -> tuple[Distributions, Arr | None]:
+    """A mixture of regressions with the same ∫f^(1+α), and no gap over `_APART` between them.
+
+    A wild x puts components where floats cannot hold the nodes. It would also multiply any rounding
+    error in the integral's slope, which is 0 in the predictor of a component that is alone.
+
+    Returns:
+        The mixture, and whether each component has another near it. Any other model, and None.
+    """
+    model, centres = at.model, at.own.get("intercept")
+    shifted = mixture_of(model) and model.location == "intercept" and not model.circular
+    if not shifted or model.multivariate or centres is None or PREDICTORS in at.own:
+        return at, None
+    xp = library(at[1:3])
+    most, ordered = _APART * Parts.of(at).widths().max(-1, keepdims=True), xp.sort(centres)
+    places = xp.cumsum(xp.fmin(xp.diff(ordered, prepend=ordered[..., :1]), most), -1)
+    places = xp.take_along_axis(places, xp.argsort(xp.argsort(centres)), -1)
+    near = abs(centres[..., None] - centres[..., None, :]) < most[..., None]
+    return at._replace(own=at.own | {"intercept": places}), near.sum(-1) > 1
 
 
 def landmark(family: Model, params: Params, _: Any = None) -> Array:

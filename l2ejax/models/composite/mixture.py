@@ -32,6 +32,7 @@ from l2ejax.models.composite.wrapper import (
 )
 from l2ejax.models.distributions import Distributions
 from l2ejax.models.families.elliptical import Elliptical
+from l2ejax.models.families.location_scale import LocationScale
 from l2ejax.models.families.multivariate_normal import MultivariateNormal
 from l2ejax.models.families.normal import Normal
 from l2ejax.models.layers import Components, has_own_search, is_dear, is_mixed, layers, mass_name
@@ -167,7 +168,10 @@ class Mixture(Components, Composite, WithAtoms):
 
     @property
     def own_nodes(self) -> bool:
-        return isinstance(innermost(self.family), Normal | Elliptical)
+        leaf = innermost(self.family)
+        if isinstance(leaf, LocationScale):
+            return bool(leaf.breaks)
+        return isinstance(leaf, Elliptical)
 
     def nodes(self, params: Params) -> tuple[Array, Array]:
         if not self.own_nodes:

@@ -62,11 +62,12 @@ def _table(family: Model, params: Params) -> tuple[Array, Array]:
 
 
 def _breakpoints(family: Model, params: Params, _: Array) -> Array:
-    return innermost(family).breakpoints(innermost_params(family, params))
+    own = innermost_params(family, params)
+    return own["loc"] + own["scale"] * np.array(innermost(family).breaks)
 
 
 def log_integral(parts: Parts, alpha: Arr) -> Arr:
-    """As `Distributions.log_integral`, for normal components."""
+    """As `Distributions.log_integral`, for components that give the `nodes`."""
     at, alpha = parts.by_row(), alpha[..., None]
     if parts.model.multivariate:
         normals = Normals.of(at.family.common)

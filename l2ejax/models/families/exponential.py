@@ -25,6 +25,7 @@ class Exponential(Linkable):
 
     parameters: ClassVar = {"scale": constraints.positive}
     linked = "scale"
+    scaling_link = "log"
 
     def bounds(self, params: Params) -> tuple[float, float]:
         return 0.0, math.inf

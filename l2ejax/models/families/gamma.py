@@ -31,6 +31,7 @@ class Gamma(Linkable):
 
     parameters: ClassVar = {"shape": constraints.positive, "scale": constraints.positive}
     linked = "mean"
+    scaling_link = "log"
     stretchable = "log"
 
     def log_mean(self, params: Params) -> Arr:

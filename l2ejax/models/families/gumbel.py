@@ -22,6 +22,7 @@ class Gumbel(LocationScale):
     """The distribution of maxima, exp(−z − e⁻ᶻ)/scale with z = (y − loc)/scale."""
 
     symmetric = False
+    breaks = -3.2, -2.2, -1.2, 0.0, 1.5, 3.5, 7.0, 13.0, 23.0
 
     def log_height(self, params: Params) -> float:
         return -1.0

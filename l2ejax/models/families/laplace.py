@@ -22,6 +22,7 @@ class Laplace(LocationScale):
     """The double exponential distribution, exp(−|y − loc|/scale)/(2·scale)."""
 
     smooth = False
+    breaks = -23.0, -11.0, -5.0, -2.0, 0.0, 2.0, 5.0, 11.0, 23.0
 
     def log_height(self, params: Params) -> float:
         return -math.log(2)

@@ -22,6 +22,8 @@ class LocationScale(Linkable):
     parameters: ClassVar[dict[str, Any]] = {"loc": constraints.real, "scale": constraints.positive}
     shapes: ClassVar[Params] = {}
     """Starting values for the other parameters."""
+    breaks: ClassVar[tuple[float, ...]] = ()
+    """For light tails: values of z that enclose the mass, and cut g into near polynomials."""
     location = "loc"
     spread = "scale"
     linked = "loc"

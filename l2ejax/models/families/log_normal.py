@@ -28,6 +28,7 @@ class LogNormal(Linkable):
     parameters: ClassVar = Normal.parameters
     spread = "scale"
     linked = "loc"
+    scaling_link = "identity"
     least_squares = True
     stretchable = "log"
 

@@ -21,6 +21,8 @@ from l2ejax.models.special import log_gamma
 class Logistic(LocationScale):
     """The logistic distribution, with mean `loc` and standard deviation `scale`·π/√3."""
 
+    breaks = -23.0, -12.0, -6.0, -2.5, 0.0, 2.5, 6.0, 12.0, 23.0
+
     def log_height(self, params: Params) -> float:
         return -math.log(4)
 

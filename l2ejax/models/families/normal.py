@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.scipy.special import erfc, ndtri
 from scipy import special
@@ -21,14 +20,13 @@ from l2ejax.models.families.incomplete import log_between, normal_tail
 from l2ejax.models.families.location_scale import LocationScale
 from l2ejax.models.special import HALF_LOG_2PI
 
-_BREAKS = np.array([-6.6, -4.4, -2.8, -1.4, 0.0, 1.4, 2.8, 4.4, 6.6])
-
 
 @dataclass(frozen=True)
 class Normal(LocationScale):
     """The normal distribution, with mean `loc` and standard deviation `scale`."""
 
     least_squares = True
+    breaks = -6.6, -4.4, -2.8, -1.4, 0.0, 1.4, 2.8, 4.4, 6.6
 
     def log_height(self, params: Params) -> float:
         return -HALF_LOG_2PI
@@ -43,10 +41,6 @@ class Normal(LocationScale):
         """log ∫f₁f₂, which gives a mixture its closed form at α = 1."""
         joint = {"loc": first["loc"], "scale": jnp.hypot(first["scale"], second["scale"])}
         return self.log_density(joint, second["loc"])
-
-    def breakpoints(self, params: Params) -> Array:
-        """Values of y that enclose all the mass, between which the density is a low polynomial."""
-        return params["loc"] + params["scale"] * _BREAKS
 
     def log_within(self, params: Params, low: Any, high: Any, alpha: Any) -> tuple[Any, Any]:
         between = partial(log_between, normal_tail, (low, high), params["loc"])

@@ -30,6 +30,7 @@ class Weibull(Linkable):
 
     parameters: ClassVar = {"shape": constraints.positive, "scale": constraints.positive}
     linked = "scale"
+    scaling_link = "log"
     stretchable = "log"
 
     def bounds(self, params: Params) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import numpy as np
 from l2ejax.criteria.objective import Objective, log_densities
 from l2ejax.criteria.row_kernel import RowTerms
 from l2ejax.execution.arrays import Arr, library
-from l2ejax.inputs.rows import Layout, Rows
+from l2ejax.inputs.rows import Rows
 from l2ejax.models.base import Params
 from l2ejax.models.composite.wrapper import innermost
 from l2ejax.models.layers import log_stretch
@@ -35,7 +35,7 @@ def _can_close_in(space: Space) -> bool:
     model, layout = space.model, space.layout
     if space.fixed or layout.censored or model.atoms:
         return False
-    shaped = model.constant == "exact" and (innermost(model).fullness(Layout()) or 0) > 1
+    shaped = model.constant == "exact" and (innermost(model).fullness(layout) or 0) > 1
     level = layout.columns is None or "intercept" in space.slots
     return level and (shaped or _has_place_and_scale(space))
 
