@@ -111,6 +111,28 @@ def test_a_mixture_of_regressions(components, count, fixed, traced):
     assert_derivatives(space, rows, setting, f, integral, traced=traced)
 
 
+@pytest.mark.parametrize("partial", [False, True])
+def test_lines_that_a_wild_x_puts_far_apart(partial):
+    """Their integrals then add up, whatever the slopes. Cauchy's ∫f² is 1/(2π·scale)."""
+    rng, model = np.random.default_rng(0), l2.Mixture(l2.Regression(l2.Cauchy()), 2)
+    space = Space(l2.Partial(model) if partial else model, Layout(columns=1))
+    rows = weighted(rng.normal(size=4), {PREDICTORS: np.array([[1e9], [-1e9], [1e20], [1e100]])})
+    theta = rng.normal(0, 0.4, space.size)
+
+    def loss(theta):
+        params = space.constrain(theta)
+        masses = params.get("mass", 1.0) * params["weights"]
+        return (masses**2 / (2 * np.pi * params["scale"])).sum()
+
+    with working():
+        arguments = theta[None, None], rows.take(None), Setting({}, 1.0, 0.0, 0.0)
+        each = row_derivatives(Objective(space), *arguments, 2)
+        slope, curve = run_once(lambda at: (jax.grad(loss)(at), jax.hessian(loss)(at)))(theta)
+    for row in np.flatnonzero(rows.weight):
+        assert_allclose(each.slopes[0, 0, row], slope, atol=2e-4)
+        assert_allclose(each.curves[0, 0, row], curve, atol=2e-4)
+
+
 def gamma_of_log(t, params):
     """The density of log y less the predictor."""
     shape = params["shape"]

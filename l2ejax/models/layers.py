@@ -73,6 +73,11 @@ def curve_of(model: Model) -> Any:
     return next(filter(None, found), None)
 
 
+def has_other_predictors(model: Model) -> bool:
+    """Whether X drives more than one parameter, such as a spread as well as a mean."""
+    return bool(model.predicted and model.predicted.predictors[1:])
+
+
 def mass_name(model: Model) -> str | None:
     """The parameter that is ∫f, in a model for only a share of the rows."""
     return offered(model, "mass_name")

@@ -56,6 +56,10 @@ class Candidates(NamedTuple):
         at_limit = (self.status == Status.DRIFTED) & self.drift.any(-1)
         return (self.status == Status.CONVERGED) | at_limit
 
+    def standing_for(self, count: np.ndarray) -> "Candidates":
+        """As found on so many rows of each member, which include any that were fenced off."""
+        return self._replace(rows=np.ones_like(self.rows) * count[:, None])
+
     def each(self) -> list["Candidates"]:
         """The first member's, one by one and without the padding."""
         return [taken(self, (0, at)) for at in np.flatnonzero(self.hits[0])]

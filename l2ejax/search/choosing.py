@@ -1,5 +1,6 @@
 """The minima of a divergence at one α, and the care that a member with unusual ones needs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +11,15 @@ from l2ejax.criteria.dpd import DPD
 from l2ejax.criteria.objective import Objective, Setting, Sums, widened
 from l2ejax.errors import InputError
 from l2ejax.execution.arrays import taken
-from l2ejax.models.layers import curve_of, has_closed_form, has_own_search, offered, refined
+from l2ejax.models.layers import (
+    curve_of,
+    has_closed_form,
+    has_other_predictors,
+    has_own_search,
+    offered,
+    refined,
+)
+from l2ejax.search import remote
 from l2ejax.search.candidates import Candidates, merged, stacked, valid
 from l2ejax.search.descent import sample_means
 from l2ejax.search.guards.diagnosis import (
@@ -28,7 +37,7 @@ from l2ejax.search.minima import explore
 from l2ejax.search.passes import Descent, Refined
 from l2ejax.search.problem import Problem
 from l2ejax.search.refining import on_all_rows, on_subsample
-from l2ejax.search.samples import search_size
+from l2ejax.search.samples import Samples, search_size
 from l2ejax.search.starts.drawing import Starts, starts
 from l2ejax.search.training import trained
 from l2ejax.solvers.minibatch import Minibatch
@@ -67,18 +76,44 @@ def has_starts(problem: Problem) -> bool:
 
 
 def search_at(members: Members, criterion: DPD, alpha: np.ndarray, begun: Starts) -> Search:
-    """Descend on the samples, and then on the larger subsample if that is needed or whole."""
-    problem, samples = members.problem, members.samples
-    objective = criterion.objective(problem.space)
-    coverage = samples.count / members.count
+    """Descend on the samples, and then on the larger subsample if that is needed or whole.
+
+    If a spread or a shape has predictors, the default leaves out the rows that are remote in X,
+    unless the others have no fit. One such row could hold the slopes at 0, or be a spike.
+    """
+    problem = members.problem
+    if criterion.adapts and has_other_predictors(problem.space.model):
+        found = _search_at(members, criterion, alpha, begun, partial(_inner, problem))
+        if not members.alone or valid(problem, found.ends).any():
+            return found
+    return _search_at(members, criterion, alpha, begun, lambda samples: samples)
+
+
+def _inner(problem: Problem, samples: Samples) -> Samples:
+    rows = samples.rows
+    inner = remote.inside(rows, remote.fences_of_x(rows, problem.bases))
+    return samples._replace(rows=rows._replace(weight=rows.weight * inner))
+
+
+def _search_at(
+    members: Members,
+    criterion: DPD,
+    alpha: np.ndarray,
+    begun: Starts,
+    chosen: Callable[[Samples], Samples],
+) -> Search:
+    problem, samples, count = members.problem, chosen(members.samples), members.samples.count
+    objective, coverage = criterion.objective(problem.space), count / members.count
     ends = explore(problem, objective, samples, alpha, begun, coverage, final=not criterion.adapts)
+    ends = ends.standing_for(count)
     among = valid(problem, ends)
     if not members.whole:  # what separates a sample may not separate all the rows
         among |= (ends.status == Status.DRIFTED) & np.isfinite(ends.score)
     minima = merged(problem, ends, samples, among)
     needed = problem.newton and (criterion.adapts or members.subsample_is_whole)
-    if needed and members.subsample is not samples and among.any():
-        minima = on_subsample(members, objective, minima, alpha, criterion.ranking)
+    if needed and members.subsample is not members.samples and among.any():
+        subsample = chosen(members.subsample)
+        minima = on_subsample(members, subsample, objective, minima, alpha, criterion.ranking)
     return Search(begun, ends, minima)
 
 

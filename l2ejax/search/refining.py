@@ -20,7 +20,7 @@ from l2ejax.search.guards.levels import retried
 from l2ejax.search.guards.limits import at_limits, short_of_limits
 from l2ejax.search.members import SUBSAMPLE, Members
 from l2ejax.search.passes import Descent, Refined
-from l2ejax.search.samples import within
+from l2ejax.search.samples import Samples, within
 from l2ejax.sources.memory import MemorySource
 from l2ejax.sources.source import Source
 
@@ -29,17 +29,22 @@ _MOST_CANDIDATES = 6
 
 
 def on_subsample(
-    members: Members, objective: Objective, minima: Candidates, alpha: np.ndarray, ranking: Any
+    members: Members,
+    subsample: Samples,
+    objective: Objective,
+    minima: Candidates,
+    alpha: np.ndarray,
+    ranking: Any,
 ) -> Candidates:
-    """The best minima, carried to the members' subsample.
+    """The best minima, carried to these rows of the members' subsample.
 
     A member keeps its own if none survives, since a rare event may be missing from the subsample.
     """
     problem = members.problem
-    subsample = members.subsample
     minima = taken(minima, np.s_[:, :_MOST_CANDIDATES])
     ranked = subsample.ordinary | (ranking == "all")
     moved = descend(problem, objective, subsample, minima.theta, alpha[:, None], ranked=ranked)
+    moved = moved.standing_for(members.subsample.count)
     hits = minima.hits * valid(problem, moved)
     moved = either(hits.any(1), moved._replace(hits=hits), minima)
     return merged(problem, moved, subsample, moved.hits > 0)

@@ -154,6 +154,14 @@ def fences(
     return middle - reach, middle + reach
 
 
+def fences_of_x(rows: Rows, bases: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The `fences` at every gap in X, whatever a fit makes of the rows, if most are inside."""
+    low, high = fences(rows, rows.weight > 0, np.zeros(rows.weight.shape), bases)
+    low[:, 0], high[:, 0] = -np.inf, np.inf
+    most = has_majority(rows, inside(rows, (low, high)))[:, None]
+    return np.where(most, low, -np.inf), np.where(most, high, np.inf)
+
+
 def inside(rows: Rows, fences: Any) -> np.ndarray:
     """The real rows that are within each member's fences, or None for any."""
     return (rows.weight > 0) & Setting({}, 0, 0, fences=fences).admits(rows)

@@ -26,8 +26,9 @@ Series = tuple[Arr, ...]
 
 _NEGLIGIBLE = -100.0
 """The log of a share that counts as 0, since products of subnormal numbers are slow."""
-_APART = 1e4
-"""In the widest component's width. Even Cauchy components then hardly feel each other."""
+_APART = 128.0
+"""The widths that a row's adaptive rule can span. Beyond, the distance between two components
+moves the log integral by 1e-4 if they are Cauchy, and not at all if their tails are light."""
 
 
 def split(params: Params, axes: int = 0) -> tuple[Params, Params]:
@@ -181,7 +182,7 @@ class Parts(NamedTuple):
 
 
 def closed_up(at: Distributions) -> tuple[Distributions, Arr | None]:
-    """A mixture of regressions with the same ∫f^(1+α), and no gap over `_APART` between them.
+    """A mixture of regressions with about the same ∫f^(1+α), and no gap over `_APART` widths.
 
     A wild x puts components where floats cannot hold the nodes. It would also multiply any rounding
     error in the integral's slope, which is 0 in the predictor of a component that is alone.
@@ -194,7 +195,8 @@ def closed_up(at: Distributions) -> tuple[Distributions, Arr | None]:
     if not shifted or model.multivariate or centres is None or PREDICTORS in at.own:
         return at, None
     xp = library(at[1:3])
-    most, ordered = _APART * Parts.of(at).widths().max(-1, keepdims=True), xp.sort(centres)
+    width, ordered = Parts.of(at).widths().max(-1, keepdims=True), xp.sort(centres)
+    most = _APART * xp.exp2(xp.round(xp.log2(width)))  # so that it has no slope in the widths
     places = xp.cumsum(xp.fmin(xp.diff(ordered, prepend=ordered[..., :1]), most), -1)
     places = xp.take_along_axis(places, xp.argsort(xp.argsort(centres)), -1)
     near = abs(centres[..., None] - centres[..., None, :]) < most[..., None]

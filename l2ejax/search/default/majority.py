@@ -10,7 +10,7 @@ from l2ejax.criteria.adaptive import Adaptive
 from l2ejax.criteria.objective import Objective
 from l2ejax.execution.arrays import picked
 from l2ejax.models.atoms import at_atoms
-from l2ejax.models.layers import core_share, curve_of
+from l2ejax.models.layers import core_share, curve_of, has_other_predictors
 from l2ejax.search import remote
 from l2ejax.search.default.cautious import CautiousAlpha
 from l2ejax.search.default.views import IMPOSSIBLE, View, deviations, predicts, viewed
@@ -104,6 +104,9 @@ class CautiousSamples:
             return None
         rows, rejected = self.samples.rows, majority.z > REJECTED
         ends = remote.fences(rows, rejected, majority.seen.error, self.problem.bases)
+        if has_other_predictors(self.problem.space.model):  # a vast spread rejects nothing
+            low, high = remote.fences_of_x(rows, self.problem.bases)
+            ends = np.maximum(ends[0], low), np.minimum(ends[1], high)
         if curve := curve_of(self.problem.space.model):
             # The other rows may not determine a curve that passes through the remote ones.
             beyond = rows.weight * ~remote.inside(rows, only(self._of_x, ends))

@@ -167,8 +167,7 @@ class Relaxation(CautiousSamples):
         rough = bool((self._weight.sum(1) < self.total / 2).all())
         options: Any = {"normaliser": power, "ranked": samples.ordinary, "rough": rough}
         candidates = descend(problem, self._objective, samples, theta, alpha, **options, **legs)
-        # The rows that are fenced off count too.
-        candidates = candidates._replace(rows=candidates.hits * self.samples.count[:, None])
+        candidates = candidates.standing_for(self.samples.count)
         return without_spikes(problem, samples, candidates, self._weight.sum(1) / self.total)
 
     def _strayed(self, inner: np.ndarray, judged: np.ndarray, rungs: Candidates) -> np.ndarray:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from l2ejax.execution.arrays import either, picked
+from l2ejax.execution.arrays import picked
 from l2ejax.search import remote
 from l2ejax.search.concentration import TrimmedRows
 from l2ejax.search.default.views import predicts
@@ -45,10 +45,5 @@ def _keeps_any(task: TrimmedRows, theta: np.ndarray, rows: np.ndarray) -> np.nda
 
 
 def _inner(task: TrimmedRows) -> np.ndarray:
-    """The real rows before any gap in X, or all of them where those are no majority."""
     rows = task.samples.rows
-    real = rows.weight > 0
-    low, high = remote.fences(rows, real, np.zeros(real.shape), task.problem.bases)
-    low[:, 0], high[:, 0] = -np.inf, np.inf
-    inner = remote.inside(rows, (low, high))
-    return either(remote.has_majority(rows, inner), inner, real)
+    return remote.inside(rows, remote.fences_of_x(rows, task.problem.bases))
