@@ -48,8 +48,17 @@ def test_a_row_that_could_be_a_spike_alone():
     assert_ignored(l2.Regression(l2.Normal(), columns={"loc": [1], "scale": [0]}), y, x, 1e9)
 
 
+def test_a_code_in_many_rows():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(SIZE, 2))
+    y, x[:30, 0] = rng.normal(x[:, 1], np.exp(0.5 * x[:, 0])), 999
+    model = l2.Regression(l2.Normal(), columns={"loc": [1], "scale": [0]})
+    fit, good = l2.fit(model, y, x), l2.fit(model, y[30:], x[30:], criterion=l2.MLE())
+    assert (abs(fit.estimates - good.estimates) < good.to_frame().stderr).all()
+
+
 def test_remote_rows_that_a_coefficient_rests_on():
-    rng, remote = np.random.default_rng(0), np.arange(SIZE) < 20
+    rng, remote = np.random.default_rng(0), np.arange(SIZE) < 10
     x = np.column_stack([rng.normal(size=SIZE) + 50 * remote, remote, rng.normal(size=SIZE)])
     y = rng.normal(x @ [1, 5, 0], np.exp(0.5 * x[:, 2]))
     model = l2.Regression(l2.Normal(), scale_columns=[2])

@@ -78,7 +78,7 @@ def has_starts(problem: Problem) -> bool:
 def search_at(members: Members, criterion: DPD, alpha: np.ndarray, begun: Starts) -> Search:
     """Descend on the samples, and then on the larger subsample if that is needed or whole.
 
-    If a spread or a shape has predictors, the default leaves out the rows that are remote in X,
+    If a spread or a shape has predictors, the default leaves out a few rows that are remote in X,
     unless the others have no fit. One such row could hold the slopes at 0, or be a spike.
     """
     problem = members.problem
@@ -91,7 +91,7 @@ def search_at(members: Members, criterion: DPD, alpha: np.ndarray, begun: Starts
 
 def _inner(problem: Problem, samples: Samples) -> Samples:
     rows = samples.rows
-    inner = remote.inside(rows, remote.fences_of_x(rows, problem.bases))
+    inner = remote.inside(rows, remote.fences_of_x(rows, problem.bases, remote.STRAYS))
     return samples._replace(rows=rows._replace(weight=rows.weight * inner))
 
 

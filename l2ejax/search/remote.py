@@ -28,6 +28,8 @@ _SHOULDER, _VALLEY = 2.7, 8
 _AGREEING = 0.25, 4.0
 """A bound a·q + b on Σ(Δ log f)², which between two samples is near χ² with q degrees of freedom.
 Fits of nearly the same rows differ less."""
+STRAYS = 0.06
+"""A larger share of rows beyond a gap in X is part of the data, as after a time of growth."""
 _LARGEST = 1e100
 
 
@@ -154,12 +156,12 @@ def fences(
     return middle - reach, middle + reach
 
 
-def fences_of_x(rows: Rows, bases: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """The `fences` at every gap in X, whatever a fit makes of the rows, if most are inside."""
+def fences_of_x(rows: Rows, bases: tuple[int, ...], most: float) -> tuple[np.ndarray, np.ndarray]:
+    """The `fences` at every gap in X, whatever the fit, if they cut off less than this share."""
     low, high = fences(rows, rows.weight > 0, np.zeros(rows.weight.shape), bases)
     low[:, 0], high[:, 0] = -np.inf, np.inf
-    most = has_majority(rows, inside(rows, (low, high)))[:, None]
-    return np.where(most, low, -np.inf), np.where(most, high, np.inf)
+    few = np.vecdot(rows.weight, ~inside(rows, (low, high))) < most * rows.weight.sum(1)
+    return np.where(few[:, None], low, -np.inf), np.where(few[:, None], high, np.inf)
 
 
 def inside(rows: Rows, fences: Any) -> np.ndarray:

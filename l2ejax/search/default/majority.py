@@ -105,7 +105,7 @@ class CautiousSamples:
         rows, rejected = self.samples.rows, majority.z > REJECTED
         ends = remote.fences(rows, rejected, majority.seen.error, self.problem.bases)
         if has_other_predictors(self.problem.space.model):  # a vast spread rejects nothing
-            low, high = remote.fences_of_x(rows, self.problem.bases)
+            low, high = remote.fences_of_x(rows, self.problem.bases, remote.STRAYS)
             ends = np.maximum(ends[0], low), np.minimum(ends[1], high)
         if curve := curve_of(self.problem.space.model):
             # The other rows may not determine a curve that passes through the remote ones.

@@ -46,4 +46,4 @@ def _keeps_any(task: TrimmedRows, theta: np.ndarray, rows: np.ndarray) -> np.nda
 
 def _inner(task: TrimmedRows) -> np.ndarray:
     rows = task.samples.rows
-    return remote.inside(rows, remote.fences_of_x(rows, task.problem.bases))
+    return remote.inside(rows, remote.fences_of_x(rows, task.problem.bases, 1 / 2))
