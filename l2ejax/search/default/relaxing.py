@@ -130,15 +130,15 @@ class Relaxation(CautiousSamples):
             # No absolute error shows whether a last resort is nearer to its rows, or to outliers.
             usable &= unbiased | usable[:, :WALKED].any(1, keepdims=True)
         first = picked(view, usable.argmax(1))
-        believed = self._weight * inner * np.exp(-self.cautious.alpha[:, None] * first.surprise)
-        believed /= self.cautious.dispersion[:, None] ** 2
+        believed = self._believed(first, inner)
         most = max(_STILL[0] * self.problem.space.size + _STILL[1], _STILL[2])
         still = np.vecdot(believed[:, None], (view.log_f - first.log_f[:, None]) ** 2) < most
         walked = last_still(usable, still & unbiased)
         allowed = usable & (np.arange(len(STEPS)) >= walked[:, None])
-        allowed = keeping_total(
+        kept = keeping_total(
             self.problem.space, self.samples.rows, view, judged * ~apart, z, allowed
         )
+        allowed = either(unbiased[:, -1], kept, allowed)
         share = spent(self.problem.space, self.total)[:, None]
         step = nearest(share, self.samples.rows, view, judged, apart, allowed)
         alpha, candidate = picked((ladder, rungs), step)
@@ -169,6 +169,15 @@ class Relaxation(CautiousSamples):
         candidates = descend(problem, self._objective, samples, theta, alpha, **options, **legs)
         candidates = candidates.standing_for(self.samples.count)
         return without_spikes(problem, samples, candidates, self._weight.sum(1) / self.total)
+
+    def _believed(self, seen: View, inner: np.ndarray) -> np.ndarray:
+        """The rows' weights in the cautious fit, which knows little where its density is wide."""
+        alpha = self.cautious.alpha[:, None]
+        weight = self._weight * inner * np.exp(-alpha * seen.surprise)
+        log_say = np.where(weight > 0, seen.log_integral / (1 + alpha), -np.inf)
+        say = np.exp(log_say - log_say.max(1, keepdims=True))
+        usual = np.vecdot(weight, say**2) / np.vecdot(weight, say)
+        return weight * say / (usual * self.cautious.dispersion**2)[:, None]
 
     def _strayed(self, inner: np.ndarray, judged: np.ndarray, rungs: Candidates) -> np.ndarray:
         """The last resorts that could not be chosen, since an earlier step fits the rows better."""

@@ -33,6 +33,7 @@ class View(NamedTuple):
     """y less its fitted centre if the model `predicts` it, and otherwise 0."""
     explained: Any
     """f^α over ∫f^(1+α), whose mean is the share of the rows that the fit explains."""
+    log_integral: Any
 
     @property
     def error(self) -> np.ndarray:
@@ -108,4 +109,5 @@ def _view(objective: Objective, fixed: Params, members: tuple[Rows, Arr], theta:
     finite = xp.where(log_f > -IMPOSSIBLE, xp.minimum(log_f, IMPOSSIBLE), -IMPOSSIBLE)
     power = xp.nan_to_num(alpha[:, None, None] * terms.log_f - terms.log_integral, nan=-np.inf)
     explained = xp.exp(xp.minimum(power, _MOST_POWER))
-    return View(finite, surprises(objective, theta, rows, setting, terms), residual, explained)
+    surprise = surprises(objective, theta, rows, setting, terms)
+    return View(finite, surprise, residual, explained, terms.log_integral)
