@@ -101,7 +101,7 @@ class CautiousSamples:
         return found._replace(apart=found.apart | self._multiples(found))
 
     def _multiples(self, majority: Majority) -> Any:
-        """The rejected counts beyond a gap in their ratios to their means.
+        """The rejected counts past a leap in their ratios to their means.
 
         Overdispersion is a matter of those ratios. In deviations, gross errors at small and at
         large means would lie scattered, and pass for a long tail.
@@ -110,8 +110,7 @@ class CautiousSamples:
         if not (space.model.discrete and predicts(space)):
             return False
         ratio = majority.seen.error / (abs(self.samples.rows.y - majority.seen.residual) + 1)
-        gaps = remote.edges(ratio, self._informative, remote.Groups(rejected, rejected))
-        return rejected & (ratio > np.minimum(*gaps))
+        return rejected & remote.past_leap(ratio, self._informative)
 
     def _fences(self, majority: Majority, fenced: bool) -> Any:
         if not (fenced and predicts(self.problem.space)):
