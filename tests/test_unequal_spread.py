@@ -143,3 +143,25 @@ def test_gross_counts_with_no_gap_are_no_long_tail(family):
     fit = l2.fit(l2.Regression(family), y, X)
     assert fit.params["intercept"] == pytest.approx(1.5, abs=0.12)  # the likelihood's is 2.2
     assert "of the total of y" in " ".join(str(fit.summary()).split())
+
+
+@pytest.mark.parametrize("factor", [10, 30])
+def test_gross_multiples_of_overdispersed_counts_are_no_long_tail(factor):
+    random = rng(0)
+    x = random.normal(size=(12, 200, 1))
+    y = random.negative_binomial(5, 5 / (5 + 10 * np.exp(1.5 * x[..., 0])))
+    y[:, :10] = factor * (y[:, :10] + 1)
+    fits = l2.fit_many(l2.Regression(l2.Poisson()), y, x)
+    assert_allclose(fits.params["intercept"], np.log(10), atol=0.25)
+    assert_allclose(fits.params["coef"], 1.5, atol=0.25)
+
+
+def test_exponential_means_of_many_magnitudes_lose_little_precision():
+    random = rng(0)
+    x = random.normal(size=(40, 300, 1))
+    fits = l2.fit_many(
+        l2.Regression(l2.Exponential()), random.exponential(np.exp(4 * x[..., 0])), x
+    )
+    # The likelihood's standard error is 1/√n.
+    assert np.quantile(fits.stderr["coef"], 0.9) < 1.5 / np.sqrt(300)
+    assert np.sqrt(np.mean((fits.params["coef"] - 4) ** 2)) < 1.3 / np.sqrt(300)

@@ -25,9 +25,6 @@ _STRAGGLERS = 1 / 12
 """The tails of a large cluster and of the bulk meet, so that no gap in a column is empty."""
 _SHOULDER, _VALLEY = 2.7, 8
 """A valley begins this many deviations out, and holds so many times fewer rows than lie past it."""
-_LEAP, _LEAST_LEAP = 2.0, 1.5
-"""m rows are past a leap by a factor ρ if √m·log ρ is over the first, and ρ over the second. A tail
-as heavy as 1/y² has one such row in 50 samples, and four in 3,000."""
 _AGREEING = 0.25, 4.0
 """A bound a·q + b on Σ(Δ log f)², which between two samples is near χ² with q degrees of freedom.
 Fits of nearly the same rows differ less."""
@@ -127,18 +124,6 @@ def past_valley(z: np.ndarray, weight: np.ndarray, far: float) -> np.ndarray:
     """The rows beyond `far` deviations, if few lie on the way. Large groups leave no empty gap."""
     beyond, outside = np.vecdot(weight, z > far), np.vecdot(weight, z > _SHOULDER)
     return (z > far) & (_VALLEY * (outside - beyond + 2) < beyond)[..., None]
-
-
-def past_leap(ratio: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """The rows past the first leap in the top quarter of each line, however scattered they are."""
-    ratio = np.fmin(ratio, _LARGEST)
-    values, weight = picked((ratio, weight), np.argsort(np.where(weight > 0, ratio, np.inf)))
-    (inside, beyond), first = _either_side(weight), values[:, 1:]
-    with np.errstate(all="ignore"):
-        factor = first / values[:, :-1]
-        clear = (np.sqrt(beyond) * np.log(factor) > _LEAP) & (factor > _LEAST_LEAP)
-        clear &= first > _FAR * np.sqrt(_either_side(weight * values**2)[0] / inside)
-    return ratio >= first.min(1, where=clear & (inside > 3 * beyond), initial=np.inf, keepdims=True)
 
 
 def fences(

@@ -97,20 +97,7 @@ class CautiousSamples:
         gain = np.vecdot(kept, view.log_f[:, 1] - view.log_f[:, 0])
         with np.errstate(divide="ignore", invalid="ignore"):
             wins &= gain / kept.sum(1) > np.log((count - best) / (count - narrow)) + _SHARPER
-        found = picked(Majority(pair, z, view, apart), wins.astype(int))
-        return found._replace(apart=found.apart | self._multiples(found))
-
-    def _multiples(self, majority: Majority) -> Any:
-        """The rejected counts past a leap in their ratios to their means.
-
-        Overdispersion is a matter of those ratios. In deviations, gross errors at small and at
-        large means would lie scattered, and pass for a long tail.
-        """
-        space, rejected = self.problem.space, majority.z > REJECTED
-        if not (space.model.discrete and predicts(space)):
-            return False
-        ratio = majority.seen.error / (abs(self.samples.rows.y - majority.seen.residual) + 1)
-        return rejected & remote.past_leap(ratio, self._informative)
+        return picked(Majority(pair, z, view, apart), wins.astype(int))
 
     def _fences(self, majority: Majority, fenced: bool) -> Any:
         if not (fenced and predicts(self.problem.space)):

@@ -135,10 +135,9 @@ class Relaxation(CautiousSamples):
         still = np.vecdot(believed[:, None], (view.log_f - first.log_f[:, None]) ** 2) < most
         walked = last_still(usable, still & unbiased)
         allowed = usable & (np.arange(len(STEPS)) >= walked[:, None])
-        kept = keeping_total(
-            self.problem.space, self.samples.rows, view, judged * ~apart, z, allowed
+        allowed = keeping_total(
+            self.problem.space, self.samples.rows, view, judged, majority, allowed
         )
-        allowed = either(unbiased[:, -1], kept, allowed)
         share = spent(self.problem.space, self.total)[:, None]
         step = nearest(share, self.samples.rows, view, judged, apart, allowed)
         alpha, candidate = picked((ladder, rungs), step)
