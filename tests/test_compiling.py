@@ -32,7 +32,7 @@ def test_other_rows_columns_criteria_and_penalties(family, compilations):
     compilations.clear()
     regression(family, 31, 1)
     regression(family, 400, 7)
-    regression(family, 20_000, 3)
+    regression(family, 100_000, 3)
     for criterion in CRITERIA:
         regression(family, 120, 4, criterion=criterion)
     for penalty in (l2.Lasso(), l2.Ridge()):

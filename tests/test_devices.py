@@ -18,7 +18,7 @@ def cpus():
     return devices[:4]
 
 
-@pytest.mark.parametrize(("used", "count"), [(1, 70_001), (2, 70_001), (3, 70_001), (4, 3)])
+@pytest.mark.parametrize(("used", "count"), [(1, 100_003), (2, 100_003), (3, 100_003), (4, 3)])
 def test_sharded_rows_count_once(cpus, used, count):
     y, X = regression(count)
     weight = 1.0 + np.arange(count) % 3
@@ -28,7 +28,7 @@ def test_sharded_rows_count_once(cpus, used, count):
 
 
 def test_pages_go_to_the_devices_once_if_they_fit(cpus, monkeypatch):
-    y, X = regression(70_001)
+    y, X = regression(100_003)
     source = opened(y, X, cpus[-2:])
     assert all(kept.page.y.sharding.device_set == set(cpus[-2:]) for kept in source._pieces())
     monkeypatch.setattr(shards, "_UNKNOWN_ROOM", 1000)
@@ -38,7 +38,7 @@ def test_pages_go_to_the_devices_once_if_they_fit(cpus, monkeypatch):
 
 
 def test_a_stream_on_several_devices(cpus):
-    y, X = regression(70_001)
+    y, X = regression(100_003)
     source = opened(chunked(999, y, X), devices=cpus[-2:])
     assert_reads(source, y, X)
     assert_reads(pickle.loads(pickle.dumps(opened(y, X, cpus))), y, X)

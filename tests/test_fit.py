@@ -134,7 +134,7 @@ def test_known_scales_give_weighted_least_squares():
 
 
 def test_a_large_fit_is_the_minimum_over_all_rows():
-    y, X = regression(70_001)
+    y, X = regression(100_003)
     fit = l2.fit(LINE, y, X, criterion=l2.DPD(0.5, "ordinary"))
     design, scale = np.c_[np.ones(len(y)), X], fit.params["scale"]
     z = (y - design @ np.r_[fit.params["intercept"], fit.params["coef"]]) / scale
@@ -154,7 +154,7 @@ def test_a_large_fit_is_the_minimum_over_all_rows():
 
 @pytest.mark.parametrize("wild", [(1e8, 0), (1e100, 0), (0, 1e7), (1e12, 1e9)])
 def test_a_large_likelihood_heeds_one_wild_row(wild):
-    y, X = regression(70_001)
+    y, X = regression(100_003)
     y[9999] += wild[0]
     X[9999, 1] += wild[1]
     fit = l2.fit(LINE, y, X, criterion=l2.MLE())
@@ -171,9 +171,9 @@ def test_new_data_alpha_or_instance_compile_nothing(compilations):
         y = x.sum(1) + rng.standard_normal(count)
         l2.fit(l2.Regression(l2.Normal()), y, x, criterion=l2.DPD(alpha)).summary()
 
-    run(30, 0.5), run(70_001, 0.5), run(70_001, None)
+    run(30, 0.5), run(100_003, 0.5), run(100_003, None)
     compilations.clear()
-    run(30, 0.3), run(25, 0.0), run(70_001, 0.2), run(90_000, None)
+    run(30, 0.3), run(25, 0.0), run(100_003, 0.2), run(120_000, None)
     assert compilations == []
 
 

@@ -216,7 +216,7 @@ def test_the_nodes_of_a_gamma_regression_have_each_rows_moments(shape):
 
 def test_the_outliers_of_long_counts_compile_no_pass(compilations):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=25_000)
+    x = rng.normal(size=100_003)
     y = rng.poisson(np.exp(1 + x / 2))
     fit = l2.fit(l2.Regression(l2.Poisson()), y, x, criterion=l2.MLE())
     compilations.clear()

@@ -88,14 +88,14 @@ def test_l_bfgs_takes_over_past_150_parameters():
 
 @pytest.mark.parametrize("solver", ["lbfgs", l2.Minibatch(optax.sgd(0.05), 64, 300)])
 def test_newton_finishes_where_it_can(solver):
-    y, X = regression(70_001)
+    y, X = regression(100_003)
     assert_same_fit(l2.fit(LINE, chunked(9999, y, X), solver=solver), l2.fit(LINE, y, X))
 
 
 def test_past_the_hessian_limit_there_is_a_minimum_but_no_errors(monkeypatch):
     for module in (passes, solutions):
         monkeypatch.setattr(module, "HESSIAN_LIMIT", 3)
-    y, X = regression(70_001)
+    y, X = regression(100_003)
     fit = l2.fit(LINE, y, X, solver="lbfgs")
     assert fit.converged
     assert_allclose(fit.params["coef"], l2.fit(LINE, y, X).params["coef"], atol=1e-6)
@@ -136,7 +136,7 @@ def test_correlated_columns_cost_l_bfgs_few_steps(model, monkeypatch):
         assert (abs(found.params[name] - value) < 1e-4 * expected.stderr[name]).all()
 
 
-@pytest.mark.parametrize("rows", [300, 30_000])
+@pytest.mark.parametrize("rows", [300, 100_003])
 @pytest.mark.parametrize("seed", [3, 7])
 def test_a_kink_that_many_rows_share_does_not_halt_the_scale(rows, seed):
     y = np.random.default_rng(seed).laplace(5, 2, rows).round()

@@ -22,7 +22,7 @@ def large():
     return regression(LARGE_COUNT)
 
 
-@pytest.mark.parametrize("count", [1, 47, 2048, 2049, 8192, 70_001])
+@pytest.mark.parametrize("count", [1, 47, 2048, 2049, 8192, 70_001, 100_003])
 def test_every_row_counts_once(count):
     y, X = regression(count)
     weight = np.random.default_rng(1).uniform(1, 3, count)
@@ -96,7 +96,7 @@ def test_one_trace_serves_every_count_beyond_one_call():
         traces.append(static)
         return block.weight.sum()
 
-    for count in (300_000, 20_001, 32_768, 1_234_567):
+    for count in (300_000, 100_001, 131_072, 1_234_567):
         assert opened(np.zeros(count)).sum(kernel, "static") == count
     assert traces == ["static"]
 
@@ -115,12 +115,12 @@ def test_an_error_in_a_kernel_reaches_the_caller():
         raise ZeroDivisionError("in the kernel")
 
     with pytest.raises(ZeroDivisionError, match="in the kernel"):
-        opened(np.zeros(100_000)).sum(broken, None)
+        opened(np.zeros(100_003)).sum(broken, None)
 
 
 def test_a_pass_leaves_the_precision_setting_alone():
     before = jax.config.jax_enable_x64
-    y, X = regression(70_001)
+    y, X = regression(100_003)
     parts = opened(y, X).map(lambda _, block: block.y, None)
     assert next(parts).dtype == np.float64
     assert jax.config.jax_enable_x64 == before
@@ -136,7 +136,7 @@ def test_sources_pickle(count):
 
 @pytest.mark.parametrize("interactive", [False, True])
 def test_only_a_watched_slow_pass_shows_progress(monkeypatch, capsys, interactive):
-    source = opened(*regression(70_001))
+    source = opened(*regression(100_003))
     monkeypatch.setattr("sys.stderr.isatty", lambda: interactive)
     monkeypatch.delitem(progress.sys.modules, "ipykernel", raising=False)
     monkeypatch.setattr(progress, "_PATIENCE", np.inf)
@@ -155,7 +155,7 @@ def test_a_sample_of_few_rows_is_all_of_them_in_order():
     assert_identical(opened(y, X).sample(100, 0), Rows(y, {"X": X}, np.ones(100)))
 
 
-@pytest.mark.parametrize(("count", "size"), [(600, 512), (70_001, 512), (1_000_003, 32_768)])
+@pytest.mark.parametrize(("count", "size"), [(600, 512), (100_003, 512), (1_000_003, 32_768)])
 def test_samples_are_uniform_and_follow_the_seed(count, size):
     source = opened(np.arange(count))
     drawn = source.sample(size, 1).y

@@ -21,8 +21,6 @@ from l2ejax.execution.place import current_device
 from l2ejax.execution.stalls import unsplit
 from l2ejax.execution.threads import overlapped
 
-MOST_DIRECT_ROWS = 20_000
-"""A pass over more is compiled."""
 _MIDDLING_BATCH, _LARGE_BATCH = 2**14, 2**18
 """Members × rows, from which a batch repays the compiling of its own kernels, and of its stages."""
 _DIRECT_CELLS, _COMPILED_CELLS = 2**16, 2**14

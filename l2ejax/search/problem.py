@@ -20,7 +20,7 @@ from l2ejax.models.composite.modified import plain
 from l2ejax.models.composite.regression import Regression
 from l2ejax.models.composite.wrapper import innermost, wrappers
 from l2ejax.models.layers import is_dear, mixture_of
-from l2ejax.models.methods import has_terms, is_shifted_pair
+from l2ejax.models.methods import has_terms, is_shifted_pair, is_truncated
 from l2ejax.models.space import Origin, Space
 
 NEWTON_LIMIT = 150
@@ -73,8 +73,9 @@ class Problem:
         Dear rows gain nothing from a compiled pass, in which no integral can be interpolated.
         """
         threads = nullcontext() if self.limited or self.penalty else one_blas_thread
-        summed = has_terms(plain(innermost(self.space.model))) and bool(self.space.layout.columns)
-        with threads, uncompiled_passes(self.dear or summed or is_shifted_pair(self.space.model)):
+        model, columns = self.space.model, bool(self.space.layout.columns)
+        by_row = columns and (has_terms(plain(innermost(model))) or is_truncated(model))
+        with threads, uncompiled_passes(self.dear or by_row or is_shifted_pair(model)):
             yield
 
     @cached_property

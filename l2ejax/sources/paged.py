@@ -12,7 +12,7 @@ import numpy as np
 from l2ejax.execution.arrays import added
 from l2ejax.execution.place import current_device
 from l2ejax.execution.progress import progress
-from l2ejax.execution.stages import MOST_DIRECT_ROWS, compiles_passes
+from l2ejax.execution.stages import compiles_passes
 from l2ejax.inputs.rows import Rows
 from l2ejax.sources import rare, sampling
 from l2ejax.sources.cores import Cores, Direct
@@ -21,7 +21,11 @@ from l2ejax.sources.sampling import Picked
 from l2ejax.sources.shards import Shards
 from l2ejax.sources.source import Source
 
-_DIRECT = Direct(MOST_DIRECT_ROWS, MOST_DIRECT_ROWS)
+_DIRECT = Direct(20_000, 20_000)
+"""An accelerator takes the passes over more rows than one of these blocks."""
+_MOST_DIRECT_ROWS = 100_000
+"""On a CPU a pass over more is compiled, which takes seconds. Up to here that would save a fifth of
+a fit's time, and only from the second fit with as many columns."""
 
 
 class PagedSource(Source):
@@ -91,9 +95,10 @@ class PagedSource(Source):
 def plan(like: Rows, count: int, devices: Sequence[Any] | None) -> Runner:
     """How to run passes over `count` rows shaped as `like`. None means JAX's default device."""
     devices = devices or [current_device()]
-    if len(devices) == 1 and count <= MOST_DIRECT_ROWS:
+    on_cpu = devices[0].platform == "cpu"
+    if len(devices) == 1 and count <= (_MOST_DIRECT_ROWS if on_cpu else _DIRECT.rows):
         return _DIRECT
-    if len(devices) > 1 or devices[0].platform != "cpu":
+    if len(devices) > 1 or not on_cpu:
         return Shards.plan(like, count, devices)
     # JAX keys its caches on this setting, so leave it unset where that means the same.
     return Cores.plan(like, count, None if devices[0] == jax.local_devices()[0] else devices[0])
