@@ -73,10 +73,16 @@ class Problem:
         Dear rows gain nothing from a compiled pass, in which no integral can be interpolated.
         """
         threads = nullcontext() if self.limited or self.penalty else one_blas_thread
-        model, columns = self.space.model, bool(self.space.layout.columns)
-        by_row = columns and (has_terms(plain(innermost(model))) or is_truncated(model))
-        with threads, uncompiled_passes(self.dear or by_row or is_shifted_pair(model)):
+        model = self.space.model
+        truncated = is_truncated(model) and bool(self.space.layout.columns)
+        interpolated = self.summed or truncated or is_shifted_pair(model)
+        with threads, uncompiled_passes(self.dear or interpolated):
             yield
+
+    @cached_property
+    def summed(self) -> bool:
+        """Whether each row's integral is a long sum of its own."""
+        return has_terms(plain(innermost(self.space.model))) and bool(self.space.layout.columns)
 
     @cached_property
     def dear(self) -> bool:

@@ -13,7 +13,7 @@ from l2ejax.search.samples import Samples, is_telling
 from l2ejax.search.weighted import weighted_fits
 
 _DESCENT_WORK = 2.5e5  # starts × rows × q²
-_MOST_DEAR_STARTS = 12  # each costs as much as a hundred others
+_MOST_DEAR_STARTS = 12  # each costs as much as dozens of others
 _ROOMY = 16
 """Rows for each of a subset's. With fewer, the tightest cores are often overfitted ones."""
 _SHORTLIST, _CORES, _WIDENED = 16, 2, 4
@@ -42,7 +42,7 @@ def shortlisted(
     """
     size, weight, xp = problem.space.size, samples.rows.weight, library(subsets)
     descents = min(max(8 * round(_DESCENT_WORK / (samples.length * size**2) / 8), 12), 64)
-    descents = min(descents, _MOST_DEAR_STARTS) if problem.dear else descents
+    descents = min(descents, _MOST_DEAR_STARTS) if problem.dear or problem.summed else descents
     descents = min(subsets.shape[1], descents, 8 * max(size, 2))
     promising = math.ceil(2 * (descents - large) / 3)
     few = majority and _screens_well(problem, samples)
