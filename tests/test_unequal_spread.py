@@ -165,3 +165,13 @@ def test_exponential_means_of_many_magnitudes_lose_little_precision():
     # The likelihood's standard error is 1/√n.
     assert np.quantile(fits.stderr["coef"], 0.9) < 1.5 / np.sqrt(300)
     assert np.sqrt(np.mean((fits.params["coef"] - 4) ** 2)) < 1.3 / np.sqrt(300)
+
+
+@pytest.mark.parametrize("count", [10, 30])
+def test_false_zeros_at_the_largest_means_do_not_flatten_a_slope(count):
+    random = rng(0)
+    x = random.normal(size=(12, 200, 1))
+    x[:, :count] = random.uniform(3.2, 3.8, (12, count, 1))
+    y = random.poisson(np.exp(2.5 + x[..., 0] / 2)) * (np.arange(200) >= count)
+    fits = l2.fit_many(l2.Regression(l2.Poisson()), y, x)
+    assert_allclose(fits.params["coef"], 0.5, atol=0.08)  # the likelihood's is under 0.2

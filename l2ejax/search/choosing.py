@@ -81,12 +81,13 @@ def search_at(members: Members, criterion: DPD, alpha: np.ndarray, begun: Starts
     If a spread or a shape has predictors, the default leaves out a few rows that are remote in X,
     unless the others have no fit. One such row could hold the slopes at 0, or be a spike.
     """
-    problem = members.problem
-    if criterion.adapts and has_other_predictors(problem.space.model):
-        found = _search_at(members, criterion, alpha, begun, partial(_inner, problem))
-        if not members.alone or valid(problem, found.ends).any():
-            return found
-    return _search_at(members, criterion, alpha, begun, lambda samples: samples)
+    problem, search = members.problem, partial(_search_at, members, criterion, alpha, begun)
+    if not (criterion.adapts and has_other_predictors(problem.space.model)):
+        return search(lambda samples: samples)
+    inner = partial(_inner, problem)
+    found, fenced = search(inner), (inner(members.samples).count < members.samples.count).any()
+    again = fenced and members.alone and not valid(problem, found.ends).any()
+    return search(lambda samples: samples) if again else found
 
 
 def _inner(problem: Problem, samples: Samples) -> Samples:

@@ -24,6 +24,8 @@ EXPLAINED = 2.7
 """Standard deviations, within which a row is plainly one of the fit's own."""
 _INTERPOLATED = 2
 """A flexible mean may pass through so many outliers."""
+_FEW_ZEROS = 0.2
+"""Under this share, rows at the lowest count may be errors, such as a code for a missing value."""
 _NARROWER, _MINORITY = 0.15, 0.45
 """A narrow minimum wins if it leaves so many more of the rows clearly apart, but not this many."""
 _SHARPER = 0.15
@@ -65,12 +67,14 @@ class CautiousSamples:
 
     @cached_property
     def _informative(self) -> np.ndarray:
-        """The weights in a search for gaps. The lowest count is no evidence of a narrow fit."""
+        """The weights in a search for gaps. Many zeros are no evidence of a narrow fit."""
         y, space = self.samples.rows.y, self.problem.space
         weight = self._weight * ~at_atoms(space.model, y) if space.model.atoms else self._weight
         if not space.model.discrete or space.layout.event:
             return weight
-        return weight * (y > y.min(1, keepdims=True))
+        above = y > y.min(1, keepdims=True)
+        few = np.vecdot(weight, ~above) < _FEW_ZEROS * weight.sum(1)
+        return weight * (above | few[:, None])
 
     def _view(self, theta: np.ndarray) -> View:
         return viewed(self.problem, self._objective, self.samples, theta, self.cautious.alpha)
