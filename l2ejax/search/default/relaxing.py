@@ -34,6 +34,8 @@ from l2ejax.search.weighted import weighted_fits
 
 _STILL = 0.15, 0.6, 1.5
 """A bound max(a·q + b, c) on Σ(Δ log f)² for a step, like that under which remote rows return."""
+_SHARPEST = 0.95
+"""Rows narrower than this quantile count alike in that sum, so no wild one silences the rest."""
 _MOST_PULL = 0.5
 """Standard errors, by which the rows that stand apart may bias a fit."""
 _FARTHER = 1.25
@@ -173,8 +175,8 @@ class Relaxation(CautiousSamples):
         """The rows' weights in the cautious fit, which knows little where its density is wide."""
         alpha = self.cautious.alpha[:, None]
         weight = self._weight * inner * np.exp(-alpha * seen.surprise)
-        log_say = np.where(weight > 0, seen.log_integral / (1 + alpha), -np.inf)
-        say = np.exp(log_say - log_say.max(1, keepdims=True))
+        top = weighted_quantile(seen.log_integral, weight, _SHARPEST * weight.sum(1))
+        say = np.exp(np.fmin(seen.log_integral - top[:, None], 0) / (1 + alpha))
         usual = np.vecdot(weight, say**2) / np.vecdot(weight, say)
         return weight * say / (usual * self.cautious.dispersion**2)[:, None]
 

@@ -34,6 +34,7 @@ class View(NamedTuple):
     explained: Any
     """f^α over ∫f^(1+α), whose mean is the share of the rows that the fit explains."""
     log_integral: Any
+    """log ∫f^(1+α), which is higher the narrower f is."""
 
     @property
     def error(self) -> np.ndarray:
